@@ -1,0 +1,1 @@
+"""Conversion of other networks to tfsvi's layers."""

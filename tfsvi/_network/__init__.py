@@ -1,0 +1,1 @@
+"""What a user's network takes, returns and does with its variational layers."""

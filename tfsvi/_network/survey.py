@@ -1,0 +1,125 @@
+"""What one trial trace tells about a network: its output, and how it uses its kernels."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfsvi import _private_tfp
+from tfsvi._arguments import Shape
+from tfsvi._network.signature import Signature
+from tfsvi.layers._base import VariationalLayer
+from tfsvi.layers._sampling import sampling
+
+_BATCH = 1009  # a prime that no other axis is likely to equal
+_KEEPS_VALUES = {"Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "EnsureShape"}
+
+
+class UnsupportedNetworkError(ValueError):
+    """The network runs, but tfsvi could not give its uncertainty correctly."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    output_shape: Shape
+    output_op: str  # the type of the op that computes the output, such as "Softmax"
+    once_per_row: frozenset[int]  # ids of the layers whose kernel meets a row as one vector, once
+    batch_first: bool  # whether all variational layers' inputs have the batch as their first axis
+    values_per_row: int  # in the widest tensor, with an axis of unknown length counted as 1
+
+    def rows_within(self, values: int, inputs: Sequence[Any], signature: Signature) -> int:
+        """How many rows like `inputs` keep the widest tensor within this many values."""
+        length = max(
+            math.prod(n for n, known in zip(x.shape[1:], spec.shape[1:], strict=True) if not known)
+            for x, spec in zip(inputs, signature.specs, strict=True)
+        )
+        return max(1, values // max(1, self.values_per_row * length))
+
+
+def survey(network: keras.Layer, signature: Signature, *, training: bool) -> Survey:
+    uses: dict[int, list[bool]] = collections.defaultdict(list)
+    leading_axes = set()
+    found = {}
+
+    def trace(*inputs: tf.Tensor) -> None:
+        graph = tf.compat.v1.get_default_graph()
+
+        def note(layer: VariationalLayer, values: tf.Tensor) -> tf.Tensor:
+            inner = tf.compat.v1.get_default_graph()
+            _require_reachable(layer, inner, graph)
+            uses[id(layer)].append(inner is graph and values.shape[:-1] == [_BATCH])
+            leading_axes.add(values.shape[0])
+            return apply_mean_kernel(layer, values)
+
+        with sampling(note):
+            found["output"] = single_output(network(signature.pack(inputs), training=training))
+
+    specs = [tf.TensorSpec((_BATCH, *spec.shape[1:]), spec.dtype) for spec in signature.specs]
+    with keras.StatelessScope():
+        graph = tf.function(trace, autograph=False).get_concrete_function(*specs).graph
+    output = found["output"]
+    _require_output(network, output, bool(uses))
+    return Survey(
+        output_shape=(None, *output.shape[1:]),
+        output_op=_producer(output),
+        once_per_row=frozenset(layer for layer, calls in uses.items() if calls == [True]),
+        batch_first=leading_axes == {_BATCH},
+        values_per_row=_values_per_row(graph),
+    )
+
+
+def apply_mean_kernel(layer: VariationalLayer, inputs: tf.Tensor) -> tf.Tensor:
+    return layer._apply_kernel(inputs, layer._posterior()[0])
+
+
+def single_output(outputs: Any) -> tf.Tensor:
+    flat = keras.tree.flatten(outputs)
+    if len(flat) != 1:
+        raise UnsupportedNetworkError(
+            f"`network` must have one output tensor. Received {len(flat)}. Join them with "
+            "`keras.layers.Concatenate`."
+        )
+    return flat[0]
+
+
+def _require_reachable(layer: VariationalLayer, inner: tf.Graph, outer: tf.Graph) -> None:
+    """A nested function is traced once, and would go on using the noise of that trace."""
+    while inner is not outer and _private_tfp.is_control_flow(inner):
+        inner = inner.outer_graph
+    if inner is not outer:
+        raise UnsupportedNetworkError(
+            f"Layer '{layer.name}' runs inside a nested `tf.function` or a `TimeDistributed` of "
+            "unknown length, where its kernel cannot be drawn once for a row. Remove that "
+            "wrapper: the layer takes sequences as it is."
+        )
+
+
+def _require_output(network: keras.Layer, output: tf.Tensor, has_draws: bool) -> None:
+    if not has_draws:
+        raise UnsupportedNetworkError(
+            f"`network` calls no variational layer. Received: '{network.name}'. Use a layer from "
+            "`tfsvi.layers`, such as `DenseFlipout` in place of `Dense`, outside any `tf.function`."
+        )
+    shape = output.shape
+    if (shape.rank or 0) < 2 or shape[-1] is None or shape[0] not in (_BATCH, None):
+        received = str(shape).replace(str(_BATCH), "batch")
+        raise UnsupportedNetworkError(
+            f"`network` must output (batch, ..., width) with a known width. Received shape "
+            f"{received}. Keep the last axis, even when its size is 1."
+        )
+
+
+def _producer(tensor: tf.Tensor) -> str:
+    while tensor.op.type in _KEEPS_VALUES:
+        tensor = tensor.op.inputs[0]
+    return tensor.op.type
+
+
+def _values_per_row(graph: tf.Graph) -> int:
+    shapes = (tensor.shape for op in graph.get_operations() for tensor in op.outputs)
+    sizes = (math.prod(size or 1 for size in shape) for shape in shapes if shape.rank)
+    return max((size // _BATCH for size in sizes if size % _BATCH == 0), default=1)

@@ -1,0 +1,80 @@
+"""Training noise, as a hash of a key and a counter.
+
+TensorFlow's generators are slow under XLA on a CPU, and give other values there than outside it.
+A hash costs a few integer operations, and is the same eagerly, in a graph and under XLA.
+"""
+
+import dataclasses
+import math
+
+import tensorflow as tf
+
+_GOLDEN_RATIO = 0x9E3779B9  # 2**32 / phi, which spreads small integers over all 32 bits
+
+
+@dataclasses.dataclass(frozen=True)
+class Noise:
+    """Random values that depend only on a 64-bit key and, where rows differ, on the row's number.
+
+    `first_row` is the number of the batch's first row, so a row gets the same values however
+    the data is cut into batches.
+    """
+
+    key: tuple[tf.Tensor, tf.Tensor]
+    first_row: tf.Tensor | int = 0
+
+    @classmethod
+    def from_seed(
+        cls, seed: tf.Tensor | tuple[int, int], first_row: tf.Tensor | int = 0
+    ) -> "Noise":
+        """`seed` is a pair of integers, such as a `SeedGenerator`'s (seed, counter)."""
+        words = tf.cast(seed, tf.uint32)
+        high = _scramble(words[0] + _word(_GOLDEN_RATIO))
+        low = _scramble(words[1] + high)
+        return cls((_scramble(high + low), low), first_row)
+
+    def stream(self, number: int) -> "Noise":
+        """Noise that is independent of this, and of every other `number`."""
+        offset = _word(_GOLDEN_RATIO * (number + 1))
+        return Noise((_scramble(self.key[0] + offset), self.key[1] + offset), self.first_row)
+
+    def normal(self, shape: tf.TensorShape) -> tf.Tensor:
+        """Standard normal values that all rows share."""
+        counters = tf.cast(tf.range(shape.num_elements()), tf.uint32)
+        return _to_normal(self._bits(tf.reshape(counters, shape)))
+
+    def normal_for_rows(self, rows: tf.Tensor, width: int) -> tf.Tensor:
+        """Standard normal values, `[rows, width]`."""
+        return _to_normal(self._bits_for_rows(rows, width))
+
+    def signs_for_rows(self, rows: tf.Tensor, width: int) -> tf.Tensor:
+        """-1 or 1, `[rows, width]`."""
+        top_bit = tf.bitwise.right_shift(self._bits_for_rows(rows, width), _word(31))
+        return 1.0 - 2.0 * tf.cast(tf.bitcast(top_bit, tf.int32), tf.float32)
+
+    def _bits_for_rows(self, rows: tf.Tensor, width: int) -> tf.Tensor:
+        row = tf.cast(tf.range(rows), tf.uint32) + tf.cast(self.first_row, tf.uint32)
+        return self._bits(row[:, None] * _word(width) + tf.cast(tf.range(width), tf.uint32))
+
+    def _bits(self, counters: tf.Tensor) -> tf.Tensor:
+        # With one round, every key would read a shifted window of the same sequence.
+        return _scramble(tf.bitwise.bitwise_xor(_scramble(counters + self.key[0]), self.key[1]))
+
+
+def _word(value: int) -> tf.Tensor:
+    return tf.constant(value % 2**32, tf.uint32)
+
+
+def _scramble(words: tf.Tensor) -> tf.Tensor:
+    """A bijection in which each input bit flips half the output bits (MurmurHash3's constants)."""
+
+    def fold(words: tf.Tensor, shift: int) -> tf.Tensor:
+        return tf.bitwise.bitwise_xor(words, tf.bitwise.right_shift(words, _word(shift)))
+
+    return fold(fold(fold(words, 16) * _word(0x85EBCA6B), 13) * _word(0xC2B2AE35), 16)
+
+
+def _to_normal(bits: tf.Tensor) -> tf.Tensor:
+    # The midpoints of 2**23 equal cells are exact in float32, symmetric, and never reach -1 or 1.
+    cell = tf.cast(tf.bitcast(tf.bitwise.right_shift(bits, _word(9)), tf.int32), tf.float32)
+    return math.sqrt(2.0) * tf.math.erfinv((cell + (0.5 - 2.0**22)) * 2.0**-22)

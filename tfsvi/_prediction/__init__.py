@@ -1,0 +1,1 @@
+"""Prediction from a snapshot of the posterior."""

@@ -1,0 +1,81 @@
+"""Every use of Keras 3's private names. `tests/test_private_names.py` pins each one."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import get_keras_mask, set_keras_mask
+from keras.src.models.functional import Functional
+from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
+from keras.src.trainers.trainer import model_supports_jit
+
+get_mask = get_keras_mask
+set_mask = set_keras_mask
+supports_xla = model_supports_jit
+
+
+class Call(NamedTuple):
+    """One node of a Functional graph. Its arguments and outputs hold symbolic tensors."""
+
+    operation: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: list[keras.KerasTensor]
+
+
+def all_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """`layer` and every layer inside it, each once, in an order that survives saving."""
+    return list(layer._flatten_layers())
+
+
+def graph_of(operation: Any) -> keras.Model | None:
+    """The Functional model that `operation` runs, or None if it has a `call` of its own."""
+    call = getattr(type(operation), "call", None)
+    if call is keras.Sequential.call:
+        return operation._functional
+    return operation if call is Functional.call else None
+
+
+def calls_in_order(graph: keras.Model) -> Iterator[Call]:
+    for depth in sorted(graph._nodes_by_depth, reverse=True):
+        for node in graph._nodes_by_depth[depth]:
+            if not node.is_input:
+                yield Call(node.operation, node.arguments.args, node.arguments.kwargs, node.outputs)
+
+
+def flat_inputs(graph: keras.Model, inputs: Any) -> list[tf.Tensor]:
+    """`inputs` in the order, types and ranks of `graph.inputs`."""
+    return graph._standardize_inputs(inputs)
+
+
+def inside_plain_fit() -> bool:
+    """Whether Keras' own `train_step`, which knows nothing of KL, is on the call stack."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not keras.Model.train_step.__code__:
+        frame = frame.f_back
+    return frame is not None
+
+
+def restored_epoch(model: keras.Model) -> int | None:
+    """The epoch at which `BackupAndRestore` wants training to resume."""
+    return model._initial_epoch
+
+
+def is_profiling(callback: keras.callbacks.TensorBoard) -> bool:
+    return callback._should_trace
+
+
+def epochs_of(dataset: keras.utils.PyDataset, *, shuffle: bool) -> Callable[[], Iterator[Any]]:
+    """Each call gives an epoch's batches, read by the data set's workers, between its hooks."""
+    adapter = PyDatasetAdapter(dataset, shuffle=shuffle)
+
+    def epoch() -> Iterator[Any]:
+        adapter.on_epoch_begin()
+        try:
+            yield from adapter.get_numpy_iterator()
+        finally:
+            adapter.on_epoch_end()
+
+    return epoch

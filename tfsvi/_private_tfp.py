@@ -1,0 +1,44 @@
+"""Every use of TFP's and tf-keras' private names. `tests/test_private_names.py` pins each one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_probability as tfp
+import tf_keras
+
+
+class FlipoutWithSigns(tfp.layers.DenseFlipout):
+    """TFP's Flipout, given its signs.
+
+    The stock layer draws them from an op that ignores every seed under XLA, and draws again for
+    each position of a row.
+    """
+
+    def __init__(self, *args: Any, signs: tuple[tf.Tensor, tf.Tensor], **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.input_signs, self.output_signs = signs
+
+    def _apply_variational_kernel(self, inputs: tf.Tensor) -> tf.Tensor:
+        posterior = self.kernel_posterior.distribution
+        centred = tfp.distributions.Normal(tf.zeros_like(posterior.loc), posterior.scale)
+        perturbation = self.kernel_posterior_tensor_fn(centred)
+        self.kernel_posterior_tensor = None
+        flipped = tf.matmul(inputs * self.input_signs, perturbation) * self.output_signs
+        return tf.matmul(inputs, posterior.loc) + flipped
+
+
+def nodes_in_order(model: tf_keras.Model) -> Iterator[Any]:
+    """A Functional model's nodes; each has `layer`, `call_args`, `call_kwargs` and `outputs`."""
+    for depth in sorted(model._nodes_by_depth, reverse=True):
+        yield from (node for node in model._nodes_by_depth[depth] if not node.is_input)
+
+
+def is_functional(model: tf_keras.Model) -> bool:
+    """Whether `model` does nothing but run a graph of layers."""
+    return model._is_graph_network and type(model).call.__qualname__ == "Functional.call"
+
+
+def is_control_flow(graph: tf.Graph) -> bool:
+    """Whether `graph` is the body of a `tf.while_loop` or a `tf.cond`."""
+    return getattr(graph, "is_control_flow_graph", False)

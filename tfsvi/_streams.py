@@ -1,0 +1,89 @@
+"""Data that arrives in batches: a `tf.data.Dataset`, a `PyDataset` or a generator."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfsvi import _private_keras
+
+_KEPT_BATCHES = 64  # of a generator, which cannot be read twice
+
+
+def is_stream(x: Any) -> bool:
+    return isinstance(x, tf.data.Dataset | keras.utils.PyDataset | Iterator)
+
+
+class Stream:
+    """Yields each batch as (x, y, sample_weight), with None for the parts that it lacks."""
+
+    def __init__(self, name: str, source: Any, *, shuffle: bool = False) -> None:
+        self.name = name
+        self._source = source
+        self.steps: int | None = None
+        self.is_endless = False
+        self.is_generator = False
+        if isinstance(source, tf.data.Dataset):
+            cardinality = int(source.cardinality())
+            self.steps = cardinality if cardinality >= 0 else None
+            self.is_endless = cardinality == tf.data.INFINITE_CARDINALITY
+        elif isinstance(source, keras.utils.PyDataset):
+            self.steps = source.num_batches
+            self.is_endless = self.steps is None
+            self._epoch = _private_keras.epochs_of(source, shuffle=shuffle)
+        else:
+            self.is_generator = True
+            self._kept: list[Any] = []
+            self._kept_and_used = 0
+
+    def __iter__(self) -> Iterator[tuple[Any, Any, Any]]:
+        """One epoch. A generator goes on from where it stopped."""
+        if self.is_generator:
+            return _unpacked(self._continue_generator())
+        if isinstance(self._source, keras.utils.PyDataset):
+            return _unpacked(self._epoch())
+        return _unpacked(self._source.as_numpy_iterator())
+
+    def preview(self) -> Iterator[tuple[Any, Any, Any]]:
+        """The batches, without using any up. Of a generator, only the first few."""
+        if self.is_generator:
+            return _unpacked(self._preview_generator())
+        if isinstance(self._source, keras.utils.PyDataset):
+            indices = itertools.count() if self.steps is None else range(self.steps)
+            return _unpacked(self._source[index] for index in indices)
+        return iter(self)
+
+    def example_inputs(self) -> Any:
+        """The first batch's x or, where they also show which lengths vary, its specs."""
+        first = next(self.preview(), None)
+        if first is None:
+            raise ValueError(f"`{self.name}` has no rows. Received an empty data set.")
+        if isinstance(self._source, tf.data.Dataset):
+            specs = keras.utils.unpack_x_y_sample_weight(self._source.element_spec)[0]
+            if all(spec.shape.rank and spec.shape[-1] for spec in keras.tree.flatten(specs)):
+                return specs
+        return first[0]
+
+    def _preview_generator(self) -> Iterator[Any]:
+        yield from self._kept
+        for batch in itertools.islice(self._source, _KEPT_BATCHES - len(self._kept)):
+            self._kept.append(_copied(batch))
+            yield batch
+
+    def _continue_generator(self) -> Iterator[Any]:
+        while self._kept_and_used < len(self._kept):
+            self._kept_and_used += 1
+            yield self._kept[self._kept_and_used - 1]
+        for batch in self._source:  # not `yield from`, which would close the user's generator
+            yield batch
+
+
+def _unpacked(batches: Iterator[Any]) -> Iterator[tuple[Any, Any, Any]]:
+    return map(keras.utils.unpack_x_y_sample_weight, batches)
+
+
+def _copied(batch: Any) -> Any:
+    """A generator may fill the same arrays again for its next batch."""
+    return keras.tree.map_structure(lambda x: x.copy() if hasattr(x, "copy") else x, batch)

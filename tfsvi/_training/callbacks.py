@@ -1,0 +1,28 @@
+"""Tells which callbacks must see every batch, and so rule out many steps in one call."""
+
+import keras
+from keras import callbacks as builtin
+
+from tfsvi import _private_keras
+
+_HOOKS = {
+    "train": ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end"),
+    "test": ("on_test_batch_begin", "on_test_batch_end"),
+}
+
+
+def need_every_batch(callbacks: builtin.CallbackList, mode: str) -> bool:
+    return any(_needs_every_batch(callback, _HOOKS[mode]) for callback in callbacks.callbacks)
+
+
+def _needs_every_batch(callback: builtin.Callback, hooks: tuple[str, ...]) -> bool:
+    harmless = [keras.callbacks.Callback, builtin.ProgbarLogger, builtin.TerminateOnNaN]
+    if getattr(callback, "save_freq", None) == "epoch":
+        harmless += [builtin.ModelCheckpoint, builtin.BackupAndRestore]
+    if isinstance(callback, builtin.TensorBoard) and callback.update_freq == "epoch":
+        harmless += [] if _private_keras.is_profiling(callback) else [builtin.TensorBoard]
+    return any(
+        getattr(getattr(callback, hook), "__func__", None)
+        not in [getattr(each, hook) for each in harmless]
+        for hook in hooks
+    )

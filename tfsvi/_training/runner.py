@@ -1,0 +1,156 @@
+"""Runs a block of batches in one call. For a small network, calls cost more than arithmetic."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfsvi._training.data import Block
+
+_COMPILED_SHAPES = 4  # a stream with more shapes than this would spend its time compiling
+_MEANS = ("loss", "data_loss", "kl")  # other logs keep their last value
+
+# (one batch of each array, the number of its first row) -> logs
+Step = Callable[[list[tf.Tensor], tf.Tensor], dict[str, tf.Tensor]]
+
+
+class Runner:
+    """Traces `step` once for all shapes, and compiles the loop around it for the common ones.
+
+    If a block makes its loss or one of `guarded` infinite or NaN, they all go back to how they were.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        results: Callable[[], dict[str, tf.Tensor]],
+        specs: Sequence[tf.TensorSpec],
+        *,
+        guarded: Sequence[keras.Variable],
+        eager: bool,
+        xla: bool | str,
+    ) -> None:
+        self._step = step
+        self._results = results
+        self._dtypes = [spec.dtype.as_numpy_dtype for spec in specs]
+        self._guarded = list(guarded)
+        self._xla = xla
+        self._compiled: dict[Any, Any] = {}
+        self._graph: Any = None
+        if not eager:
+            scalar = tf.TensorSpec((), tf.int32)
+            self._step = tf.function(step, autograph=False).get_concrete_function(
+                list(specs), scalar
+            )
+            blocks = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in specs]
+            self._block_specs = (blocks, scalar, scalar)
+            self._graph = self._trace(xla=False)
+
+    def __call__(self, block: Block, first_row: int) -> dict[str, Any]:
+        """The logs. Those in `_MEANS` are means over the block's batches."""
+        arrays = [
+            tf.convert_to_tensor(array.astype(dtype, copy=False))
+            for array, dtype in zip(block.arrays, self._dtypes, strict=True)
+        ]
+        arguments = (arrays, tf.constant(block.count), tf.constant(first_row % 2**31))
+        logs = self._call(arguments, tuple(array.shape for array in block.arrays))
+        return {name: _plain(value) for name, value in logs.items()}
+
+    def _call(self, arguments: Any, shapes: Any) -> dict[str, tf.Tensor]:
+        if self._graph is None:
+            return self._run(*arguments)
+        if shapes in self._compiled:
+            return self._compiled[shapes](*arguments)
+        if not self._xla or len(self._compiled) >= _COMPILED_SHAPES:
+            return self._graph(*arguments)
+        compiled = next(iter(self._compiled.values()), None) or self._trace(xla=True)
+        try:
+            logs = compiled(*arguments)
+        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
+            if self._xla != "auto":
+                raise
+            logs = self._graph(*arguments)  # raises again if the fault is not XLA's
+            self._xla = False
+            warnings.warn(
+                "XLA cannot compile this model, so it runs as an ordinary graph, which is slower. "
+                f"Pass `jit_compile=False` to `compile` to skip the attempt. {error.message[:400]}",
+                stacklevel=2,
+            )
+            return logs
+        self._compiled[shapes] = compiled
+        return logs
+
+    def expect_new_shapes(self) -> None:
+        """Lets another data set have its own shapes compiled. XLA still has the earlier ones."""
+        self._compiled = dict(list(self._compiled.items())[:1])
+
+    def _trace(self, *, xla: bool) -> Any:
+        function = tf.function(self._run, autograph=False, jit_compile=xla)
+        return function.get_concrete_function(*self._block_specs)
+
+    def _run(self, arrays: list[tf.Tensor], count: tf.Tensor, first_row: tf.Tensor) -> Any:
+        before = [tf.identity(variable.value) for variable in self._guarded]
+        rows = tf.shape(arrays[0])[1]
+
+        def take_step(index: tf.Tensor, totals: dict[str, tf.Tensor]) -> Any:
+            logs = self._step([array[index] for array in arrays], first_row + index * rows)
+            sums = {name: totals.get(name, 0.0) + logs[name] for name in _MEANS if name in logs}
+            return index + 1, {**logs, **sums}
+
+        if self._graph is None and tf.executing_eagerly():
+            logs: dict[str, tf.Tensor] = {}
+            for index in tf.range(count):
+                logs = take_step(index, logs)[1]
+        else:
+            outputs = self._step.structured_outputs  # type: ignore[attr-defined]
+            zeros = tf.nest.map_structure(lambda each: tf.zeros(each.shape, each.dtype), outputs)
+            logs = tf.while_loop(
+                lambda index, _: index < count, take_step, (0, zeros), parallel_iterations=1
+            )[1]
+        logs |= {name: logs[name] / tf.cast(count, tf.float32) for name in _MEANS if name in logs}
+        if self._guarded:
+            logs["loss"] = self._guard(logs.get("loss", tf.constant(0.0)), before)
+        return {**self._results(), **logs}
+
+    def _guard(self, loss: tf.Tensor, before: list[tf.Tensor]) -> tf.Tensor:
+        """The loss, or NaN after undoing the block."""
+        sound = [
+            tf.reduce_all(tf.math.is_finite(variable.value) | ~tf.math.is_finite(old))
+            for variable, old in zip(self._guarded, before, strict=True)
+            if old.dtype.is_floating
+        ]
+        finite = tf.reduce_all([tf.math.is_finite(loss), *sound])
+        for variable, old in zip(self._guarded, before, strict=True):
+            variable.assign(tf.where(finite, variable.value, old))
+        return tf.where(finite, loss, np.nan)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _plain(each) for name, each in value.items()}
+    array = value.numpy()
+    return array if array.ndim else float(array)
+
+
+class Averages:
+    """Combines the logs of blocks into those of an epoch."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.steps = 0
+        self.logs: dict[str, Any] = {}
+
+    def add(self, block: Block, logs: dict[str, Any]) -> None:
+        rows = block.count * block.arrays[0].shape[1]
+        self.rows += rows
+        self.steps += block.count
+        share = rows / self.rows
+        means = {
+            name: (1 - share) * self.logs.get(name, 0.0) + share * logs[name]
+            for name in _MEANS
+            if name in logs
+        }
+        self.logs = means | {name: value for name, value in logs.items() if name not in means}

@@ -1,0 +1,179 @@
+"""Where the rows of `fit` and `evaluate` come from: arrays in memory, or a stream of batches."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tfsvi import _arguments
+from tfsvi._arguments import Array
+from tfsvi._network.inspector import Inspector
+from tfsvi._network.signature import Signature
+from tfsvi._streams import Stream, is_stream
+from tfsvi._training.data import Block, Cleaner, Pace, Rows, blocks_by_index, blocks_of_batches
+
+TRAINING_NAMES = ("x", "y", "sample_weight")
+VALIDATION_NAMES = ("validation_data[0]", "validation_data[1]", "validation_data[2]")
+
+
+class ArraySource:
+    def __init__(
+        self, signature: Signature, rows: Rows, batch_size: int, steps: int | None, shuffle: bool
+    ) -> None:
+        self.signature = signature
+        self.steps: int | None = steps or math.ceil(len(rows[0]) / batch_size)
+        self._rows = rows
+        self._batch_size = batch_size
+        self._steps_given = steps
+        self._shuffle = shuffle
+        self._left_over = np.zeros(0, np.int64)
+
+    def split(
+        self, fraction: Any, batch_size: int | None, steps: int | None
+    ) -> list["ArraySource"]:
+        """The first rows, and the last `fraction` of them for validation, as in Keras."""
+        fraction = _arguments.number("validation_split", fraction, minimum=0)
+        total = len(self._rows[0])
+        kept = math.floor(total * (1 - fraction))
+        if not 0 < kept < total:
+            raise ValueError(
+                f"`validation_split` of {fraction} leaves no rows on one side of the {total} "
+                "that arrived. Pass a fraction between 0 and 1, or more rows."
+            )
+        first, last = ([a[part] for a in self._rows] for part in (np.s_[:kept], np.s_[kept:]))
+        return [
+            ArraySource(self.signature, first, self._batch_size, self._steps_given, self._shuffle),
+            ArraySource(self.signature, last, batch_size or self._batch_size, steps, False),
+        ]
+
+    def count(self, given: int | None) -> int:
+        return given or len(self._rows[0])
+
+    def preview(self) -> Iterator[Rows]:
+        yield self._rows
+
+    def training_blocks(self, random: np.random.Generator, pace: Pace) -> Iterator[Block]:
+        """One epoch. With `steps_per_epoch`, each goes on where the last one stopped."""
+        if self._steps_given is None:
+            return blocks_by_index(self._rows, self._order(random), self._batch_size, pace)
+        wanted = self._steps_given * self._batch_size
+        passes = math.ceil((wanted - len(self._left_over)) / len(self._rows[0]))
+        order = np.concatenate([self._left_over, *(self._order(random) for _ in range(passes))])
+        self._left_over = order[wanted:]
+        return blocks_by_index(self._rows, order[:wanted], self._batch_size, pace)
+
+    def evaluation_blocks(self, pace: Pace) -> Iterator[Block]:
+        order = np.arange(len(self._rows[0]))[: (self.steps or 0) * self._batch_size]
+        return blocks_by_index(self._rows, order, self._batch_size, pace)
+
+    def _order(self, random: np.random.Generator) -> Array:
+        rows = len(self._rows[0])
+        return random.permutation(rows) if self._shuffle else np.arange(rows)
+
+
+class StreamSource:
+    def __init__(self, stream: Stream, clean: Cleaner, steps: int | None, steps_name: str) -> None:
+        if stream.is_endless and steps is None:
+            raise ValueError(
+                f"`{stream.name}` is an endless data set. Pass `{steps_name}`, or a finite one."
+            )
+        self.signature = clean.signature
+        self.steps = steps or stream.steps
+        self._stream = stream
+        self._clean = clean
+        self._steps_given = steps
+        self._rows: int | None = None
+        self._unending = self._repeated()
+
+    def count(self, given: int | None) -> int:
+        """Reads the stream once, unless told its size, which also checks every row."""
+        self._rows = given or self._count_rows()
+        return self._rows
+
+    def preview(self) -> Iterator[Rows]:
+        seen = 0
+        for rows in self._cleaned(self._stream.preview()):
+            yield rows
+            seen += len(rows[0])
+            if self._rows is not None and seen >= self._rows:
+                return
+
+    def training_blocks(self, random: np.random.Generator, pace: Pace) -> Iterator[Block]:
+        if self._steps_given is None:
+            return blocks_of_batches(self._cleaned(iter(self._stream)), pace)
+        return blocks_of_batches(itertools.islice(self._unending, self._steps_given), pace)
+
+    def evaluation_blocks(self, pace: Pace) -> Iterator[Block]:
+        batches = itertools.islice(self._stream, self._steps_given)
+        return blocks_of_batches(self._cleaned(batches), pace)
+
+    def _count_rows(self) -> int:
+        stream = self._stream
+        if not (stream.is_endless or stream.is_generator):
+            # A data set of unknown size that comes with `steps_per_epoch` may never end.
+            unsure = stream.steps is None and self._steps_given
+            limit = max(10 * self._steps_given, 1000) if unsure and self._steps_given else None
+            batches = itertools.islice(self._cleaned(stream.preview()), limit)
+            sizes = [len(rows[0]) for rows in batches]
+            if len(sizes) != limit:
+                self.steps = self._steps_given or len(sizes)
+                return sum(sizes)
+        raise ValueError(
+            f"The rows of `{stream.name}` cannot be counted, because it is endless or a generator, "
+            "and the KL term is divided by their number. Pass `num_examples=N`, for N distinct "
+            "training rows."
+        )
+
+    def _repeated(self) -> Iterator[Rows]:
+        while True:
+            empty = True
+            for rows in self._cleaned(iter(self._stream)):
+                empty = False
+                yield rows
+            if empty:
+                return
+
+    def _cleaned(self, batches: Iterator[tuple[Any, Any, Any]]) -> Iterator[Rows]:
+        for index, batch in enumerate(batches):
+            try:
+                rows = self._clean(*batch)
+            except ValueError as error:
+                raise ValueError(
+                    f"In batch {index} of `{self._stream.name}`, which must yield batches of "
+                    f"(x, y) or (x, y, sample_weight): {error}"
+                ) from None
+            yield rows
+
+
+Source = ArraySource | StreamSource
+
+
+def source_of(
+    inspector: Inspector,
+    data: tuple[Any, Any, Any],
+    *,
+    batch_size: int | None,
+    steps: int | None,
+    steps_name: str,
+    names: tuple[str, str, str] = TRAINING_NAMES,
+    shuffle: bool = False,
+    class_weight: dict[int, float] | None = None,
+) -> Source:
+    batch_size = _arguments.optional_integer("batch_size", batch_size, minimum=1)
+    steps = _arguments.optional_integer(steps_name, steps, minimum=1)
+    x = data[0]
+    if not is_stream(x):
+        clean = Cleaner(inspector, inspector.signature_for(names[0], x), names, class_weight)
+        return ArraySource(clean.signature, clean(*data), batch_size or 32, steps, shuffle)
+    stream = Stream(names[0].removesuffix("[0]"), x, shuffle=shuffle)
+    for name, value in zip(names[1:], data[1:], strict=True):
+        if value is not None:
+            raise ValueError(
+                f"`{name}` cannot be given beside a data set. Received a {type(value).__name__}. "
+                "Put it in the batches: (x, y) or (x, y, sample_weight)."
+            )
+    signature = inspector.signature_for(stream.name, stream.example_inputs())
+    clean = Cleaner(inspector, signature, TRAINING_NAMES, class_weight)
+    return StreamSource(stream, clean, steps, steps_name)

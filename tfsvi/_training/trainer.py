@@ -1,0 +1,142 @@
+"""A model's training and evaluation steps, and the compiled loops that it keeps between calls."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfsvi import _private_keras
+from tfsvi._network.signature import Signature
+from tfsvi._prediction.snapshot import tensor_attributes
+from tfsvi._training.data import Block
+from tfsvi._training.objective import Objective
+from tfsvi._training.runner import Runner
+
+
+class Trainer:
+    """Not a Keras object, so that none of this is tracked or saved."""
+
+    def __init__(self, model: keras.Model, objective: Objective) -> None:
+        self.model = model
+        self.objective = objective
+        self.xla: bool | str = "auto"
+        self._runners: dict[Any, Runner] = {}
+        self._traced_for: list[Any] = []
+        self._metrics: list[keras.Metric] = []
+
+    def prepare(self) -> None:
+        """Drops the compiled loops if anything that was traced into them has changed."""
+        model = self.model
+        self._metrics = [metric for metric in model.metrics if metric.name != "loss"]
+        traced_for = [
+            model.optimizer,
+            model.run_eagerly,
+            model.jit_compile,
+            *model.trainable_variables,
+            *(tensor for *_, tensor in tensor_attributes(model.network)),
+        ]
+        if list(map(id, traced_for)) != list(map(id, self._traced_for)):
+            self.forget()
+        self._traced_for = traced_for
+        for runner in self._runners.values():
+            runner.expect_new_shapes()
+
+    def forget(self) -> None:
+        self._runners = {}
+
+    def reset_metrics(self) -> None:
+        for metric in self._metrics:
+            metric.reset_state()
+
+    def metric_results(self) -> dict[str, tf.Tensor]:
+        results = self.model.get_metrics_result()
+        return {name: value for name, value in results.items() if name != "loss"}
+
+    def shuffler(self) -> np.random.Generator:
+        """Seeded from saved state, so that one seed gives one order, also after loading."""
+        seed = self.objective.inspector.layers[0]._seeds.state.numpy()[0]
+        return np.random.default_rng([int(seed), int(self.objective.step.numpy())])
+
+    def train(
+        self, signature: Signature, inputs: Any, y: Any, weights: Any
+    ) -> dict[str, tf.Tensor]:
+        """One step of stochastic variational inference."""
+        model, objective = self.model, self.objective
+        with tf.GradientTape() as tape:
+            outputs = objective.draw(signature, inputs, training=True)
+            terms = objective.terms(y, outputs, weights)
+            scaled_loss = model.optimizer.scale_loss(terms.loss)
+        variables = model.trainable_weights
+        self._update_metrics(signature, inputs, y, outputs, weights)
+        model.optimizer.apply(tape.gradient(scaled_loss, variables), variables)
+        objective.step.assign_add(1)
+        return terms._asdict()
+
+    def test(
+        self, signature: Signature, inputs: Any, y: Any, weights: Any, first_row: Any = 0
+    ) -> dict[str, tf.Tensor]:
+        outputs = self.objective.fixed_draw(signature, inputs, first_row)
+        self._update_metrics(signature, inputs, y, outputs, weights)
+        return {"loss": self.objective.data_loss(y, outputs, weights)}
+
+    def runner(self, signature: Signature, block: Block, *, training: bool) -> Runner:
+        key = (signature, block.arrays[-1].ndim, training)
+        if key not in self._runners:
+            self._runners[key] = self._new_runner(signature, block, training)
+        return self._runners[key]
+
+    def _update_metrics(
+        self, signature: Signature, inputs: Any, y: Any, outputs: tf.Tensor, weights: Any
+    ) -> None:
+        targets, predictions = (
+            self.objective.targets(y, outputs),
+            self.objective.expectation(outputs),
+        )
+        self.model.compute_metrics(signature.pack(inputs), targets, predictions, weights)
+
+    def _new_runner(self, signature: Signature, block: Block, training: bool) -> Runner:
+        model, inspector = self.model, self.objective.inspector
+        output_shape = inspector.survey(signature, training=training).output_shape
+        target_shape = inspector.likelihood._target_shape(output_shape)
+        specs = [
+            *(tf.TensorSpec(spec.shape, spec.dtype) for spec in signature.specs),
+            tf.TensorSpec(target_shape, inspector.likelihood._target_dtype),
+            tf.TensorSpec(target_shape[: block.arrays[-1].ndim - 1], tf.float32),
+        ]
+        # A subclass's own step takes Keras' (x, y, sample_weight), and may return any logs.
+        public = model.train_step if training else model.test_step
+        is_custom = not getattr(public, "is_standard", False)
+        if is_custom and not model.run_eagerly:
+            public = tf.function(public)  # with AutoGraph, as in Keras
+
+        def step(batch: list[tf.Tensor], first_row: tf.Tensor) -> dict[str, tf.Tensor]:
+            *inputs, y, weights = batch
+            if is_custom:
+                return public((signature.pack(inputs), y, weights))
+            if training:
+                return self.train(signature, inputs, y, weights)
+            return self.test(signature, inputs, y, weights, first_row)
+
+        if training and not model.optimizer.built:
+            model.optimizer.build(model.trainable_weights)
+        return Runner(
+            step,
+            self.metric_results,
+            specs,
+            guarded=[*model.variables, *model.optimizer.variables] if training else [],
+            eager=model.run_eagerly,
+            xla=self._xla_for(signature),
+        )
+
+    def _xla_for(self, signature: Signature) -> bool | str:
+        if self.xla != "auto":
+            return bool(self.model.jit_compile)
+        has_text = any(spec.dtype == tf.string for spec in signature.specs)
+        return not has_text and _private_keras.supports_xla(self.model) and "auto"
+
+
+def standard(step: Any) -> Any:
+    """Marks a step that the loop may replace with the `Trainer`'s equivalent."""
+    step.is_standard = True
+    return step

@@ -1,0 +1,199 @@
+"""What all variational layers share: the posterior, its prior, and the KL between them."""
+
+import warnings
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+import tensorflow_probability as tfp
+from numpy.typing import ArrayLike
+
+from tfsvi import _arguments, _private_keras, priors
+from tfsvi._named_weights import NamedWeightsLayer
+from tfsvi._noise import Noise
+from tfsvi.layers._sampling import current_sampler
+
+DEFAULT_INIT_STDDEV = 0.02
+
+
+class VariationalLayer(NamedWeightsLayer):
+    """A layer whose kernel has the posterior N(kernel_mean, softplus(kernel_rho)^2).
+
+    A subclass says how a kernel meets the inputs, and which estimator it trains with.
+    """
+
+    def __init__(
+        self,
+        *,
+        prior: priors._Prior | None,
+        init_stddev: float,
+        kl_weight: float | None,
+        seed: int | None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if prior is not None and not isinstance(prior, priors._Prior):
+            raise TypeError(
+                f"`prior` must come from `tfsvi.priors`. Received: {prior!r}. Pass, for example, "
+                "`tfsvi.priors.Normal(scale=0.5)`."
+            )
+        if kl_weight is not None:
+            kl_weight = _arguments.number("kl_weight", kl_weight, minimum=0)
+        self.prior = prior or priors.Normal()
+        self.init_stddev = _arguments.number("init_stddev", init_stddev, minimum=0, inclusive=False)
+        self.kl_weight = kl_weight
+        self.seed = _arguments.optional_integer("seed", seed, minimum=0)
+        self._seeds = keras.random.SeedGenerator(self.seed)
+
+    @property
+    def kernel_posterior(self) -> tfp.distributions.Distribution:
+        """The posterior as it is now. One event is a whole kernel."""
+        mean, stddev = self._posterior()
+        return tfp.distributions.Independent(
+            tfp.distributions.Normal(mean, stddev), mean.shape.rank
+        )
+
+    def set_kernel_posterior(self, mean: ArrayLike, stddev: ArrayLike) -> None:
+        """Writes the posterior. Each argument is one number, or has the kernel's shape."""
+        self._require_built()
+        shape = tuple(self.kernel_mean.shape)
+        means = _arguments.parameter("mean", mean)
+        stddevs = _arguments.parameter("stddev", stddev, positive=True)
+        for name, value in (("mean", means), ("stddev", stddevs)):
+            if value.shape not in ((), shape):
+                raise ValueError(
+                    f"`{name}` has shape {value.shape}, but the kernel of layer '{self.name}' has "
+                    f"shape {shape}. Pass one number or an array of that shape."
+                )
+        self.kernel_mean.assign(np.broadcast_to(means, shape))
+        self.kernel_rho.assign(np.broadcast_to(_inverse_softplus(stddevs), shape))
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "prior": keras.saving.serialize_keras_object(self.prior),
+            "init_stddev": self.init_stddev,
+            "kl_weight": self.kl_weight,
+            "seed": self.seed,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "VariationalLayer":
+        return cls(**{**config, "prior": keras.saving.deserialize_keras_object(config["prior"])})
+
+    def _add_posterior(self, shape: tuple[int, ...], **mean_options: Any) -> None:
+        self.prior._check_shape(shape)
+        self.kernel_mean = self.add_weight(
+            name="kernel_mean", shape=shape, autocast=False, **mean_options
+        )
+        self.kernel_rho = self.add_weight(
+            name="kernel_rho",
+            shape=shape,
+            initializer=keras.initializers.Constant(float(_inverse_softplus(self.init_stddev))),
+            regularizer=_WeightedKL(self) if self.kl_weight else None,
+            autocast=False,
+        )
+
+    def _posterior(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """The kernel's means and standard deviations."""
+        self._require_built()
+        return tf.convert_to_tensor(self.kernel_mean), tf.nn.softplus(self.kernel_rho)
+
+    def _kl(self) -> tf.Tensor:
+        return self.prior._kl(*self._posterior())
+
+    def _apply_drawn_kernel(self, inputs: tf.Tensor) -> tf.Tensor:
+        if sampler := current_sampler():
+            return sampler(self, inputs)
+        if self.kl_weight is None and self.trainable and _private_keras.inside_plain_fit():
+            warnings.warn(
+                f"Layer '{self.name}' is being trained without its KL term, so its uncertainty "
+                "will be wrong. Wrap the network in `tfsvi.BayesianModel`, or give the layer "
+                "`kl_weight=1 / N` for N training rows (0 if you add the KL yourself).",
+                stacklevel=2,
+            )
+        return self._estimate(inputs, self._fresh_noise(), once_per_row=inputs.shape.rank == 2)
+
+    def _fresh_noise(self) -> Noise:
+        return Noise.from_seed(self._seeds.next())
+
+    def _saved_variables(self) -> dict[str, keras.Variable]:
+        return {**super()._saved_variables(), "noise_state": self._seeds.state}
+
+    def _require_built(self) -> None:
+        if not self.built:
+            raise ValueError(
+                f"Layer '{self.name}' has no weights yet. Start the network with `keras.Input`, "
+                "or call it on a batch first."
+            )
+
+    def _estimate(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
+        """The inputs times a kernel drawn by this layer's estimator.
+
+        `once_per_row` says that a row meets the kernel as one vector, in one call.
+        """
+        raise NotImplementedError
+
+    def _estimate_by_row(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
+        """Like `_estimate`, with each row's draw as independent of the others as it can be."""
+        raise NotImplementedError
+
+    def _apply_kernel(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        raise NotImplementedError
+
+    def _apply_kernels(self, inputs: tf.Tensor, kernels: tf.Tensor, *, copies: int) -> tf.Tensor:
+        """`[copies * batch, ...]` through `[samples, ...]` kernels to `[samples * batch, ...]`.
+
+        `copies` is 1 or `samples`.
+        """
+        raise NotImplementedError
+
+
+class _WeightedKL(keras.regularizers.Regularizer):
+    """Keras evaluates a regulariser once a step; `add_loss` would count a shared layer twice."""
+
+    def __init__(self, layer: VariationalLayer) -> None:
+        self.layer = layer
+
+    def __call__(self, _: tf.Tensor) -> tf.Tensor:
+        return self.layer.kl_weight * self.layer._kl()
+
+
+def _inverse_softplus(stddev: Any) -> Any:
+    return stddev + np.log(-np.expm1(-stddev))
+
+
+def variational_layers(network: keras.Layer) -> list[VariationalLayer]:
+    return [
+        layer for layer in _private_keras.all_layers(network) if isinstance(layer, VariationalLayer)
+    ]
+
+
+def require_variational_layers(network: keras.Layer) -> list[VariationalLayer]:
+    if not (layers := variational_layers(network)):
+        raise ValueError(
+            f"`network` has no variational layer. Received: '{network.name}'. Use at least one "
+            "layer from `tfsvi.layers`, such as `DenseFlipout` in place of `Dense`."
+        )
+    return layers
+
+
+def require_keras_3(network: Any) -> None:
+    if not isinstance(network, keras.Layer):
+        raise TypeError(
+            f"`network` must be a Keras 3 model or layer. Received: {type(network)}. Convert a "
+            "model of stock TFP layers with `tfsvi.from_tfp` first."
+        )
+
+
+def kl_divergence(network: keras.Layer) -> tf.Tensor:
+    """KL(posterior || prior), summed over every variational layer of a model or layer.
+
+    It comes from the variables, not from a forward pass, and counts a shared layer once. In a loop
+    of your own, add `kl_divergence(network) / N` to the mean data loss, for N training rows.
+    """
+    require_keras_3(network)
+    return tf.add_n(
+        [tf.cast(each._kl(), tf.float32) for each in require_variational_layers(network)]
+    )

@@ -1,0 +1,60 @@
+"""Predictive distributions that read `y` as `fit` does."""
+
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+tfd = tfp.distributions
+
+
+class _OneValuePerRow:
+    """Stock TFP would broadcast `[N]` against `[N, 1]`, and score each row on all N targets."""
+
+    batch_shape: tf.TensorShape
+    event_shape: tf.TensorShape
+    dtype: tf.DType
+
+    def log_prob(self, value: Any, name: str = "log_prob", **kwargs: Any) -> tf.Tensor:
+        return tfd.Distribution.log_prob(self, self._aligned(value), name, **kwargs)
+
+    def prob(self, value: Any, name: str = "prob", **kwargs: Any) -> tf.Tensor:
+        return tf.exp(self.log_prob(value, name, **kwargs))
+
+    def _aligned(self, value: Any) -> tf.Tensor:
+        y = tf.convert_to_tensor(value)
+        y = tf.cast(y, self.dtype if self.dtype.is_floating else tf.float32)
+        shape = self.batch_shape.concatenate(self.event_shape)
+        if y.shape.rank == 0 or shape.is_compatible_with(y.shape):
+            return y
+        if shape.is_compatible_with(y.shape.concatenate([1])):
+            return y[..., None]
+        if y.shape.is_compatible_with(shape.concatenate([1])):
+            return y[..., 0]
+        # Leading axes are samples or a grid, and a grid may be the same for all rows.
+        trailing = y.shape[-shape.rank :]
+        grid = tf.TensorShape([1]).concatenate(self.event_shape)
+        if y.shape.rank > shape.rank and any(map(trailing.is_compatible_with, (shape, grid))):
+            return y
+        raise ValueError(
+            f"`value` has shape {y.shape}, but the distribution is over {shape}. Pass one target "
+            "for each row."
+        )
+
+
+class RowCategorical(_OneValuePerRow, tfd.Categorical):
+    pass
+
+
+class RowMixture(_OneValuePerRow, tfd.MixtureSameFamily):
+    pass
+
+
+def mixture_over_draws(family: Any, event_rank: int, **parameters: tf.Tensor) -> RowMixture:
+    """An equal mixture of `family`. Each parameter is `[samples, batch, ...]`."""
+    batch_first = {name: tf.experimental.numpy.swapaxes(v, 0, 1) for name, v in parameters.items()}
+    samples = next(iter(parameters.values())).shape[0]
+    return RowMixture(
+        mixture_distribution=tfd.Categorical(logits=tf.zeros(samples)),
+        components_distribution=tfd.Independent(family(**batch_first), event_rank),
+    )
