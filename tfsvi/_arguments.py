@@ -52,7 +52,9 @@ def parameter(name: str, value: Any, *, positive: bool = False) -> Array:
 def numeric(name: str, value: Any) -> Array:
     """`value` as an array of booleans, integers or floats, in the type it came in."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        refuse_rows(name, value.data, value.mask, "is masked", "Drop or fill those rows.")
+        refuse_rows(
+            name, value.data, np.ma.getmaskarray(value), "is masked", "Drop or fill those rows."
+        )
     try:
         array = np.asarray(value)
         if array.dtype.kind in "OV":  # mixed DataFrames, and bfloat16

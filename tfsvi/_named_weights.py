@@ -6,7 +6,7 @@ import keras
 
 
 class NamedWeightsLayer(keras.layers.Layer):
-    """Keras saves by position, so reordering two `add_weight` calls would swap them in old files."""
+    """Keras saves by position, so a new order of `add_weight` calls would break old files."""
 
     def _saved_variables(self) -> dict[str, keras.Variable]:
         return {weight.name: weight for weight in self.weights}

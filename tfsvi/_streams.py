@@ -76,8 +76,7 @@ class Stream:
         while self._kept_and_used < len(self._kept):
             self._kept_and_used += 1
             yield self._kept[self._kept_and_used - 1]
-        for batch in self._source:  # not `yield from`, which would close the user's generator
-            yield batch
+        yield from itertools.islice(self._source, None)  # which shields it from being closed
 
 
 def _unpacked(batches: Iterator[Any]) -> Iterator[tuple[Any, Any, Any]]:

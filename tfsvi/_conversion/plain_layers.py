@@ -30,7 +30,8 @@ _OPS: dict[str, Any] = {
 
 def refuse(layer: Any, reason: str, remedy: str) -> NoReturn:
     raise ValueError(
-        f"`from_tfp` cannot convert layer '{layer.name}' ({type(layer).__name__}): {reason}. {remedy}"
+        f"`from_tfp` cannot convert layer '{layer.name}' ({type(layer).__name__}): "
+        f"{reason}. {remedy}"
     )
 
 

@@ -6,13 +6,13 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 import tf_keras
+from tensorflow_probability import distributions as tfd
 
 from tfsvi import layers, priors
 from tfsvi._arguments import Array
 from tfsvi._conversion.plain_layers import activation_of, option_of, refuse
 from tfsvi.layers._base import VariationalLayer
 
-tfd = tfp.distributions
 
 TWINS = {
     tfp.layers.DenseFlipout: layers.DenseFlipout,

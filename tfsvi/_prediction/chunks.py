@@ -40,6 +40,7 @@ def predict_in_chunks(
     def chunks_of(inputs: list[Array]) -> Iterator[list[Array]]:
         return in_chunks(inputs, batch_size or predictor._chunk_rows(signature, inputs))
 
+    chunks: Iterator[list[Array]]
     if stream:
         if stream.is_endless and steps is None:
             raise ValueError("`x` is an endless data set. Pass a finite one, such as `x.take(n)`.")

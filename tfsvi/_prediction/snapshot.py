@@ -105,7 +105,7 @@ class _BakedKernel:
         return _constant(self._mean + self._stddev * self._noise(self._mean.shape))
 
     def draw_outputs(self, inputs: tf.Tensor, copies: int) -> tf.Tensor:
-        """`[copies * batch, features]` to `[samples * batch, units]`, by local reparameterization."""
+        """Local reparameterization: `[copies * batch, features]` to `[samples * batch, units]`."""
         kernel_mean, kernel_variance, noise = self._local
         units = kernel_mean.shape[1]
         x = tf.cast(inputs, tf.float32)

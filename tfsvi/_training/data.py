@@ -22,7 +22,8 @@ class Block(NamedTuple):
     """Rows as `[capacity, batch, ...]`. The capacity never changes, so one compilation serves."""
 
     arrays: Rows
-    count: int  # type: ignore[assignment]  # the batches in use; the rest is padding
+    batches: int  # those in use; the rest is padding
+    is_regular: bool  # whether most of the data's batches have this shape
 
 
 class Pace:
@@ -102,15 +103,15 @@ def blocks_by_index(rows: Rows, order: Array, batch_size: int, pace: Pace) -> It
     start = 0
     while start < full:
         chosen = batches[start : start + min(pace.count, capacity)]
-        yield Block([_padded(a.take(chosen, axis=0), capacity) for a in rows], len(chosen))
+        yield Block([_padded(a.take(chosen, axis=0), capacity) for a in rows], len(chosen), True)
         start += len(chosen)
     if len(rest := order[full * batch_size :]):
-        yield Block([array.take(rest, axis=0)[None] for array in rows], 1)
+        yield Block([array.take(rest, axis=0)[None] for array in rows], 1, False)
 
 
-def blocks_of_batches(batches: Iterable[Rows], pace: Pace) -> Iterator[Block]:
+def blocks_of_batches(batches: Iterable[Rows], regular: Rows, pace: Pace) -> Iterator[Block]:
     """Gathers consecutive batches of one shape."""
-    for _, alike in itertools.groupby(batches, key=lambda rows: [a.shape for a in rows]):
+    for shapes, alike in itertools.groupby(batches, key=_shapes):
         for first in alike:
             capacity = pace.capacity(first)
             arrays = [_padded(array[None], capacity) for array in first]
@@ -119,7 +120,11 @@ def blocks_of_batches(batches: Iterable[Rows], pace: Pace) -> Iterator[Block]:
                 for block, array in zip(arrays, batch, strict=True):
                     block[count] = array
                 count += 1
-            yield Block(arrays, count)
+            yield Block(arrays, count, shapes == _shapes(regular))
+
+
+def _shapes(rows: Rows) -> list[tuple[int, ...]]:
+    return [array.shape for array in rows]
 
 
 def _padded(batches: Array, capacity: int) -> Array:

@@ -40,8 +40,8 @@ class VariationalTraining(keras.Model):
         """
         if loss is not None or loss_weights is not None:
             raise ValueError(
-                f"`loss` cannot be set: the likelihood is the loss. Received: {loss or loss_weights!r}. "
-                "Leave it out, and choose one of `tfsvi.likelihoods`."
+                f"`loss` cannot be set: the likelihood is the loss. Received: "
+                f"{loss or loss_weights!r}. Leave it out, and choose one of `tfsvi.likelihoods`."
             )
         super().compile(
             optimizer=optimizer,
@@ -210,16 +210,14 @@ class VariationalTraining(keras.Model):
                 "`validation_data` must be (x, y), (x, y, sample_weight) or a data set. Received "
                 f"a {type(data).__name__}."
             )
-        source = source_of(
+        return source_of(
             self._inspector,
-            (data, None, None) if is_stream(data) else (*data, None)[:3],
+            keras.utils.unpack_x_y_sample_weight((data,) if is_stream(data) else tuple(data)),
             batch_size=batch_size,
             steps=steps,
             steps_name="validation_steps",
             names=VALIDATION_NAMES,
         )
-        next(source.preview())  # so that a wrong shape is refused before the first epoch
-        return source
 
     def _prepare_to_train(self, source: Source, num_examples: int | None, epochs: int) -> None:
         objective = self._trainer.objective
@@ -232,7 +230,7 @@ class VariationalTraining(keras.Model):
             or self.distribute_strategy.num_replicas_in_sync > 1
         ):
             raise NotImplementedError(
-                "`BayesianModel` trains on one device. Build and fit it outside the strategy's scope."
+                "`BayesianModel` trains on one device. Use it outside the strategy's scope."
             )
         if self.optimizer is None or not self.trainable_weights:
             raise ValueError(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
+from keras.callbacks import CallbackList
 
 from tfsvi import _private_keras
 from tfsvi._prediction.predictor import PassingPredictor
@@ -20,8 +21,6 @@ from tfsvi.likelihoods._base import WeightedChunks
 
 if TYPE_CHECKING:
     from tfsvi._training.trainer import Trainer
-
-CallbackList = keras.callbacks.CallbackList
 
 
 def callback_list(callbacks: Any, model: keras.Model, verbose: Any, **params: Any) -> CallbackList:
@@ -83,7 +82,7 @@ def evaluate(
         callbacks.on_test_batch_begin(averages.steps)
         run, start = trainer.runner(source.signature, block, training=False), time.perf_counter()
         averages.add(block, run(block, averages.rows))
-        pace.took(block.count, time.perf_counter() - start)
+        pace.took(block.batches, time.perf_counter() - start)
         callbacks.on_test_batch_end(averages.steps - 1, averages.logs)
         if model.stop_evaluating:
             break
@@ -104,9 +103,9 @@ def _train_epoch(
         callbacks.on_train_batch_begin(averages.steps)
         run, start = trainer.runner(source.signature, block, training=True), time.perf_counter()
         logs = run(block, averages.rows)
-        pace.took(block.count, time.perf_counter() - start)
+        pace.took(block.batches, time.perf_counter() - start)
         require_finite(
-            logs, f"in epoch {epoch + 1}, within {block.count} step(s) of step {averages.steps}"
+            logs, f"in epoch {epoch + 1}, within {block.batches} step(s) of step {averages.steps}"
         )
         averages.add(block, logs)
         callbacks.on_train_batch_end(averages.steps - 1, averages.logs)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.optimizers.schedules import LearningRateSchedule as Schedule
 
 from tfsvi import _arguments, _private_keras
 from tfsvi._network.inspector import Inspector
@@ -15,8 +16,6 @@ from tfsvi._noise import Noise
 from tfsvi._training.data import spread_over
 from tfsvi.layers._base import VariationalLayer, kl_divergence
 from tfsvi.layers._sampling import sampling
-
-Schedule = keras.optimizers.schedules.LearningRateSchedule
 
 
 class Terms(NamedTuple):
@@ -49,7 +48,7 @@ class Objective:
 
     def check_schedule(self, steps: list[int]) -> None:
         for step in steps if isinstance(self.alpha, Schedule) else ():
-            value = np.asarray(self.alpha(tf.constant(step, tf.int64))).item()  # type: ignore[operator]
+            value = np.asarray(self.alpha(tf.constant(step, tf.int64))).item()
             _arguments.number(f"alpha({step})", value, minimum=0)
 
     def set_num_examples(self, rows: int) -> None:
@@ -125,6 +124,6 @@ class Objective:
 
     def _current_alpha(self) -> tf.Tensor:
         if isinstance(self.alpha, Schedule):
-            alpha = tf.cast(self.alpha(tf.convert_to_tensor(self.step)), tf.float32)  # type: ignore[operator]
+            alpha = tf.cast(self.alpha(tf.convert_to_tensor(self.step)), tf.float32)
             return tf.where(alpha >= 0, alpha, np.nan)  # which ends `fit`, with its message
         return tf.convert_to_tensor(self._constant_alpha)

@@ -1,5 +1,6 @@
 """Runs a block of batches in one call. For a small network, calls cost more than arithmetic."""
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,8 @@ import tensorflow as tf
 
 from tfsvi._training.data import Block
 
-_COMPILED_SHAPES = 4  # a stream with more shapes than this would spend its time compiling
+# XLA takes seconds for each shape, so data of ever new sizes must not be compiled again and again.
+_ODD_SHAPES = 3
 _MEANS = ("loss", "data_loss", "kl")  # other logs keep their last value
 
 # (one batch of each array, the number of its first row) -> logs
@@ -18,9 +20,9 @@ Step = Callable[[list[tf.Tensor], tf.Tensor], dict[str, tf.Tensor]]
 
 
 class Runner:
-    """Traces `step` once for all shapes, and compiles the loop around it for the common ones.
+    """Traces `step` once for all shapes, and compiles the loop around it for a few.
 
-    If a block makes its loss or one of `guarded` infinite or NaN, they all go back to how they were.
+    If a block makes its loss or one of `guarded` infinite or NaN, they go back to how they were.
     """
 
     def __init__(
@@ -33,40 +35,49 @@ class Runner:
         eager: bool,
         xla: bool | str,
     ) -> None:
-        self._step = step
+        self._step: Any = step
         self._results = results
         self._dtypes = [spec.dtype.as_numpy_dtype for spec in specs]
         self._guarded = list(guarded)
         self._xla = xla
-        self._compiled: dict[Any, Any] = {}
-        self._graph: Any = None
+        self._eager = eager
+        self._odd_shapes: set[Any] = set()
+        self._compiled: Any = None
+        blocks = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in specs]
+        self._block_specs = [*blocks, tf.TensorSpec([2], tf.int32)]
         if not eager:
-            scalar = tf.TensorSpec((), tf.int32)
-            self._step = tf.function(step, autograph=False).get_concrete_function(
-                list(specs), scalar
-            )
-            blocks = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in specs]
-            self._block_specs = (blocks, scalar, scalar)
-            self._graph = self._trace(xla=False)
+            function = tf.function(step, autograph=False)
+            self._step = function.get_concrete_function(list(specs), tf.TensorSpec((), tf.int32))
 
     def __call__(self, block: Block, first_row: int) -> dict[str, Any]:
         """The logs. Those in `_MEANS` are means over the block's batches."""
         arrays = [
-            tf.convert_to_tensor(array.astype(dtype, copy=False))
+            tf.constant(array.astype(dtype, copy=False))
             for array, dtype in zip(block.arrays, self._dtypes, strict=True)
         ]
-        arguments = (arrays, tf.constant(block.count), tf.constant(first_row % 2**31))
-        logs = self._call(arguments, tuple(array.shape for array in block.arrays))
-        return {name: _plain(value) for name, value in logs.items()}
+        arguments = (*arrays, tf.constant(np.array([block.batches, first_row % 2**31], np.int32)))
+        if self._eager:
+            logs = self._run(*arguments)
+        elif self._xla and self._is_worth_compiling(block):
+            logs = self._run_compiled(*arguments)
+        else:
+            logs = self._graph(*arguments)
+        return {name: _plain(logs[name]) for name in sorted(logs, key=_log_order)}
 
-    def _call(self, arguments: Any, shapes: Any) -> dict[str, tf.Tensor]:
-        if self._graph is None:
-            return self._run(*arguments)
-        if shapes in self._compiled:
-            return self._compiled[shapes](*arguments)
-        if not self._xla or len(self._compiled) >= _COMPILED_SHAPES:
-            return self._graph(*arguments)
-        compiled = next(iter(self._compiled.values()), None) or self._trace(xla=True)
+    def _is_worth_compiling(self, block: Block) -> bool:
+        shapes = tuple(array.shape for array in block.arrays)
+        if not block.is_regular and len(self._odd_shapes) < _ODD_SHAPES:
+            self._odd_shapes.add(shapes)
+        return block.is_regular or shapes in self._odd_shapes
+
+    @functools.cached_property
+    def _graph(self) -> Any:
+        return self._trace(xla=False)
+
+    def _run_compiled(self, *arguments: tf.Tensor) -> dict[str, tf.Tensor]:
+        if self._compiled is not None:
+            return self._compiled(*arguments)
+        compiled = self._trace(xla=True)
         try:
             logs = compiled(*arguments)
         except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
@@ -80,18 +91,16 @@ class Runner:
                 stacklevel=2,
             )
             return logs
-        self._compiled[shapes] = compiled
+        self._compiled = compiled
         return logs
-
-    def expect_new_shapes(self) -> None:
-        """Lets another data set have its own shapes compiled. XLA still has the earlier ones."""
-        self._compiled = dict(list(self._compiled.items())[:1])
 
     def _trace(self, *, xla: bool) -> Any:
         function = tf.function(self._run, autograph=False, jit_compile=xla)
         return function.get_concrete_function(*self._block_specs)
 
-    def _run(self, arrays: list[tf.Tensor], count: tf.Tensor, first_row: tf.Tensor) -> Any:
+    def _run(self, *arguments: tf.Tensor) -> Any:
+        *arrays, numbers = arguments
+        count, first_row = tf.unstack(numbers)
         before = [tf.identity(variable.value) for variable in self._guarded]
         rows = tf.shape(arrays[0])[1]
 
@@ -100,12 +109,12 @@ class Runner:
             sums = {name: totals.get(name, 0.0) + logs[name] for name in _MEANS if name in logs}
             return index + 1, {**logs, **sums}
 
-        if self._graph is None and tf.executing_eagerly():
+        if self._eager:
             logs: dict[str, tf.Tensor] = {}
             for index in tf.range(count):
                 logs = take_step(index, logs)[1]
         else:
-            outputs = self._step.structured_outputs  # type: ignore[attr-defined]
+            outputs = self._step.structured_outputs
             zeros = tf.nest.map_structure(lambda each: tf.zeros(each.shape, each.dtype), outputs)
             logs = tf.while_loop(
                 lambda index, _: index < count, take_step, (0, zeros), parallel_iterations=1
@@ -128,6 +137,11 @@ class Runner:
         return tf.where(finite, loss, np.nan)
 
 
+def _log_order(name: str) -> int:
+    own = (*_MEANS, "alpha")
+    return own.index(name) if name in own else len(own)
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _plain(each) for name, each in value.items()}
@@ -144,13 +158,13 @@ class Averages:
         self.logs: dict[str, Any] = {}
 
     def add(self, block: Block, logs: dict[str, Any]) -> None:
-        rows = block.count * block.arrays[0].shape[1]
+        rows = block.batches * block.arrays[0].shape[1]
         self.rows += rows
-        self.steps += block.count
+        self.steps += block.batches
         share = rows / self.rows
         means = {
             name: (1 - share) * self.logs.get(name, 0.0) + share * logs[name]
             for name in _MEANS
             if name in logs
         }
-        self.logs = means | {name: value for name, value in logs.items() if name not in means}
+        self.logs = logs | means

@@ -86,6 +86,7 @@ class StreamSource:
         self._steps_given = steps
         self._rows: int | None = None
         self._unending = self._repeated()
+        self._first = next(self.preview())
 
     def count(self, given: int | None) -> int:
         """Reads the stream once, unless told its size, which also checks every row."""
@@ -101,13 +102,12 @@ class StreamSource:
                 return
 
     def training_blocks(self, random: np.random.Generator, pace: Pace) -> Iterator[Block]:
-        if self._steps_given is None:
-            return blocks_of_batches(self._cleaned(iter(self._stream)), pace)
-        return blocks_of_batches(itertools.islice(self._unending, self._steps_given), pace)
+        batches = self._unending if self._steps_given else self._cleaned(iter(self._stream))
+        return blocks_of_batches(itertools.islice(batches, self._steps_given), self._first, pace)
 
     def evaluation_blocks(self, pace: Pace) -> Iterator[Block]:
         batches = itertools.islice(self._stream, self._steps_given)
-        return blocks_of_batches(self._cleaned(batches), pace)
+        return blocks_of_batches(self._cleaned(batches), self._first, pace)
 
     def _count_rows(self) -> int:
         stream = self._stream

@@ -33,14 +33,13 @@ class Trainer:
             model.optimizer,
             model.run_eagerly,
             model.jit_compile,
+            tf.config.functions_run_eagerly(),
             *model.trainable_variables,
             *(tensor for *_, tensor in tensor_attributes(model.network)),
         ]
         if list(map(id, traced_for)) != list(map(id, self._traced_for)):
             self.forget()
         self._traced_for = traced_for
-        for runner in self._runners.values():
-            runner.expect_new_shapes()
 
     def forget(self) -> None:
         self._runners = {}
@@ -125,7 +124,7 @@ class Trainer:
             self.metric_results,
             specs,
             guarded=[*model.variables, *model.optimizer.variables] if training else [],
-            eager=model.run_eagerly,
+            eager=model.run_eagerly or tf.config.functions_run_eagerly(),
             xla=self._xla_for(signature),
         )
 

@@ -26,7 +26,7 @@ def mean_and_spread(chunks: WeightedChunks) -> tuple[Array, Array]:
 
 
 def require_float32(mean: Array, spread: Array) -> None:
-    """Refuses targets whose variation float32 would round away, or whose variance it cannot hold."""
+    """Refuses targets whose variation float32 would round away, or whose variance overflows."""
     smallest = np.maximum(SPREAD_RANGE[0], 10 * np.spacing(np.abs(mean).astype(np.float32)))
     lost = (spread > 0) & ((spread < smallest) | (spread > SPREAD_RANGE[1]))
     if lost.any():

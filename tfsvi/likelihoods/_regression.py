@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-import tensorflow_probability as tfp
+from tensorflow_probability import distributions as tfd
 from numpy.typing import ArrayLike
 
 from tfsvi import _arguments
@@ -16,7 +16,6 @@ from tfsvi.likelihoods import _moments
 from tfsvi.likelihoods._base import Draws, Likelihood, WeightedChunks
 from tfsvi.likelihoods._distributions import mixture_over_draws
 
-tfd = tfp.distributions
 
 _INITIAL_LOG_SCALE = np.float32(math.log(0.5))
 _SMALLEST_SCALE = 1e-6  # keeps the loss finite on noiseless data

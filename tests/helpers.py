@@ -1,0 +1,89 @@
+"""Small models and data that the tests share."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import keras
+import numpy as np
+
+import tfsvi
+from tfsvi.layers import DenseFlipout, DenseLocalReparameterization, DenseReparameterization
+
+ESTIMATORS = [DenseReparameterization, DenseFlipout, DenseLocalReparameterization]
+
+
+def regression_data(rows=96, features=3, seed=0):
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(rows, features)).astype("float32")
+    y = 10 + 3 * x[:, :1] - x[:, 1:2] + random.normal(scale=0.5, size=(rows, 1))
+    return x, y.astype("float32")
+
+
+def classification_data(rows=96, seed=0):
+    x = np.random.default_rng(seed).normal(size=(rows, 3)).astype("float32")
+    return x, x.argmax(axis=1)
+
+
+def mlp(outputs=1, features=3, init_stddev=0.1):
+    """The same weights and noise every time."""
+    return keras.Sequential(
+        [
+            keras.Input((features,), name="features"),
+            DenseFlipout(8, "relu", init_stddev=init_stddev, seed=1),
+            DenseReparameterization(outputs, init_stddev=init_stddev, seed=2),
+        ]
+    )
+
+
+def compiled(network=None, likelihood=None, *, alpha=1.0, rate=0.01, **options):
+    """Without XLA unless asked, because compiling takes seconds."""
+    model = tfsvi.BayesianModel(
+        network or mlp(), likelihood or tfsvi.likelihoods.Gaussian(), alpha=alpha
+    )
+    model.compile(**{"optimizer": keras.optimizers.Adam(rate), "jit_compile": False, **options})
+    return model
+
+
+def untrained(network, stddev=0.5):
+    """A model that can predict without `fit`."""
+    return tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian(stddev, standardize=False))
+
+
+class Subclassed(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.hidden = DenseLocalReparameterization(8, "relu", init_stddev=0.1, seed=1)
+        self.dropout = keras.layers.Dropout(0.1, seed=3)
+        self.last = DenseFlipout(1, init_stddev=0.1, seed=2)
+
+    def call(self, inputs, training=None):
+        return self.last(self.dropout(self.hidden(inputs), training=training))
+
+
+keras.saving.register_keras_serializable(package="tests")(Subclassed)
+
+
+def assert_same(actual, expected, rtol=1e-5, atol=1e-6):
+    """For arrays, and for lists or dicts of them."""
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        actual, expected = [actual[key] for key in expected], list(expected.values())
+    if not (isinstance(actual, list) and isinstance(expected, list)):
+        actual, expected = [actual], [expected]
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert np.shape(ours) == np.shape(theirs)
+        np.testing.assert_allclose(ours, theirs, rtol=rtol, atol=atol)
+
+
+def run_python(code, *arguments):
+    """In a new process, which can import this module."""
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        cwd=Path(__file__).parent,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result.stdout

@@ -1,0 +1,105 @@
+"""The private names of Keras, tf-keras and TFP that tfsvi leans on."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_probability as tfp
+import tf_keras
+from helpers import Subclassed, assert_same, compiled, mlp, regression_data, run_python
+
+from tfsvi import _private_keras, _private_tfp
+
+
+def test_importing_needs_no_flag_and_raises_no_warning():
+    code = """
+        import os, warnings
+        import keras, tensorflow_probability as tfp
+        tfp.layers.DenseFlipout
+        flags = dict(os.environ)
+        warnings.simplefilter("error")
+        import tfsvi
+        print(dict(os.environ) == flags, keras.__version__[0])
+    """
+    assert run_python(code).split() == ["True", "3"]
+
+
+def test_the_graph_of_a_model_and_its_calls():
+    network = mlp()
+    graph = _private_keras.graph_of(network)
+    calls = list(_private_keras.calls_in_order(graph))
+    assert [call.operation for call in calls] == network.layers
+    assert calls[1].args[0] is calls[0].outputs[0]
+    assert _private_keras.all_layers(keras.Sequential([network]))[-2:] == network.layers
+    assert _private_keras.flat_inputs(graph, np.zeros((2, 3)))[0].dtype == tf.float32
+    assert _private_keras.graph_of(Subclassed()) is None
+
+
+def test_masks():
+    embedded = keras.layers.Embedding(2, 1, mask_zero=True)(np.array([[1, 0]]))
+    assert_same(_private_keras.get_mask(embedded), [[True, False]])
+    _private_keras.set_mask(embedded, None)
+    assert _private_keras.get_mask(embedded) is None
+
+
+def test_xla_support():
+    network = mlp()
+    assert _private_keras.supports_xla(network)
+    network.layers[0].supports_jit = False
+    assert not _private_keras.supports_xla(network)
+
+
+def test_profiling(tmp_path):
+    boards = [keras.callbacks.TensorBoard(tmp_path, profile_batch=batch) for batch in (0, 2)]
+    assert [_private_keras.is_profiling(board) for board in boards] == [False, True]
+
+
+def test_backup_and_restore_resumes_at_its_epoch(tmp_path):
+    def fit(*callbacks):
+        backup = keras.callbacks.BackupAndRestore(tmp_path / "backup")
+        model = compiled()
+        model.optimizer.build(model.trainable_weights)
+        return model.fit(*regression_data(), epochs=4, verbose=0, callbacks=[backup, *callbacks])
+
+    with pytest.raises(ZeroDivisionError):
+        fit(keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: 1 / (2 - epoch)))
+    assert fit().epoch == [2, 3]
+
+
+def test_our_flipout_is_the_stock_one_given_its_signs(monkeypatch):
+    random = np.random.default_rng(0)
+    x, mean, eps = (random.normal(size=shape).astype("f") for shape in [(5, 4), (4, 3), (4, 3)])
+    signs = [np.sign(random.normal(size=(5, width))).astype("f") for width in (4, 3)]
+    options = {
+        "kernel_posterior_fn": lambda *_: tfp.distributions.Independent(
+            tfp.distributions.Normal(mean, 0.5), 2
+        ),
+        "kernel_posterior_tensor_fn": lambda q: q.mean() + q.stddev() * eps,
+        "kernel_prior_fn": None,
+        "bias_posterior_fn": None,
+    }
+    ours = _private_tfp.FlipoutWithSigns(3, signs=signs, **options)(x)
+    supply = iter(signs)
+    monkeypatch.setattr(
+        "tensorflow_probability.python.random.rademacher", lambda *_, **__: next(supply)
+    )
+    assert_same(ours, tfp.layers.DenseFlipout(3, **options)(x))
+
+
+def test_the_nodes_of_a_keras_2_model():
+    inputs, layers = tf_keras.Input((3,)), [tf_keras.layers.ReLU(), tf_keras.layers.ELU()]
+    model = tf_keras.Model(inputs, layers[1](layers[0](inputs)))
+    assert [node.layer for node in _private_tfp.nodes_in_order(model)] == layers
+    assert _private_tfp.is_functional(model)
+    assert not _private_tfp.is_functional(tf_keras.Model())
+
+
+def test_control_flow_graphs():
+    seen = []
+
+    def note():
+        seen.append(_private_tfp.is_control_flow(tf.compat.v1.get_default_graph()))
+        return 0
+
+    tf.function(lambda flag: note() + tf.cond(flag, note, note))(tf.constant(True))
+    assert seen == [False, True, True]
