@@ -99,7 +99,8 @@ def test_other_kinds_of_network_export(write, make, tmp_path):
 @pytest.mark.parametrize("write", EXPORTS)
 @pytest.mark.parametrize("names", [("size", "kind"), ("Sepal length (cm)", "2nd-kind")])
 def test_inputs_keep_their_names_and_types(write, names, tmp_path):
-    size, kind = keras.Input((1,)), keras.Input((), dtype="int32")
+    size = keras.Input((1,), name=names[0])
+    kind = keras.Input((), dtype="int32", name=names[1])
     joined = keras.ops.concatenate([size, keras.layers.Embedding(3, 2)(kind)], 1)
     network = keras.Model(dict(zip(names, (size, kind), strict=True)), DenseFlipout(1)(joined))
     predictor = Predictor(untrained(network))

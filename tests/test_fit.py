@@ -52,7 +52,7 @@ def test_the_fast_loop_equals_a_hand_written_one():
 
 def test_many_steps_a_call_equal_one_step_a_call_and_eager_steps(block_sizes):
     seen = []
-    watcher = callbacks.LambdaCallback(on_train_batch_end=lambda batch, _: seen.append(batch))
+    watcher = callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: seen.append(batch))
     results = []
     for options, watchers in [({}, []), ({}, [watcher]), ({"run_eagerly": True}, [])]:
         model = compiled(with_state(), metrics=["mse"], **options)

@@ -22,7 +22,7 @@ def dense(units, activation=None):
 
 def skip_connections():
     x = keras.Input((3,))
-    trunk = layers.Dropout(0.5)(layers.BatchNormalization()(x), training=True)
+    trunk = layers.Dropout(0.5)(layers.BatchNormalization()(x))
     hidden = mlp(3)(trunk) * np.array([1, 2, 3], "float32") + trunk
     return keras.Model(x, dense(2)(layers.Concatenate()([x, hidden]))), ROWS
 
@@ -46,7 +46,10 @@ def masked_sequence():
 
 
 def mlp_over_steps():
-    return keras.Sequential([dense(3), layers.LayerNormalization()])
+    steps = keras.Input((None, 3))
+    nested = keras.Model(steps, layers.LayerNormalization()(dense(3)(steps)))
+    nested.supports_masking = True
+    return nested
 
 
 def time_distributed():
@@ -111,3 +114,9 @@ def test_a_deterministic_trunk_runs_once(method):
     nested = keras.Sequential([CountsRows(), head])
     model = untrained(keras.Sequential([keras.Input((1,)), nested]))
     assert_same(Predictor(model, method=method)(np.zeros(5))["mean"], np.full((5, 1), 5))
+
+
+def test_dropout_is_off_even_where_the_graph_forces_it_on():
+    x, head = keras.Input((3,)), dense(1)
+    forced = keras.Model(x, head(layers.Dropout(0.5)(x, training=True)))
+    assert_same(*(Predictor(untrained(each))(ROWS) for each in (forced, keras.Model(x, head(x)))))

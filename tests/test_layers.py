@@ -52,7 +52,7 @@ def test_moments_and_correlation_of_rows_match_the_stock_layer(layer_class):
     assert_moments(ours, theirs.mean(axis=0), theirs.var(axis=0), samples=DRAWS / 2)
     correlations = [np.corrcoef(each[:, 0, 0], each[:, 1, 0])[0, 1] for each in (ours, theirs)]
     assert correlations[0] == pytest.approx(correlations[1], abs=0.1)
-    assert correlations[0] == pytest.approx(layer_class is DenseReparameterization, abs=0.07)
+    assert correlations[0] == pytest.approx(float(layer_class is DenseReparameterization), abs=0.07)
 
 
 @pytest.mark.parametrize("layer_class", [DenseReparameterization, DenseFlipout])

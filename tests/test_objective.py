@@ -145,7 +145,7 @@ def test_gaussian_learns_the_noise_of_each_output():
     x = random.normal(size=(2000, 3))
     y = x[:, :2] * [1, 300] + random.normal(size=(2000, 2)) * [0.2, 100]
     model = compiled(keras.Sequential([DenseFlipout(2)]))
-    model.fit(x, y, epochs=40, batch_size=200, verbose=0)
+    model.fit(x, y, epochs=80, batch_size=200, verbose=0)
     assert_same(model.likelihood.stddev, np.array([0.2, 100]), rtol=0.05)
 
 

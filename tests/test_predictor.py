@@ -124,6 +124,17 @@ def test_it_runs_inside_a_tf_function_and_has_gradients():
     assert_same(tape.gradient(mean, x)[:, :1], slope, atol=0.02)
 
 
+def test_every_entry_point_runs_inside_a_users_tf_function():
+    model = untrained(mlp())
+    predictor = Predictor(model)
+
+    def everything(x, y):
+        scores = predictor.distribution(x).log_prob(y)
+        return [scores, predictor.draws(x), tfsvi.kl_divergence(model), tf.shape(model(x))]
+
+    assert_same(tf.function(everything)(tf.constant(X), tf.constant(Y)), everything(X, Y))
+
+
 def test_it_reads_only_the_network_and_the_likelihood():
     parts = types.SimpleNamespace(network=mlp(), likelihood=Gaussian(0.5, standardize=False))
     assert_same(Predictor(parts)(X), untrained(mlp()).predict(X, verbose=0))

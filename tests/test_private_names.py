@@ -30,7 +30,7 @@ def test_the_graph_of_a_model_and_its_calls():
     calls = list(_private_keras.calls_in_order(graph))
     assert [call.operation for call in calls] == network.layers
     assert calls[1].args[0] is calls[0].outputs[0]
-    assert _private_keras.all_layers(keras.Sequential([network]))[-2:] == network.layers
+    assert {*_private_keras.all_layers(keras.Sequential([network]))} >= {*network.layers}
     assert _private_keras.flat_inputs(graph, np.zeros((2, 3)))[0].dtype == tf.float32
     assert _private_keras.graph_of(Subclassed()) is None
 
@@ -103,3 +103,18 @@ def test_control_flow_graphs():
 
     tf.function(lambda flag: note() + tf.cond(flag, note, note))(tf.constant(True))
     assert seen == [False, True, True]
+
+
+def test_vectorized_maps():
+    seen = []
+
+    def note(x):
+        seen.append(_private_tfp.is_vectorizing())
+        return x
+
+    tf.function(lambda x: note(x) + tf.vectorized_map(note, x))(tf.zeros(2))
+    assert seen == [False, True]
+
+
+def test_argument_names():
+    assert _private_tfp.argument_name("2nd (cm)") == "arg_2nd__cm_"

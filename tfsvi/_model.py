@@ -66,6 +66,7 @@ class BayesianModel(VariationalTraining):
             self._trainer.forget()
         self._trainer.objective.set_alpha(alpha)
 
+    @tf.autograph.experimental.do_not_convert
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not any(isinstance(each, keras.KerasTensor) for each in keras.tree.flatten(inputs)):
             signature = self._inspector.signature_for("x", inputs)
@@ -98,6 +99,7 @@ class BayesianModel(VariationalTraining):
     def predict_on_batch(self, x: Any) -> dict[str, Array]:
         return self.predict(x, verbose=0)
 
+    @tf.autograph.experimental.do_not_convert
     def draws(self, x: Any, samples: int = 1, seed: int | None = None) -> tf.Tensor:
         """Independent functions from the current posterior, at `x`: `[samples, batch, outputs]`.
 
@@ -105,9 +107,8 @@ class BayesianModel(VariationalTraining):
         """
         self._build_for(x)
         seed = random.getrandbits(63) if seed is None else seed
-        return PassingPredictor(self._inspector, samples=samples, seed=seed, balanced=False).draws(
-            x
-        )
+        predictor = PassingPredictor(self._inspector, samples=samples, seed=seed, balanced=False)
+        return predictor.draws(x)
 
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         """Raises, because Keras would write a single draw."""
@@ -177,7 +178,9 @@ class BayesianModel(VariationalTraining):
 
     def _build_for(self, x: Any) -> None:
         if not self.built:
-            if is_stream(x) and not (stream := Stream("x", x)).is_generator:
+            if is_stream(x):
+                if (stream := Stream("x", x)).is_generator:  # a look at it would use a batch up
+                    raise ValueError("`model` has no weights yet. Call `fit` first.")
                 x = stream.example_inputs()
             self._inspector.signature_for("x", x)
             self._finish_building()

@@ -41,7 +41,7 @@ def graph_of(operation: Any) -> keras.Model | None:
 def calls_in_order(graph: keras.Model) -> Iterator[Call]:
     for depth in sorted(graph._nodes_by_depth, reverse=True):
         for node in graph._nodes_by_depth[depth]:
-            if not node.is_input:
+            if not isinstance(node.operation, keras.layers.InputLayer):
                 yield Call(node.operation, node.arguments.args, node.arguments.kwargs, node.outputs)
 
 

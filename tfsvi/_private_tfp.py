@@ -1,4 +1,7 @@
-"""Every use of TFP's and tf-keras' private names. `tests/test_private_names.py` pins each one."""
+"""Every use of the private names of TFP, tf-keras and TensorFlow.
+
+`tests/test_private_names.py` pins each one.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,6 +9,10 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_probability as tfp
 import tf_keras
+from tensorflow.core.function.polymorphism.function_type import sanitize_arg_name
+
+# What a `tf.function` makes of a keyword that is no identifier.
+argument_name = sanitize_arg_name
 
 
 class FlipoutWithSigns(tfp.layers.DenseFlipout):
@@ -42,3 +49,8 @@ def is_functional(model: tf_keras.Model) -> bool:
 def is_control_flow(graph: tf.Graph) -> bool:
     """Whether `graph` is the body of a `tf.while_loop` or a `tf.cond`."""
     return getattr(graph, "is_control_flow_graph", False)
+
+
+def is_vectorizing() -> bool:
+    """Whether the body of a `tf.vectorized_map` is being traced."""
+    return any(part.startswith("loop_body") for part in tf.get_current_name_scope().split("/"))

@@ -13,17 +13,17 @@ _OBSOLETE = ("batch_input_shape", "dtype", "input_length", "time_major", "implem
 
 # Keras 2 wraps a TensorFlow op in a layer. These take TensorFlow's arguments, by its names.
 _OPS: dict[str, Any] = {
-    "__operators__.add": lambda x, y: x + y,
+    "__operators__.add": lambda x, y: keras.ops.add(x, y),
     "__operators__.getitem": lambda tensor, slice_spec: tensor[_slices(slice_spec)],
     "concat": lambda values, axis: keras.ops.concatenate(values, axis),
-    "math.add": lambda x, y: x + y,
-    "math.multiply": lambda x, y: x * y,
+    "math.add": lambda x, y: keras.ops.add(x, y),
+    "math.multiply": lambda x, y: keras.ops.multiply(x, y),
     "math.reduce_mean": lambda input_tensor, axis, keepdims=False: keras.ops.mean(
         input_tensor, axis, keepdims
     ),
-    "math.subtract": lambda x, y: x - y,
+    "math.subtract": lambda x, y: keras.ops.subtract(x, y),
     "math.tanh": lambda x: keras.ops.tanh(x),
-    "math.truediv": lambda x, y: x / y,
+    "math.truediv": lambda x, y: keras.ops.divide(x, y),
     "nn.relu": lambda features: keras.ops.relu(features),
 }
 

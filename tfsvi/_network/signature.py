@@ -138,7 +138,7 @@ class Signature:
         ):
             return [(f"{name}[{index}]", value) for index, value in enumerate(x)]
         if not isinstance(self.layout, int) and _same_nesting(self.layout, x):
-            return [(name, value) for value in keras.tree.flatten_up_to(self.layout, x)]
+            return [(name, value) for value in keras.tree.flatten(x)]
         received = f"the keys {keys}" if keys else f"a {type(x).__name__}"
         raise ValueError(
             f"`{name}` must hold the network's inputs, {names}. Received {received}. Pass a dict "
@@ -156,7 +156,7 @@ def require_same_length(name: str, array: Array, other_name: str, other: Array) 
 
 def _same_nesting(layout: Any, x: Any) -> bool:
     try:
-        keras.tree.flatten_up_to(layout, x)
+        keras.tree.assert_same_structure(layout, x)
     except (TypeError, ValueError):
         return False
     return True

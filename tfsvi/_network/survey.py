@@ -87,14 +87,14 @@ def single_output(outputs: Any) -> tf.Tensor:
 
 
 def _require_reachable(layer: VariationalLayer, inner: tf.Graph, outer: tf.Graph) -> None:
-    """A nested function is traced once, and would go on using the noise of that trace."""
+    """A nested function keeps the noise of its first trace; a vectorised map hides its calls."""
     while inner is not outer and _private_tfp.is_control_flow(inner):
         inner = inner.outer_graph
-    if inner is not outer:
+    if inner is not outer or _private_tfp.is_vectorizing():
         raise UnsupportedNetworkError(
-            f"Layer '{layer.name}' runs inside a nested `tf.function` or a `TimeDistributed` of "
-            "unknown length, where its kernel cannot be drawn once for a row. Remove that "
-            "wrapper: the layer takes sequences as it is."
+            f"Layer '{layer.name}' runs inside a nested `tf.function`, a `vectorized_map` or a "
+            "`TimeDistributed` of unknown length, where its kernel cannot be drawn once for a "
+            "row. Remove that wrapper: the layer takes sequences as it is."
         )
 
 

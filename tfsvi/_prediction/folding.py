@@ -65,7 +65,9 @@ class _Folding:
         return outputs, [is_random or tiled] * len(keras.tree.flatten(outputs))
 
     def tile(self, tensor: tf.Tensor) -> tf.Tensor:
-        tiled = tf.tile(tensor, [self.samples] + [1] * (tensor.shape.rank - 1))
+        # On a new axis: TFLite's converter takes a tile of the batch axis for a broadcast.
+        copies = tf.tile(tensor[None], [self.samples] + [1] * tensor.shape.rank)
+        tiled = tf.reshape(copies, [-1, *keras.ops.shape(tensor)[1:]])
         self._tile_mask(tensor, tiled)
         return tiled
 

@@ -67,6 +67,7 @@ class Predictor:
     def method(self) -> str:
         return self._method
 
+    @tf.autograph.experimental.do_not_convert
     def __call__(self, x: Any) -> dict[str, tf.Tensor]:
         """Runs the predictor's `tf.function`, which is traced once for all batch sizes.
 
@@ -85,12 +86,14 @@ class Predictor:
         """
         return predict_in_chunks(self, x, batch_size=batch_size, verbose=verbose)
 
+    @tf.autograph.experimental.do_not_convert
     def draws(self, x: Any) -> tf.Tensor:
         """Means or probabilities, `[samples, batch, outputs]`: one set of weights for all rows."""
         outputs = self._outputs(x, "weights")
         with self._snapshot.frozen():
             return self._snapshot.likelihood._expectation(outputs)
 
+    @tf.autograph.experimental.do_not_convert
     def distribution(self, x: Any) -> tfp.distributions.Distribution:
         """The predictive distribution, from the same noise as the outputs.
 

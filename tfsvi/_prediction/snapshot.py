@@ -16,6 +16,7 @@ from tfsvi._network.signature import Signature
 from tfsvi._network.survey import single_output
 from tfsvi._prediction.folding import run_folded
 from tfsvi.layers._base import VariationalLayer
+from tfsvi.layers._estimators import safe_sqrt
 from tfsvi.layers._sampling import sampling
 
 
@@ -110,7 +111,7 @@ class _BakedKernel:
         units = kernel_mean.shape[1]
         x = tf.cast(inputs, tf.float32)
         mean = tf.reshape(x @ kernel_mean, [copies, -1, units])
-        stddev = tf.reshape(tf.sqrt(tf.square(x) @ kernel_variance), [copies, -1, units])
+        stddev = tf.reshape(safe_sqrt(tf.square(x) @ kernel_variance), [copies, -1, units])
         return tf.cast(tf.reshape(mean + stddev * noise, [-1, units]), inputs.dtype)
 
     @functools.cached_property

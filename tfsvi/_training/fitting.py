@@ -191,11 +191,13 @@ class VariationalTraining(keras.Model):
         return self.evaluate(x, y, 2**31, 0, sample_weight, return_dict=return_dict)
 
     @standard
+    @tf.autograph.experimental.do_not_convert
     def train_step(self, data: Any) -> dict[str, tf.Tensor]:
         self._require_num_examples()
         return self._trainer.train(*self._unpack(data)) | self._trainer.metric_results()
 
     @standard
+    @tf.autograph.experimental.do_not_convert
     def test_step(self, data: Any) -> dict[str, tf.Tensor]:
         return self._trainer.test(*self._unpack(data)) | self._trainer.metric_results()
 

@@ -187,6 +187,7 @@ def require_keras_3(network: Any) -> None:
         )
 
 
+@tf.autograph.experimental.do_not_convert
 def kl_divergence(network: keras.Layer) -> tf.Tensor:
     """KL(posterior || prior), summed over every variational layer of a model or layer.
 

@@ -1,0 +1,64 @@
+"""Time a step of `fit` on an 8-50-1 Flipout network at batch 32, beside stock TFP's `fit`."""
+
+import statistics
+import time
+
+import keras
+import numpy as np
+import tensorflow_probability as tfp
+import tf_keras
+
+import tfsvi
+
+BATCH_SIZE, ROUNDS = 32, 5
+
+
+def stock_model(rows):
+    def scaled_kl(posterior, prior, _):
+        return tfp.distributions.kl_divergence(posterior, prior) / rows
+
+    model = tf_keras.Sequential(
+        [
+            tf_keras.Input((8,)),
+            tfp.layers.DenseFlipout(50, activation="relu", kernel_divergence_fn=scaled_kl),
+            tfp.layers.DenseFlipout(1, kernel_divergence_fn=scaled_kl),
+        ]
+    )
+    model.compile("adam", "mse")
+    return model
+
+
+def tfsvi_model():
+    layers = [tfsvi.layers.DenseFlipout(50, activation="relu"), tfsvi.layers.DenseFlipout(1)]
+    network = keras.Sequential([keras.Input((8,)), *layers])
+    model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian())
+    model.compile("adam")
+    return model
+
+
+def seconds(model, x, y, epochs):
+    start = time.perf_counter()
+    model.fit(x, y, batch_size=BATCH_SIZE, epochs=epochs, verbose=0)
+    return time.perf_counter() - start
+
+
+def compare(rows, epochs):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(rows, 8)).astype("float32")
+    y = np.sin(x[:, :1]) + random.normal(scale=0.1, size=(rows, 1)).astype("float32")
+    models = stock_model(rows), tfsvi_model()
+    first = [seconds(model, x, y, 1) for model in models]
+    rounds = [[seconds(model, x, y, epochs) for model in models] for _ in range(ROUNDS)]
+    steps = epochs * -(-rows // BATCH_SIZE)
+    stock, ours = (1e6 * statistics.median(each) / steps for each in zip(*rounds, strict=True))
+    print(
+        f"| {rows:,} | {stock:,.0f} | {ours:,.0f} | {stock / ours:.1f}x "
+        f"| {first[0]:.1f} / {first[1]:.1f} |"
+    )
+
+
+if __name__ == "__main__":
+    print("| Rows | Stock TFP, µs a step | tfsvi, µs a step | Ratio | First epoch, s |")
+    print("|---|---|---|---|---|")
+    compare(rows=1_000, epochs=60)
+    compare(rows=32_000, epochs=2)

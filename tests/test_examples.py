@@ -1,0 +1,50 @@
+"""The README's example and the scripts in `examples/`, run as a user would."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+
+
+def run(name):
+    return runpy.run_path(ROOT / "examples" / name)
+
+
+def test_the_readme():
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL):
+        exec(code, names)
+    assert names["model"].likelihood.stddev == pytest.approx(0.1, rel=0.25)
+    assert Path("model.tflite").is_file()
+
+
+def test_the_demo():
+    names = run("demo.py")
+    assert 0.83 < names["covered"].mean() < 0.97
+    assert names["on_device"]["mean"].item() == pytest.approx(names["mean"][0])
+    assert Path("output/diabetes.png").is_file()
+
+
+def test_the_custom_loop():
+    names = run("custom_loop.py")
+    assert names["posterior"].mean()[:, 0].numpy() == pytest.approx(names["exact_mean"], abs=0.02)
+
+
+def test_the_gap():
+    epistemic = run("gap.py")["outputs"]["epistemic_variance"]
+    assert epistemic[200] > 2 * epistemic[[130, 270]].max()  # the gap, and amid the data
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # stock TFP's own
+def test_stock_tfp():
+    names = run("stock_tfp.py")
+    assert (names["probabilities"].argmax(axis=1) == names["y_test"]).mean() > 0.9
