@@ -118,3 +118,9 @@ def test_vectorized_maps():
 
 def test_argument_names():
     assert _private_tfp.argument_name("2nd (cm)") == "arg_2nd__cm_"
+
+
+def test_unchecked_calls():
+    offset, x = tf.Variable(2.0), tf.constant(3.0)
+    function = tf.function(lambda x: {"sum": x + offset}).get_concrete_function(x)
+    assert _private_tfp.call_unchecked(function, [x]) == {"sum": 5.0}

@@ -3,7 +3,7 @@
 `tests/test_private_names.py` pins each one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -54,3 +54,8 @@ def is_control_flow(graph: tf.Graph) -> bool:
 def is_vectorizing() -> bool:
     """Whether the body of a `tf.vectorized_map` is being traced."""
     return any(part.startswith("loop_body") for part in tf.get_current_name_scope().split("/"))
+
+
+def call_unchecked(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
+    """Calls a concrete function without binding its arguments, which costs several steps' time."""
+    return function._call_flat(list(tensors), captured_inputs=function.captured_inputs)

@@ -1,6 +1,5 @@
 """Tells which callbacks must see every batch, and so rule out many steps in one call."""
 
-import keras
 from keras import callbacks as builtin
 
 from tfsvi import _private_keras
@@ -11,18 +10,27 @@ _HOOKS = {
 }
 
 
+def watch_batches(callbacks: builtin.CallbackList) -> bool:
+    """Whether any of them does anything after a training batch."""
+    return any(_overrides(each, _HOOKS["train"], [builtin.Callback]) for each in callbacks.callbacks)
+
+
 def need_every_batch(callbacks: builtin.CallbackList, mode: str) -> bool:
     return any(_needs_every_batch(callback, _HOOKS[mode]) for callback in callbacks.callbacks)
 
 
 def _needs_every_batch(callback: builtin.Callback, hooks: tuple[str, ...]) -> bool:
-    harmless = [keras.callbacks.Callback, builtin.ProgbarLogger, builtin.TerminateOnNaN]
+    harmless = [builtin.Callback, builtin.ProgbarLogger, builtin.TerminateOnNaN]
     if getattr(callback, "save_freq", None) == "epoch":
         harmless += [builtin.ModelCheckpoint, builtin.BackupAndRestore]
     if isinstance(callback, builtin.TensorBoard) and callback.update_freq == "epoch":
         harmless += [] if _private_keras.is_profiling(callback) else [builtin.TensorBoard]
+    return _overrides(callback, hooks, harmless)
+
+
+def _overrides(callback: builtin.Callback, hooks: tuple[str, ...], classes: list[type]) -> bool:
     return any(
         getattr(getattr(callback, hook), "__func__", None)
-        not in [getattr(each, hook) for each in harmless]
+        not in [getattr(each, hook) for each in classes]
         for hook in hooks
     )

@@ -12,9 +12,10 @@ import numpy as np
 from keras.callbacks import CallbackList
 
 from tfsvi import _private_keras
+from tfsvi._network.signature import Signature
 from tfsvi._prediction.predictor import PassingPredictor
-from tfsvi._training.callbacks import need_every_batch
-from tfsvi._training.data import Pace, Rows, spread_over
+from tfsvi._training.callbacks import need_every_batch, watch_batches
+from tfsvi._training.data import Block, Pace, Rows, spread_over
 from tfsvi._training.runner import Averages
 from tfsvi._training.sources import Source
 from tfsvi.likelihoods._base import WeightedChunks
@@ -44,10 +45,13 @@ def fit(
     logs = None
     with _measuring_noise(trainer, source):
         callbacks.on_train_begin()
+        seed, step = trainer.seed_and_step()
         for epoch in range(_private_keras.restored_epoch(model) or epochs.start, epochs.stop):
             trainer.reset_metrics()
             callbacks.on_epoch_begin(epoch)
-            averages = _train_epoch(trainer, source, callbacks, pace, epoch)
+            blocks = source.training_blocks(np.random.default_rng([seed, step]), pace)
+            averages = _train_epoch(trainer, source.signature, blocks, callbacks, pace, epoch)
+            step += averages.steps
             if averages.steps < (source.steps or 1) and not model.stop_training:
                 warnings.warn(
                     f"`x` ran out of batches in epoch {epoch + 1}, so training ends here. A "
@@ -96,19 +100,26 @@ def evaluate(
 
 
 def _train_epoch(
-    trainer: "Trainer", source: Source, callbacks: CallbackList, pace: Pace, epoch: int
+    trainer: "Trainer",
+    signature: Signature,
+    blocks: Iterator[Block],
+    callbacks: CallbackList,
+    pace: Pace,
+    epoch: int,
 ) -> Averages:
     averages = Averages()
-    for block in source.training_blocks(trainer.shuffler(), pace):
+    is_watched = watch_batches(callbacks)  # Keras takes two steps' time to tell nobody
+    for block in blocks:
         callbacks.on_train_batch_begin(averages.steps)
-        run, start = trainer.runner(source.signature, block, training=True), time.perf_counter()
+        run, start = trainer.runner(signature, block, training=True), time.perf_counter()
         logs = run(block, averages.rows)
         pace.took(block.batches, time.perf_counter() - start)
         require_finite(
             logs, f"in epoch {epoch + 1}, within {block.batches} step(s) of step {averages.steps}"
         )
         averages.add(block, logs)
-        callbacks.on_train_batch_end(averages.steps - 1, averages.logs)
+        if is_watched:
+            callbacks.on_train_batch_end(averages.steps - 1, averages.logs)
         if trainer.model.stop_training:
             break
     return averages

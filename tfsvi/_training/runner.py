@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfsvi import _private_tfp
 from tfsvi._training.data import Block
 
 # XLA takes seconds for each shape, so data of ever new sizes must not be compiled again and again.
@@ -76,7 +77,7 @@ class Runner:
 
     def _run_compiled(self, *arguments: tf.Tensor) -> dict[str, tf.Tensor]:
         if self._compiled is not None:
-            return self._compiled(*arguments)
+            return _private_tfp.call_unchecked(self._compiled, arguments)
         compiled = self._trace(xla=True)
         try:
             logs = compiled(*arguments)

@@ -3,7 +3,6 @@
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tfsvi import _private_keras
@@ -52,10 +51,10 @@ class Trainer:
         results = self.model.get_metrics_result()
         return {name: value for name, value in results.items() if name != "loss"}
 
-    def shuffler(self) -> np.random.Generator:
-        """Seeded from saved state, so that one seed gives one order, also after loading."""
+    def seed_and_step(self) -> tuple[int, int]:
+        """They fix an epoch's shuffling, and are saved, so that it goes on alike after loading."""
         seed = self.objective.inspector.layers[0]._seeds.state.numpy()[0]
-        return np.random.default_rng([int(seed), int(self.objective.step.numpy())])
+        return int(seed), int(self.objective.step.numpy())
 
     def train(
         self, signature: Signature, inputs: Any, y: Any, weights: Any
