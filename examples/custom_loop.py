@@ -27,7 +27,9 @@ def train_step(x_batch, y_batch):
     optimizer.apply(tape.gradient(loss, network.trainable_weights), network.trainable_weights)
 
 
-for batch in tf.data.Dataset.from_tensor_slices((x, y)).shuffle(ROWS).repeat().batch(50).take(STEPS):
+for batch in (
+    tf.data.Dataset.from_tensor_slices((x, y)).shuffle(ROWS).repeat().batch(50).take(STEPS)
+):
     train_step(*batch)
 
 precision = x.T @ x / NOISE**2 + np.eye(2)

@@ -128,7 +128,8 @@ def test_a_saved_model_needs_no_tfsvi_and_no_xla(predictor, tmp_path):
         with tf.Session(graph=tf.Graph()) as session:
             served = tf.saved_model.load(session, ["serve"], sys.argv[1]).signature_def
             inputs, outputs = served["serving_default"].inputs, served["serving_default"].outputs
-            print(session.run(outputs["variance"].name, {inputs["features"].name: [[1, 2, 3]]})[0, 0])
+            feed = {inputs["features"].name: [[1, 2, 3]]}
+            print(session.run(outputs["variance"].name, feed)[0, 0])
         assert "tfsvi" not in sys.modules
     """
     expected = predictor.predict([[1, 2, 3]])["variance"].item()

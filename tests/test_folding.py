@@ -85,7 +85,7 @@ def test_folded_samples_equal_one_pass_for_each(make):
     model = untrained(network)
     model(x)
     predictor = Predictor(model, samples=3, method="weights")
-    kernels = predictor._snapshot._kernels
+    kernels = predictor._snapshots[0]._kernels
 
     def one_pass(index):
         with sampling(lambda layer, inputs: inputs @ kernels[id(layer)].draws[index]):

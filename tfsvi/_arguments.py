@@ -31,6 +31,12 @@ def number(name: str, value: Any, *, minimum: float, inclusive: bool = True) -> 
     raise ValueError(f"`{name}` must be a finite number {bound}. Received: {value!r}.")
 
 
+def fraction(name: str, value: Any) -> float:
+    if not (isinstance(value, numbers.Real) and 0 < float(value) < 1):
+        raise ValueError(f"`{name}` must lie between 0 and 1, such as 0.9. Received: {value!r}.")
+    return float(value)
+
+
 def choice(name: str, value: Any, options: Collection[Any]) -> None:
     if value not in options:
         raise ValueError(f"`{name}` must be one of {list(options)}. Received: {value!r}.")

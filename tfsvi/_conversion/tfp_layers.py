@@ -13,7 +13,6 @@ from tfsvi._arguments import Array
 from tfsvi._conversion.plain_layers import activation_of, option_of, refuse
 from tfsvi.layers._base import VariationalLayer
 
-
 TWINS = {
     tfp.layers.DenseFlipout: layers.DenseFlipout,
     tfp.layers.DenseReparameterization: layers.DenseReparameterization,

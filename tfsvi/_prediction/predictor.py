@@ -1,5 +1,7 @@
 """Means and variances from a model's posterior."""
 
+import copy
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,11 +9,14 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfsvi import _arguments
-from tfsvi._arguments import Array
+from tfsvi._arguments import Array, Shape
 from tfsvi._network.inspector import Inspector
-from tfsvi._network.signature import Signature
+from tfsvi._network.signature import Signature, require_same_length
+from tfsvi._prediction import conformal
 from tfsvi._prediction.chunks import in_chunks, predict_in_chunks
+from tfsvi._prediction.mixture import inspect_members, require_alike
 from tfsvi._prediction.snapshot import Snapshot
+from tfsvi.likelihoods._base import Draws
 
 _VALUES_PER_CHUNK = 2**21  # in the widest tensor: 8 MB, whatever the rows and the samples
 _EAGER_CHUNKS = 8  # running this many eagerly is quicker than one trace
@@ -24,8 +29,9 @@ class Predictor:
     rows of its batch. Dropout is off and BatchNormalization uses its moving statistics.
 
     Args:
-        model: A `BayesianModel`, or anything else with a `network` and a `likelihood`.
-        samples: The number of posterior samples.
+        model: A `BayesianModel`, or anything else with a `network` and a `likelihood`. A list of
+            them gives the equal mixture of their posteriors.
+        samples: The number of posterior samples. A mixture rounds it up to share them equally.
         seed: Fixes the noise.
         method: `"weights"` draws whole kernels. `"local"` draws a layer's outputs where that has
             the same distribution, and so needs no copy of the kernel for each sample.
@@ -34,30 +40,34 @@ class Predictor:
     def __init__(
         self, model: Any, *, samples: int = 64, seed: int = 0, method: str = "local"
     ) -> None:
-        if not (hasattr(model, "network") and hasattr(model, "likelihood")):
-            raise TypeError(
-                f"`model` must have a `network` and a `likelihood`. Received: {type(model)}. Wrap "
-                "the network in `tfsvi.BayesianModel`."
-            )
-        inspector = Inspector(model.network, model.likelihood)
-        inspector.likelihood._measure_noise()
-        self._take(inspector, samples, seed, method)
-        inspector.likelihood._warn_if_untrained()
+        members = inspect_members(model)
+        for member in members:
+            member.likelihood._measure_noise()
+        self._take(members, samples, seed, method)
+        require_alike(members)
+        for member in members:
+            member.likelihood._warn_if_untrained()
 
     def _take(
-        self, inspector: Inspector, samples: int, seed: int, method: str, *, balanced: bool = True
+        self, members: list[Inspector], samples: int, seed: int, method: str, balanced: bool = True
     ) -> None:
         _arguments.choice("method", method, ("local", "weights"))
-        self._samples = _arguments.integer("samples", samples, minimum=1)
+        share = math.ceil(_arguments.integer("samples", samples, minimum=1) / len(members))
         self._seed = _arguments.integer("seed", seed, minimum=0)
         self._method = method
-        self._inspector = inspector
-        self._snapshot = Snapshot(inspector, samples=samples, seed=[seed], balanced=balanced)
+        self._inspector = members[0]  # which speaks for all, since they are alike
+        self._likelihood = members[0].likelihood
+        self._snapshots = [
+            Snapshot(member, samples=share, seed=[seed, index], balanced=balanced)
+            for index, member in enumerate(members)
+        ]
+        self._level: float | None = None
+        self._threshold: Array | None = None
         self._functions: dict[Signature, Any] = {}
 
     @property
     def samples(self) -> int:
-        return self._samples
+        return sum(snapshot.samples for snapshot in self._snapshots)
 
     @property
     def seed(self) -> int:
@@ -67,6 +77,11 @@ class Predictor:
     def method(self) -> str:
         return self._method
 
+    @property
+    def level(self) -> float | None:
+        """The coverage that `calibrate` was asked for, if this predictor came from it."""
+        return self._level
+
     @tf.autograph.experimental.do_not_convert
     def __call__(self, x: Any) -> dict[str, tf.Tensor]:
         """Runs the predictor's `tf.function`, which is traced once for all batch sizes.
@@ -74,7 +89,7 @@ class Predictor:
         Returns:
             For regression `mean`, `variance`, `epistemic_variance` and `aleatoric_variance`, each
             `[batch, outputs]`. For classification `probabilities`, `[batch, classes]`, and
-            `entropy` and `mutual_information`, `[batch]`.
+            `entropy` and `mutual_information`, `[batch]`. `calibrate` adds to them.
         """
         signature = self._inspector.signature_for("x", x)
         return self._function(signature)(*signature.tensors("x", x))
@@ -89,9 +104,11 @@ class Predictor:
     @tf.autograph.experimental.do_not_convert
     def draws(self, x: Any) -> tf.Tensor:
         """Means or probabilities, `[samples, batch, outputs]`: one set of weights for all rows."""
-        outputs = self._outputs(x, "weights")
-        with self._snapshot.frozen():
-            return self._snapshot.likelihood._expectation(outputs)
+        expectations = []
+        for snapshot, outputs in zip(self._snapshots, self._outputs(x, "weights"), strict=True):
+            with snapshot.frozen():
+                expectations.append(snapshot.likelihood._expectation(outputs))
+        return tf.concat(expectations, axis=0)
 
     @tf.autograph.experimental.do_not_convert
     def distribution(self, x: Any) -> tfp.distributions.Distribution:
@@ -99,16 +116,52 @@ class Predictor:
 
         Its `log_prob(y)` has one value for each row.
         """
-        outputs = self._outputs(x, self.method)
-        with self._snapshot.frozen():
-            likelihood = self._snapshot.likelihood
-            return likelihood._distribution(likelihood._draws(outputs))
+        return self._likelihood._distribution(self._pooled(self._outputs(x, self.method)))
+
+    def calibrate(self, x: Any, y: Any, level: float = 0.9) -> "Predictor":
+        """A copy that also outputs `lower` and `upper`, or a boolean `prediction_set`.
+
+        By split conformal prediction, they hold a new target with probability at least `level`.
+        That is an average over rows like these, for each output on its own.
+
+        Args:
+            x: Rows that training has not seen, not even for early stopping.
+            y: Their targets.
+            level: Needs at least `level / (1 - level)` rows, and is steady with ten times that.
+        """
+        level = _arguments.fraction("level", level)
+        inputs, targets = self._labelled_rows(x, y)
+        conformal.require_calibratable(self._output_shape(x), len(targets), level)
+        scores = self._likelihood._nonconformity(targets, self.predict(inputs))
+        calibrated = copy.copy(self)
+        calibrated._level, calibrated._threshold = level, conformal.threshold(scores, level)
+        calibrated._functions = {}
+        return calibrated
+
+    def _output_shape(self, x: Any) -> Shape:
+        return self._inspector.survey(self._inspector.signature_for("x", x)).output_shape
+
+    def _labelled_rows(self, x: Any, y: Any) -> tuple[Any, Array]:
+        """`x` and `y` as checked arrays."""
+        signature = self._inspector.signature_for("x", x)
+        inputs = signature.arrays("x", x)
+        targets = self._likelihood._clean_targets("y", y, self._output_shape(x))
+        require_same_length("y", targets, "x", inputs[0])
+        return signature.pack(inputs), targets
 
     def _summarize(self, signature: Signature, inputs: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:
-        outputs = self._snapshot.outputs(signature, inputs, self.method)
-        with self._snapshot.frozen():
-            likelihood = self._snapshot.likelihood
-            return likelihood._summarize(likelihood._draws(outputs))
+        outputs = [each.outputs(signature, inputs, self.method) for each in self._snapshots]
+        summary = self._likelihood._summarize(self._pooled(outputs))
+        if self._threshold is not None:
+            summary |= self._likelihood._conformal(summary, self._threshold)
+        return summary
+
+    def _pooled(self, outputs: list[tf.Tensor]) -> Draws:
+        members = []
+        for snapshot, each in zip(self._snapshots, outputs, strict=True):
+            with snapshot.frozen():
+                members.append(snapshot.likelihood._draws(each))
+        return self._likelihood._pool(members) if len(members) > 1 else members[0]
 
     def _function(self, signature: Signature) -> Any:
         if signature not in self._functions:
@@ -123,16 +176,21 @@ class Predictor:
         return self._functions[signature]
 
     def _chunk_rows(self, signature: Signature, inputs: Sequence[Any]) -> int:
-        survey = self._inspector.survey(signature)
-        return survey.rows_within(_VALUES_PER_CHUNK // self.samples, inputs, signature)
+        surveys = [each.inspector.survey(signature) for each in self._snapshots]
+        values = _VALUES_PER_CHUNK // self.samples
+        return min(survey.rows_within(values, inputs, signature) for survey in surveys)
 
-    def _outputs(self, x: Any, method: str) -> tf.Tensor:
+    def _outputs(self, x: Any, method: str) -> list[tf.Tensor]:
+        """Each member's raw outputs."""
         signature = self._inspector.signature_for("x", x)
         inputs = signature.tensors("x", x)
         if not tf.executing_eagerly():
-            return self._snapshot.outputs(signature, inputs, method)
-        chunks = in_chunks(inputs, self._chunk_rows(signature, inputs))
-        return tf.concat([self._snapshot.outputs(signature, each, method) for each in chunks], 1)
+            return [each.outputs(signature, inputs, method) for each in self._snapshots]
+        chunks = list(in_chunks(inputs, self._chunk_rows(signature, inputs)))
+        return [
+            tf.concat([each.outputs(signature, chunk, method) for chunk in chunks], axis=1)
+            for each in self._snapshots
+        ]
 
     def _run(self, signature: Signature, inputs: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:
         return self._function(signature)(*inputs)
@@ -144,7 +202,7 @@ class PassingPredictor(Predictor):
     def __init__(
         self, inspector: Inspector, *, samples: int = 64, seed: int = 0, balanced: bool = True
     ) -> None:
-        self._take(inspector, samples, seed, "local", balanced=balanced)
+        self._take([inspector], samples, seed, "local", balanced)
         self._chunks_run = 0
 
     def _run(self, signature: Signature, inputs: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:

@@ -14,6 +14,7 @@ from tfsvi._arguments import Array
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
 from tfsvi._network.survey import single_output
+from tfsvi._prediction.baked_noise import baked_noise
 from tfsvi._prediction.folding import run_folded
 from tfsvi.layers._base import VariationalLayer
 from tfsvi.layers._estimators import safe_sqrt
@@ -120,12 +121,7 @@ class _BakedKernel:
         return [_constant(each) for each in (self._mean, self._stddev**2, noise)]
 
     def _noise(self, shape: tuple[int, ...]) -> Array:
-        random = np.random.default_rng(self._seed)
-        noise = random.standard_normal((self._samples, *shape), np.float32)
-        if self._balanced and self._samples > 1:
-            noise -= noise.mean(axis=0)
-            noise /= np.maximum(noise.std(axis=0), 1e-12)
-        return noise
+        return baked_noise(self._samples, shape, self._seed, balanced=self._balanced)
 
 
 def _constant(array: Array) -> tf.Tensor:

@@ -12,7 +12,9 @@ _HOOKS = {
 
 def watch_batches(callbacks: builtin.CallbackList) -> bool:
     """Whether any of them does anything after a training batch."""
-    return any(_overrides(each, _HOOKS["train"], [builtin.Callback]) for each in callbacks.callbacks)
+    return any(
+        _overrides(each, _HOOKS["train"], [builtin.Callback]) for each in callbacks.callbacks
+    )
 
 
 def need_every_batch(callbacks: builtin.CallbackList, mode: str) -> bool:

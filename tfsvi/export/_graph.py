@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-
 from tensorflow.core.protobuf import saved_model_pb2
 
 from tfsvi import _private_keras, _private_tfp
@@ -60,7 +59,8 @@ class ServingGraph:
     def save(self, folder: Path) -> None:
         module = tf.Module()
         module.serve = self._function
-        layers = _private_keras.all_layers(self._predictor._inspector.network)
+        networks = [each.inspector.network for each in self._predictor._snapshots]
+        layers = [layer for network in networks for layer in _private_keras.all_layers(network)]
         module.tables = [each.lookup_table for each in layers if hasattr(each, "lookup_table")]
         module.captured = list(self._function.variables)
         tf.saved_model.save(module, os.fspath(folder), signatures={SIGNATURE_KEY: self._function})

@@ -21,7 +21,7 @@ class Report:
         inputs: The shape and type of each input, by name. `None` is an axis of any length.
         outputs: Likewise for the outputs.
         errors: For each output, the largest difference from the predictor on the checked rows:
-            in standard deviations for a mean, relative for a variance, and otherwise absolute.
+            in standard deviations for a mean or a bound, relative for a variance, else absolute.
     """
 
     path: Path
@@ -45,7 +45,7 @@ def compare(
     predictor: Predictor, expected: dict[str, Array], actual: dict[str, Array]
 ) -> dict[str, float]:
     """Each output's largest error. Raises if one is past the tolerance."""
-    scales = predictor._inspector.likelihood._error_scales(expected)
+    scales = predictor._likelihood._error_scales(expected, predictor._threshold)
     errors = {}
     for name, value in expected.items():
         if not np.isfinite(value).all():
@@ -54,8 +54,8 @@ def compare(
                 "nothing was written. Pass a few real rows as `sample_inputs`."
             )
         same_shape = actual[name].shape == value.shape
-        difference = np.abs(actual[name] - value) / scales[name] if same_shape else np.inf
-        errors[name] = float(np.max(difference))
+        difference = np.subtract(actual[name], value, dtype=float) if same_shape else np.inf
+        errors[name] = float(np.max(np.abs(difference) / scales[name]))
         if not errors[name] <= TOLERANCE:
             raise RuntimeError(
                 f"The exported `{name}` differs from the predictor's by {errors[name]:.2g}, past "

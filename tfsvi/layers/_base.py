@@ -54,6 +54,13 @@ class VariationalLayer(NamedWeightsLayer):
             tfp.distributions.Normal(mean, stddev), mean.shape.rank
         )
 
+    @property
+    def kernel_prior(self) -> tfp.distributions.Distribution:
+        """The prior, with any scale that it has learned. One event is a whole kernel."""
+        mean, stddev = self._posterior()
+        each = tfp.distributions.BatchBroadcast(self.prior._distribution(mean, stddev), mean.shape)
+        return tfp.distributions.Independent(each, mean.shape.rank)
+
     def set_kernel_posterior(self, mean: ArrayLike, stddev: ArrayLike) -> None:
         """Writes the posterior. Each argument is one number, or has the kernel's shape."""
         self._require_built()

@@ -1,6 +1,14 @@
 """How targets arise from a network's outputs."""
 
-from tfsvi.likelihoods._classification import Categorical
-from tfsvi.likelihoods._regression import Gaussian, SquaredError
+from tfsvi.likelihoods._classification import Bernoulli, Categorical
+from tfsvi.likelihoods._constant_noise import Gaussian, SquaredError, StudentT
+from tfsvi.likelihoods._varying_noise import HeteroscedasticGaussian
 
-__all__ = ["Categorical", "Gaussian", "SquaredError"]
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "Gaussian",
+    "HeteroscedasticGaussian",
+    "SquaredError",
+    "StudentT",
+]

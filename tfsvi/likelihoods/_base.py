@@ -24,6 +24,7 @@ class Likelihood(NamedWeightsLayer):
 
     _target_dtype: ClassVar[tf.DType]
     _takes_logits: ClassVar[bool] = False
+    _outputs_per_target: ClassVar[int] = 1
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})
@@ -84,6 +85,14 @@ class Likelihood(NamedWeightsLayer):
         """`outputs` is `[samples, batch, ..., width]`."""
         raise NotImplementedError
 
+    def _kind(self) -> str:
+        """Likelihoods of one kind can pool their draws."""
+        return type(self).__name__
+
+    def _pool(self, members: list[Draws]) -> Draws:
+        """The draws of several models, as if one had made them all."""
+        return {name: tf.concat([each[name] for each in members], axis=0) for name in members[0]}
+
     def _summarize(self, draws: Draws) -> dict[str, tf.Tensor]:
         raise NotImplementedError
 
@@ -91,6 +100,16 @@ class Likelihood(NamedWeightsLayer):
         """The predictive distribution, with one batch member for each row."""
         raise NotImplementedError
 
-    def _error_scales(self, summary: dict[str, Array]) -> dict[str, Any]:
+    def _error_scales(self, summary: dict[str, Array], threshold: Array | None) -> dict[str, Any]:
         """For each output, the size against which an exported file's error is judged."""
+        raise NotImplementedError
+
+    # Conformal prediction
+
+    def _nonconformity(self, y: Array, summary: dict[str, Array]) -> Array:
+        """`[batch, ...]`: a score for each target, which is high where the prediction missed."""
+        raise NotImplementedError
+
+    def _conformal(self, summary: dict[str, tf.Tensor], threshold: Array) -> dict[str, tf.Tensor]:
+        """The outputs that hold every target whose score is at most `threshold`."""
         raise NotImplementedError

@@ -64,8 +64,21 @@ class _Classification(Likelihood):
         log_total = tf.reduce_logsumexp(tf.nn.log_softmax(logits), axis=0)
         return RowCategorical(logits=log_total - math.log(logits.shape[0]))
 
-    def _error_scales(self, summary: dict[str, Array]) -> dict[str, Any]:
-        return dict.fromkeys(summary, 1.0)
+    def _error_scales(self, summary: dict[str, Array], threshold: Array | None) -> dict[str, Any]:
+        scales: dict[str, Any] = dict.fromkeys(summary, 1.0)
+        if threshold is not None:  # rounding may put a class at the threshold on either side
+            borderline = np.abs(summary["probabilities"] + threshold[..., None]) < 1e-4
+            scales["prediction_set"] = np.where(borderline, np.inf, 1.0)
+        return scales
+
+    def _nonconformity(self, y: Array, summary: dict[str, Array]) -> Array:
+        probabilities = summary["probabilities"]
+        labels = y.reshape(*probabilities.shape[:-1], 1)
+        # Not 1 - p, in which float32 would lose a small p.
+        return -np.take_along_axis(probabilities, labels, axis=-1)[..., 0]
+
+    def _conformal(self, summary: dict[str, tf.Tensor], threshold: Array) -> dict[str, tf.Tensor]:
+        return {"prediction_set": summary["probabilities"] >= -threshold[..., None]}
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
@@ -95,6 +108,41 @@ class Categorical(_Classification):
 
     def _draws(self, outputs: tf.Tensor) -> Draws:
         return {"logits": outputs}
+
+
+@keras.saving.register_keras_serializable(package="tfsvi")
+class Bernoulli(_Classification):
+    """Yes or no, for each of the network's logits. Labels are 0 and 1, or booleans.
+
+    `probabilities` holds P(0) and P(1): it is `[batch, 2]` for one logit, `[batch, k, 2]` for k.
+    `model(x)` and `draws` give P(1) alone, as Keras' binary metrics expect.
+    """
+
+    _classes = 2
+    _shape_remedy = (
+        "Pass a column of 0 and 1 for each logit; for one class of many use Categorical."
+    )
+
+    def _target_shape(self, output_shape: Any) -> Any:
+        return tuple(output_shape)
+
+    def _class_weights(self, y: Array, class_weight: dict[int, float]) -> Array:
+        if self._width != 1:
+            raise ValueError(
+                f"`class_weight` needs one label for each row, but `y` has {self._width}. Use "
+                "`sample_weight`."
+            )
+        return super()._class_weights(y[..., 0], class_weight)
+
+    def _data_loss(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        return -tf.reduce_sum(tfp.distributions.Bernoulli(logits=outputs).log_prob(y), axis=-1)
+
+    def _expectation(self, outputs: tf.Tensor) -> tf.Tensor:
+        return tf.sigmoid(outputs)
+
+    def _draws(self, outputs: tf.Tensor) -> Draws:
+        logit = outputs if self._width == 1 else outputs[..., None]
+        return {"logits": logit * [-0.5, 0.5]}
 
 
 def _log(probabilities: tf.Tensor) -> tf.Tensor:

@@ -1,0 +1,48 @@
+"""Regression with noise whose size the network predicts."""
+
+import math
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfsvi._arguments import Shape
+from tfsvi.likelihoods._regression import SMALLEST_SCALE, Regression
+
+
+class _VaryingNoise(Regression):
+    _outputs_per_target = 2
+
+    def build(self, input_shape: Shape) -> None:
+        if (input_shape[-1] or 1) % 2:
+            raise ValueError(
+                f"{type(self).__name__} needs k means and then k raw scales, but `network` has "
+                f"{input_shape[-1]} output(s). Give its last layer two units for each target."
+            )
+        super().build(input_shape)
+
+    def _location_and_scale(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        location, raw = tf.split(outputs, 2, axis=-1)
+        return location, positive(raw)
+
+
+def positive(raw: tf.Tensor) -> tf.Tensor:
+    """exp(raw) below 0 and 1 + raw above. TFLite's softplus rounds small scales, and overflows."""
+    return tf.exp(tf.minimum(raw, 0.0)) + tf.nn.relu(raw) + SMALLEST_SCALE
+
+
+@keras.saving.register_keras_serializable(package="tfsvi")
+class HeteroscedasticGaussian(_VaryingNoise):
+    """Normal noise whose size depends on the inputs.
+
+    For k targets the network outputs k means and then k raw scales, with no activation.
+
+    Args:
+        standardize: As for `Gaussian`.
+    """
+
+    def __init__(self, *, standardize: bool = True, **kwargs: Any) -> None:
+        super().__init__(df=math.inf, standardize=standardize, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "standardize": self.standardize}
