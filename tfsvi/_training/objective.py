@@ -47,9 +47,10 @@ class Objective:
             self._constant_alpha.assign(self.alpha)
 
     def check_schedule(self, steps: list[int]) -> None:
-        for step in steps if isinstance(self.alpha, Schedule) else ():
-            value = np.asarray(self.alpha(tf.constant(step, tf.int64))).item()
-            _arguments.number(f"alpha({step})", value, minimum=0)
+        if isinstance(self.alpha, Schedule):
+            for step in steps:
+                value = np.asarray(self.alpha(tf.constant(step, tf.int64))).item()
+                _arguments.number(f"alpha({step})", value, minimum=0)
 
     def set_num_examples(self, rows: int) -> None:
         self.num_examples = rows

@@ -25,13 +25,14 @@ def mean_and_spread(chunks: WeightedChunks) -> tuple[Array, Array]:
     return mean, np.where(spread > 4 * np.spacing(np.abs(mean)), spread, 0.0)  # else rounding
 
 
-def require_float32(mean: Array, spread: Array) -> None:
-    """Refuses targets whose variation float32 would round away, or whose variance overflows."""
+def require_float32(name: str, mean: Array, spread: Array) -> None:
+    """Refuses columns whose variation float32 would round away, or whose variance overflows."""
     smallest = np.maximum(SPREAD_RANGE[0], 10 * np.spacing(np.abs(mean).astype(np.float32)))
     lost = (spread > 0) & ((spread < smallest) | (spread > SPREAD_RANGE[1]))
     if lost.any():
         column = int(np.argmax(lost))
         raise ValueError(
-            f"Column {column} of `y` has mean {mean[column]:.9g} and spread {spread[column]:.3g}, "
-            "which float32 cannot carry. Subtract the mean, or change the units, before `fit`."
+            f"Column {column} of `{name}` has mean {mean[column]:.9g} and spread "
+            f"{spread[column]:.3g}, which float32 cannot carry. Subtract the mean, or change the "
+            "units, before `fit`."
         )

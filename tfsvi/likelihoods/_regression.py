@@ -72,11 +72,13 @@ class Regression(Likelihood):
 
     def _adapt(self, targets: WeightedChunks) -> None:
         if self.standardize and not self._adapted.numpy():
-            mean, spread = _moments.mean_and_spread(targets)
-            _moments.require_float32(mean, spread)
-            self._target_mean.assign(mean)
-            self._target_scale.assign(np.where(spread > 0, spread, 1.0))
-            self._adapted.assign(1.0)
+            self._standardize_by(*_moments.mean_and_spread(targets))
+
+    def _standardize_by(self, mean: Array, spread: Array) -> None:
+        _moments.require_float32("y", mean, spread)
+        self._target_mean.assign(mean)
+        self._target_scale.assign(np.where(spread > 0, spread, 1.0))
+        self._adapted.assign(1.0)
 
     def _data_loss(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         standardized = (y - self._target_mean) / self._target_scale

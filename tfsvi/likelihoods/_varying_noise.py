@@ -46,3 +46,17 @@ class HeteroscedasticGaussian(_VaryingNoise):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "standardize": self.standardize}
+
+
+@keras.saving.register_keras_serializable(package="tfsvi")
+class HeteroscedasticStudentT(_VaryingNoise):
+    """Heavy-tailed noise whose size depends on the inputs, which `BayesianRegressor` uses.
+
+    The network's outputs are as for `HeteroscedasticGaussian`, and the arguments as for `StudentT`.
+    """
+
+    def __init__(self, df: float = 4.0, *, standardize: bool = True, **kwargs: Any) -> None:
+        super().__init__(df=df, standardize=standardize, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "df": self.df, "standardize": self.standardize}
