@@ -1,5 +1,8 @@
 """Bayesian neural networks for Keras, trained by stochastic variational inference."""
 
+import importlib
+from types import ModuleType
+
 from tfsvi import export, layers, likelihoods, priors
 from tfsvi._conversion.from_tfp import from_tfp
 from tfsvi._model import BayesianModel
@@ -16,3 +19,10 @@ __all__ = [
     "likelihoods",
     "priors",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These load on first use: they are slow to import, and two of them need an extra."""
+    if name in ("metrics", "plots", "sklearn"):
+        return importlib.import_module(f"tfsvi.{name}")
+    raise AttributeError(f"module 'tfsvi' has no attribute {name!r}")

@@ -1,0 +1,101 @@
+"""Scores that tell whether a predictor's uncertainty can be trusted."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tfsvi._held_out import Assessment, Columns, reliability, risk_curve
+
+__all__ = ["Scores", "evaluate"]
+
+_BINS = 15
+_MEANINGS = {
+    "rmse": "root mean square error of the mean",
+    "accuracy": "share of rows whose likeliest class is right",
+    "log_likelihood": "for each row, in nats; higher is better",
+    "crps": "absolute error of the whole distribution",
+    "brier_score": "squared error of the probabilities, 0 to 2",
+    "calibration_error": "gap between confidence and accuracy",
+    "risk_at_50": "error rate on the surest 50% of rows",
+    "risk_at_80": "error rate on the surest 80% of rows",
+    "risk_area": "that rate, averaged over all shares",
+    "coverage": "should be {level:g}, give or take {chance:.2g} on {rows:,} rows",
+    "width": "of the average interval",
+    "set_size": "classes in the average prediction set",
+}
+
+
+class Scores(Mapping[str, Any]):
+    """Scores by name, each a float, or an array for several outputs. Print it for a table."""
+
+    def __init__(self, outputs: list[dict[str, float]], level: float, rows: int) -> None:
+        self._columns = {name: np.array([each[name] for each in outputs]) for name in outputs[0]}
+        self._level, self._rows = level, rows
+
+    def __getitem__(self, name: str) -> Any:
+        values = self._columns[name]
+        return values.item() if len(values) == 1 else values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def __repr__(self) -> str:
+        chance = 2 * math.sqrt(self._level * (1 - self._level) / self._rows)
+        lines = [
+            f"{name:<18}{''.join(f'{value:>11.4g}' for value in values)}   "
+            + _MEANINGS[name].format(level=self._level, chance=chance, rows=self._rows)
+            for name, values in self._columns.items()
+        ]
+        if (outputs := len(self._columns["log_likelihood"])) > 1:
+            lines.insert(0, " " * 18 + "".join(f"{f'output {i}':>11}" for i in range(outputs)))
+        return "\n".join(lines)
+
+
+def evaluate(predictor: Any, x: Any, y: Any, *, level: float | None = None) -> Scores:
+    """Scores each output on rows that training has not seen.
+
+    Args:
+        predictor: A `Predictor`, or a model to make one from.
+        x: Arrays, as for `fit`.
+        y: Their targets.
+        level: That of the intervals, 0.9 by default. A calibrated predictor is judged on its own
+            intervals or sets, and any other on the central intervals of its distribution.
+    """
+    assessment = Assessment(predictor, level)
+    columns = assessment.rows(x, y)
+    rows, outputs = columns["loss"].shape
+    score = _regression if assessment.is_regression else _classification
+    scores = [score({k: v[:, index] for k, v in columns.items()}) for index in range(outputs)]
+    return Scores(scores, assessment.level, rows)
+
+
+def _regression(rows: Columns) -> dict[str, float]:
+    return {
+        "rmse": math.sqrt(rows["loss"].mean()),
+        "log_likelihood": rows["log_likelihood"].mean(),
+        "crps": rows["crps"].mean(),
+        "coverage": rows["covered"].mean(),
+        "width": np.mean(rows["upper"] - rows["lower"]),
+    }
+
+
+def _classification(rows: Columns) -> dict[str, float]:
+    confidence, accuracy, counts = reliability(rows["loss"], rows["doubt"], _BINS)
+    risk = risk_curve(rows["loss"], rows["doubt"])
+    scores = {
+        "accuracy": 1 - rows["loss"].mean(),
+        "log_likelihood": rows["log_likelihood"].mean(),
+        "brier_score": rows["brier_score"].mean(),
+        "calibration_error": np.average(np.abs(confidence - accuracy), weights=counts),
+        "risk_at_50": risk[math.ceil(len(risk) / 2) - 1],
+        "risk_at_80": risk[math.ceil(len(risk) * 4 / 5) - 1],
+        "risk_area": risk.mean(),
+    }
+    if "covered" in rows:
+        scores |= {"coverage": rows["covered"].mean(), "set_size": rows["set_size"].mean()}
+    return scores

@@ -1,0 +1,158 @@
+"""Pictures of a predictor's uncertainty. Needs the `plots` extra.
+
+`predictor` is a `Predictor`, or a model to make one from. `output` picks one of several targets.
+Each function draws on `ax`, or on a new figure, and returns the axes.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import scipy.stats
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from tfsvi import _arguments
+from tfsvi._held_out import Assessment, Columns, reliability, risk_curve
+
+__all__ = ["bands", "calibration", "history", "risk_coverage"]
+
+_REFERENCE: dict[str, Any] = {"color": "grey", "linestyle": "--", "linewidth": 1}
+
+
+def bands(
+    predictor: Any,
+    x: Any,
+    y: Any = None,
+    *,
+    along: Any = None,
+    level: float | None = None,
+    output: int = 0,
+    ax: Axes | None = None,
+) -> Axes:
+    """A regression's mean, its interval, and the interval from the weights' uncertainty alone.
+
+    `along` gives each row's place on the horizontal axis, such as its date. Without it, that is
+    `x` itself if it has one column, and else the row's rank by predicted mean.
+    """
+    assessment = Assessment(predictor, level)
+    if not assessment.is_regression:
+        raise ValueError("`predictor` is a classifier, which has no bands. Use `calibration`.")
+    rows = _column(assessment.intervals(x), output)
+    places, label = _places(assessment, x, along, rows["mean"])
+    order = np.argsort(places)
+    half_width = (
+        scipy.stats.norm.ppf(0.5 + assessment.level / 2) * rows["epistemic_variance"] ** 0.5
+    )
+    percent = f"{100 * assessment.level:g}%"
+    ax = ax or _new_axes(8, 4.5)
+    for low, high, opacity, name in [
+        (rows["lower"], rows["upper"], 0.2, f"{percent} interval, with noise (aleatoric)"),
+        (rows["mean"] - half_width, rows["mean"] + half_width, 0.45, "weights alone (epistemic)"),
+    ]:
+        ax.fill_between(
+            places[order], low[order], high[order], color="C0", alpha=opacity, lw=0, label=name
+        )
+    ax.plot(places[order], rows["mean"][order], color="C0", label="predicted mean")
+    if y is not None:
+        targets = assessment.predictor._labelled_rows(x, y)[1][:, output]
+        ax.scatter(places, targets, s=10, color="black", label="observed")
+    ax.set(xlabel=label, ylabel="y")
+    ax.legend()
+    return ax
+
+
+def calibration(predictor: Any, x: Any, y: Any, *, output: int = 0, ax: Axes | None = None) -> Axes:
+    """What happened against what was promised. Below the diagonal is overconfident.
+
+    It judges the predictive distribution, which `Predictor.calibrate` does not change.
+    """
+    assessment = Assessment(predictor)
+    rows = _column(assessment.rows(x, y), output)
+    ax = ax or _new_axes(5, 5)
+    ax.plot([0, 1], [0, 1], **_REFERENCE, label="calibrated")
+    chance = "within chance (95%)"
+    if assessment.is_regression:
+        promised, count = np.linspace(0, 1, 101), len(rows["quantile"])
+        observed = scipy.stats.ecdf(np.abs(2 * rows["quantile"] - 1)).cdf.evaluate(promised)
+        low, high = np.divide(scipy.stats.binom.interval(0.95, count, promised), count)
+        ax.fill_between(promised, low, high, color="grey", alpha=0.2, lw=0, label=chance)
+        ax.plot(promised, observed, label="observed")
+        ax.set(xlabel="Level of the central interval", ylabel="Targets inside it")
+    else:
+        promised, observed, counts = reliability(rows["loss"], rows["doubt"], bins=10)
+        low, high = np.divide(scipy.stats.binom.interval(0.95, counts, promised), counts)
+        ax.vlines(promised, low, high, color="grey", alpha=0.25, lw=10, label=chance)
+        ax.plot(promised, observed, "o-", label="observed")
+        ax.set(xlabel="Probability of the likeliest class", ylabel="Accuracy")
+    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.legend(loc="upper left")
+    return ax
+
+
+def risk_coverage(
+    predictor: Any, x: Any, y: Any, *, output: int = 0, ax: Axes | None = None
+) -> Axes:
+    """The error that is left when the predictor answers only the rows that it is surest of."""
+    assessment = Assessment(predictor)
+    rows = _column(assessment.rows(x, y), output)
+    power = 0.5 if assessment.is_regression else 1
+    share = np.arange(1, len(rows["loss"]) + 1) / len(rows["loss"])
+    ax = ax or _new_axes(6, 4.5)
+    ax.axhline(rows["loss"].mean() ** power, **_REFERENCE, label="chosen at random")
+    ax.plot(share, risk_curve(rows["loss"], rows["doubt"]) ** power, label="surest first")
+    best = risk_curve(rows["loss"], rows["loss"]) ** power
+    ax.plot(share, best, ":", color="grey", label="best possible")
+    ax.set(xlabel="Rows answered", ylabel="RMSE" if assessment.is_regression else "Error rate")
+    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    if not assessment.is_regression:
+        ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.legend()
+    return ax
+
+
+def history(history: Any, *, ax: Sequence[Axes] | None = None) -> Sequence[Axes]:
+    """The data loss, the KL and alpha by epoch, on three axes, from what `fit` returned."""
+    logs = getattr(history, "history", history)
+    if not isinstance(logs, Mapping) or not {"data_loss", "kl", "alpha"} <= set(logs):
+        raise ValueError(
+            "`history` must be what `BayesianModel.fit` returned, with `data_loss`, `kl` and "
+            f"`alpha`. Received: {list(logs) if isinstance(logs, Mapping) else type(logs)}."
+        )
+    epochs = np.add(getattr(history, "epoch", range(len(logs["kl"]))), 1)
+    if ax is None:
+        ax = plt.subplots(1, 3, figsize=(11, 3.5), layout="constrained")[1]
+    panels = {"data_loss": "Data loss", "kl": "KL, in nats", "alpha": "Alpha"}
+    for panel, (name, title) in zip(ax, panels.items(), strict=True):
+        panel.plot(epochs, logs[name], marker="o" if len(epochs) == 1 else "", label="training")
+        panel.set(xlabel="Epoch", title=title)
+        panel.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+    if validation := logs.get("val_loss"):
+        # A history does not say which epochs were validated, so they are taken as evenly spaced.
+        every = len(epochs) // len(validation)
+        ax[0].plot(epochs[every - 1 :: every][: len(validation)], validation, label="validation")
+        ax[0].legend()
+    return ax
+
+
+def _new_axes(width: float, height: float) -> Axes:
+    return plt.subplots(figsize=(width, height), layout="constrained")[1]
+
+
+def _column(columns: Columns, output: int) -> Columns:
+    outputs = next(iter(columns.values())).shape[1]
+    _arguments.choice("output", output, range(outputs))
+    return {name: values[:, output] for name, values in columns.items()}
+
+
+def _places(assessment: Assessment, x: Any, along: Any, mean: Any) -> tuple[Any, str]:
+    """Where each row goes on the horizontal axis, and that axis' label."""
+    if along is not None:
+        remedy = "Pass one value for each row of `x`."
+        return _arguments.with_shape("along", np.asarray(along), mean.shape, remedy), ""
+    first, *others = assessment.predictor._inspector.signature_for("x", x).arrays("x", x)
+    if not others and first.size == len(first):
+        return first.reshape(-1), "x"
+    return scipy.stats.rankdata(mean, "ordinal"), "Rows, by predicted mean"
