@@ -8,12 +8,14 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import get_keras_mask, set_keras_mask
 from keras.src.models.functional import Functional
+from keras.src.ops.numpy import Add, Subtract
 from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 from keras.src.trainers.trainer import model_supports_jit
 
 get_mask = get_keras_mask
 set_mask = set_keras_mask
 supports_xla = model_supports_jit
+Plus, Minus = Add, Subtract  # what `a + b` and `a - b` put into a Functional graph
 
 
 class Call(NamedTuple):

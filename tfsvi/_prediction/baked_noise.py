@@ -1,14 +1,71 @@
 """The noise that a predictor draws once, and that its exports hold as constants."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
+import tensorflow as tf
 
 from tfsvi._arguments import Array
+from tfsvi.layers._estimators import safe_sqrt
+
+_ROUNDS = 4
+_MOST_WORK = 2**28  # in one decomposition; with so many samples there is little to gain
 
 
-def baked_noise(samples: int, shape: tuple[int, ...], seed: list[int], *, balanced: bool) -> Array:
-    """Standard normal values, `[samples, *shape]`."""
-    noise = np.random.default_rng(seed).standard_normal((samples, *shape), np.float32)
-    if balanced and samples > 1:
+def importance(stddev: Array, prior_variance: Array | float) -> Array:
+    """Each weight's share of the epistemic variance, up to a factor, without seeing any data.
+
+    At the ELBO's optimum 1 / stddev^2 = 1 / prior_variance + h, where h sums the outputs' squared
+    slopes along the weight over the training rows. The weight's share is stddev^2 * h.
+    """
+    return np.maximum(1 - np.square(stddev, dtype=float) / prior_variance, 0.01)
+
+
+def baked_noise(samples: int, importances: Sequence[Array], seed: Sequence[int]) -> list[Array]:
+    """Noise `[samples, *shape]` for each array of importances, with mean 0 across the samples.
+
+    The sources that matter also get variance 1, and are as nearly uncorrelated as their number
+    allows. So many small ones would only lose their tails by that, which are where a unit that
+    rarely fires has its variance. The last array gets variance 1 throughout.
+    """
+    weights = np.concatenate([each.ravel() for each in importances])
+    noise = independent_noise(samples, weights.shape, seed)
+    if samples > 1:
         noise -= noise.mean(axis=0)
-        noise /= np.maximum(noise.std(axis=0), 1e-12)
+        noise *= math.sqrt(samples / (samples - 1))
+        if (major := (weights > weights.sum() / (8 * samples)) | (len(weights) < samples)).any():
+            noise[:, major] = _decorrelated(noise[:, major], weights[major])
+        _standardize(noise[:, -importances[-1].size :])
+    parts = np.split(noise, np.cumsum([each.size for each in importances[:-1]], dtype=int), axis=1)
+    return [part.reshape(-1, *each.shape) for part, each in zip(parts, importances, strict=True)]
+
+
+def moment_matched(mean: tf.Tensor, variance: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
+    """Draws from normals `[samples, ...]`, with exactly the mean and variance of their mixture."""
+    centre = tf.reduce_mean(mean, axis=0)
+    spread = mean - centre
+    wanted = tf.reduce_mean(tf.square(spread) + variance, axis=0)
+    deviations = spread + safe_sqrt(variance) * noise
+    deviations -= tf.reduce_mean(deviations, axis=0)
+    found = tf.reduce_mean(tf.square(deviations), axis=0)
+    return centre + deviations * (safe_sqrt(wanted) / safe_sqrt(found))
+
+
+def independent_noise(samples: int, shape: tuple[int, ...], seed: Sequence[int]) -> Array:
+    return np.random.default_rng(seed).standard_normal((samples, *shape), np.float32)
+
+
+def _decorrelated(noise: Array, weights: Array) -> Array:
+    """Exactly so for fewer sources than samples; of more, the heaviest come closest."""
+    rank = len(noise) - 1
+    for _ in range(_ROUNDS if min(noise.shape) * noise.size <= _MOST_WORK else 0):
+        left, _, right = np.linalg.svd(_standardize(noise) * weights, full_matrices=False)
+        noise = left[:, :rank] @ right[:rank]
+    return _standardize(noise)
+
+
+def _standardize(noise: Array) -> Array:
+    noise -= noise.mean(axis=0)
+    noise /= np.maximum(noise.std(axis=0), 1e-12)
     return noise

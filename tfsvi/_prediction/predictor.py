@@ -15,6 +15,7 @@ from tfsvi._network.signature import Signature, require_same_length
 from tfsvi._prediction import conformal
 from tfsvi._prediction.chunks import in_chunks, predict_in_chunks
 from tfsvi._prediction.mixture import inspect_members, require_alike
+from tfsvi._prediction.moments.walk import MOST_POINTS
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi.likelihoods._base import Draws
 
@@ -35,6 +36,8 @@ class Predictor:
         seed: Fixes the noise.
         method: `"weights"` draws whole kernels. `"local"` draws a layer's outputs where that has
             the same distribution, and so needs no copy of the kernel for each sample.
+            `"moments"` passes means and variances through a dense network instead, which is quicker
+            and approximate; `samples` and `seed` then affect only `draws`.
     """
 
     def __init__(
@@ -45,13 +48,15 @@ class Predictor:
             member.likelihood._measure_noise()
         self._take(members, samples, seed, method)
         require_alike(members)
+        if method == "moments" and (signature := self._inspector.signature):
+            self._function(signature)  # refuses now what it cannot handle
         for member in members:
             member.likelihood._warn_if_untrained()
 
     def _take(
         self, members: list[Inspector], samples: int, seed: int, method: str, balanced: bool = True
     ) -> None:
-        _arguments.choice("method", method, ("local", "weights"))
+        _arguments.choice("method", method, ("local", "weights", "moments"))
         share = math.ceil(_arguments.integer("samples", samples, minimum=1) / len(members))
         self._seed = _arguments.integer("seed", seed, minimum=0)
         self._method = method
@@ -177,7 +182,8 @@ class Predictor:
 
     def _chunk_rows(self, signature: Signature, inputs: Sequence[Any]) -> int:
         surveys = [each.inspector.survey(signature) for each in self._snapshots]
-        values = _VALUES_PER_CHUNK // self.samples
+        copies = MOST_POINTS * len(surveys) if self.method == "moments" else self.samples
+        values = _VALUES_PER_CHUNK // copies
         return min(survey.rows_within(values, inputs, signature) for survey in surveys)
 
     def _outputs(self, x: Any, method: str) -> list[tf.Tensor]:

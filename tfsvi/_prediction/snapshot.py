@@ -14,8 +14,9 @@ from tfsvi._arguments import Array
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
 from tfsvi._network.survey import single_output
-from tfsvi._prediction.baked_noise import baked_noise
+from tfsvi._prediction.baked_noise import baked_noise, importance, independent_noise
 from tfsvi._prediction.folding import run_folded
+from tfsvi._prediction.moments.walk import outputs_by_moments
 from tfsvi.layers._base import VariationalLayer
 from tfsvi.layers._estimators import safe_sqrt
 from tfsvi.layers._sampling import sampling
@@ -24,8 +25,8 @@ from tfsvi.layers._sampling import sampling
 class Snapshot:
     """Runs the user's own network on copies of its weights, so its graphs hold only constants.
 
-    `balanced` noise has exactly mean 0 and variance 1 across the samples, which removes much of
-    the Monte Carlo error. Without it, the samples are independent draws.
+    `balanced` noise is arranged across the samples to remove much of the Monte Carlo error.
+    Without it, the kernels are independent draws.
     """
 
     def __init__(
@@ -38,8 +39,9 @@ class Snapshot:
         self.inspector = inspector
         self.likelihood = inspector.likelihood
         self.samples = samples
+        self._seed = seed
         self._kernels = {
-            id(layer): _BakedKernel(layer, samples, [*seed, index], balanced)
+            id(layer): _BakedKernel(layer, samples, [*seed, 1 + index], balanced)
             for index, layer in enumerate(inspector.layers)
             if layer.built
         }
@@ -73,15 +75,27 @@ class Snapshot:
         def sample(layer: VariationalLayer, values: tf.Tensor, copies: int) -> tf.Tensor:
             baked = self._kernels[id(layer)]
             if method == "local" and id(layer) in survey.once_per_row:
-                return baked.draw_outputs(values, copies)
+                return baked.draw_outputs(values, copies, self._output_noise[id(layer)])
             return layer._apply_kernels(values, baked.draws, copies=copies)
 
+        def moments(layer: VariationalLayer) -> list[tf.Tensor] | None:
+            return self._kernels[id(layer)].moments if id(layer) in survey.once_per_row else None
+
         with self.frozen():
+            if method == "moments":
+                return outputs_by_moments(network, x, moments)
             if not survey.batch_first:  # folding would hand rows to the wrong sample
                 passes = [self._one_pass(x, index) for index in range(self.samples)]
                 return tf.cast(tf.stack(passes), tf.float32)
             folded = tf.cast(run_folded(network, x, self.samples, sample), tf.float32)
         return tf.reshape(folded, [self.samples, -1, *keras.ops.shape(folded)[1:]])
+
+    @functools.cached_property
+    def _output_noise(self) -> dict[int, tf.Tensor]:
+        """`[samples, 1, units]` for each layer, made together so that layers are uncorrelated."""
+        units = [each.importance.sum(axis=0, keepdims=True) for each in self._kernels.values()]
+        noise = baked_noise(self.samples, units, self._seed)
+        return dict(zip(self._kernels, map(_constant, noise), strict=True))
 
     def _one_pass(self, x: Any, index: int) -> tf.Tensor:
         def sample(layer: VariationalLayer, values: tf.Tensor) -> tf.Tensor:
@@ -99,16 +113,27 @@ class _BakedKernel:
     ) -> None:
         # Computed here, not in the graph: TFLite's softplus rounds small scales to zero.
         self._mean, self._stddev = (each.numpy().astype(np.float32) for each in layer._posterior())
+        self._prior = layer.prior
         self._samples, self._seed, self._balanced = samples, seed, balanced
+
+    @property
+    def importance(self) -> Array:
+        with tf.init_scope():
+            prior = self._prior._distribution(tf.constant(self._mean), tf.constant(self._stddev))
+            return importance(self._stddev, prior.variance().numpy())
 
     @functools.cached_property
     def draws(self) -> tf.Tensor:
         """`[samples, *kernel shape]`."""
-        return _constant(self._mean + self._stddev * self._noise(self._mean.shape))
+        if self._balanced:
+            (noise,) = baked_noise(self._samples, [self.importance], self._seed)
+        else:
+            noise = independent_noise(self._samples, self._mean.shape, self._seed)
+        return _constant(self._mean + self._stddev * noise)
 
-    def draw_outputs(self, inputs: tf.Tensor, copies: int) -> tf.Tensor:
+    def draw_outputs(self, inputs: tf.Tensor, copies: int, noise: tf.Tensor) -> tf.Tensor:
         """Local reparameterization: `[copies * batch, features]` to `[samples * batch, units]`."""
-        kernel_mean, kernel_variance, noise = self._local
+        kernel_mean, kernel_variance = self.moments
         units = kernel_mean.shape[1]
         x = tf.cast(inputs, tf.float32)
         mean = tf.reshape(x @ kernel_mean, [copies, -1, units])
@@ -116,12 +141,9 @@ class _BakedKernel:
         return tf.cast(tf.reshape(mean + stddev * noise, [-1, units]), inputs.dtype)
 
     @functools.cached_property
-    def _local(self) -> list[tf.Tensor]:
-        noise = self._noise((1, self._mean.shape[1]))
-        return [_constant(each) for each in (self._mean, self._stddev**2, noise)]
-
-    def _noise(self, shape: tuple[int, ...]) -> Array:
-        return baked_noise(self._samples, shape, self._seed, balanced=self._balanced)
+    def moments(self) -> list[tf.Tensor]:
+        """The kernel's means and variances."""
+        return [_constant(self._mean), _constant(self._stddev**2)]
 
 
 def _constant(array: Array) -> tf.Tensor:

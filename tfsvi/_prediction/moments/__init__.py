@@ -1,0 +1,1 @@
+"""Prediction without sampling: means and variances pass through the network instead."""
