@@ -155,11 +155,7 @@ class BayesianModel(VariationalTraining):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "BayesianModel":
         config = dict(config)
-        if (version := config.pop("format_version")) > FORMAT_VERSION:
-            raise ValueError(
-                f"The model was saved in format version {version}, and this tfsvi reads versions "
-                f"up to {FORMAT_VERSION}. Upgrade tfsvi."
-            )
+        require_known_format(config.pop("format_version"))
         return cls(**keras.saving.deserialize_keras_object(config))
 
     def build(self, input_shape: Any) -> None:
@@ -197,6 +193,14 @@ class BayesianModel(VariationalTraining):
                     "adds the KL itself, so it would count twice. Remove `kl_weight`, and use "
                     "`alpha` to weigh the KL."
                 )
+
+
+def require_known_format(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"The model was saved in format version {version}, and this tfsvi reads versions "
+            f"up to {FORMAT_VERSION}. Upgrade tfsvi."
+        )
 
 
 def _is_one_local_file(filepath: Any, overwrite: bool) -> bool:

@@ -1,0 +1,1 @@
+"""The one-call recipe behind `tfsvi.sklearn`."""

@@ -1,0 +1,100 @@
+"""The network and the schedules that serve any standardised table. `docs/tables.md` says why."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfsvi import likelihoods, priors
+from tfsvi._arguments import Array
+from tfsvi.layers import DenseLocalReparameterization
+from tfsvi.likelihoods._base import Likelihood
+
+# Pickles hold only the weights, so a change to these needs a new format version.
+ACTIVATION = "silu"
+DEGREES_OF_FREEDOM = 7.0
+_HIDDEN_PRIOR, _LAST_PRIOR, _NOISE_PRIOR = 1.4, 0.15, 0.035
+
+_INITIAL_STDDEV = 0.0025
+_HIDDEN_GAIN, _LAST_GAIN = 1.7, 0.06
+_LEARNING_RATE = 0.01
+_WARM_UP = 0.9  # the share of the steps over which alpha rises to 1
+_SMALL_TABLE = 5_000
+
+# For each layer the kernel's means, its standard deviations, and the bias.
+Weights = list[tuple[Array, Array, Array]]
+
+
+class Architecture(NamedTuple):
+    widths: tuple[int, ...]  # of the inputs, each hidden layer, and the outputs
+    classifies: bool
+
+    @classmethod
+    def of(cls, weights: Weights, classifies: bool) -> "Architecture":
+        return cls((len(weights[0][0]), *(len(bias) for *_, bias in weights)), classifies)
+
+    def network(self, *preprocessing: keras.Layer) -> keras.Sequential:
+        features, *hidden, outputs = self.widths
+        *hidden_priors, last_prior = self.prior_scales()
+        return keras.Sequential(
+            [
+                keras.Input((features,), dtype="float32", name="features"),
+                *preprocessing,
+                *(_dense(*each, ACTIVATION) for each in zip(hidden, hidden_priors, strict=True)),
+                _dense(outputs, last_prior, None),
+            ]
+        )
+
+    def prior_scales(self) -> list[Array]:
+        """For each layer, one for each unit. The noise varies only where the data insists."""
+        *hidden, outputs = self.widths[1:]
+        last = np.full(outputs, _LAST_PRIOR)
+        if not self.classifies:
+            last[outputs // 2 :] = _NOISE_PRIOR
+        return [*(np.array(_HIDDEN_PRIOR) for _ in hidden), last]
+
+    def likelihood(self, *, standardize: bool) -> Likelihood:
+        if self.classifies:
+            return likelihoods.Categorical()
+        return likelihoods.HeteroscedasticStudentT(DEGREES_OF_FREEDOM, standardize=standardize)
+
+    def initial_weights(self, random: np.random.Generator) -> Weights:
+        """A small last layer starts every row at the targets' own mean and spread."""
+        gains = [_HIDDEN_GAIN] * (len(self.widths) - 2) + [_LAST_GAIN]
+        return [
+            (
+                gain * math.sqrt(6 / (inputs + units)) * random.uniform(-1, 1, (inputs, units)),
+                np.full((inputs, units), _INITIAL_STDDEV),
+                np.zeros(units),
+            )
+            for inputs, units, gain in zip(self.widths[:-1], self.widths[1:], gains, strict=True)
+        ]
+
+
+def batch_size_and_steps(rows: int) -> tuple[int, int]:
+    if rows <= _SMALL_TABLE:
+        return 64, 12_000
+    return 128, max(30_000, 20 * rows // 128)
+
+
+def optimizer_and_alpha(steps: tf.Variable) -> tuple[keras.Optimizer, "_Schedule"]:
+    """Both read the length of the run from a variable, so one compiled loop serves any length."""
+    rate = _Schedule(steps, lambda done: _LEARNING_RATE * (1 + tf.cos(math.pi * done)) / 2)
+    alpha = _Schedule(steps, lambda done: tf.minimum(done / _WARM_UP, 1.0))
+    return keras.optimizers.Adam(rate, clipnorm=10.0), alpha
+
+
+class _Schedule(keras.optimizers.schedules.LearningRateSchedule):
+    def __init__(self, steps: tf.Variable, of_progress: Callable[[tf.Tensor], tf.Tensor]) -> None:
+        self._steps, self._of_progress = steps, of_progress
+
+    def __call__(self, step: tf.Tensor) -> tf.Tensor:
+        return self._of_progress(tf.cast(step, tf.float32) / self._steps)
+
+
+def _dense(units: int, prior_scale: Array, activation: str | None) -> keras.Layer:
+    prior = priors.Normal(scale=prior_scale)
+    return DenseLocalReparameterization(units, activation, prior=prior, seed=0, dtype="float32")

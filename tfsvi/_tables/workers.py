@@ -1,0 +1,61 @@
+"""Compiled models that are reset and used again, since compiling costs more than a small fit."""
+
+import functools
+import threading
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfsvi._arguments import Array
+from tfsvi._model import BayesianModel
+from tfsvi._tables import recipe
+from tfsvi._tables.recipe import Architecture, Weights
+from tfsvi.layers._base import variational_layers
+
+
+def train(
+    architecture: Architecture, x: Array, y: Array, *, steps: int | None, seed: int, verbose: Any
+) -> Weights:
+    """The result depends on the arguments alone, not on what was trained before."""
+    batch_size, default_steps = recipe.batch_size_and_steps(len(x))
+    steps = steps or default_steps
+    worker = _worker(architecture)
+    with worker.lock:
+        worker.reset(steps, seed)
+        # One long epoch has one batch shape for any number of rows.
+        worker.model.fit(x, y, batch_size, steps_per_epoch=steps, verbose=verbose)
+        return [
+            (*(each.numpy() for each in layer._posterior()), layer.bias.numpy())
+            for layer in worker.model.network.layers
+        ]
+
+
+def set_weights(network: keras.Model, weights: Weights) -> None:
+    for layer, (mean, stddev, bias) in zip(variational_layers(network), weights, strict=True):
+        layer.set_kernel_posterior(mean, stddev)
+        layer.bias.assign(bias)
+
+
+class _Worker:
+    def __init__(self, architecture: Architecture) -> None:
+        self.lock = threading.Lock()
+        self._architecture = architecture
+        self._steps = tf.Variable(1.0, trainable=False)
+        optimizer, alpha = recipe.optimizer_and_alpha(self._steps)
+        likelihood = architecture.likelihood(standardize=False)
+        self.model = BayesianModel(architecture.network(), likelihood, alpha=alpha, dtype="float32")
+        self.model.compile(optimizer)
+
+    def reset(self, steps: int, seed: int) -> None:
+        random = np.random.default_rng(seed)
+        self._steps.assign(steps)
+        for variable in (self.model._step, *self.model.optimizer.variables):
+            variable.assign(np.zeros(variable.shape, variable.dtype))
+        set_weights(self.model.network, self._architecture.initial_weights(random))
+        for layer in self.model.network.layers:
+            layer._seeds.state.assign([random.integers(2**31), 0])
+
+
+_worker = functools.lru_cache(maxsize=16)(_Worker)
