@@ -12,7 +12,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yields a place to write to, and moves what was written to `path` if nothing is raised."""
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    # Beside the target, since a rename cannot cross file systems.
+    # Beside the target, since a rename cannot cross file systems. The name is no number, so TF
+    # Serving does not take it for a version.
     with tempfile.TemporaryDirectory(prefix=".tfsvi-", dir=target.parent) as staging:
         written = Path(staging, target.name)
         yield written

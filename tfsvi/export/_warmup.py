@@ -1,0 +1,29 @@
+"""The request that TF Serving runs on a new version before it sends that version any traffic."""
+
+import os
+from pathlib import Path
+
+import tensorflow as tf
+
+from tfsvi._arguments import Array
+from tfsvi.export._graph import SIGNATURE_KEY
+
+
+def write_warmup(folder: Path, rows: dict[str, Array]) -> None:
+    try:
+        from tensorflow_serving.apis import prediction_log_pb2
+    except ImportError as error:
+        raise ImportError(
+            f"`warmup=True` needs tensorflow-serving-api, but importing it failed: {error}. "
+            "Install tfsvi with its `serving` extra, or leave `warmup` out."
+        ) from error
+    log = prediction_log_pb2.PredictionLog()
+    request = log.predict_log.request
+    request.model_spec.signature_name = SIGNATURE_KEY
+    for name, values in rows.items():
+        # One row: a request past the server's `max_batch_size` would stop the version loading.
+        request.inputs[name].CopyFrom(tf.make_tensor_proto(values[:1]))
+    file = folder / "assets.extra" / "tf_serving_warmup_requests"
+    file.parent.mkdir()
+    with tf.io.TFRecordWriter(os.fspath(file)) as writer:
+        writer.write(log.SerializeToString(deterministic=True))
