@@ -1,8 +1,10 @@
 """Small models and data that the tests share."""
 
+import runpy
 import subprocess
 import sys
 import textwrap
+import types
 from pathlib import Path
 
 import keras
@@ -87,3 +89,8 @@ def run_python(code, *arguments):
     )
     assert result.returncode == 0, result.stderr[-3000:]
     return result.stdout
+
+
+def client(name):
+    """A script of the top-level `export/` folder, as a module."""
+    return types.SimpleNamespace(**runpy.run_path(Path(__file__).parents[1] / f"export/{name}.py"))

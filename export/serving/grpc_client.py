@@ -1,0 +1,113 @@
+"""Asks TF Serving for predictions over gRPC. Needs tensorflow-serving-api.
+
+Reads a JSON object of inputs by name, such as {"features": [[1, 2, 3]]}, and prints the outputs.
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import grpc
+import numpy as np
+import tensorflow as tf
+from numpy.typing import ArrayLike, NDArray
+from tensorflow_serving.apis import (
+    get_model_metadata_pb2,
+    model_pb2,
+    predict_pb2,
+    prediction_service_pb2_grpc,
+)
+
+SIGNATURE = "serving_default"
+
+
+class Client:
+    """Asks the server once for the inputs' names and types, since gRPC converts nothing."""
+
+    def __init__(
+        self,
+        channel: grpc.Channel,
+        *,
+        model: str = "model",
+        version: int | None = None,
+        batch_size: int = 256,
+        timeout: float = 30,
+    ) -> None:
+        if batch_size < 1:
+            raise ValueError(f"`batch_size` must be at least 1. Received: {batch_size}.")
+        self._stub = prediction_service_pb2_grpc.PredictionServiceStub(channel)
+        self._batch_size, self._timeout = batch_size, timeout
+        self._spec = model_pb2.ModelSpec(name=model, signature_name=SIGNATURE)
+        if version is not None:
+            self._spec.version.value = version
+        request = get_model_metadata_pb2.GetModelMetadataRequest(
+            model_spec=self._spec, metadata_field=["signature_def"]
+        )
+        signatures = get_model_metadata_pb2.SignatureDefMap()
+        metadata = self._stub.GetModelMetadata(request, timeout=timeout).metadata
+        metadata["signature_def"].Unpack(signatures)
+        self._inputs = dict(signatures.signature_def[SIGNATURE].inputs)
+
+    def predict(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        """Each output's rows. Sends at most `batch_size` at a time, as a batching server needs."""
+        if not isinstance(inputs, Mapping) or inputs.keys() != self._inputs.keys():
+            received = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
+            raise ValueError(
+                f"`inputs` must have the keys {sorted(self._inputs)}. Received: {received}."
+            )
+        arrays = {name: self._array(name, rows) for name, rows in inputs.items()}
+        counts = {len(rows) for rows in arrays.values()}
+        if len(counts) > 1:
+            raise ValueError(f"`inputs` must all have as many rows. Received: {sorted(counts)}.")
+        answers = []
+        for start in range(0, counts.pop(), self._batch_size):
+            request = predict_pb2.PredictRequest(model_spec=self._spec)
+            for name, rows in arrays.items():
+                batch = rows[start : start + self._batch_size]
+                request.inputs[name].CopyFrom(tf.make_tensor_proto(batch))
+            answers.append(self._stub.Predict(request, timeout=self._timeout).outputs)
+        return {
+            name: np.concatenate([tf.make_ndarray(answer[name]) for answer in answers])
+            for name in sorted(answers[0])
+        }
+
+    def _array(self, name: str, rows: ArrayLike) -> NDArray[Any]:
+        dtype = tf.as_dtype(self._inputs[name].dtype)
+        shape = tf.TensorShape(self._inputs[name].tensor_shape)
+        wanted = f"`inputs[{name!r}]` must be {dtype.name} of shape {shape}, rows first."
+        try:
+            array = np.asarray(rows, dtype.as_numpy_dtype)
+        except (OverflowError, TypeError, ValueError) as error:
+            raise ValueError(f"{wanted} Received values that are not: {error}.") from None
+        if not array.size or not shape.is_compatible_with(array.shape):
+            raise ValueError(f"{wanted} Received shape {array.shape}.")
+        if dtype.is_integer and not np.array_equal(array, rows):
+            raise ValueError(f"{wanted} Received values that are not whole numbers.")
+        return array
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
+    parser.add_argument("--address", default="localhost:8500", help="default: localhost:8500")
+    parser.add_argument("--model", help="its name in models.config; default: model")
+    parser.add_argument("--version", type=int, help="default: the latest")
+    parser.add_argument("--batch-size", type=int, help="rows in a request; default: 256")
+    parser.add_argument("--timeout", type=float, help="seconds for a request; default: 30")
+    options = vars(parser.parse_args())
+    address = options.pop("address")
+    try:
+        with grpc.insecure_channel(address) as channel:
+            outputs = Client(channel, **options).predict(json.load(sys.stdin))
+    except grpc.RpcError as error:
+        sys.exit(f"{address}: {error.code().name}: {error.details()}")
+    except json.JSONDecodeError as error:
+        sys.exit(f"Expected JSON, but: {error}.")
+    except ValueError as error:
+        sys.exit(str(error))
+    print(json.dumps({name: rows.tolist() for name, rows in outputs.items()}))
+
+
+if __name__ == "__main__":
+    main()
