@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test test-runtimes lint benchmarks
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -9,10 +9,14 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/pytest -q -n 2
 
+test-runtimes: .venv/installed
+	$(BIN)/pytest -q tests/runtimes
+
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy export
 
 benchmarks: .venv/installed
 	$(BIN)/python benchmarks/fit_speed.py

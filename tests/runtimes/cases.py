@@ -1,0 +1,81 @@
+"""The predictors that every runtime must reproduce: 8-50-k networks, trained on real tables."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import keras
+import numpy as np
+from sklearn.datasets import load_diabetes, load_wine
+
+import tfsvi
+from tfsvi.likelihoods import Bernoulli, Categorical, Gaussian, HeteroscedasticGaussian
+
+
+@dataclasses.dataclass
+class Case:
+    likelihood: type
+    calibrated: bool = False
+    predictor: dict[str, Any] = dataclasses.field(default_factory=dict)  # for `Predictor`
+    tflite: dict[str, Any] = dataclasses.field(default_factory=dict)  # for `export.tflite`
+    rtol: float = 1e-4
+    atol: float = 1e-6
+    arena: int = 32_000  # bytes, for TFLite Micro
+    without: tuple[str, ...] = ()  # runtimes that the case is not meant for
+
+
+CASES = {
+    "gaussian": Case(Gaussian),
+    "heteroscedastic": Case(HeteroscedasticGaussian),
+    "calibrated": Case(HeteroscedasticGaussian, calibrated=True),
+    "categorical": Case(Categorical),
+    "prediction_set": Case(Categorical, calibrated=True),
+    "bernoulli": Case(Bernoulli),
+    "weights": Case(Gaussian, predictor={"method": "weights"}, arena=48_000),
+}
+
+
+@functools.cache
+def trained(likelihood):
+    """The model, and 64 rows that it has not seen, with their targets."""
+    is_regression = likelihood in (Gaussian, HeteroscedasticGaussian)
+    x, y = (
+        load_diabetes(return_X_y=True, scaled=False)
+        if is_regression
+        else load_wine(return_X_y=True)
+    )
+    order = np.random.default_rng(0).permutation(len(x))
+    x, y = x[order, :8].astype("float32"), (y == 1 if likelihood is Bernoulli else y)[order]
+    keras.utils.set_random_seed(0)
+    scale = keras.layers.Normalization()
+    scale.adapt(x[64:])
+    network = keras.Sequential(
+        [
+            keras.Input((8,), name="features"),
+            scale,
+            tfsvi.layers.DenseFlipout(50, "relu"),
+            tfsvi.layers.DenseFlipout(
+                {HeteroscedasticGaussian: 2, Categorical: 3}.get(likelihood, 1)
+            ),
+        ]
+    )
+    model = tfsvi.BayesianModel(network, likelihood())
+    model.compile(optimizer=keras.optimizers.Adam(0.01), jit_compile=False)
+    model.fit(x[64:], y[64:], epochs=60, verbose=0)
+    return model, x[:64], y[:64]
+
+
+@functools.cache
+def predictor_and_rows(name):
+    case = CASES[name]
+    model, x, y = trained(case.likelihood)
+    predictor = tfsvi.Predictor(model, **{"samples": 16, **case.predictor})
+    return (predictor.calibrate(x, y) if case.calibrated else predictor), x
+
+
+@functools.cache
+def tflite_file(name, folder, batch_size=None):
+    predictor, x = predictor_and_rows(name)
+    path = folder / f"{name}-{batch_size}.tflite"
+    options = {"batch_size": batch_size, "sample_inputs": x, **CASES[name].tflite}
+    return tfsvi.export.tflite(predictor, path, **options).path

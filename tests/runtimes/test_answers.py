@@ -1,0 +1,87 @@
+"""Each runtime, installed on its own, gives the predictor's answers for each case."""
+
+import json
+import platform
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cases import CASES, predictor_and_rows, tflite_file
+from environments import arm_python_with, in_browser, python_3_11, python_with, run
+from helpers import assert_same, client
+
+import tfsvi
+
+DRIVER = Path(__file__).with_name("driver.py")
+LITERT = "ai-edge-litert>=2.4,<3"
+BATCHES = [slice(0, 1), slice(1, 8), slice(0, 64)]
+
+
+def ask(command, requests):
+    return json.loads(run(command, json.dumps(requests)))
+
+
+def litert(name, folder, requests):
+    python = python_with("litert", LITERT)
+    return ask([*python, DRIVER, "litert", tflite_file(name, folder), platform.machine()], requests)
+
+
+def litert_on_arm(name, folder, requests):
+    python = arm_python_with("arm", LITERT)
+    return ask([*python, DRIVER, "litert", tflite_file(name, folder), "aarch64"], requests)
+
+
+def tflite_runtime(name, folder, requests):
+    python = python_with(
+        "tflite-runtime", "tflite-runtime==2.14.0", "numpy<2", python=python_3_11()
+    )
+    return ask([*python, DRIVER, "tflite_runtime", tflite_file(name, folder)], requests)
+
+
+def micro(name, folder, requests):
+    python, path = python_with("micro", "tflite-micro"), tflite_file(name, folder, 1)
+    outputs = client("litert_client").Model(path).positions()["outputs"]
+    return ask([*python, DRIVER, "micro", path, str(CASES[name].arena), *outputs], requests)
+
+
+def litert_js(name, folder, requests):
+    files = [tflite_file(name, folder, batch_size) for batch_size in (None, 1, 5)]
+    results = in_browser(folder, *(["predict", path, requests] for path in files))
+    answers = [outputs for result in results for outputs in result]
+    for outputs in answers:  # its rows are always lists
+        for scalar in outputs.keys() & {"entropy", "mutual_information"}:
+            outputs[scalar] = np.squeeze(outputs[scalar], axis=1)
+    return answers
+
+
+def session_loader(name, folder, requests):
+    # The TensorFlow inside TF Serving 2.21, which is older than the one that wrote the file.
+    python = python_with("tensorflow", "tensorflow-cpu==2.21.*")
+    path = tfsvi.export.saved_model(predictor_and_rows(name)[0], folder / name / "1").path
+    return ask([*python, DRIVER.parents[1] / "session_loader.py", path], requests)
+
+
+RUNTIMES = [litert, litert_on_arm, tflite_runtime, micro, litert_js, session_loader]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("exports")
+
+
+@pytest.mark.parametrize(
+    ("runtime", "name"),
+    [
+        (runtime, name)
+        for runtime in RUNTIMES
+        for name, case in CASES.items()
+        if runtime.__name__ not in case.without
+    ],
+)
+def test_a_runtime_gives_the_predictors_answers(runtime, name, folder):
+    case, (predictor, x) = CASES[name], predictor_and_rows(name)
+    answers = runtime(name, folder, [{"features": x[rows].tolist()} for rows in BATCHES])
+    files = max(1, len(answers) // len(BATCHES))
+    for rows, outputs in zip(BATCHES * files, answers, strict=True):
+        expected = {key: value.astype(float) for key, value in predictor.predict(x[rows]).items()}
+        assert_same(outputs, expected, case.rtol, case.atol)
