@@ -85,7 +85,7 @@ def test_the_folder_of_versions_is_refused_and_the_next_one_named(predictor, tmp
     assert sorted(os.listdir(tmp_path)) == ["10", "9", "saved_model.pb"]
 
 
-def test_the_warmup_request_is_one_row_that_the_signature_accepts(tmp_path):
+def test_the_warmup_requests_are_small_and_fit_the_signature(tmp_path):
     size, word = keras.Input((3,), name="size (cm)"), keras.Input((), dtype="string", name="word")
     code = keras.layers.StringLookup(vocabulary=["a", "b"], output_mode="one_hot")(word)
     joined = keras.ops.concatenate([size, keras.ops.cast(code, "float32")], 1)
@@ -93,10 +93,11 @@ def test_the_warmup_request_is_one_row_that_the_signature_accepts(tmp_path):
     predictor = Predictor(untrained(network))
     rows = {"size (cm)": X[:2].astype(float), "word": np.array(["b", "a"])}
     export.saved_model(predictor, tmp_path, sample_inputs=rows, warmup=True)
-    (record,) = tf.data.TFRecordDataset(str(tmp_path / WARMUP)).as_numpy_iterator()
-    request = prediction_log_pb2.PredictionLog.FromString(record).predict_log.request
-    first = {name: values[:1] for name, values in rows.items()}
-    assert_same(Served(tmp_path).answer(request), predictor.predict(first))
+    records = tf.data.TFRecordDataset(str(tmp_path / WARMUP)).as_numpy_iterator()
+    for record, picked in zip(records, [[0], [0, 0]], strict=True):
+        request = prediction_log_pb2.PredictionLog.FromString(record).predict_log.request
+        expected = predictor.predict({name: values[picked] for name, values in rows.items()})
+        assert_same(Served(tmp_path).answer(request), expected)
 
 
 def test_only_warmup_needs_the_extra(predictor, tmp_path, monkeypatch):
@@ -191,7 +192,7 @@ def test_the_real_server_warms_up_answers_and_takes_the_next_version(predictor, 
         server = subprocess.Popen(["tensorflow_model_server", *flags], stderr=log)
     try:
         assert_same(eventually(lambda: rest(inputs, url=url), server), predictor.predict(X), 1e-4)
-        assert "warmup records read: 1" in (tmp_path / "log").read_text()
+        assert "warmup records read: 2" in (tmp_path / "log").read_text()
         newer = Predictor(untrained(mlp(), stddev=2.0), samples=8)
         export.saved_model(newer, tmp_path / "model/2", warmup=True)
         answer = eventually(lambda: rest(inputs, url=url, version=2), server)

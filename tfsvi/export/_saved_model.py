@@ -27,7 +27,7 @@ def saved_model(
         path: The folder. It appears whole or not at all, and may replace an earlier SavedModel.
             For TF Serving, end it with a version number that is higher than the last.
         sample_inputs: Rows for the comparison. Without them, rows are made up.
-        warmup: Stores the first of those rows as a request that TF Serving runs while it loads
+        warmup: Stores the first of those rows in requests that TF Serving runs while it loads
             the version. Needs the `serving` extra.
     """
     if not isinstance(warmup, bool):

@@ -1,4 +1,4 @@
-"""The request that TF Serving runs on a new version before it sends that version any traffic."""
+"""The requests that TF Serving runs on a new version before it sends it any traffic."""
 
 import os
 from pathlib import Path
@@ -7,6 +7,10 @@ import tensorflow as tf
 
 from tfsvi._arguments import Array
 from tfsvi.export._graph import SIGNATURE_KEY
+
+# TensorFlow's first run of one row is slow, and so is its first run of several. No more than two,
+# because a request past the server's `max_batch_size` would stop the version from loading.
+_BATCH_SIZES = (1, 2)
 
 
 def write_warmup(folder: Path, rows: dict[str, Array]) -> None:
@@ -17,13 +21,13 @@ def write_warmup(folder: Path, rows: dict[str, Array]) -> None:
             f"`warmup=True` needs tensorflow-serving-api, but importing it failed: {error}. "
             "Install tfsvi with its `serving` extra, or leave `warmup` out."
         ) from error
-    log = prediction_log_pb2.PredictionLog()
-    request = log.predict_log.request
-    request.model_spec.signature_name = SIGNATURE_KEY
-    for name, values in rows.items():
-        # One row: a request past the server's `max_batch_size` would stop the version loading.
-        request.inputs[name].CopyFrom(tf.make_tensor_proto(values[:1]))
     file = folder / "assets.extra" / "tf_serving_warmup_requests"
     file.parent.mkdir()
     with tf.io.TFRecordWriter(os.fspath(file)) as writer:
-        writer.write(log.SerializeToString(deterministic=True))
+        for size in _BATCH_SIZES:
+            log = prediction_log_pb2.PredictionLog()
+            request = log.predict_log.request
+            request.model_spec.signature_name = SIGNATURE_KEY
+            for name, values in rows.items():
+                request.inputs[name].CopyFrom(tf.make_tensor_proto(values[:1].repeat(size, axis=0)))
+            writer.write(log.SerializeToString(deterministic=True))
