@@ -129,14 +129,23 @@ class Predictor:
             y: Their targets.
             level: Needs at least `level / (1 - level)` rows, and is steady with ten times that.
         """
-        level = _arguments.fraction("level", level)
+        return self._calibrated(x, y, _arguments.fraction("level", level), self.predict)
+
+    def _calibrated(self, x: Any, y: Any, level: float, predict: Any) -> "Predictor":
         inputs, targets = self._labelled_rows(x, y)
         conformal.require_calibratable(self._output_shape(x), len(targets), level)
-        scores = self._likelihood._nonconformity(targets, self.predict(inputs))
+        scores = self._likelihood._nonconformity(targets, predict(inputs))
         calibrated = copy.copy(self)
         calibrated._level, calibrated._threshold = level, conformal.threshold(scores, level)
         calibrated._functions = {}
         return calibrated
+
+    def _reseeded(self, seed: int) -> "Predictor":
+        """The same posterior with other noise."""
+        other = copy.copy(self)
+        other._seed, other._functions = seed, {}
+        other._snapshots = [each.reseeded([seed, i]) for i, each in enumerate(self._snapshots)]
+        return other
 
     def _output_shape(self, x: Any) -> Shape:
         return self._inspector.survey(self._inspector.signature_for("x", x)).output_shape

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -38,6 +39,7 @@ class Snapshot:
         self.inspector = inspector
         self.likelihood = inspector.likelihood
         self.samples = samples
+        self._balanced = balanced
         self._kernels = {
             id(layer): _BakedKernel(layer, samples, [*seed, index], balanced)
             for index, layer in enumerate(inspector.layers)
@@ -83,6 +85,25 @@ class Snapshot:
             folded = tf.cast(run_folded(network, x, self.samples, sample), tf.float32)
         return tf.reshape(folded, [self.samples, -1, *keras.ops.shape(folded)[1:]])
 
+    def reseeded(self, seed: Sequence[int]) -> "Snapshot":
+        with self.frozen():
+            return Snapshot(
+                self.inspector, samples=self.samples, seed=seed, balanced=self._balanced
+            )
+
+    def constant_bytes(self, signature: Signature, method: str) -> int:
+        """About what a graph of `outputs` holds, found before any noise is drawn."""
+        survey = self.inspector.survey(signature)
+        total = sum(math.prod(value.shape) * value.dtype.size for _, value in self._state)
+        for key, kernel in self._kernels.items():
+            is_local = method != "weights" and key in survey.once_per_row and survey.batch_first
+            values = math.prod(kernel.shape)
+            # Drawn kernels take the place of the means and scales that are counted already.
+            total += 4 * (
+                self.samples * kernel.shape[-1] if is_local else (self.samples - 2) * values
+            )
+        return total
+
     def _one_pass(self, x: Any, index: int) -> tf.Tensor:
         def sample(layer: VariationalLayer, values: tf.Tensor) -> tf.Tensor:
             return layer._apply_kernel(values, self._kernels[id(layer)].draws[index])
@@ -100,6 +121,7 @@ class _BakedKernel:
         # Computed here, not in the graph: TFLite's softplus rounds small scales to zero.
         self._mean, self._stddev = (each.numpy().astype(np.float32) for each in layer._posterior())
         self._samples, self._seed, self._balanced = samples, seed, balanced
+        self.shape = self._mean.shape
 
     @functools.cached_property
     def draws(self) -> tf.Tensor:

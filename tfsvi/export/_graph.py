@@ -1,5 +1,6 @@
 """The graph that both formats hold, and the rows that check it."""
 
+import collections
 import os
 from pathlib import Path
 from typing import Any
@@ -9,26 +10,40 @@ import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
 from tfsvi import _private_keras, _private_tfp
-from tfsvi._arguments import Array
+from tfsvi._arguments import Array, Shape
+from tfsvi._network.signature import Signature
 from tfsvi._prediction.predictor import Predictor
-from tfsvi.export._report import Report
 
 SIGNATURE_KEY = "serving_default"
-_CHECKED_ROWS = 64
 _FEWEST_ROWS = 7
+_LARGEST_FILE = 2**31 - 2**22  # protobufs and flatbuffers end at 2 GB, and the ops need some room
+_NOT_COMPUTING = {"Const", "Identity", "NoOp", "Placeholder"}
+
+Tensors = dict[str, Array]
 
 
 class ServingGraph:
-    def __init__(self, predictor: Predictor, sample_inputs: Any, batch_size: int | None) -> None:
-        if not isinstance(predictor, Predictor):
-            raise TypeError(
-                f"`predictor` must be a `tfsvi.Predictor`. Received: {type(predictor).__name__}. "
-                "Pass `tfsvi.Predictor(model)`."
-            )
+    """A predictor, traced for export.
+
+    Attributes:
+        rows: Up to `most_rows` of `sample_inputs`, or made-up ones, by input name.
+        real_rows: How many of them the user gave.
+        expected: The predictor's outputs for them.
+    """
+
+    def __init__(
+        self,
+        predictor: Predictor,
+        sample_inputs: Any,
+        batch_size: int | None,
+        *,
+        most_rows: int = 64,
+    ) -> None:
+        require_predictor(predictor)
         inspector = predictor._inspector
         if sample_inputs is not None:
             signature = inspector.signature_for("sample_inputs", sample_inputs)
-            rows = [x[:_CHECKED_ROWS] for x in signature.arrays("sample_inputs", sample_inputs)]
+            rows = signature.arrays("sample_inputs", sample_inputs)
         elif inspector.signature:
             signature = inspector.signature
             rows = signature.example(_FEWEST_ROWS)
@@ -37,16 +52,21 @@ class ServingGraph:
                 "A subclassed network does not declare its inputs. Pass a few rows as "
                 "`sample_inputs`."
             )
-        self._predictor = predictor
-        self._signature = signature
+        _refuse_oversized(predictor, signature)
+        self.predictor = predictor
+        self.signature = signature
+        self.batch_size = batch_size
         self._specs = [
             tf.TensorSpec((batch_size, *spec.shape[1:]), spec.dtype, spec.name)
             for spec in signature.specs
         ]
-        # Never a lone row unless it is fixed, since a batch of 1 hides faults by broadcasting.
-        checked = np.arange(batch_size or max(len(rows[0]), _FEWEST_ROWS))
-        rows = [each.take(checked, axis=0, mode="wrap") for each in rows]
-        self.rows: dict[str, Array] = {s.name: x for s, x in zip(self._specs, rows, strict=True)}
+        given = len(rows[0])
+        self.real_rows = 0 if sample_inputs is None else min(given, most_rows)
+        # From all over, since rows are often sorted. Never a lone row, since a batch of 1 hides
+        # faults by broadcasting.
+        checked = np.linspace(0, given, min(max(given, _FEWEST_ROWS), most_rows), False, dtype=int)
+        rows = [each[checked] for each in rows]
+        self.rows: Tensors = {s.name: x for s, x in zip(self._specs, rows, strict=True)}
         self.expected = predictor.predict(signature.pack(rows))
         self._user_names = _by_argument_name(list(self.rows))
         arguments = [
@@ -59,7 +79,7 @@ class ServingGraph:
     def save(self, folder: Path) -> None:
         module = tf.Module()
         module.serve = self._function
-        networks = [each.inspector.network for each in self._predictor._snapshots]
+        networks = [each.inspector.network for each in self.predictor._snapshots]
         layers = [layer for network in networks for layer in _private_keras.all_layers(network)]
         module.tables = [each.lookup_table for each in layers if hasattr(each, "lookup_table")]
         module.captured = list(self._function.variables)
@@ -67,21 +87,40 @@ class ServingGraph:
         if any(argument != name for argument, name in self._user_names.items()):
             _rename_inputs(folder / "saved_model.pb", self._user_names)
 
-    def report(self, path: Any, size: int, errors: dict[str, float]) -> Report:
-        def described(value: Any) -> Any:
-            return tuple(value.shape), value.dtype.name
+    def inputs(self) -> dict[str, tuple[Shape, str]]:
+        return {spec.name: (tuple(spec.shape), spec.dtype.name) for spec in self._specs}
 
-        outputs = self._function.structured_outputs
-        return Report(
-            path=Path(path),
-            size=size,
-            inputs={spec.name: described(spec) for spec in self._specs},
-            outputs={name: described(outputs[name]) for name in self.expected},
-            errors=errors,
-        )
+    def outputs(self) -> dict[str, tuple[Shape, str]]:
+        tensors = self._function.structured_outputs
+        return {
+            name: (tuple(tensors[name].shape), tensors[name].dtype.name) for name in self.expected
+        }
+
+    def count_ops(self) -> dict[str, int]:
+        names = collections.Counter(node.op for node in _nodes(self._function.graph))
+        return {name: names[name] for name in sorted(names.keys() - _NOT_COMPUTING)}
 
     def _serve(self, *inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        return self._predictor._summarize(self._signature, inputs)
+        return self.predictor._summarize(self.signature, inputs)
+
+
+def require_predictor(predictor: Any) -> None:
+    if not isinstance(predictor, Predictor):
+        raise TypeError(
+            f"`predictor` must be a `tfsvi.Predictor`. Received: {type(predictor).__name__}. "
+            "Pass `tfsvi.Predictor(model)`."
+        )
+
+
+def _refuse_oversized(predictor: Predictor, signature: Signature) -> None:
+    size = sum(each.constant_bytes(signature, predictor.method) for each in predictor._snapshots)
+    if size > _LARGEST_FILE:
+        raise ValueError(
+            f"`predictor` needs {size / 2**30:,.1f} GB of float32 constants, past the 2 GB that "
+            f'the format can hold. It has `samples={predictor.samples}` and `method="'
+            f'{predictor.method}"`. Take fewer samples or a smaller network: `method="weights"`, '
+            "a shared layer and a layer on sequences store a kernel for each sample."
+        )
 
 
 def _by_argument_name(names: list[str]) -> dict[str, str]:
@@ -105,10 +144,13 @@ def _rename_inputs(file: Path, names: dict[str, str]) -> None:
     file.write_bytes(saved.SerializeToString())
 
 
-def _refuse_unservable(graph: tf.Graph) -> None:
+def _nodes(graph: tf.Graph) -> list[Any]:
     definition = graph.as_graph_def()
-    nodes = [*definition.node, *(n for f in definition.library.function for n in f.node_def)]
-    for node in nodes:
+    return [*definition.node, *(n for f in definition.library.function for n in f.node_def)]
+
+
+def _refuse_unservable(graph: tf.Graph) -> None:
+    for node in _nodes(graph):
         if any(word in node.op for word in ("Random", "Multinomial", "TruncatedNormal")):
             raise ValueError(
                 f"The network draws random numbers of its own in prediction, at '{node.name}'. An "

@@ -1,65 +1,119 @@
 """What an export wrote, and how closely it follows its predictor."""
 
 import dataclasses
+import json
+import os
+import textwrap
+import time
+import timeit
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import numpy as np
+import tensorflow as tf
 
-from tfsvi._arguments import Array, Shape
-from tfsvi._prediction.predictor import Predictor
+from tfsvi._arguments import Shape
+from tfsvi.export import _errors
+from tfsvi.export._graph import ServingGraph, Tensors
 
-TOLERANCE = 1e-3
+_TIMING_SECONDS = 0.02
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Report:
-    """Print it for a summary.
+    """Print it for a summary, or keep its `to_json()`.
 
     Attributes:
         path: What was written.
         size: Its size in bytes.
         inputs: The shape and type of each input, by name. `None` is an axis of any length.
         outputs: Likewise for the outputs.
+        ops: How often each op occurs.
+        latency: The seconds that one row, or one fixed batch, took at best on this machine.
+        real_rows: How many of the user's rows the errors come from. 0 means made-up ones.
         errors: For each output, the largest difference from the predictor on the checked rows:
             in standard deviations for a mean or a bound, relative for a variance, else absolute.
+        moment_errors: The 95th percentile of rows, for `mean` in standard deviations, and for
+            `stddev` and `epistemic_stddev` relative.
+        monte_carlo_errors: The same measures of the predictor's own sampling error.
+        weights: For a quantised file, how each large constant is stored.
+        obstacles: For a TFLite file, why it does not suit `gpu_delegate` and `tflite_micro`. An
+            empty list means that it does.
     """
 
     path: Path
     size: int
     inputs: dict[str, tuple[Shape, str]]
     outputs: dict[str, tuple[Shape, str]]
+    ops: dict[str, int]
+    latency: float
+    real_rows: int
     errors: dict[str, float]
+    moment_errors: dict[str, float]
+    monte_carlo_errors: dict[str, float]
+    weights: dict[str, str] = dataclasses.field(default_factory=dict)
+    obstacles: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+
+    def to_json(self) -> str:
+        """An object with the attributes as its keys."""
+        return json.dumps(dataclasses.asdict(self), indent=2, default=os.fspath)
 
     def __str__(self) -> str:
         width = max(map(len, [*self.inputs, *self.outputs]))
-        lines = [f"{self.path} ({self.size / 1000:,.1f} kB)"]
+        lines = [f"{self.path} ({self.size / 1000:,.1f} kB, {self.latency * 1e6:,.0f} us a call)"]
         for kind, tensors in (("in ", self.inputs), ("out", self.outputs)):
             for name, (shape, dtype) in tensors.items():
                 error = f"  error {self.errors[name]:.0e}" if kind == "out" else ""
                 axes = ", ".join("any" if size is None else str(size) for size in shape)
                 lines.append(f"  {kind} {name:<{width}}  {dtype}[{axes}]{error}")
+        rows = f"{self.real_rows} real rows" if self.real_rows else "made-up rows"
+        lines.append(f"  {'95th percentile of ' + rows:<34}{'file':>7}{'sampling':>10}")
+        for name, value in self.moment_errors.items():
+            lines.append(f"    {name:<32}{value:>7.2%}{self.monte_carlo_errors[name]:>10.2%}")
+        if self.weights:
+            lines.append("  weights")
+            lines += [f"    {storage:<17}{name}" for name, storage in self.weights.items()]
+        notes = {"ops": ", ".join(f"{count} {name}" for name, count in self.ops.items())}
+        for target, reasons in self.obstacles.items():
+            notes[target] = f"unsuitable: {'; '.join(reasons)}" if reasons else "suitable"
+        for topic, note in notes.items():
+            lines += textwrap.wrap(f"  {topic}: {note}", 100, subsequent_indent="    ")
         return "\n".join(lines)
 
 
-def compare(
-    predictor: Predictor, expected: dict[str, Array], actual: dict[str, Array]
-) -> dict[str, float]:
-    """Each output's largest error. Raises if one is past the tolerance."""
-    scales = predictor._likelihood._error_scales(expected, predictor._threshold)
-    errors = {}
-    for name, value in expected.items():
-        if not np.isfinite(value).all():
-            raise ValueError(
-                f"The predictor's `{name}` is not finite on the rows that check the export, so "
-                "nothing was written. Pass a few real rows as `sample_inputs`."
-            )
-        same_shape = actual[name].shape == value.shape
-        difference = np.subtract(actual[name], value, dtype=float) if same_shape else np.inf
-        errors[name] = float(np.max(np.abs(difference) / scales[name]))
-        if not errors[name] <= TOLERANCE:
-            raise RuntimeError(
-                f"The exported `{name}` differs from the predictor's by {errors[name]:.2g}, past "
-                f"the tolerance of {TOLERANCE}, so nothing was written. Look for an op that the "
-                "runtime computes differently, or check with real rows as `sample_inputs`."
-            )
-    return errors
+def checked_report(
+    graph: ServingGraph,
+    actual: Tensors,
+    call: Callable[[], Any],
+    quantize: str | None = None,
+    **fields: Any,
+) -> Report:
+    """Raises if `actual`, a file's outputs for `graph.rows`, is out of tolerance."""
+    _errors.require_within_tolerance(graph, actual, quantize)
+    expected = _errors.expected_of(graph, actual, quantize)
+    return Report(
+        inputs=graph.inputs(),
+        outputs=graph.outputs(),
+        latency=_best_seconds(call),
+        real_rows=graph.real_rows,
+        errors=_errors.worst_errors(graph.predictor, expected, actual),
+        moment_errors=_errors.moment_errors(graph.predictor, expected, actual),
+        monte_carlo_errors=_errors.monte_carlo_errors(graph),
+        **fields,
+    )
+
+
+def report_on_saved_model(graph: ServingGraph, serve: Any, path: Any, size: int) -> Report:
+    rows = {name: tf.constant(values) for name, values in graph.rows.items()}
+    first = {name: values[:1] for name, values in rows.items()}
+    actual = {name: tensor.numpy() for name, tensor in serve(**rows).items()}
+    fields = {"path": Path(path), "size": size, "ops": graph.count_ops()}
+    return checked_report(graph, actual, lambda: serve(**first), None, **fields)
+
+
+def _best_seconds(call: Callable[[], Any]) -> float:
+    timer, deadline = timeit.Timer(call), time.perf_counter() + _TIMING_SECONDS
+    times = timer.repeat(repeat=3, number=1)
+    while time.perf_counter() < deadline:
+        times.append(timer.timeit(1))
+    return min(times)

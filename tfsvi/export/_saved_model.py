@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfsvi._files import replacing
 from tfsvi._prediction.predictor import Predictor
 from tfsvi.export._graph import SIGNATURE_KEY, ServingGraph
-from tfsvi.export._report import Report, compare
+from tfsvi.export._report import Report, report_on_saved_model
 
 
 def saved_model(
@@ -27,12 +27,8 @@ def saved_model(
     with replacing(path) as staged:
         graph.save(staged)
         loaded = tf.saved_model.load(os.fspath(staged))
-        outputs = loaded.signatures[SIGNATURE_KEY](
-            **{k: tf.constant(v) for k, v in graph.rows.items()}
-        )
-        errors = compare(predictor, graph.expected, {k: v.numpy() for k, v in outputs.items()})
         size = sum(file.stat().st_size for file in staged.rglob("*") if file.is_file())
-    return graph.report(path, size, errors)
+        return report_on_saved_model(graph, loaded.signatures[SIGNATURE_KEY], path, size)
 
 
 def _require_replaceable(path: Path) -> None:

@@ -6,40 +6,116 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from ai_edge_litert.interpreter import Interpreter
 
 from tfsvi import _arguments
 from tfsvi._files import replacing
+from tfsvi._prediction import conformal
 from tfsvi._prediction.predictor import Predictor
-from tfsvi.export._graph import SIGNATURE_KEY, ServingGraph
-from tfsvi.export._report import Report, compare
+from tfsvi.export import _litert, _quantization
+from tfsvi.export._devices import find_obstacles
+from tfsvi.export._errors import TOLERANCES
+from tfsvi.export._flatbuffer import Flatbuffer
+from tfsvi.export._graph import SIGNATURE_KEY, ServingGraph, Tensors, require_predictor
+from tfsvi.export._report import Report, checked_report
+from tfsvi.export._weights import rewrite
 
 
 def tflite(
     predictor: Predictor,
     path: str | os.PathLike[str],
     *,
+    quantize: str | None = None,
     batch_size: int | None = None,
     sample_inputs: Any = None,
+    calibration_data: tuple[Any, Any] | None = None,
 ) -> Report:
     """Writes a TFLite file of built-in ops, runs it, and compares its answers with the predictor's.
 
     Args:
         predictor: What to export. Its noise goes into the file as constants.
         path: The file. It appears whole or not at all.
+        quantize: `"float16"` or `"int8"` shrinks the stored weights; inputs and outputs keep
+            their types. A weight stays more exact where the measured error demands it, which the
+            report's `weights` shows.
         batch_size: Fixes the batch size. Without it, the file takes any.
-        sample_inputs: Rows for the comparison. Without them, rows are made up.
+        sample_inputs: Rows for the comparison; for `"int8"` pass a few hundred real ones. Without
+            them, those of `calibration_data` serve, or else rows are made up.
+        calibration_data: Held-out `(x, y)`, on which a calibrated predictor's threshold is found
+            again from the file's own outputs. Quantising such a predictor needs it.
     """
+    _arguments.choice("quantize", quantize, list(TOLERANCES))
     batch_size = _arguments.optional_integer("batch_size", batch_size, minimum=1)
     if Path(path).is_dir():
         raise IsADirectoryError(f"`path` is a folder. Received: {path}. Pass a file's name.")
-    graph = ServingGraph(predictor, sample_inputs, batch_size)
-    content = _convert(graph)
-    run = Interpreter(model_content=content).get_signature_runner(SIGNATURE_KEY)
-    errors = compare(predictor, graph.expected, run(**graph.rows))
+    require_predictor(predictor)
+    held_out = _checked_calibration_data(predictor, quantize, calibration_data)
+    if sample_inputs is None and held_out:
+        sample_inputs = held_out[0]
+    options = {"most_rows": _quantization.CHECKED_ROWS} if quantize else {}
+
+    graph = ServingGraph(predictor, sample_inputs, batch_size, **options)
+    original = _convert(graph)
+    plan = _quantization.choose_encodings(graph, original, quantize) if quantize else {}
+    content = rewrite(original, plan) if plan else original
+    if held_out:
+        calibrated = _calibrated_on(content, graph, *held_out)
+        graph = ServingGraph(calibrated, sample_inputs, batch_size, **options)
+        original = _convert(graph)
+        content = rewrite(original, plan) if plan else original
+
+    report = checked_report(
+        graph,
+        _litert.run(content, graph.rows, batch_size),
+        _litert.one_call(content, graph.rows, batch_size),
+        quantize,
+        path=Path(path),
+        size=len(content),
+        ops=Flatbuffer(content).count_ops(),
+        weights=_quantization.describe(original, plan) if quantize else {},
+        obstacles=find_obstacles(content),
+    )
     with replacing(path) as staged:
         staged.write_bytes(content)
-    return graph.report(path, len(content), errors)
+    return report
+
+
+def _checked_calibration_data(
+    predictor: Predictor, quantize: str | None, data: Any
+) -> tuple[Any, Any, float] | None:
+    """The rows, their targets and the level."""
+    if data is None:
+        if quantize and predictor.level:
+            raise ValueError(
+                f'`quantize="{quantize}"` moves the outputs that `predictor` was calibrated on, '
+                "so its threshold must be found again. Pass the held-out rows as "
+                "`calibration_data=(x, y)`."
+            )
+        return None
+    if predictor.level is None:
+        raise ValueError(
+            "`calibration_data` was given, but `predictor` is not calibrated. Pass "
+            "`predictor.calibrate(x, y)` for intervals or sets, or pass the rows as "
+            "`sample_inputs` if they are to guide quantisation."
+        )
+    if not (isinstance(data, tuple | list) and len(data) == 2):
+        raise ValueError(
+            f"`calibration_data` must be a pair. Received a {type(data).__name__} that is not. "
+            "Pass held-out rows and their targets as `(x, y)`."
+        )
+    try:
+        x, y = predictor._labelled_rows(*data)
+        conformal.require_calibratable(predictor._output_shape(x), len(y), predictor.level)
+    except ValueError as error:
+        raise ValueError(f"In `calibration_data=(x, y)`: {error}") from None
+    return x, y, predictor.level
+
+
+def _calibrated_on(content: bytes, graph: ServingGraph, x: Any, y: Any, level: float) -> Predictor:
+    def predict(inputs: Any) -> Tensors:
+        rows = dict(zip(graph.rows, graph.signature.arrays("x", inputs), strict=True))
+        return _litert.run(content, rows, graph.batch_size)
+
+    return graph.predictor._calibrated(x, y, level, predict)
 
 
 def _convert(graph: ServingGraph) -> bytes:

@@ -104,6 +104,10 @@ class Likelihood(NamedWeightsLayer):
         """For each output, the size against which an exported file's error is judged."""
         raise NotImplementedError
 
+    def _checked_moments(self, summary: dict[str, Array]) -> tuple[Array, Array, Array]:
+        """A mean, and its total and epistemic variances, floored where their errors do no harm."""
+        raise NotImplementedError
+
     # Conformal prediction
 
     def _nonconformity(self, y: Array, summary: dict[str, Array]) -> Array:

@@ -71,6 +71,11 @@ class _Classification(Likelihood):
             scales["prediction_set"] = np.where(borderline, np.inf, 1.0)
         return scales
 
+    def _checked_moments(self, summary: dict[str, Array]) -> tuple[Array, Array, Array]:
+        # Where draws are close, mutual information is a weighted sum of their variances.
+        p = summary["probabilities"]
+        return p, p * (1 - p) + 1e-3, summary["mutual_information"] + 1e-4
+
     def _nonconformity(self, y: Array, summary: dict[str, Array]) -> Array:
         probabilities = summary["probabilities"]
         labels = y.reshape(*probabilities.shape[:-1], 1)

@@ -127,6 +127,10 @@ class Regression(Likelihood):
             for name, value in summary.items()
         }
 
+    def _checked_moments(self, summary: dict[str, Array]) -> tuple[Array, Array, Array]:
+        variance = summary["variance"]
+        return summary["mean"], variance, summary["epistemic_variance"] + 1e-10 * variance
+
     def _nonconformity(self, y: Array, summary: dict[str, Array]) -> Array:
         return np.abs(y - summary["mean"]) / np.sqrt(summary["variance"])
 

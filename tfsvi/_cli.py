@@ -1,0 +1,151 @@
+"""The `tfsvi` command, for build pipelines."""
+
+import argparse
+import contextlib
+import importlib
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import keras
+import numpy as np
+
+from tfsvi import export
+from tfsvi._model import BayesianModel
+from tfsvi._prediction.predictor import Predictor
+
+_OUT_OF_TOLERANCE, _BAD_INPUT = 1, 2
+_LEVEL = 0.9
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        # Libraries print, and the standard output is for the report alone.
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            report = _export(options)
+    except (ValueError, TypeError, OSError, ImportError, RuntimeError) as error:
+        _say("error", error)
+        return _OUT_OF_TOLERANCE if isinstance(error, RuntimeError) else _BAD_INPUT
+    print(report.to_json() if options.json else report)
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        _say("error", f"{message}. See `{self.prog} --help`.")
+        self.exit(_BAD_INPUT)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="tfsvi", description="Bayesian neural networks for Keras.")
+    command = parser.add_subparsers(dest="command", required=True).add_parser(
+        "export",
+        help="write a saved model's predictor as a TFLite file or a SavedModel",
+        description="Writes a predictor, runs what it wrote, and prints a report. Rows come from "
+        "a .npy file, or a .npz file with an array for each input name.",
+        epilog=f"Exit status: 0 if written, {_OUT_OF_TOLERANCE} if the file was out of tolerance, "
+        f"{_BAD_INPUT} for bad input.",
+        allow_abbrev=False,
+    )
+    add = command.add_argument
+    add("models", nargs="+", type=Path, metavar="MODEL.keras", help="several give their mixture")
+    add("output", type=Path, metavar="OUTPUT", help="NAME.tflite, or else a SavedModel's folder")
+    add("--samples", type=int, help="posterior samples (default: 64)")
+    add("--seed", type=int, help="fixes the noise (default: 0)")
+    add("--method", help="local (the default), weights or moments")
+    add("--sample-inputs", type=Path, metavar="X", help="real rows on which to check the export")
+    add("--calibration-data", nargs=2, type=Path, metavar=("X", "Y"), help="held-out rows and "
+        "targets, which add intervals or sets to the outputs")  # fmt: skip
+    add("--level", type=float, help=f"their coverage (default: {_LEVEL})")
+    add("--quantize", choices=["float16", "int8"], help="TFLite only: shrinks the stored weights")
+    add("--batch-size", type=int, help="TFLite only: fixes the batch size")
+    add("--warmup", action="store_true", default=None, help="SavedModel only: for TF Serving")
+    add("--import", action="append", default=[], dest="modules", metavar="MODULE",
+        help="registers custom layers; may be repeated")  # fmt: skip
+    add("--json", action="store_true", help="prints the report as JSON")
+    return parser
+
+
+def _export(options: argparse.Namespace) -> export.Report:
+    is_tflite = options.output.suffix.lower() == ".tflite"
+    for_tflite, for_folder = _given(options, "quantize", "batch_size"), _given(options, "warmup")
+    for name in for_folder if is_tflite else for_tflite:
+        remedy = "pass a folder" if is_tflite else "end OUTPUT in .tflite"
+        raise ValueError(
+            f"--{name.replace('_', '-')} does not apply to the format of OUTPUT. Received: "
+            f"{options.output}. Drop that option, or {remedy}."
+        )
+    if options.level is not None and not options.calibration_data:
+        raise ValueError("--level needs held-out rows. Pass them as `--calibration-data X Y`.")
+    rows = options.sample_inputs and _read_arrays("--sample-inputs", options.sample_inputs)
+    held_out = [_read_arrays("--calibration-data", each) for each in options.calibration_data or []]
+    for module in options.modules:
+        _import(module)
+    models = [_read_model(path) for path in options.models]
+
+    predictor = Predictor(models, **_given(options, "samples", "seed", "method"))
+    if held_out:
+        x, y = held_out
+        predictor = predictor.calibrate(x, y, _LEVEL if options.level is None else options.level)
+        rows = x if rows is None else rows
+        if options.quantize:
+            for_tflite["calibration_data"] = x, y
+    if is_tflite:
+        return export.tflite(predictor, options.output, sample_inputs=rows, **for_tflite)
+    return export.saved_model(predictor, options.output, sample_inputs=rows, **for_folder)
+
+
+def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(options, name)) is not None}
+
+
+def _import(module: str) -> None:
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"--import {module} failed: {error}. Install it, or put its folder on PYTHONPATH."
+        ) from error
+
+
+def _read_arrays(option: str, path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+    except OSError as error:
+        raise ValueError(f"{option} cannot read {path}: {error.strerror}.") from error
+    except Exception as error:  # NumPy's own message would suggest loading a pickle
+        raise ValueError(
+            f"{option} must be a .npy or .npz file of numbers or text, without Python objects. "
+            f"Received: {path}. Write it with `numpy.save` or `numpy.savez`."
+        ) from error
+
+
+def _read_model(path: Path) -> BayesianModel:
+    if not path.exists():
+        raise FileNotFoundError(f"MODEL does not exist. Received: {path}. Pass a .keras file.")
+    try:
+        model = keras.saving.load_model(path.resolve(), compile=False)
+    except Exception as error:  # a damaged file can raise nearly anything
+        cause: BaseException = error
+        while cause.__context__:  # each layer that wraps the fault adds its whole config
+            cause = cause.__context__
+        raise ValueError(
+            f"MODEL cannot be loaded. Received: {path}. Pass a file from `model.save`, and "
+            f"`--import` the module of any custom layer. Keras said: {str(cause)[:200]}"
+        ) from error
+    if not isinstance(model, BayesianModel):
+        raise ValueError(
+            f"MODEL must hold a `tfsvi.BayesianModel`. Received a {type(model).__name__} in "
+            f"{path}. Save the model that wraps the network."
+        )
+    return model
+
+
+def _say(kind: str, message: Any) -> None:
+    print(f"tfsvi: {kind}:", *str(message).split(), file=sys.stderr)

@@ -1,0 +1,128 @@
+"""Reads and edits the graph inside a TFLite file."""
+
+import collections
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.tools import flatbuffer_utils
+
+from tfsvi._arguments import Array
+
+
+class Flatbuffer:
+    """Tensors are known by their index in the main graph; loops' bodies are left as they are."""
+
+    def __init__(self, content: bytes) -> None:
+        self.model = flatbuffer_utils.read_model_from_bytearray(content)
+        self.graph = self.model.subgraphs[0]
+        self._constants: dict[Any, int] = {}
+
+    def name_of(self, op: Any) -> str:
+        return flatbuffer_utils.opcode_to_name(self.model, op.opcodeIndex)
+
+    def count_ops(self) -> dict[str, int]:
+        names = (self.name_of(op) for graph in self.model.subgraphs for op in graph.operators)
+        return dict(sorted(collections.Counter(names).items()))
+
+    def floats(self, index: int) -> Array | None:
+        """The tensor's value, if it is a float32 constant."""
+        tensor = self.graph.tensors[index]
+        data = self.model.buffers[tensor.buffer].data
+        if index < 0 or data is None or not len(data) or tensor.type != schema.TensorType.FLOAT32:
+            return None
+        return np.frombuffer(data, np.float32).reshape(tensor.shape)
+
+    def constant(self, value: Array, step: float | None = None) -> int:
+        """With a `step`, `value` holds integers that stand for their multiples of it."""
+        key = (value.tobytes(), value.shape, value.dtype, step)
+        if key not in self._constants:
+            buffer = schema.BufferT()
+            buffer.data = np.frombuffer(key[0], np.uint8)
+            self.model.buffers.append(buffer)
+            tensor = schema.TensorT()
+            tensor.shape = list(value.shape)
+            tensor.type = getattr(schema.TensorType, value.dtype.name.upper())
+            tensor.buffer = len(self.model.buffers) - 1
+            if step is not None:
+                tensor.quantization = schema.QuantizationParametersT()
+                tensor.quantization.scale, tensor.quantization.zeroPoint = [step], [0]
+            self._constants[key] = self._add_tensor(tensor)
+        return self._constants[key]
+
+    def result(self, like: int, width: int | None = None) -> int:
+        """A float32 tensor for an op to write to, with another's shape but for its `width`."""
+        other, tensor = self.graph.tensors[like], schema.TensorT()
+        tensor.shape, tensor.shapeSignature = other.shape, other.shapeSignature
+        if width is not None:
+            tensor.shape = [*other.shape[:-1], width]
+            tensor.shapeSignature = other.shapeSignature and [*other.shapeSignature[:-1], width]
+        return self._add_tensor(tensor)
+
+    def append(
+        self, name: str, inputs: Sequence[int], output: int, options: Any = None, version: int = 1
+    ) -> int:
+        """Adds an op at the end of the graph, and returns `output`."""
+        op = schema.OperatorT()
+        op.opcodeIndex, op.inputs, op.outputs = self.opcode(name, version), list(inputs), [output]
+        if options is not None:
+            op.builtinOptions = options
+            op.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__[:-1])
+        self.graph.operators.append(op)
+        return output
+
+    def append_matrix(self, index: int, width: int) -> int:
+        """Adds an op that reshapes a tensor to `[-1, width]`, and returns its output."""
+        other, tensor = self.graph.tensors[index], schema.TensorT()
+        tensor.shape = [math.prod(other.shape) // width, width]
+        tensor.shapeSignature = other.shapeSignature and [-1, width]
+        shape = self.constant(np.array([-1, width], np.int32))
+        return self.append("RESHAPE", [index, shape], self._add_tensor(tensor))
+
+    def opcode(self, name: str, version: int) -> int:
+        """A runtime that is too old for an op's version refuses the file."""
+        builtin = getattr(schema.BuiltinOperator, name)
+        for index, code in enumerate(self.model.operatorCodes):
+            if (code.builtinCode, code.version) == (builtin, version):
+                return index
+        code = schema.OperatorCodeT()
+        code.builtinCode, code.version = builtin, version
+        code.deprecatedBuiltinCode = min(
+            builtin, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
+        )
+        self.model.operatorCodes.append(code)
+        return len(self.model.operatorCodes) - 1
+
+    def content(self) -> bytes:
+        """The file, without the constants that no op reads any more."""
+        used = {*self.graph.outputs, *(i for op in self.graph.operators for i in op.inputs)}
+        for index, tensor in enumerate(self.graph.tensors):
+            if index not in used and self.floats(index) is not None:
+                tensor.buffer, tensor.shape, tensor.name = 0, [0], b""
+        needed = {tensor.buffer for graph in self.model.subgraphs for tensor in graph.tensors}
+        needed |= {entry.buffer for entry in self.model.metadata or []}
+        self.model.buffers = [
+            _AlignedBuffer(buffer.data if index in needed else None)
+            for index, buffer in enumerate(self.model.buffers)
+        ]
+        return bytes(flatbuffer_utils.convert_object_to_bytearray(self.model))
+
+    def _add_tensor(self, tensor: Any) -> int:
+        tensor.name = f"added_{len(self.graph.tensors)}"
+        self.graph.tensors.append(tensor)
+        return len(self.graph.tensors) - 1
+
+
+class _AlignedBuffer(schema.BufferT):
+    """The format promises data on 16-byte boundaries, which its Python writer leaves out."""
+
+    def __init__(self, data: Array | None) -> None:
+        super().__init__()
+        self.data = data
+
+    def Pack(self, builder: Any) -> int:
+        if self.data is not None:
+            builder.Prep(16, len(self.data))
+        return super().Pack(builder)

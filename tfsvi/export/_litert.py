@@ -1,0 +1,37 @@
+"""Runs a TFLite file on one thread."""
+
+from collections.abc import Callable
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+
+from tfsvi.export._graph import SIGNATURE_KEY, Tensors
+
+_CHUNK_ROWS = 32
+
+
+def run(content: bytes, rows: Tensors, batch_size: int | None) -> Tensors:
+    """The outputs for any number of rows. An open batch gets the first row alone, as on a phone."""
+    runner = Interpreter(model_content=content, num_threads=1).get_signature_runner(SIGNATURE_KEY)
+    count = len(next(iter(rows.values())))
+    if batch_size:
+        chunks = [np.arange(at, at + batch_size) % count for at in range(0, count, batch_size)]
+    else:
+        chunks = np.split(np.arange(count), range(1, count, _CHUNK_ROWS))
+    parts = [runner(**{name: x[chunk] for name, x in rows.items()}) for chunk in chunks]
+    padding = sum(map(len, chunks)) - count
+    outputs = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return {name: value[: len(value) - padding] for name, value in outputs.items()}
+
+
+def one_call(content: bytes, rows: Tensors, batch_size: int | None) -> Callable[[], None]:
+    """Runs one row, or one fixed batch, with no copying in or out."""
+    interpreter = Interpreter(model_content=content, num_threads=1)
+    first = {name: x[np.arange(batch_size or 1) % len(x)] for name, x in rows.items()}
+    details = interpreter.get_signature_runner(SIGNATURE_KEY).get_input_details()
+    for name, x in first.items():
+        interpreter.resize_tensor_input(details[name]["index"], x.shape)
+    interpreter.allocate_tensors()
+    for name, x in first.items():
+        interpreter.set_tensor(details[name]["index"], x)
+    return interpreter.invoke

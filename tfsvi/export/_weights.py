@@ -1,0 +1,140 @@
+"""Finds the large constants of a TFLite file, and rewrites the ops that read them.
+
+Scales are ops of their own, not the format's per-channel ones, which older runtimes refuse and
+TFLite Micro misreads.
+"""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from tfsvi._arguments import Array
+from tfsvi.export import _encodings
+from tfsvi.export._encodings import Encoding
+from tfsvi.export._flatbuffer import Flatbuffer
+
+_FEWEST_VALUES = 256  # below that, the ops that decode a constant outweigh the saving
+
+_Encoder = Callable[[Array], list[Encoding]]
+# Ops that multiply their first input by their second, a kernel, and may add their third, a bias.
+_PRODUCTS: dict[str, _Encoder] = {
+    "FULLY_CONNECTED": _encodings.dense_encodings,
+    "CONV_2D": lambda kernel: _encodings.kernel_encodings(kernel, 0, None),
+    "DEPTHWISE_CONV_2D": lambda kernel: _encodings.kernel_encodings(kernel, 3, None),
+    "BATCH_MATMUL": _encodings.stack_encodings,
+}
+_TABLE_READERS = {"ADD", "SUB", "MUL", "GATHER"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """Equal to itself in another conversion of the same network."""
+
+    digest: bytes
+    encoder: _Encoder | None
+    name: str = dataclasses.field(compare=False)
+    values: Array = dataclasses.field(compare=False)
+
+
+def find_weights(content: bytes) -> list[Weight]:
+    """Each once, however many ops read it."""
+    file = Flatbuffer(content)
+    return list(dict.fromkeys(w for op in file.graph.operators for _, w in _weights_of(file, op)))
+
+
+def rewrite(content: bytes, plan: Mapping[Weight, Encoding]) -> bytes:
+    file = Flatbuffer(content)
+    decoded: dict[int, int] = {}
+
+    def stored(encoding: Encoding) -> int:
+        index = file.constant(encoding.values, encoding.step)
+        if encoding.rounds_inputs or encoding.values.dtype == np.float32:
+            return index
+        if index not in decoded:
+            version = 2 if encoding.step else 3
+            decoded[index] = file.append("DEQUANTIZE", [index], file.result(index), None, version)
+        return decoded[index]
+
+    ops, file.graph.operators = file.graph.operators, []
+    for op in ops:
+        planned = [(place, plan[each]) for place, each in _weights_of(file, op) if each in plan]
+        for place, encoding in planned:
+            original, op.inputs[place] = op.inputs[place], stored(encoding)
+        if planned and file.name_of(op) in _PRODUCTS:
+            _append_product(file, op, encoding, file.graph.tensors[original].shape[-1])
+        else:
+            file.graph.operators.append(op)
+    return file.content()
+
+
+def _weights_of(file: Flatbuffer, op: Any) -> Iterator[tuple[int, Weight]]:
+    for place, index in enumerate(op.inputs):
+        values = file.floats(index)
+        if values is None or values.size < _FEWEST_VALUES:
+            continue
+        encoder = _encoder(file, op, place, values)
+        if encoder or np.squeeze(values).ndim > 1:
+            names = [file.graph.tensors[each].name.decode() for each in (index, op.outputs[0])]
+            paths = [part for name in names for part in name.split(";") if "/" in part]
+            digest = hashlib.sha256(str(values.shape).encode() + values.tobytes()).digest()
+            yield place, Weight(digest, encoder, (paths or names)[0], values)
+
+
+def _encoder(file: Flatbuffer, op: Any, place: int, values: Array) -> _Encoder | None:
+    name = file.name_of(op)
+    if not np.isfinite(values).all():  # a mask, say
+        return None
+    if name in _TABLE_READERS:  # a vector may shift or scale the inputs, and saves little
+        return _encodings.table_encodings if np.squeeze(values).ndim > 1 else None
+    if place != 1 or any(bias >= 0 and file.floats(bias) is None for bias in op.inputs[2:]):
+        return None
+    if name == "BATCH_MATMUL":
+        is_stack = values.ndim == 3 and not (op.builtinOptions.adjX or op.builtinOptions.adjY)
+        return _PRODUCTS[name] if is_stack else None
+    return _PRODUCTS.get(name)
+
+
+def _append_product(file: Flatbuffer, op: Any, encoding: Encoding, last_axis: int) -> None:
+    """Surrounds `op`, which already reads `encoding.values`, with the rest of the encoding."""
+    x, (output,) = op.inputs[0], op.outputs
+    if file.name_of(op) == "FULLY_CONNECTED" and file.graph.tensors[x].shape[-1] != last_axis:
+        x = file.append_matrix(x, last_axis)  # the converter lets that op flatten its input
+    op.inputs[0] = x
+    if encoding.input_scales is not None:
+        factors = [x, file.constant(encoding.input_scales)]
+        op.inputs[0] = file.append("MUL", factors, file.result(x), schema.MulOptionsT())
+    if encoding.projection is not None:
+        options = schema.FullyConnectedOptionsT()
+        options.keepNumDims = True
+        factors = [x, file.constant(encoding.projection), -1]
+        projected = file.result(x, len(encoding.projection))
+        op.inputs[0] = file.append("FULLY_CONNECTED", factors, projected, options, version=6)
+    if encoding.rounds_inputs:
+        # The runtime finds a range for each row, so a row's batch-mates do not matter.
+        op.builtinOptions.asymmetricQuantizeInputs = True
+        op.opcodeIndex = file.opcode("FULLY_CONNECTED", 9)
+    file.graph.operators.append(op)
+    if encoding.output_scales is not None:
+        _append_output_scales(file, op, encoding.output_scales)
+    if encoding.shared is not None:
+        differences = file.graph.operators[-1].outputs[0] = file.result(output)
+        factors = [x, file.constant(encoding.shared)]
+        shared = file.result(x, encoding.shared.shape[-1])
+        file.append("BATCH_MATMUL", factors, shared, schema.BatchMatMulOptionsT())
+        file.append("ADD", [differences, shared], output, schema.AddOptionsT())
+
+
+def _append_output_scales(file: Flatbuffer, op: Any, scales: Array) -> None:
+    """The product adds its bias before the scales, and its activation must come after them."""
+    if len(op.inputs) > 2 and (bias := file.floats(op.inputs[2])) is not None:
+        op.inputs[2] = file.constant(bias / scales)
+    options = schema.MulOptionsT()
+    if activation := getattr(op.builtinOptions, "fusedActivationFunction", None):
+        options.fusedActivationFunction = activation
+        op.builtinOptions.fusedActivationFunction = schema.ActivationFunctionType.NONE
+    output, op.outputs = op.outputs[0], [file.result(op.outputs[0])]
+    file.append("MUL", [op.outputs[0], file.constant(scales)], output, options)
