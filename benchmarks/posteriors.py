@@ -34,7 +34,7 @@ def split(x, y):
     return [(x[rows].astype("float32"), y[rows]) for rows in parts]
 
 
-def trained(x, y, hidden, *, steps=6000, normalize=True):
+def trained(x, y, hidden, *, steps=6000, alpha=1.0, normalize=True):
     """A classifier if `y` holds integers, else a regressor."""
     keras.utils.set_random_seed(0)
     is_classifier = y.dtype.kind == "i"
@@ -47,8 +47,15 @@ def trained(x, y, hidden, *, steps=6000, normalize=True):
     layers.append(dense(int(y.max()) + 1 if is_classifier else 1, init_stddev=0.0025))
     likelihood = tfsvi.likelihoods.Categorical() if is_classifier else tfsvi.likelihoods.Gaussian()
     schedules = keras.optimizers.schedules
-    warm_up = schedules.PolynomialDecay(0.0, int(0.3 * steps), end_learning_rate=1.0)
+    warm_up = schedules.PolynomialDecay(0.0, int(0.3 * steps), end_learning_rate=alpha)
     model = tfsvi.BayesianModel(keras.Sequential(layers), likelihood, alpha=warm_up)
     model.compile(keras.optimizers.Adam(schedules.CosineDecay(0.01, steps), clipnorm=10.0))
     model.fit(x, y, batch_size=64, steps_per_epoch=steps, verbose=0)
     return model
+
+
+def score(outputs, y):
+    """Shows that a posterior has learned, and has not fallen back to its prior."""
+    if "probabilities" in outputs:
+        return f"accuracy {np.mean(outputs['probabilities'].argmax(axis=1) == y):.2f}"
+    return f"R² {1 - np.mean((outputs['mean'][:, 0] - y) ** 2) / y.var():.2f}"

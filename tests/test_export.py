@@ -1,3 +1,7 @@
+import dataclasses
+import json
+import tracemalloc
+
 import keras
 import numpy as np
 import pytest
@@ -9,6 +13,7 @@ from test_folding import masked_sequence, shared_layer, skip_connections, time_d
 
 import tfsvi
 from tfsvi import Predictor, export
+from tfsvi.export._errors import monte_carlo_errors
 from tfsvi.export._graph import ServingGraph
 from tfsvi.layers import DenseFlipout
 
@@ -58,6 +63,85 @@ def test_a_classifier_has_only_built_in_ops_and_no_random_one(method, tmp_path):
     assert "SOFTMAX" in ops
     assert not [op for op in ops if op == "CUSTOM" or "RANDOM" in op or "VAR" in op]
     assert_same(run(path, features=X), predictor.predict(X), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("write", "product"), [(export.saved_model, "MatMul"), (export.tflite, "FULLY_CONNECTED")]
+)
+def test_the_report_as_json(write, product, predictor, tmp_path):
+    report = write(predictor, tmp_path / "model", sample_inputs=X)
+    fields = json.loads(report.to_json())
+    assert list(fields) == [field.name for field in dataclasses.fields(export.Report)]
+    assert fields["path"] == str(tmp_path / "model")
+    assert fields["inputs"] == {"features": [[None, 3], "float32"]}
+    assert fields["ops"][product] == 4
+    assert fields["real_rows"] == 64
+    assert fields["latency"] > 0
+    assert max(fields["moment_errors"].values()) < 1e-5
+    assert fields["monte_carlo_errors"]["epistemic_stddev"] > 0.01
+    assert "95th percentile of 64 real rows" in str(report)
+
+
+def test_the_monte_carlo_error_is_the_distance_from_many_samples(tmp_path):
+    model = untrained(mlp(init_stddev=0.3))
+    exact = Predictor(model, samples=8192).predict(X)["epistemic_variance"]
+    predictors = [Predictor(model, samples=16, seed=10 * seed) for seed in range(8)]
+    true = [np.sqrt(each.predict(X)["epistemic_variance"] / exact) - 1 for each in predictors]
+    model.network.set_weights([9 + each for each in model.network.get_weights()])  # not theirs
+    reported = [monte_carlo_errors(ServingGraph(each, X, None)) for each in predictors]
+    assert np.mean([each["epistemic_stddev"] for each in reported]) == pytest.approx(
+        np.percentile(np.abs(true), 95, axis=1).mean(), rel=0.25
+    )
+
+
+def test_the_report_says_what_keeps_a_file_off_a_device(predictor, tmp_path):
+    def obstacles(predictor, **options):
+        return export.tflite(predictor, tmp_path / "model", **options).obstacles
+
+    open_shape = "an input's shape is open (see `batch_size`)"
+    samples_first = "tensors differ in their first axis, which its OpenGL backend refuses"
+    assert obstacles(predictor, batch_size=1) == {
+        "gpu_delegate": [samples_first],
+        "tflite_micro": [],
+    }
+    assert obstacles(predictor) == {
+        "gpu_delegate": [open_shape, samples_first],
+        "tflite_micro": [open_shape],
+    }
+    trunk = [keras.Input((3,)), keras.layers.Dense(128, "gelu"), keras.layers.Dense(3)]
+    network = keras.Sequential([*trunk, keras.layers.Activation("log_softmax"), mlp()])
+    assert obstacles(
+        Predictor(untrained(network), samples=1), batch_size=1, quantize="float16"
+    ) == {
+        "gpu_delegate": ["it has no LOG_SOFTMAX"],
+        "tflite_micro": ["it has no GELU", "it takes no float16 weights"],
+    }
+
+
+@pytest.mark.parametrize("write", EXPORTS)
+def test_a_model_past_2_gb_is_refused_before_its_kernels_are_drawn(write, tmp_path):
+    model = untrained(keras.Sequential([keras.Input((1024,)), DenseFlipout(1024)]))
+    predictor = Predictor(model, samples=512, method="weights")
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=r"2\.0 GB of float32 constants.*fewer samples"):
+            write(predictor, tmp_path / "model")
+        assert tracemalloc.get_traced_memory()[1] < 2**22
+    finally:
+        tracemalloc.stop()
+    assert not contents(tmp_path)
+
+
+@pytest.mark.parametrize("method", ["local", "weights", "moments"])
+def test_the_size_is_foreseen(method, tmp_path):
+    layers = [keras.Input((3,)), DenseFlipout(256, "relu"), DenseFlipout(256, "relu")]
+    network = keras.Sequential([*layers, DenseFlipout(1)])
+    network.set_weights(
+        [0.1 * np.random.default_rng(0).normal(size=w.shape) for w in network.weights]
+    )
+    predictor = Predictor(untrained(network), samples=8, method=method)
+    foreseen = predictor._snapshots[0].constant_bytes(predictor._inspector.signature, method)
+    assert export.tflite(predictor, tmp_path / "model").size == pytest.approx(foreseen, rel=0.03)
 
 
 def test_a_fixed_batch_size_is_in_the_file(predictor, tmp_path):

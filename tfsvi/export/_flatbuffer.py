@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,18 @@ from tfsvi._arguments import Array
 
 
 class Flatbuffer:
-    """Tensors are known by their index in the main graph; loops' bodies are left as they are."""
+    """Tensors are known by their index in `graph`, which `each_graph` moves along."""
 
     def __init__(self, content: bytes) -> None:
         self.model = flatbuffer_utils.read_model_from_bytearray(content)
         self.graph = self.model.subgraphs[0]
         self._constants: dict[Any, int] = {}
+
+    def each_graph(self) -> Iterator[Any]:
+        """The main graph, and then those of loops and branches."""
+        for graph in self.model.subgraphs:
+            self.graph, self._constants = graph, {}
+            yield graph
 
     def name_of(self, op: Any) -> str:
         return flatbuffer_utils.opcode_to_name(self.model, op.opcodeIndex)
@@ -97,10 +103,11 @@ class Flatbuffer:
 
     def content(self) -> bytes:
         """The file, without the constants that no op reads any more."""
-        used = {*self.graph.outputs, *(i for op in self.graph.operators for i in op.inputs)}
-        for index, tensor in enumerate(self.graph.tensors):
-            if index not in used and self.floats(index) is not None:
-                tensor.buffer, tensor.shape, tensor.name = 0, [0], b""
+        for graph in self.each_graph():
+            used = {*graph.outputs, *(index for op in graph.operators for index in op.inputs)}
+            for index, tensor in enumerate(graph.tensors):
+                if index not in used and self.floats(index) is not None:
+                    tensor.buffer, tensor.shape, tensor.name = 0, [0], b""
         needed = {tensor.buffer for graph in self.model.subgraphs for tensor in graph.tensors}
         needed |= {entry.buffer for entry in self.model.metadata or []}
         self.model.buffers = [

@@ -63,6 +63,7 @@ def tflite(
         original = _convert(graph)
         content = rewrite(original, plan) if plan else original
 
+    file = Flatbuffer(content)
     report = checked_report(
         graph,
         _litert.run(content, graph.rows, batch_size),
@@ -70,9 +71,9 @@ def tflite(
         quantize,
         path=Path(path),
         size=len(content),
-        ops=Flatbuffer(content).count_ops(),
+        ops=file.count_ops(),
         weights=_quantization.describe(original, plan) if quantize else {},
-        obstacles=find_obstacles(content),
+        obstacles=find_obstacles(file),
     )
     with replacing(path) as staged:
         staged.write_bytes(content)

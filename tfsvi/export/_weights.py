@@ -43,11 +43,18 @@ class Weight:
 def find_weights(content: bytes) -> list[Weight]:
     """Each once, however many ops read it."""
     file = Flatbuffer(content)
-    return list(dict.fromkeys(w for op in file.graph.operators for _, w in _weights_of(file, op)))
+    ops = (op for graph in file.each_graph() for op in graph.operators)
+    return list(dict.fromkeys(weight for op in ops for _, weight in _weights_of(file, op)))
 
 
 def rewrite(content: bytes, plan: Mapping[Weight, Encoding]) -> bytes:
     file = Flatbuffer(content)
+    for _ in file.each_graph():
+        _rewrite_graph(file, plan)
+    return file.content()
+
+
+def _rewrite_graph(file: Flatbuffer, plan: Mapping[Weight, Encoding]) -> None:
     decoded: dict[int, int] = {}
 
     def stored(encoding: Encoding) -> int:
@@ -68,7 +75,6 @@ def rewrite(content: bytes, plan: Mapping[Weight, Encoding]) -> bytes:
             _append_product(file, op, encoding, file.graph.tensors[original].shape[-1])
         else:
             file.graph.operators.append(op)
-    return file.content()
 
 
 def _weights_of(file: Flatbuffer, op: Any) -> Iterator[tuple[int, Weight]]:
