@@ -105,7 +105,7 @@ def test_the_report_says_what_keeps_a_file_off_a_device(predictor, tmp_path):
         "tflite_micro": [],
     }
     assert obstacles(predictor) == {
-        "gpu_delegate": [open_shape, samples_first],
+        "gpu_delegate": [open_shape, "it has no ZEROS_LIKE", samples_first],
         "tflite_micro": [open_shape],
     }
     trunk = [keras.Input((3,)), keras.layers.Dense(128, "gelu"), keras.layers.Dense(3)]

@@ -16,7 +16,7 @@ from tfsvi import export
 from tfsvi._model import BayesianModel
 from tfsvi._prediction.predictor import Predictor
 
-_OUT_OF_TOLERANCE, _BAD_INPUT = 1, 2
+_FAILED_CHECK, _BAD_INPUT = 1, 2
 _LEVEL = 0.9
 
 
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             report = _export(options)
     except (ValueError, TypeError, OSError, ImportError, RuntimeError) as error:
         _say("error", error)
-        return _OUT_OF_TOLERANCE if isinstance(error, RuntimeError) else _BAD_INPUT
+        return _FAILED_CHECK if isinstance(error, RuntimeError) else _BAD_INPUT
     print(report.to_json() if options.json else report)
     return 0
 
@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         help="write a saved model's predictor as a TFLite file or a SavedModel",
         description="Writes a predictor, runs what it wrote, and prints a report. Rows come from "
         "a .npy file, or a .npz file with an array for each input name.",
-        epilog=f"Exit status: 0 if written, {_OUT_OF_TOLERANCE} if the file was out of tolerance, "
+        epilog=f"Exit status: 0 if written, {_FAILED_CHECK} if the file failed its check, "
         f"{_BAD_INPUT} for bad input.",
         allow_abbrev=False,
     )

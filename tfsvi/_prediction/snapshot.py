@@ -133,9 +133,12 @@ class _BakedKernel:
         kernel_mean, kernel_variance, noise = self._local
         units = kernel_mean.shape[1]
         x = tf.cast(inputs, tf.float32)
-        mean = tf.reshape(x @ kernel_mean, [copies, -1, units])
-        stddev = tf.reshape(safe_sqrt(tf.square(x) @ kernel_variance), [copies, -1, units])
-        return tf.cast(tf.reshape(mean + stddev * noise, [-1, units]), inputs.dtype)
+        # An export's report knows the constants by these ops' names.
+        mean = tf.reshape(tf.matmul(x, kernel_mean, name="mean"), [copies, -1, units])
+        variance = tf.matmul(tf.square(x), kernel_variance, name="variance")
+        stddev = tf.reshape(safe_sqrt(variance), [copies, -1, units])
+        outputs = mean + tf.multiply(stddev, noise, name="noise")
+        return tf.cast(tf.reshape(outputs, [-1, units]), inputs.dtype)
 
     @functools.cached_property
     def _local(self) -> list[tf.Tensor]:

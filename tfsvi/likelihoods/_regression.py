@@ -92,8 +92,7 @@ class Regression(Likelihood):
         return {
             "offset": tf.convert_to_tensor(self._target_mean),
             "deviation": location * self._target_scale,
-            # Not `zeros_like`, which neither XNNPACK nor the GPU delegate runs.
-            "scale": 0.0 * location + scale * self._target_scale,
+            "scale": tf.zeros_like(location) + scale * self._target_scale,
         }
 
     def _pool(self, members: list[Draws]) -> Draws:
