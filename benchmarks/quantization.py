@@ -25,9 +25,10 @@ def error(content, predictor, x):
     actual = Interpreter(model_content=content).get_signature_runner()(inputs=x)
     expected = predictor.predict(x)
     if "mutual_information" in expected:
-        ratio = (actual["mutual_information"] + 1e-4) / (expected["mutual_information"] + 1e-4)
+        name, floor = "mutual_information", 1e-4
     else:
-        ratio = actual["epistemic_variance"] / expected["epistemic_variance"]
+        name, floor = "epistemic_variance", 1e-10 * expected["variance"]
+    ratio = (actual[name] + floor) / (expected[name] + floor)
     return np.percentile(np.abs(np.sqrt(ratio) - 1), 95)
 
 

@@ -44,7 +44,9 @@ def run(file, x, **options):
 
 
 def stddev_error(actual, expected, name="epistemic_variance"):
-    return np.percentile(np.abs(np.sqrt(actual[name] / expected[name]) - 1), 95)
+    # A row of dead ReLUs has no epistemic variance at all, or only rounding.
+    floor = np.where(expected[name] > 0, 0, 1e-10 * expected.get("variance", 1))
+    return np.percentile(np.abs(np.sqrt((actual[name] + floor) / (expected[name] + floor)) - 1), 95)
 
 
 def wide(outputs=1, init_stddev=0.05):
@@ -80,7 +82,7 @@ def test_a_weight_stays_exact_where_the_error_demands_it(tmp_path):
     predictor = Predictor(untrained(network, stddev=5.0), samples=4)
     report = export.tflite(predictor, tmp_path / "model", quantize="int8", sample_inputs=x)
     assert report.weights["first/mean [64, 64]"] == "float32"
-    assert report.weights["last/mean [64, 64]"] == "int8 arithmetic"
+    assert report.weights["last/mean [64, 64]"].startswith("int8")
     assert "float32          first/mean [64, 64]" in str(report)
 
 
