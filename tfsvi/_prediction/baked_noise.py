@@ -46,7 +46,7 @@ def moment_matched(mean: tf.Tensor, variance: tf.Tensor, noise: tf.Tensor) -> tf
     centre = tf.reduce_mean(mean, axis=0)
     spread = mean - centre
     wanted = tf.reduce_mean(tf.square(spread) + variance, axis=0)
-    deviations = spread + safe_sqrt(variance) * noise
+    deviations = spread + tf.multiply(safe_sqrt(variance), noise, name="noise")
     deviations -= tf.reduce_mean(deviations, axis=0)
     found = tf.reduce_mean(tf.square(deviations), axis=0)
     return centre + deviations * (safe_sqrt(wanted) / safe_sqrt(found))

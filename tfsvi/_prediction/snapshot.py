@@ -2,23 +2,22 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tfsvi import _private_keras
-from tfsvi._arguments import Array
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
 from tfsvi._network.survey import single_output
-from tfsvi._prediction.baked_noise import baked_noise, importance, independent_noise
+from tfsvi._prediction.baked_kernel import BakedKernel, constant
+from tfsvi._prediction.baked_noise import baked_noise
 from tfsvi._prediction.folding import run_folded
 from tfsvi._prediction.moments.walk import outputs_by_moments
 from tfsvi.layers._base import VariationalLayer
-from tfsvi.layers._estimators import safe_sqrt
 from tfsvi.layers._sampling import sampling
 
 
@@ -40,8 +39,9 @@ class Snapshot:
         self.likelihood = inspector.likelihood
         self.samples = samples
         self._seed = seed
+        self._balanced = balanced
         self._kernels = {
-            id(layer): _BakedKernel(layer, samples, [*seed, 1 + index], balanced)
+            id(layer): BakedKernel(layer, samples, [*seed, 1 + index], balanced)
             for index, layer in enumerate(inspector.layers)
             if layer.built
         }
@@ -70,12 +70,15 @@ class Snapshot:
     def outputs(self, signature: Signature, inputs: Sequence[tf.Tensor], method: str) -> tf.Tensor:
         """The network's raw outputs, `[samples, batch, ..., width]`, in float32."""
         survey = self.inspector.survey(signature)
+        *_, last = self._kernels
         network, x = self.inspector.network, signature.pack(inputs)
 
         def sample(layer: VariationalLayer, values: tf.Tensor, copies: int) -> tf.Tensor:
             baked = self._kernels[id(layer)]
             if method == "local" and id(layer) in survey.once_per_row:
-                return baked.draw_outputs(values, copies, self._output_noise[id(layer)])
+                return baked.draw_outputs(
+                    values, copies, self._output_noise[id(layer)], is_last=id(layer) == last
+                )
             return layer._apply_kernels(values, baked.draws, copies=copies)
 
         def moments(layer: VariationalLayer) -> list[tf.Tensor] | None:
@@ -95,7 +98,26 @@ class Snapshot:
         """`[samples, 1, units]` for each layer, made together so that layers are uncorrelated."""
         units = [each.importance.sum(axis=0, keepdims=True) for each in self._kernels.values()]
         noise = baked_noise(self.samples, units, self._seed)
-        return dict(zip(self._kernels, map(_constant, noise), strict=True))
+        return dict(zip(self._kernels, map(constant, noise), strict=True))
+
+    def reseeded(self, seed: Sequence[int]) -> "Snapshot":
+        with self.frozen():
+            return Snapshot(
+                self.inspector, samples=self.samples, seed=seed, balanced=self._balanced
+            )
+
+    def constant_bytes(self, signature: Signature, method: str) -> int:
+        """About what a graph of `outputs` holds, found before any noise is drawn."""
+        survey = self.inspector.survey(signature)
+        total = sum(math.prod(value.shape) * value.dtype.size for _, value in self._state)
+        for key, kernel in self._kernels.items():
+            is_local = method != "weights" and key in survey.once_per_row and survey.batch_first
+            values = math.prod(kernel.shape)
+            # Drawn kernels take the place of the means and scales that are counted already.
+            total += 4 * (
+                self.samples * kernel.shape[-1] if is_local else (self.samples - 2) * values
+            )
+        return total
 
     def _one_pass(self, x: Any, index: int) -> tf.Tensor:
         def sample(layer: VariationalLayer, values: tf.Tensor) -> tf.Tensor:
@@ -103,52 +125,6 @@ class Snapshot:
 
         with sampling(sample):
             return single_output(self.inspector.network(x, training=False))
-
-
-class _BakedKernel:
-    """One layer's posterior and noise. Every row shares the noise, so answers repeat."""
-
-    def __init__(
-        self, layer: VariationalLayer, samples: int, seed: list[int], balanced: bool
-    ) -> None:
-        # Computed here, not in the graph: TFLite's softplus rounds small scales to zero.
-        self._mean, self._stddev = (each.numpy().astype(np.float32) for each in layer._posterior())
-        self._prior = layer.prior
-        self._samples, self._seed, self._balanced = samples, seed, balanced
-
-    @property
-    def importance(self) -> Array:
-        with tf.init_scope():
-            prior = self._prior._distribution(tf.constant(self._mean), tf.constant(self._stddev))
-            return importance(self._stddev, prior.variance().numpy())
-
-    @functools.cached_property
-    def draws(self) -> tf.Tensor:
-        """`[samples, *kernel shape]`."""
-        if self._balanced:
-            (noise,) = baked_noise(self._samples, [self.importance], self._seed)
-        else:
-            noise = independent_noise(self._samples, self._mean.shape, self._seed)
-        return _constant(self._mean + self._stddev * noise)
-
-    def draw_outputs(self, inputs: tf.Tensor, copies: int, noise: tf.Tensor) -> tf.Tensor:
-        """Local reparameterization: `[copies * batch, features]` to `[samples * batch, units]`."""
-        kernel_mean, kernel_variance = self.moments
-        units = kernel_mean.shape[1]
-        x = tf.cast(inputs, tf.float32)
-        mean = tf.reshape(x @ kernel_mean, [copies, -1, units])
-        stddev = tf.reshape(safe_sqrt(tf.square(x) @ kernel_variance), [copies, -1, units])
-        return tf.cast(tf.reshape(mean + stddev * noise, [-1, units]), inputs.dtype)
-
-    @functools.cached_property
-    def moments(self) -> list[tf.Tensor]:
-        """The kernel's means and variances."""
-        return [_constant(self._mean), _constant(self._stddev**2)]
-
-
-def _constant(array: Array) -> tf.Tensor:
-    with tf.init_scope():  # it outlives the trace that first asks for it
-        return tf.constant(array)
 
 
 def tensor_attributes(network: keras.Layer) -> list[tuple[keras.Layer, str, tf.Tensor]]:

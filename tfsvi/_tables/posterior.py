@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfsvi._arguments import Array
 from tfsvi._model import BayesianModel
-from tfsvi._prediction.baked_noise import baked_noise, importance
+from tfsvi._prediction.baked_noise import baked_noise, importance, moment_matched
 from tfsvi._tables import recipe, workers
 from tfsvi.likelihoods import _moments
 from tfsvi.likelihoods._varying_noise import positive
@@ -73,5 +73,9 @@ class Posterior:
             values = (x[start : start + rows] - self.x_mean) / self.x_scale
             for index, (mean, stddev, bias) in enumerate(self.weights):
                 inputs = activation(values).numpy() if index else values
-                values = inputs @ mean + bias + np.sqrt(inputs**2 @ stddev**2) * noise[index]
+                centres, variances = inputs @ mean + bias, inputs**2 @ stddev**2
+                if 0 < index == len(noise) - 1:
+                    values = moment_matched(centres, variances, noise[index].astype(float)).numpy()
+                else:
+                    values = centres + np.sqrt(variances) * noise[index]
             yield values

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfsvi._files import replacing
 from tfsvi._prediction.predictor import Predictor
 from tfsvi.export._graph import SIGNATURE_KEY, ServingGraph
-from tfsvi.export._report import Report, compare
+from tfsvi.export._report import Report, report_on_saved_model
 from tfsvi.export._warmup import write_warmup
 
 
@@ -42,12 +42,8 @@ def saved_model(
         if warmup:
             write_warmup(staged, graph.rows)
         loaded = tf.saved_model.load(os.fspath(staged))
-        outputs = loaded.signatures[SIGNATURE_KEY](
-            **{k: tf.constant(v) for k, v in graph.rows.items()}
-        )
-        errors = compare(predictor, graph.expected, {k: v.numpy() for k, v in outputs.items()})
         size = sum(file.stat().st_size for file in staged.rglob("*") if file.is_file())
-    return graph.report(path, size, errors)
+        return report_on_saved_model(graph, loaded.signatures[SIGNATURE_KEY], path, size)
 
 
 def _require_replaceable(path: Path) -> None:
