@@ -28,9 +28,10 @@ def certain(outputs):
         (StudentT(3), 3, 2),
     ],
 )
+@pytest.mark.filterwarnings("ignore:StudentT has not seen any data")  # at a rate of 0
 def test_the_loss_and_the_outputs_are_scipys_in_the_targets_units(likelihood, df, width):
     network, raw = certain(width)
-    model = compiled(network, likelihood, optimizer=keras.optimizers.SGD(1e-6))
+    model = compiled(network, likelihood, optimizer=keras.optimizers.SGD(0.0))
     loss = model.fit(X, TARGETS, verbose=0).history["data_loss"]
     scale = np.where(raw[:, 2:] < 0, np.exp(raw[:, 2:]), 1 + raw[:, 2:]) if width == 4 else 0.5
     mean, spread = TARGETS.mean(axis=0), TARGETS.std(axis=0)

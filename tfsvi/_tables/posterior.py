@@ -61,7 +61,6 @@ class Posterior:
 
     def _outputs(self, x: Array) -> Iterator[Array]:
         """Raw outputs `[samples, rows, width]`, a chunk of rows at a time."""
-        activation = keras.activations.get(recipe.ACTIVATION)
         priors = recipe.Architecture.of(self.weights, self.y_mean is None).prior_scales()
         units = [
             importance(stddev, prior**2).sum(axis=0, keepdims=True)
@@ -72,7 +71,7 @@ class Posterior:
         for start in range(0, len(x), rows):
             values = (x[start : start + rows] - self.x_mean) / self.x_scale
             for index, (mean, stddev, bias) in enumerate(self.weights):
-                inputs = activation(values).numpy() if index else values
+                inputs = recipe.ACTIVATION(values).numpy() if index else values
                 centres, variances = inputs @ mean + bias, inputs**2 @ stddev**2
                 if 0 < index == len(noise) - 1:
                     values = moment_matched(centres, variances, noise[index].astype(float)).numpy()

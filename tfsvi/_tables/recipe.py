@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -11,17 +11,18 @@ import tensorflow as tf
 from tfsvi import likelihoods, priors
 from tfsvi._arguments import Array
 from tfsvi.layers import DenseLocalReparameterization
+from tfsvi.layers._activations import sharp_silu
 from tfsvi.likelihoods._base import Likelihood
 
 # Pickles hold only the weights, so a change to these needs a new format version.
-ACTIVATION = "silu"
+ACTIVATION = sharp_silu
 DEGREES_OF_FREEDOM = 7.0
-_HIDDEN_PRIOR, _LAST_PRIOR, _NOISE_PRIOR = 1.4, 0.15, 0.035
+_HIDDEN_PRIOR, _LAST_PRIOR, _NOISE_PRIOR = 0.7, 0.25, 0.06
 
 _INITIAL_STDDEV = 0.0025
 _HIDDEN_GAIN, _LAST_GAIN = 1.7, 0.06
-_LEARNING_RATE = 0.01
-_WARM_UP = 0.9  # the share of the steps over which alpha rises to 1
+_LEARNING_RATE = 0.02
+_WARM_UP = 0.8  # the share of the steps over which alpha rises to 1
 _SMALL_TABLE = 5_000
 
 # For each layer the kernel's means, its standard deviations, and the bias.
@@ -84,7 +85,7 @@ def optimizer_and_alpha(steps: tf.Variable) -> tuple[keras.Optimizer, "_Schedule
     """Both read the length of the run from a variable, so one compiled loop serves any length."""
     rate = _Schedule(steps, lambda done: _LEARNING_RATE * (1 + tf.cos(math.pi * done)) / 2)
     alpha = _Schedule(steps, lambda done: tf.minimum(done / _WARM_UP, 1.0))
-    return keras.optimizers.Adam(rate, clipnorm=10.0), alpha
+    return keras.optimizers.Adam(rate, clipnorm=1.0), alpha
 
 
 class _Schedule(keras.optimizers.schedules.LearningRateSchedule):
@@ -95,6 +96,6 @@ class _Schedule(keras.optimizers.schedules.LearningRateSchedule):
         return self._of_progress(tf.cast(step, tf.float32) / self._steps)
 
 
-def _dense(units: int, prior_scale: Array, activation: str | None) -> keras.Layer:
+def _dense(units: int, prior_scale: Array, activation: Any) -> keras.Layer:
     prior = priors.Normal(scale=prior_scale)
     return DenseLocalReparameterization(units, activation, prior=prior, seed=0, dtype="float32")

@@ -15,11 +15,12 @@ from keras import layers
 from tfsvi import _private_keras
 from tfsvi._prediction.moments import activations
 from tfsvi._prediction.moments.uncertain import Pull, Uncertain
+from tfsvi.layers._activations import sharp_silu
 
 Value = Uncertain | tf.Tensor
 
 _ACROSS_UNITS = {"softmax", "log_softmax", "sparsemax", "glu"}
-_ELEMENTWISE = [
+_ELEMENTWISE = [sharp_silu] + [
     function
     for name, function in vars(keras.activations).items()
     if name not in _ACROSS_UNITS and not name.startswith("_")
@@ -71,12 +72,11 @@ def _elementwise(layer: Any, x: Uncertain) -> Uncertain:
 
 def _affine(layer: Any, x: Uncertain) -> Uncertain:
     """A layer that scales and shifts each unit, once it is not training."""
-    with tf.init_scope():
-        probe = tf.ones((1, x.mean.shape[-1]))
-        with tf.GradientTape() as tape:
-            tape.watch(probe)
-            shifted = layer(probe, training=False)
-        slope = tape.gradient(shifted, probe)
+    probe = tf.ones((1, x.mean.shape[-1]))
+    with tf.GradientTape() as tape:
+        tape.watch(probe)
+        shifted = layer(probe, training=False)
+    slope = tape.gradient(shifted, probe)
     return x.scaled(tf.cast(layer(x.mean, training=False), tf.float32), slope, None)
 
 
