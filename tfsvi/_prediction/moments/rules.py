@@ -70,14 +70,13 @@ def _elementwise(layer: Any, x: Uncertain) -> Uncertain:
     return activations.by_quadrature(layer.call, x)
 
 
-def _affine(layer: Any, x: Uncertain) -> Uncertain:
+def _affine(layer: Any, x: Uncertain) -> Uncertain | None:
     """A layer that scales and shifts each unit, once it is not training."""
-    probe = tf.ones((1, x.mean.shape[-1]))
-    with tf.GradientTape() as tape:
-        tape.watch(probe)
-        shifted = layer(probe, training=False)
-    slope = tape.gradient(shifted, probe)
-    return x.scaled(tf.cast(layer(x.mean, training=False), tf.float32), slope, None)
+    if layer.compute_dtype != "float32":
+        return None
+    far = tf.fill((1, x.mean.shape[-1]), 2.0**40)  # where the shift is lost in rounding
+    slope = (layer(far, training=False) - layer(-far, training=False)) / (2 * far)
+    return x.scaled(layer(x.mean, training=False), slope, None)
 
 
 def _layer_normalization(layer: Any, x: Uncertain) -> Uncertain | None:

@@ -55,7 +55,7 @@ def _call(operation: Any, args: Any, kwargs: dict[str, Any], posteriors: Posteri
     else:
         _refuse(operation, "is of a kind that has no rule for uncertain values")
     if result is None:
-        _refuse(operation, "has an activation, an axis or an input shape that has no rule")
+        _refuse(operation, "has an activation, an axis, a dtype or an input shape that has no rule")
     return result
 
 
