@@ -7,6 +7,7 @@ from helpers import ESTIMATORS, assert_same, mlp, regression_data, untrained
 
 import tfsvi
 from tfsvi.layers import DenseFlipout, DenseReparameterization
+from tfsvi.layers._softplus import softplus
 from tfsvi.priors import Normal
 
 RANDOM = np.random.default_rng(0)
@@ -175,3 +176,13 @@ def test_a_plain_fit_with_kl_weight_adds_the_kl():
 def test_bad_arguments_are_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_our_softplus_and_its_slope_are_exact_in_float32():
+    rho = tf.constant(np.concatenate([np.linspace(-60, 60, 2001), [0, 1e30]]), tf.float32)
+    with tf.GradientTape() as tape:
+        tape.watch(rho)
+        stddev = softplus(rho)
+    exact = rho.numpy().astype("float64")
+    np.testing.assert_allclose(stddev, np.logaddexp(0, exact), rtol=5e-7)
+    np.testing.assert_allclose(tape.gradient(stddev, rho), 1 / (1 + np.exp(-exact)), rtol=5e-7)

@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 from scipy import stats
 
-from tfsvi._noise import Noise
+from tfsvi._noise import Noise, _to_normal
 
 COUNT = 100_000
 LIMIT = 4 / np.sqrt(COUNT)  # four standard errors of a correlation
@@ -50,3 +50,24 @@ def test_xla_gives_the_same_values():
 
     seed = tf.constant([3, 4])
     np.testing.assert_allclose(tf.function(draw, jit_compile=True)(seed), draw(seed), atol=1e-5)
+
+
+@pytest.mark.parametrize("lag", [(1, 0), (0, 1), (1, 1), (1, -1), (32, 0)])
+def test_a_matrix_has_no_pattern_across_its_rows_and_columns(lag):
+    values = Noise.from_seed((5, 6)).normal_for_rows(COUNT // 50, 50).numpy()
+    for power in (1, 2):
+        pair = [each.ravel() ** power for each in (values, np.roll(values, lag, (0, 1)))]
+        assert abs(np.corrcoef(pair)[0, 1]) < LIMIT
+
+
+def test_a_column_of_signs_is_uncorrelated_across_rows_and_steps():
+    now, later = (Noise.from_seed((1, step)).signs_for_rows(COUNT, 64).numpy() for step in (2, 3))
+    for other in (np.roll(now, 1, axis=0), later):
+        assert np.abs(np.mean(now * other, axis=0)).max() < LIMIT
+
+
+def test_bits_become_their_normal_quantiles():
+    cells = np.unique(np.geomspace(1, 2**22, 1000).astype("uint32")) - 1
+    cells = np.concatenate([cells, 2**23 - 1 - cells])
+    exact = stats.norm.ppf((cells + 0.5) / 2**23)
+    np.testing.assert_allclose(_to_normal(tf.constant(cells << 9)), exact, rtol=1e-5)

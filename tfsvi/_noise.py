@@ -7,9 +7,14 @@ A hash costs a few integer operations, and is the same eagerly, in a graph and u
 import dataclasses
 import math
 
+import numpy as np
 import tensorflow as tf
 
 _GOLDEN_RATIO = 0x9E3779B9  # 2**32 / phi, which spreads small integers over all 32 bits
+_BITS_OF_ONE = 0x3F800000
+# A fit of sqrt(2) * erfinv(u) / u, as a function of -log(1 - u^2), within 0.001%.
+_NUMERATOR = [0.008023986, 0.075656874, 0.42209459, 1.2533111]
+_DENOMINATOR = [0.00041973679, 0.028033479, 0.074881594, 1.0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,25 +45,25 @@ class Noise:
 
     def normal(self, shape: tf.TensorShape) -> tf.Tensor:
         """Standard normal values that all rows share."""
-        counters = tf.cast(tf.range(shape.num_elements()), tf.uint32)
-        return _to_normal(self._bits(tf.reshape(counters, shape)))
+        shared = Noise(self.key).normal_for_rows(math.prod(shape[:-1]), shape[-1])
+        return tf.reshape(shared, shape)
 
-    def normal_for_rows(self, rows: tf.Tensor, width: int) -> tf.Tensor:
+    def normal_for_rows(self, rows: tf.Tensor | int, width: int) -> tf.Tensor:
         """Standard normal values, `[rows, width]`."""
-        return _to_normal(self._bits_for_rows(rows, width))
+        columns = tf.cast(tf.range(width), tf.uint32) * _word(_GOLDEN_RATIO)
+        return _to_normal(_scramble(self._row_words(rows) + columns))
 
-    def signs_for_rows(self, rows: tf.Tensor, width: int) -> tf.Tensor:
-        """-1 or 1, `[rows, width]`."""
-        top_bit = tf.bitwise.right_shift(self._bits_for_rows(rows, width), _word(31))
-        return 1.0 - 2.0 * tf.cast(tf.bitcast(top_bit, tf.int32), tf.float32)
+    def signs_for_rows(self, rows: tf.Tensor | int, width: int) -> tf.Tensor:
+        """-1 or 1, `[rows, width]`. All of a row's signs come from one random word."""
+        # An odd multiplier keeps the word uniform, and each brings other bits of it to the top.
+        multipliers = np.random.RandomState(0).randint(2**32, size=width, dtype=np.uint32) | 1
+        sign_bit = tf.bitwise.bitwise_and(self._row_words(rows) * multipliers, _word(1 << 31))
+        return tf.bitcast(tf.bitwise.bitwise_or(sign_bit, _word(_BITS_OF_ONE)), tf.float32)
 
-    def _bits_for_rows(self, rows: tf.Tensor, width: int) -> tf.Tensor:
-        row = tf.cast(tf.range(rows), tf.uint32) + tf.cast(self.first_row, tf.uint32)
-        return self._bits(row[:, None] * _word(width) + tf.cast(tf.range(width), tf.uint32))
-
-    def _bits(self, counters: tf.Tensor) -> tf.Tensor:
-        # With one round, every key would read a shifted window of the same sequence.
-        return _scramble(tf.bitwise.bitwise_xor(_scramble(counters + self.key[0]), self.key[1]))
+    def _row_words(self, rows: tf.Tensor | int) -> tf.Tensor:
+        """`[rows, 1]`. With one round, every key would read a shifted window of one sequence."""
+        row = tf.cast(tf.range(rows), tf.uint32)[:, None] + tf.cast(self.first_row, tf.uint32)
+        return _scramble(tf.bitwise.bitwise_xor(_scramble(row + self.key[0]), self.key[1]))
 
 
 def _word(value: int) -> tf.Tensor:
@@ -77,4 +82,7 @@ def _scramble(words: tf.Tensor) -> tf.Tensor:
 def _to_normal(bits: tf.Tensor) -> tf.Tensor:
     # The midpoints of 2**23 equal cells are exact in float32, symmetric, and never reach -1 or 1.
     cell = tf.cast(tf.bitcast(tf.bitwise.right_shift(bits, _word(9)), tf.int32), tf.float32)
-    return math.sqrt(2.0) * tf.math.erfinv((cell + (0.5 - 2.0**22)) * 2.0**-22)
+    uniform = (cell + (0.5 - 2.0**22)) * 2.0**-22
+    depth = -tf.math.log((1 - uniform) * (1 + uniform))
+    # XLA repeats cheap arithmetic in every op that uses its result, but never a division.
+    return uniform * tf.math.polyval(_NUMERATOR, depth) / tf.math.polyval(_DENOMINATOR, depth)

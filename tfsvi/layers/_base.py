@@ -13,6 +13,7 @@ from tfsvi import _arguments, _private_keras, priors
 from tfsvi._named_weights import NamedWeightsLayer
 from tfsvi._noise import Noise
 from tfsvi.layers._sampling import current_sampler
+from tfsvi.layers._softplus import inverse_softplus, softplus
 
 DEFAULT_INIT_STDDEV = 0.02
 
@@ -74,7 +75,7 @@ class VariationalLayer(NamedWeightsLayer):
                     f"shape {shape}. Pass one number or an array of that shape."
                 )
         self.kernel_mean.assign(np.broadcast_to(means, shape))
-        self.kernel_rho.assign(np.broadcast_to(_inverse_softplus(stddevs), shape))
+        self.kernel_rho.assign(np.broadcast_to(inverse_softplus(stddevs), shape))
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -97,7 +98,7 @@ class VariationalLayer(NamedWeightsLayer):
         self.kernel_rho = self.add_weight(
             name="kernel_rho",
             shape=shape,
-            initializer=keras.initializers.Constant(float(_inverse_softplus(self.init_stddev))),
+            initializer=keras.initializers.Constant(float(inverse_softplus(self.init_stddev))),
             regularizer=_WeightedKL(self) if self.kl_weight else None,
             autocast=False,
         )
@@ -105,7 +106,8 @@ class VariationalLayer(NamedWeightsLayer):
     def _posterior(self) -> tuple[tf.Tensor, tf.Tensor]:
         """The kernel's means and standard deviations."""
         self._require_built()
-        return tf.convert_to_tensor(self.kernel_mean), tf.nn.softplus(self.kernel_rho)
+        mean, rho = map(tf.convert_to_tensor, (self.kernel_mean, self.kernel_rho))
+        return mean, softplus(rho)
 
     def _kl(self) -> tf.Tensor:
         return self.prior._kl(*self._posterior())
@@ -165,10 +167,6 @@ class _WeightedKL(keras.regularizers.Regularizer):
 
     def __call__(self, _: tf.Tensor) -> tf.Tensor:
         return self.layer.kl_weight * self.layer._kl()
-
-
-def _inverse_softplus(stddev: Any) -> Any:
-    return stddev + np.log(-np.expm1(-stddev))
 
 
 def variational_layers(network: keras.Layer) -> list[VariationalLayer]:
