@@ -1,5 +1,11 @@
 import keras
 import pytest
+import tensorflow as tf
+
+# For `MirroredStrategy`. Devices can be split only before TensorFlow's first operation.
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
 
 
 @pytest.fixture(autouse=True)

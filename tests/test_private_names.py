@@ -54,6 +54,23 @@ def test_profiling(tmp_path):
     assert [_private_keras.is_profiling(board) for board in boards] == [False, True]
 
 
+def test_the_files_of_a_backup(tmp_path):
+    backup = keras.callbacks.BackupAndRestore(tmp_path, delete_checkpoint=False)
+    backup.set_model(compiled())
+    backup.on_epoch_end(0)
+    weights, epoch_note = _private_keras.backup_files(backup)
+    assert weights.endswith(".weights.h5")
+    assert {weights, epoch_note} == set(map(str, tmp_path.iterdir()))
+
+
+def test_replacing_a_variable():
+    variable = keras.Variable([1.0, 2.0])
+    old = variable.value
+    _private_keras.replace_with_local_zeros(variable)
+    variable.assign_add([3.0, 3.0])
+    assert_same([variable.numpy(), old.numpy()], [[3.0, 3.0], [1.0, 2.0]])
+
+
 def test_backup_and_restore_resumes_at_its_epoch(tmp_path):
     def fit(*callbacks):
         backup = keras.callbacks.BackupAndRestore(tmp_path / "backup")

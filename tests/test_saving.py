@@ -50,10 +50,9 @@ def test_a_loaded_model_predicts_and_goes_on_training_as_if_never_saved(
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert_same(loaded.predict(X, verbose=0), model.predict(X, verbose=0), 0, 0)
-    if network is not Subclassed:  # Keras does not save a Dropout's place in its noise
-        histories = [each.fit(X, y, verbose=0).history for each in (loaded, model)]
-        assert histories[0] == histories[1]
-        assert histories[0]["alpha"] == pytest.approx([0.25])
+    histories = [each.fit(X, y, verbose=0).history for each in (loaded, model)]
+    assert histories[0] == histories[1]
+    assert histories[0]["alpha"] == pytest.approx([0.25])
 
 
 def test_weights_load_into_a_new_model(tmp_path):

@@ -5,15 +5,18 @@ import random
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfsvi._arguments import Array
 from tfsvi._files import replacing
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
+from tfsvi._precision import require_full_posteriors
 from tfsvi._prediction.chunks import predict_in_chunks
 from tfsvi._prediction.predictor import PassingPredictor
 from tfsvi._streams import Stream, is_stream
+from tfsvi._training import progress
 from tfsvi._training.fitting import VariationalTraining
 from tfsvi._training.objective import Objective, Schedule
 from tfsvi._training.trainer import Trainer
@@ -42,7 +45,8 @@ class BayesianModel(VariationalTraining):
         alpha: float | Schedule = 1.0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**{**kwargs, "autocast": False})
+        # Under a mixed policy of its own, it would round the likelihood's variables.
+        super().__init__(**{**kwargs, "autocast": False, "dtype": "float32"})
         self._inspector = Inspector(network, likelihood)
         self.network = network
         self.likelihood = likelihood
@@ -138,9 +142,14 @@ class BayesianModel(VariationalTraining):
 
     def save_own_variables(self, store: Any) -> None:
         store["step"] = self._step
+        store["position"] = np.array(self._trainer.position)
+        progress.save_seeds(self.network, store)
 
     def load_own_variables(self, store: Any) -> None:
         self._step.assign(store["step"])
+        if "position" in store.keys():  # noqa: SIM118 (a store is no dict)
+            self._trainer.position = progress.Position(*map(int, store["position"]))
+            progress.load_seeds(self.network, store)
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -183,6 +192,7 @@ class BayesianModel(VariationalTraining):
 
     def _finish_building(self) -> None:
         self._refuse_second_kl()
+        require_full_posteriors(self.network)
         self.built = True
 
     def _refuse_second_kl(self) -> None:

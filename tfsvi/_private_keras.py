@@ -60,18 +60,22 @@ def inside_plain_fit() -> bool:
     return frame is not None
 
 
-def restored_epoch(model: keras.Model) -> int | None:
-    """The epoch at which `BackupAndRestore` wants training to resume."""
-    return model._initial_epoch
+def backup_files(callback: keras.callbacks.BackupAndRestore) -> tuple[str, str]:
+    """Where it keeps the weights, and where the epoch."""
+    return callback._weights_path, callback._training_metadata_path
+
+
+def replace_with_local_zeros(variable: keras.Variable) -> None:
+    variable._value = tf.Variable(tf.zeros(variable.shape, variable.dtype), trainable=False)
 
 
 def is_profiling(callback: keras.callbacks.TensorBoard) -> bool:
     return callback._should_trace
 
 
-def epochs_of(dataset: keras.utils.PyDataset, *, shuffle: bool) -> Callable[[], Iterator[Any]]:
+def epochs_of(dataset: keras.utils.PyDataset) -> Callable[[], Iterator[Any]]:
     """Each call gives an epoch's batches, read by the data set's workers, between its hooks."""
-    adapter = PyDatasetAdapter(dataset, shuffle=shuffle)
+    adapter = PyDatasetAdapter(dataset)
 
     def epoch() -> Iterator[Any]:
         adapter.on_epoch_begin()

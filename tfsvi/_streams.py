@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfsvi import _private_keras
@@ -19,7 +20,7 @@ def is_stream(x: Any) -> bool:
 class Stream:
     """Yields each batch as (x, y, sample_weight), with None for the parts that it lacks."""
 
-    def __init__(self, name: str, source: Any, *, shuffle: bool = False) -> None:
+    def __init__(self, name: str, source: Any) -> None:
         self.name = name
         self._source = source
         self.steps: int | None = None
@@ -32,17 +33,22 @@ class Stream:
         elif isinstance(source, keras.utils.PyDataset):
             self.steps = source.num_batches
             self.is_endless = self.steps is None
-            self._epoch = _private_keras.epochs_of(source, shuffle=shuffle)
+            self._reordered = _Reordered(source)
+            self._epoch = _private_keras.epochs_of(self._reordered)
         else:
             self.is_generator = True
             self._kept: list[Any] = []
             self._kept_and_used = 0
 
     def __iter__(self) -> Iterator[tuple[Any, Any, Any]]:
-        """One epoch. A generator goes on from where it stopped."""
+        return self.epoch(None)
+
+    def epoch(self, shuffle_seed: list[int] | None) -> Iterator[tuple[Any, Any, Any]]:
+        """A generator goes on from where it stopped. Only a `PyDataset` can be shuffled."""
         if self.is_generator:
             return _unpacked(self._continue_generator())
         if isinstance(self._source, keras.utils.PyDataset):
+            self._reordered.seed = shuffle_seed
             return _unpacked(self._epoch())
         return _unpacked(self._source.as_numpy_iterator())
 
@@ -77,6 +83,31 @@ class Stream:
             self._kept_and_used += 1
             yield self._kept[self._kept_and_used - 1]
         yield from itertools.islice(self._source, None)  # which shields it from being closed
+
+
+class _Reordered(keras.utils.PyDataset):
+    """Keras would shuffle from Python's global state, which no file or other worker shares."""
+
+    def __init__(self, source: keras.utils.PyDataset) -> None:
+        super().__init__(source.workers, source.use_multiprocessing, source.max_queue_size)
+        self.seed: list[int] | None = None
+        self._source = source
+        self._order: list[int] = []
+
+    @property
+    def num_batches(self) -> int | None:
+        return self._source.num_batches
+
+    def __getitem__(self, index: int) -> Any:
+        return self._source[self._order[index] if self._order else index]
+
+    def on_epoch_begin(self) -> None:
+        self._source.on_epoch_begin()
+        count = 0 if self.seed is None else self.num_batches or 0
+        self._order = np.random.default_rng(self.seed).permutation(count).tolist()
+
+    def on_epoch_end(self) -> None:
+        self._source.on_epoch_end()
 
 
 def _unpacked(batches: Iterator[Any]) -> Iterator[tuple[Any, Any, Any]]:

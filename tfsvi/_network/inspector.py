@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tfsvi._network.signature import Signature
 from tfsvi._network.survey import Survey, UnsupportedNetworkError, apply_mean_kernel, survey
+from tfsvi._strategies import current_strategy, scope_of
 from tfsvi.layers._base import require_keras_3, require_variational_layers, variational_layers
 from tfsvi.layers._sampling import sampling
 from tfsvi.likelihoods._base import Likelihood
@@ -28,6 +29,7 @@ class Inspector:
             )
         self.network = network
         self.likelihood = likelihood
+        self.strategy = current_strategy()
         self._declared = Signature.declared_by(network)
         self._surveys: dict[tuple[Signature, bool], Survey] = {}
         if self._declared:
@@ -73,7 +75,7 @@ class Inspector:
 
     def adopt(self, signature: Signature) -> Signature:
         """Builds the network for `signature`, and remembers it."""
-        with tf.init_scope(), sampling(apply_mean_kernel):
+        with tf.init_scope(), scope_of(self.strategy), sampling(apply_mean_kernel):
             example = [tf.constant(array) for array in signature.example(2)]
             self.network(signature.pack(example), training=False)
         self._declared = Signature.declared_by(self.network)
@@ -84,7 +86,7 @@ class Inspector:
 
     def survey(self, signature: Signature, *, training: bool = False) -> Survey:
         if (signature, training) not in self._surveys:
-            with tf.init_scope():
+            with tf.init_scope(), scope_of(self.strategy):
                 found = survey(self.network, signature, training=training)
                 self._attach_likelihood(found)
             self._surveys[signature, training] = found

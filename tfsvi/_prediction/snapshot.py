@@ -13,6 +13,7 @@ from tfsvi import _private_keras
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
 from tfsvi._network.survey import single_output
+from tfsvi._precision import in_float32, widened
 from tfsvi._prediction.baked_kernel import BakedKernel, constant
 from tfsvi._prediction.baked_noise import baked_noise
 from tfsvi._prediction.folding import run_folded
@@ -52,7 +53,8 @@ class Snapshot:
             )
         variables = [*inspector.network.variables, *self.likelihood.variables]
         self._state = [(variable, tf.constant(variable.numpy())) for variable in variables]
-        self._attributes = tensor_attributes(inspector.network)
+        attributes = tensor_attributes(inspector.network)
+        self._attributes = [(layer, name, widened(tensor)) for layer, name, tensor in attributes]
 
     @contextlib.contextmanager
     def frozen(self) -> Iterator[None]:
@@ -61,7 +63,7 @@ class Snapshot:
         try:
             for layer, name, tensor in self._attributes:
                 vars(layer)[name] = tensor
-            with keras.StatelessScope(self._state):
+            with keras.StatelessScope(self._state), in_float32(self.inspector.network):
                 yield
         finally:
             for layer, name, tensor in current:

@@ -7,10 +7,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfsvi import _arguments
+from tfsvi import _arguments, _precision
 from tfsvi._network.inspector import Inspector
+from tfsvi._strategies import scope_of
 from tfsvi._streams import is_stream
-from tfsvi._training import loop
+from tfsvi._training import loop, replicas
 from tfsvi._training.data import Pace
 from tfsvi._training.sources import VALIDATION_NAMES, ArraySource, Source, source_of
 from tfsvi._training.trainer import Trainer, standard
@@ -33,38 +34,54 @@ class VariationalTraining(keras.Model):
         steps_per_execution: int = 1,
         jit_compile: bool | str = "auto",
         auto_scale_loss: bool = True,
+        *,
+        draws_per_step: int = 1,
     ) -> None:
         """Chooses the optimizer and the metrics. The likelihood is the loss.
 
         `jit_compile="auto"` uses XLA wherever the model allows it, on a CPU too.
+
+        Args:
+            draws_per_step: A step averages the data loss over this many draws of the weights. That
+                divides the variance which they add to the gradient, for as many passes.
         """
         if loss is not None or loss_weights is not None:
             raise ValueError(
                 f"`loss` cannot be set: the likelihood is the loss. Received: "
                 f"{loss or loss_weights!r}. Leave it out, and choose one of `tfsvi.likelihoods`."
             )
-        super().compile(
-            optimizer=optimizer,
-            metrics=metrics,
-            weighted_metrics=weighted_metrics,
-            run_eagerly=run_eagerly,
-            steps_per_execution=_arguments.integer(
-                "steps_per_execution", steps_per_execution, minimum=1
-            ),
-            jit_compile=jit_compile,
-            auto_scale_loss=auto_scale_loss,
-        )
-        self._trainer.xla = jit_compile
-        self._trainer.forget()
+        draws = _arguments.integer("draws_per_step", draws_per_step, minimum=1)
+        steps = _arguments.integer("steps_per_execution", steps_per_execution, minimum=1)
+        trainer, network = self._trainer, self._inspector.network
+        with scope_of(trainer.strategy):
+            if auto_scale_loss:
+                optimizer = _precision.with_loss_scaling(optimizer, network)
+            super().compile(
+                optimizer=optimizer,
+                metrics=metrics,
+                weighted_metrics=weighted_metrics,
+                run_eagerly=run_eagerly,
+                steps_per_execution=steps,
+                jit_compile=jit_compile,
+            )
+        if trainer.strategy:
+            replicas.keep_local([self.metrics, metrics, weighted_metrics])
+        trainer.xla, trainer.objective.draws = jit_compile, draws
+        trainer.forget()
 
     def get_compile_config(self) -> dict[str, Any]:
         config = super().get_compile_config()
-        return config and {**config, "jit_compile": self._trainer.xla}
+        return config and {
+            **config,
+            "jit_compile": self._trainer.xla,
+            "auto_scale_loss": False,  # the optimizer has its wrapper, if it was to get one
+            "draws_per_step": self._trainer.objective.draws,
+        }
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         self.compile(**keras.saving.deserialize_keras_object(config))
         if self.built and self.optimizer is not None:
-            self.optimizer.build(self.trainable_weights)
+            self._trainer.build_optimizer()
 
     def fit(
         self,
@@ -180,8 +197,9 @@ class VariationalTraining(keras.Model):
         )
         self._prepare_to_train(source, num_examples, epochs=1)
         self._trainer.reset_metrics()
-        block = next(source.evaluation_blocks(Pace(1)))
-        logs = self._trainer.runner(source.signature, block, training=True)(block, 0)
+        trainer = self._trainer
+        (block,) = trainer.cluster.checked(source.evaluation_blocks(Pace(1)), trainer.settings)
+        logs = trainer.runner(source.signature, block, training=True)(block, 0)
         loop.require_finite(logs, "in this step")
         return _report(logs, return_dict)
 
@@ -227,13 +245,7 @@ class VariationalTraining(keras.Model):
         if not any(np.any(batch[-1]) for batch in source.preview()):
             raise ValueError("`sample_weight` is 0 for every row. Give some row a weight above 0.")
         self._finish_building()
-        if (
-            tf.distribute.get_strategy().num_replicas_in_sync > 1
-            or self.distribute_strategy.num_replicas_in_sync > 1
-        ):
-            raise NotImplementedError(
-                "`BayesianModel` trains on one device. Use it outside the strategy's scope."
-            )
+        self._trainer.prepare()
         if self.optimizer is None or not self.trainable_weights:
             raise ValueError(
                 "There is nothing to train: the model needs an optimizer and a trainable weight. "
@@ -245,7 +257,7 @@ class VariationalTraining(keras.Model):
         )
         self._inspector.likelihood._adapt(loop.weighted_targets(source.preview()))
         objective.set_num_examples(rows)
-        self._trainer.prepare()
+        self._trainer.build_optimizer()
 
     def _require_compiled(self, method: str) -> None:
         if not self.compiled:

@@ -1,5 +1,6 @@
 """The variational objective: data loss + alpha * KL / N."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ class Objective:
         self.step = step
         self.alpha: float | Schedule = 1.0
         self.num_examples: int | None = None
+        self.draws = 1
         self._constant_alpha = tf.Variable(1.0, trainable=False)
         self._num_examples = tf.Variable(1.0, trainable=False)
 
@@ -56,16 +58,21 @@ class Objective:
         self.num_examples = rows
         self._num_examples.assign(rows)
 
-    def terms(self, y: tf.Tensor, outputs: tf.Tensor, weights: tf.Tensor | None) -> Terms:
-        data_loss = self.data_loss(y, outputs, weights)
-        kl = kl_divergence(self.inspector.network)
-        alpha = self._current_alpha()
-        regularizers = sum(
-            tf.cast(tf.reduce_sum(each), tf.float32) for each in self.inspector.network.losses
-        )
-        return Terms(
-            data_loss + alpha * kl / self._num_examples + regularizers, data_loss, kl, alpha
-        )
+    def terms(
+        self, signature: Signature, inputs: Any, y: Any, weights: Any, first_row: Any = 0
+    ) -> tuple[Terms, tf.Tensor]:
+        """The terms, as means over a step's draws, and the last draw's outputs."""
+        network = self.inspector.network
+        data_loss = regularizers = 0.0
+        for _ in range(self.draws):
+            outputs = self.draw(signature, inputs, training=True, first_row=first_row)
+            data_loss += self.data_loss(y, outputs, weights) / self.draws
+            for loss in network.losses:
+                regularizers += tf.cast(tf.reduce_sum(loss), tf.float32) / self.draws
+        kl = kl_divergence(network)
+        alpha = self.current_alpha()
+        loss = data_loss + alpha * kl / self._num_examples + regularizers
+        return Terms(loss, data_loss, kl, alpha), outputs
 
     def data_loss(self, y: tf.Tensor, outputs: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
         """The mean over the batch of each row's weighted loss, summed over its positions."""
@@ -87,9 +94,15 @@ class Objective:
         _private_keras.set_mask(result, _private_keras.get_mask(outputs))
         return result
 
-    def draw(self, signature: Signature, inputs: list[tf.Tensor], *, training: bool) -> tf.Tensor:
+    def draw(
+        self, signature: Signature, inputs: list[tf.Tensor], *, training: bool, first_row: Any = 0
+    ) -> tf.Tensor:
         """The network's outputs under fresh noise, each layer by its own estimator."""
-        return self._run(signature, inputs, training, lambda layer: layer._fresh_noise(), False)
+
+        def noise_of(layer: VariationalLayer) -> Noise:
+            return dataclasses.replace(layer._fresh_noise(), first_row=first_row)
+
+        return self._run(signature, inputs, training, noise_of, False)
 
     def fixed_draw(
         self, signature: Signature, inputs: list[tf.Tensor], first_row: Any
@@ -123,7 +136,7 @@ class Objective:
         with sampling(sample):
             return single_output(self.inspector.network(signature.pack(inputs), training=training))
 
-    def _current_alpha(self) -> tf.Tensor:
+    def current_alpha(self) -> tf.Tensor:
         if isinstance(self.alpha, Schedule):
             alpha = tf.cast(self.alpha(tf.convert_to_tensor(self.step)), tf.float32)
             return tf.where(alpha >= 0, alpha, np.nan)  # which ends `fit`, with its message

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tfsvi import _private_tfp
 from tfsvi._training.data import Block
+from tfsvi._training.interrupts import uninterrupted
 
 # XLA takes seconds for each shape, so data of ever new sizes must not be compiled again and again.
 _ODD_SHAPES = 3
@@ -36,7 +37,6 @@ class Runner:
         eager: bool,
         xla: bool | str,
     ) -> None:
-        self._step: Any = step
         self._results = results
         self._dtypes = [spec.dtype.as_numpy_dtype for spec in specs]
         self._guarded = list(guarded)
@@ -46,9 +46,15 @@ class Runner:
         self._compiled: Any = None
         blocks = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in specs]
         self._block_specs = [*blocks, tf.TensorSpec([2], tf.int32)]
-        if not eager:
-            function = tf.function(step, autograph=False)
-            self._step = function.get_concrete_function(list(specs), tf.TensorSpec((), tf.int32))
+        self._step: Any = step if eager else self._prepared(step, specs)
+
+    def _prepared(self, step: Step, specs: Sequence[tf.TensorSpec]) -> Any:
+        function = tf.function(step, autograph=False)
+        return function.get_concrete_function(list(specs), tf.TensorSpec((), tf.int32))
+
+    def _zero_logs(self) -> dict[str, tf.Tensor]:
+        outputs = self._step.structured_outputs
+        return tf.nest.map_structure(lambda each: tf.zeros(each.shape, each.dtype), outputs)
 
     def __call__(self, block: Block, first_row: int) -> dict[str, Any]:
         """The logs. Those in `_MEANS` are means over the block's batches."""
@@ -58,7 +64,8 @@ class Runner:
         ]
         arguments = (*arrays, tf.constant(np.array([block.batches, first_row % 2**31], np.int32)))
         if self._eager:
-            logs = self._run(*arguments)
+            with uninterrupted():  # a graph's call cannot be cut short anyway
+                logs = self._run(*arguments)
         elif self._xla and self._is_worth_compiling(block):
             logs = self._run_compiled(*arguments)
         else:
@@ -97,7 +104,8 @@ class Runner:
 
     def _trace(self, *, xla: bool) -> Any:
         function = tf.function(self._run, autograph=False, jit_compile=xla)
-        return function.get_concrete_function(*self._block_specs)
+        with uninterrupted():
+            return function.get_concrete_function(*self._block_specs)
 
     def _run(self, *arguments: tf.Tensor) -> Any:
         *arrays, numbers = arguments
@@ -115,8 +123,7 @@ class Runner:
             for index in tf.range(count):
                 logs = take_step(index, logs)[1]
         else:
-            outputs = self._step.structured_outputs
-            zeros = tf.nest.map_structure(lambda each: tf.zeros(each.shape, each.dtype), outputs)
+            zeros = self._zero_logs()
             logs = tf.while_loop(
                 lambda index, _: index < count, take_step, (0, zeros), parallel_iterations=1
             )[1]

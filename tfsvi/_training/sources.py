@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from tfsvi import _arguments
 from tfsvi._arguments import Array
@@ -16,6 +17,7 @@ from tfsvi._training.data import Block, Cleaner, Pace, Rows, blocks_by_index, bl
 
 TRAINING_NAMES = ("x", "y", "sample_weight")
 VALIDATION_NAMES = ("validation_data[0]", "validation_data[1]", "validation_data[2]")
+_ROUND_ROWS = 2**16  # passes over a small table are shuffled together, up to this many rows
 
 
 class ArraySource:
@@ -28,7 +30,7 @@ class ArraySource:
         self._batch_size = batch_size
         self._steps_given = steps
         self._shuffle = shuffle
-        self._left_over = np.zeros(0, np.int64)
+        self._last_round: tuple[Any, Array] = (None, np.zeros(0, np.int64))
 
     def split(
         self, fraction: Any, batch_size: int | None, steps: int | None
@@ -54,27 +56,44 @@ class ArraySource:
     def preview(self) -> Iterator[Rows]:
         yield self._rows
 
-    def training_blocks(self, random: np.random.Generator, pace: Pace) -> Iterator[Block]:
-        """One epoch. With `steps_per_epoch`, each goes on where the last one stopped."""
+    def training_blocks(self, seed: int, step: int, done: int, pace: Pace) -> Iterator[Block]:
+        """The epoch that starts at `step`, less the batches that are `done`.
+
+        The order depends on these numbers alone, so a loaded model goes on where it stopped. With
+        `steps_per_epoch`, epochs are consecutive parts of one endless series of passes.
+        """
+        rows, size = len(self._rows[0]), self._batch_size
         if self._steps_given is None:
-            return blocks_by_index(self._rows, self._order(random), self._batch_size, pace)
-        wanted = self._steps_given * self._batch_size
-        passes = math.ceil((wanted - len(self._left_over)) / len(self._rows[0]))
-        order = np.concatenate([self._left_over, *(self._order(random) for _ in range(passes))])
-        self._left_over = order[wanted:]
-        return blocks_by_index(self._rows, order[:wanted], self._batch_size, pace)
+            order = self._passes(1, [seed, step])
+        else:
+            passes = math.ceil(_ROUND_ROWS / rows)
+            first, start = divmod(step * size, passes * rows)
+            stop = start + self._steps_given * size
+            rounds = range(first, first + math.ceil(stop / (passes * rows)))
+            parts = [self._round(passes, [seed, number, 1]) for number in rounds]
+            order = (parts[0] if len(parts) == 1 else np.concatenate(parts))[start:stop]
+        return blocks_by_index(self._rows, order[done * size :], size, pace)
 
     def evaluation_blocks(self, pace: Pace) -> Iterator[Block]:
         order = np.arange(len(self._rows[0]))[: (self.steps or 0) * self._batch_size]
         return blocks_by_index(self._rows, order, self._batch_size, pace)
 
-    def _order(self, random: np.random.Generator) -> Array:
-        rows = len(self._rows[0])
-        return random.permutation(rows) if self._shuffle else np.arange(rows)
+    def _round(self, passes: int, seed: list[int]) -> Array:
+        if self._last_round[0] != seed:
+            self._last_round = (seed, self._passes(passes, seed))
+        return self._last_round[1]
+
+    def _passes(self, count: int, seed: list[int]) -> Array:
+        order = np.arange(len(self._rows[0]))[None].repeat(count, axis=0)
+        if self._shuffle:
+            np.random.default_rng(seed).permuted(order, axis=1, out=order)
+        return order.ravel()
 
 
 class StreamSource:
-    def __init__(self, stream: Stream, clean: Cleaner, steps: int | None, steps_name: str) -> None:
+    def __init__(
+        self, stream: Stream, clean: Cleaner, steps: int | None, steps_name: str, shuffle: bool
+    ) -> None:
         if stream.is_endless and steps is None:
             raise ValueError(
                 f"`{stream.name}` is an endless data set. Pass `{steps_name}`, or a finite one."
@@ -85,7 +104,9 @@ class StreamSource:
         self._clean = clean
         self._steps_given = steps
         self._rows: int | None = None
-        self._unending = self._repeated()
+        self._shuffle = shuffle
+        self._batches = stream.steps  # in one pass
+        self._unending: Iterator[Rows] | None = None
         self._first = next(self.preview())
 
     def count(self, given: int | None) -> int:
@@ -101,9 +122,13 @@ class StreamSource:
             if self._rows is not None and seen >= self._rows:
                 return
 
-    def training_blocks(self, random: np.random.Generator, pace: Pace) -> Iterator[Block]:
-        batches = self._unending if self._steps_given else self._cleaned(iter(self._stream))
-        return blocks_of_batches(itertools.islice(batches, self._steps_given), self._first, pace)
+    def training_blocks(self, seed: int, step: int, done: int, pace: Pace) -> Iterator[Block]:
+        if self._steps_given is None:
+            batches = itertools.islice(self._pass([seed, step]), done, None)
+        else:
+            self._unending = self._unending or self._repeated(seed, step + done)
+            batches = itertools.islice(self._unending, max(self._steps_given - done, 0))
+        return blocks_of_batches(batches, self._first, pace)
 
     def evaluation_blocks(self, pace: Pace) -> Iterator[Block]:
         batches = itertools.islice(self._stream, self._steps_given)
@@ -118,6 +143,7 @@ class StreamSource:
             batches = itertools.islice(self._cleaned(stream.preview()), limit)
             sizes = [len(rows[0]) for rows in batches]
             if len(sizes) != limit:
+                self._batches = len(sizes)
                 self.steps = self._steps_given or len(sizes)
                 return sum(sizes)
         raise ValueError(
@@ -126,13 +152,18 @@ class StreamSource:
             "training rows."
         )
 
-    def _repeated(self) -> Iterator[Rows]:
-        while True:
-            empty = True
-            for rows in self._cleaned(iter(self._stream)):
-                empty = False
-                yield rows
-            if empty:
+    def _pass(self, seed: list[int]) -> Iterator[Rows]:
+        return self._cleaned(self._stream.epoch(seed if self._shuffle else None))
+
+    def _repeated(self, seed: int, step: int) -> Iterator[Rows]:
+        """From the batch that `step` has reached, if the passes have a known length."""
+        first, skipped = divmod(step, self._batches) if self._batches else (0, 0)
+        for number in itertools.count(first):
+            index = -1
+            for index, rows in enumerate(self._pass([seed, number, 1])):
+                if number > first or index >= skipped:
+                    yield rows
+            if index < 0:
                 return
 
     def _cleaned(self, batches: Iterator[tuple[Any, Any, Any]]) -> Iterator[Rows]:
@@ -164,10 +195,15 @@ def source_of(
     batch_size = _arguments.optional_integer("batch_size", batch_size, minimum=1)
     steps = _arguments.optional_integer(steps_name, steps, minimum=1)
     x = data[0]
+    if isinstance(x, tf.distribute.DistributedDataset):
+        raise TypeError(
+            f"`{names[0]}` must not be distributed already. Received a {type(x).__name__}. Pass "
+            "the whole data set, in global batches: each replica takes its own rows."
+        )
     if not is_stream(x):
         clean = Cleaner(inspector, inspector.signature_for(names[0], x), names, class_weight)
         return ArraySource(clean.signature, clean(*data), batch_size or 32, steps, shuffle)
-    stream = Stream(names[0].removesuffix("[0]"), x, shuffle=shuffle)
+    stream = Stream(names[0].removesuffix("[0]"), x)
     for name, value in zip(names[1:], data[1:], strict=True):
         if value is not None:
             raise ValueError(
@@ -176,4 +212,4 @@ def source_of(
             )
     signature = inspector.signature_for(stream.name, stream.example_inputs())
     clean = Cleaner(inspector, signature, TRAINING_NAMES, class_weight)
-    return StreamSource(stream, clean, steps, steps_name)
+    return StreamSource(stream, clean, steps, steps_name, shuffle)

@@ -5,11 +5,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfsvi import _private_keras
+from tfsvi import _precision, _private_keras
 from tfsvi._network.signature import Signature
 from tfsvi._prediction.snapshot import tensor_attributes
-from tfsvi._training.data import Block
-from tfsvi._training.objective import Objective
+from tfsvi._strategies import scope_of
+from tfsvi._training import replicas
+from tfsvi._training.cluster import cluster_of
+from tfsvi._training.data import Block, spread_over
+from tfsvi._training.interrupts import uninterrupted
+from tfsvi._training.objective import Objective, Terms
+from tfsvi._training.progress import Position
 from tfsvi._training.runner import Runner
 
 
@@ -20,6 +25,9 @@ class Trainer:
         self.model = model
         self.objective = objective
         self.xla: bool | str = "auto"
+        self.strategy: Any = objective.inspector.strategy
+        self.cluster = cluster_of(self.strategy if replicas.is_replicated(self.strategy) else None)
+        self.position = Position()
         self._runners: dict[Any, Runner] = {}
         self._traced_for: list[Any] = []
         self._metrics: list[keras.Metric] = []
@@ -27,6 +35,9 @@ class Trainer:
     def prepare(self) -> None:
         """Drops the compiled loops if anything that was traced into them has changed."""
         model = self.model
+        replicas.require_usable(self.strategy, model)
+        if self.strategy:
+            replicas.keep_local(model.metrics)
         self._metrics = [metric for metric in model.metrics if metric.name != "loss"]
         traced_for = [
             model.optimizer,
@@ -42,6 +53,28 @@ class Trainer:
 
     def forget(self) -> None:
         self._runners = {}
+
+    def build_optimizer(self) -> None:
+        if not self.model.optimizer.built:
+            with uninterrupted(), scope_of(self.strategy):
+                self.model.optimizer.build(self.model.trainable_weights)
+
+    def state(self) -> list[keras.Variable]:
+        """All that a training step changes, but for the metrics."""
+        return [*self.model.variables, *self.model.optimizer.variables]
+
+    def settings(self) -> dict[str, Any]:
+        """What workers must agree on, and callbacks or arguments could set apart."""
+        objective = self.objective
+        return {
+            "num_examples": objective.num_examples,
+            "alpha": f"{float(objective.current_alpha()):.4g}",
+            "learning_rate": f"{float(self.model.optimizer.learning_rate):.4g}",
+        }
+
+    @property
+    def has_metrics(self) -> bool:
+        return bool(self._metrics)
 
     def reset_metrics(self) -> None:
         for metric in self._metrics:
@@ -60,37 +93,43 @@ class Trainer:
         self, signature: Signature, inputs: Any, y: Any, weights: Any
     ) -> dict[str, tf.Tensor]:
         """One step of stochastic variational inference."""
-        model, objective = self.model, self.objective
+        model = self.model
         with tf.GradientTape() as tape:
-            outputs = objective.draw(signature, inputs, training=True)
-            terms = objective.terms(y, outputs, weights)
+            terms, outputs = self.objective.terms(signature, inputs, y, weights)
             scaled_loss = model.optimizer.scale_loss(terms.loss)
-        variables = model.trainable_weights
-        self._update_metrics(signature, inputs, y, outputs, weights)
-        model.optimizer.apply(tape.gradient(scaled_loss, variables), variables)
-        objective.step.assign_add(1)
-        return terms._asdict()
+        self.update_metrics(signature, inputs, y, outputs, weights)
+        return self.apply(terms, tape.gradient(scaled_loss, model.trainable_weights))
+
+    def apply(self, terms: Terms, gradients: list[Any]) -> dict[str, tf.Tensor]:
+        """Ends a step, and returns its logs."""
+        optimizer = self.model.optimizer
+        optimizer.apply(gradients, self.model.trainable_weights)
+        self.objective.step.assign_add(1)
+        return terms._replace(loss=_precision.unless_stalled(terms.loss, optimizer))._asdict()
 
     def test(
         self, signature: Signature, inputs: Any, y: Any, weights: Any, first_row: Any = 0
     ) -> dict[str, tf.Tensor]:
         outputs = self.objective.fixed_draw(signature, inputs, first_row)
-        self._update_metrics(signature, inputs, y, outputs, weights)
+        self.update_metrics(signature, inputs, y, outputs, weights)
         return {"loss": self.objective.data_loss(y, outputs, weights)}
 
     def runner(self, signature: Signature, block: Block, *, training: bool) -> Runner:
         key = (signature, block.arrays[-1].ndim, training)
         if key not in self._runners:
-            self._runners[key] = self._new_runner(signature, block, training)
+            with uninterrupted():  # the first trace builds the metrics
+                self._runners[key] = self._new_runner(signature, block, training)
         return self._runners[key]
 
-    def _update_metrics(
+    def update_metrics(
         self, signature: Signature, inputs: Any, y: Any, outputs: tf.Tensor, weights: Any
     ) -> None:
         targets, predictions = (
             self.objective.targets(y, outputs),
             self.objective.expectation(outputs),
         )
+        if weights is not None and (mask := _private_keras.get_mask(outputs)) is not None:
+            weights = spread_over(weights, mask.shape.rank)  # Keras aligns them by the last axis
         self.model.compute_metrics(signature.pack(inputs), targets, predictions, weights)
 
     def _new_runner(self, signature: Signature, block: Block, training: bool) -> Runner:
@@ -105,6 +144,12 @@ class Trainer:
         # A subclass's own step takes Keras' (x, y, sample_weight), and may return any logs.
         public = model.train_step if training else model.test_step
         is_custom = not getattr(public, "is_standard", False)
+        is_replicated = replicas.is_replicated(self.strategy)
+        if is_custom and is_replicated:
+            raise NotImplementedError(
+                f"`{type(model).__name__}.{public.__name__}` cannot be shared out among replicas, "
+                "since its terms are unknown. Use the inherited step, or one device."
+            )
         if is_custom and not model.run_eagerly:
             public = tf.function(public)  # with AutoGraph, as in Keras
 
@@ -116,18 +161,19 @@ class Trainer:
                 return self.train(signature, inputs, y, weights)
             return self.test(signature, inputs, y, weights, first_row)
 
-        if training and not model.optimizer.built:
-            model.optimizer.build(model.trainable_weights)
-        return Runner(
-            step,
+        return (replicas.ReplicatedRunner if is_replicated else Runner)(
+            replicas.ReplicatedStep(self, signature, training=training) if is_replicated else step,
             self.metric_results,
             specs,
-            guarded=[*model.variables, *model.optimizer.variables] if training else [],
+            guarded=self.state() if training else [],
             eager=model.run_eagerly or tf.config.functions_run_eagerly(),
             xla=self._xla_for(signature),
         )
 
     def _xla_for(self, signature: Signature) -> bool | str:
+        layers = _private_keras.all_layers(self.model)
+        if self.strategy and any(getattr(layer, "synchronized", False) for layer in layers):
+            return False  # its exchange lies in the middle of what XLA would compile
         if self.xla != "auto":
             return bool(self.model.jit_compile)
         has_text = any(spec.dtype == tf.string for spec in signature.specs)
