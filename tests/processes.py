@@ -18,11 +18,12 @@ class Child(subprocess.Popen):
 
     def __init__(self, arguments, log, **environment):
         self.log = log
+        paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
         with log.open("w") as file:
             super().__init__(
                 [sys.executable, *map(str, arguments)],
                 cwd=log.parent,
-                env={**os.environ, **environment},
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(paths), **environment},
                 stdout=file,
                 stderr=file,
                 start_new_session=True,

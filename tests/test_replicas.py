@@ -57,6 +57,11 @@ def test_two_replicas_train_as_one_device(strategy, tmp_path):
 
     # Batches of 21 split unevenly, and the last one leaves a replica without a row.
     options = {"batch_size": 21, "sample_weight": np.linspace(0, 2, 43)}
+    options["callbacks"] = [
+        keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2),
+        keras.callbacks.EarlyStopping(restore_best_weights=True),
+        keras.callbacks.TensorBoard(tmp_path),
+    ]
     mirrored, single = assert_train_alike(
         strategy, make, X, Y, validation_data=(X[:21], Y[:21]), **options
     )

@@ -62,9 +62,9 @@ class VariationalTraining(keras.Model):
                 weighted_metrics=weighted_metrics,
                 run_eagerly=run_eagerly,
                 steps_per_execution=steps,
-                jit_compile=jit_compile,
+                jit_compile=False if trainer.is_replicated else jit_compile,  # Keras would warn
             )
-        if trainer.strategy:
+        if trainer.is_replicated:
             replicas.keep_local([self.metrics, metrics, weighted_metrics])
         trainer.xla, trainer.objective.draws = jit_compile, draws
         trainer.forget()

@@ -86,16 +86,19 @@ class ReplicatedStep:
         convert = tf.autograph.experimental.do_not_convert
         total = strategy.reduce("SUM", strategy.run(convert(on_replica)), axis=None)
         layout, counters = layouts[0]
-        with tf.control_dependencies([total]):  # so that a replica's failure changes nothing
-            return self._update(batch, _unpacked(total, layout), counters)
-
-    def _update(self, batch: list[tf.Tensor], sums: Any, counters: dict[int, tf.Tensor]) -> Any:
-        trainer = self._trainer
+        sums = _unpacked(total, layout)
+        # Every change waits for the sum, so that a replica's failure leaves the model as it was.
         if "outputs" in sums:
-            *inputs, y, weights = batch
+            with tf.control_dependencies([total]):
+                *inputs, y, weights = map(tf.identity, batch)
             if "mask" in sums:
                 _private_keras.set_mask(sums["outputs"], sums["mask"] > 0)
-            trainer.update_metrics(self._signature, inputs, y, sums["outputs"], weights)
+            self._trainer.update_metrics(self._signature, inputs, y, sums["outputs"], weights)
+        with tf.control_dependencies([total]):
+            return self._update(sums, counters)
+
+    def _update(self, sums: dict[str, Any], counters: dict[int, tf.Tensor]) -> Any:
+        trainer = self._trainer
         state = self._state()
         for index, change in (sums["changes"] | counters).items():
             state[index].assign_add(change)

@@ -26,7 +26,8 @@ class Trainer:
         self.objective = objective
         self.xla: bool | str = "auto"
         self.strategy: Any = objective.inspector.strategy
-        self.cluster = cluster_of(self.strategy if replicas.is_replicated(self.strategy) else None)
+        self.is_replicated = replicas.is_replicated(self.strategy)
+        self.cluster = cluster_of(self.strategy if self.is_replicated else None)
         self.position = Position()
         self._runners: dict[Any, Runner] = {}
         self._traced_for: list[Any] = []
@@ -36,7 +37,7 @@ class Trainer:
         """Drops the compiled loops if anything that was traced into them has changed."""
         model = self.model
         replicas.require_usable(self.strategy, model)
-        if self.strategy:
+        if self.is_replicated:
             replicas.keep_local(model.metrics)
         self._metrics = [metric for metric in model.metrics if metric.name != "loss"]
         traced_for = [
@@ -69,7 +70,7 @@ class Trainer:
         return {
             "num_examples": objective.num_examples,
             "alpha": f"{float(objective.current_alpha()):.4g}",
-            "learning_rate": f"{float(self.model.optimizer.learning_rate):.4g}",
+            "learning_rate": f"{float(tf.convert_to_tensor(self.model.optimizer.learning_rate)):.4g}",
         }
 
     @property
@@ -144,8 +145,7 @@ class Trainer:
         # A subclass's own step takes Keras' (x, y, sample_weight), and may return any logs.
         public = model.train_step if training else model.test_step
         is_custom = not getattr(public, "is_standard", False)
-        is_replicated = replicas.is_replicated(self.strategy)
-        if is_custom and is_replicated:
+        if is_custom and self.is_replicated:
             raise NotImplementedError(
                 f"`{type(model).__name__}.{public.__name__}` cannot be shared out among replicas, "
                 "since its terms are unknown. Use the inherited step, or one device."
@@ -161,8 +161,9 @@ class Trainer:
                 return self.train(signature, inputs, y, weights)
             return self.test(signature, inputs, y, weights, first_row)
 
-        return (replicas.ReplicatedRunner if is_replicated else Runner)(
-            replicas.ReplicatedStep(self, signature, training=training) if is_replicated else step,
+        shared_out = replicas.ReplicatedStep(self, signature, training=training)
+        return (replicas.ReplicatedRunner if self.is_replicated else Runner)(
+            shared_out if self.is_replicated else step,
             self.metric_results,
             specs,
             guarded=self.state() if training else [],
@@ -172,10 +173,10 @@ class Trainer:
 
     def _xla_for(self, signature: Signature) -> bool | str:
         layers = _private_keras.all_layers(self.model)
-        if self.strategy and any(getattr(layer, "synchronized", False) for layer in layers):
+        if self.is_replicated and any(getattr(layer, "synchronized", False) for layer in layers):
             return False  # its exchange lies in the middle of what XLA would compile
         if self.xla != "auto":
-            return bool(self.model.jit_compile)
+            return bool(self.xla if self.is_replicated else self.model.jit_compile)
         has_text = any(spec.dtype == tf.string for spec in signature.specs)
         return not has_text and _private_keras.supports_xla(self.model) and "auto"
 
