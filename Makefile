@@ -21,6 +21,8 @@ lint: .venv/installed
 benchmarks: .venv/installed
 	$(BIN)/python benchmarks/fit_speed.py
 	$(BIN)/python benchmarks/tflite_size.py
+	$(BIN)/python benchmarks/tflite_latency.py
+	$(BIN)/python benchmarks/quantization.py
 	$(BIN)/python benchmarks/predict_memory.py
 
 .venv/installed: pyproject.toml

@@ -75,8 +75,9 @@ def microseconds(files, row):
 def compare(name, hidden, x, y):
     (x, y), (x_test, y_test) = split(x, y)
     # With alpha = 1, so few rows would leave the wide networks at their prior.
-    model = trained(x, y, hidden, steps=3000, alpha=0.1, normalize=False)
-    young = trained(x, y, hidden, steps=50, alpha=0.1, normalize=False)
+    model, narrow = (
+        trained(x, y, hidden, steps=3000, alpha=a, normalize=False) for a in (0.3, 0.1)
+    )
     files = {
         "Plain network": baseline(model, draws=0),
         "Random ops": baseline(model, draws=SAMPLES),
@@ -86,7 +87,7 @@ def compare(name, hidden, x, y):
         files[f"`{method}`, float32"] = exported(model, x, method)
         files[f"`{method}`, float16"] = exported(model, x, method, "float16")
         files[f"`{method}`, int8"] = exported(model, x, method, "int8")
-        files[f"`{method}`, int8, after 50 steps"] = exported(young, x, method, "int8")
+        files[f"`{method}`, int8, alpha 0.1"] = exported(narrow, x, method, "int8")
     times = microseconds(files, x_test[:1])
     plain, random_ops, copies, *_ = times.values()
     lines = [

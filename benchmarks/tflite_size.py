@@ -21,7 +21,7 @@ if __name__ == "__main__":
     model.compile("adam", jit_compile=False)
     model.fit(x, x[:, 0], verbose=0)
     rows = [f"| Plain float32 weights | {plain / 1000:,.0f} | 1.00x |"]
-    for method in ("local", "weights"):
+    for method in ("local", "moments", "weights"):
         with tempfile.TemporaryDirectory() as folder:
             predictor = tfsvi.Predictor(model, samples=32, method=method)
             size = tfsvi.export.tflite(predictor, Path(folder, "model.tflite")).size

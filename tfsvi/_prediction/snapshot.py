@@ -110,13 +110,14 @@ class Snapshot:
         """About what a graph of `outputs` holds, found before any noise is drawn."""
         survey = self.inspector.survey(signature)
         total = sum(math.prod(value.shape) * value.dtype.size for _, value in self._state)
-        for key, kernel in self._kernels.items():
-            is_local = method != "weights" and key in survey.once_per_row and survey.batch_first
+        for index, (key, kernel) in enumerate(self._kernels.items()):
             values = math.prod(kernel.shape)
-            # Drawn kernels take the place of the means and scales that are counted already.
-            total += 4 * (
-                self.samples * kernel.shape[-1] if is_local else (self.samples - 2) * values
-            )
+            if method == "moments":  # after the first, the mean's square and its transpose too
+                total += 4 * 2 * values * bool(index)
+            elif method == "local" and key in survey.once_per_row and survey.batch_first:
+                total += 4 * self.samples * kernel.shape[-1]
+            else:  # draws take the place of the means and scales that are counted already
+                total += 4 * (self.samples - 2) * values
         return total
 
     def _one_pass(self, x: Any, index: int) -> tf.Tensor:

@@ -72,8 +72,10 @@ def dense_encodings(kernel: Array) -> list[Encoding]:
     int8, float16 = kernel_encodings(kernel, output_axis=0, input_axis=1)
     quick = dataclasses.replace(int8, label="int8 arithmetic", rounds_inputs=True)
     rank = min(32, kernel.size // (8 * sum(kernel.shape)))  # half the bytes of int8, or fewer
-    ranks = (rank, 2 * rank) if rank >= 4 and kernel.min() > 0 else ()
-    return [*(_factored(kernel, each) for each in ranks), quick, int8, float16]
+    if rank < 4 or kernel.min() <= 0:
+        return [quick, int8, float16]
+    small, medium, large = (_factored(kernel, factor * rank) for factor in (1, 2, 3))
+    return [small, medium, quick, int8, large, float16]
 
 
 def stack_encodings(kernels: Array) -> list[Encoding]:

@@ -31,17 +31,18 @@ def dense(
 ) -> Uncertain | None:
     """A plain layer on an uncertain tensor, or a variational one on any."""
     inputs = _mean(x)
-    mean = inputs @ kernel if layer.bias is None else inputs @ kernel + layer.bias
+    mean = tf.matmul(inputs, kernel, name="mean")
+    mean = mean if layer.bias is None else mean + layer.bias
     if not isinstance(x, Uncertain):
-        variance = tf.square(inputs) @ kernel_variance
+        variance = tf.matmul(tf.square(inputs), kernel_variance, name="variance")
         return _activate(layer.activation, Uncertain(mean, variance, variance, [], True))
-    variance, fresh = x.variance @ tf.square(kernel), None
+    variance, fresh = tf.matmul(x.variance, tf.square(kernel), name="squared_mean"), None
     if kernel_variance is not None:
-        fresh = (tf.square(inputs) + x.variance) @ kernel_variance
+        fresh = tf.matmul(tf.square(inputs) + x.variance, kernel_variance, name="variance")
         variance += fresh
 
     def pull(slopes: tf.Tensor) -> tf.Tensor:
-        return tf.tensordot(slopes, tf.transpose(kernel), axes=1)
+        return tf.tensordot(slopes, tf.transpose(kernel), 1, name=f"{layer.name}_backward")
 
     return _activate(layer.activation, Uncertain(mean, variance, fresh, [(x, pull)], False))
 

@@ -49,7 +49,8 @@ def _call(operation: Any, args: Any, kwargs: dict[str, Any], posteriors: Posteri
     if type(operation) in _VARIATIONAL:
         if not (posterior := posteriors(operation)):
             _refuse(operation, "is shared, or takes a sequence")
-        result = dense(operation, args[0], *posterior)
+        with keras.name_scope(operation.name):  # by which an export's report knows the kernels
+            result = dense(operation, args[0], *posterior)
     elif rule := RULES.get(type(operation)):
         result = rule(operation, *args)
     else:
