@@ -180,6 +180,15 @@ def test_other_kinds_of_network_export(write, make, tmp_path):
     assert_same(run(tmp_path / "model", inputs=x), predictor.predict(x), 1e-4, 1e-5)
 
 
+def test_moments_export_with_the_inputs_joined_to_an_uncertain_tensor(tmp_path):
+    inputs = keras.Input((3,))
+    joined = keras.layers.Concatenate()([inputs, DenseFlipout(4, init_stddev=0.1)(inputs)])
+    model = untrained(keras.Model(inputs, DenseFlipout(1, init_stddev=0.1)(joined)))
+    predictor = Predictor(model, method="moments")
+    export.tflite(predictor, tmp_path / "model")
+    assert_same(run(tmp_path / "model", inputs=X), predictor.predict(X), 1e-4, 1e-5)
+
+
 @pytest.mark.parametrize("write", EXPORTS)
 @pytest.mark.parametrize("names", [("size", "kind"), ("Sepal length (cm)", "2nd-kind")])
 def test_inputs_keep_their_names_and_types(write, names, tmp_path):

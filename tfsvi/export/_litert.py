@@ -18,7 +18,13 @@ def run(content: bytes, rows: Tensors, batch_size: int | None) -> Tensors:
         chunks = [np.arange(at, at + batch_size) % count for at in range(0, count, batch_size)]
     else:
         chunks = np.split(np.arange(count), range(1, count, _CHUNK_ROWS))
-    parts = [runner(**{name: x[chunk] for name, x in rows.items()}) for chunk in chunks]
+    try:
+        parts = [runner(**{name: x[chunk] for name, x in rows.items()}) for chunk in chunks]
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"LiteRT cannot run the converted network, so nothing was written: {error} If that "
+            "concerns a shape, pass `batch_size`; otherwise replace the layer behind that op."
+        ) from error
     padding = sum(map(len, chunks)) - count
     outputs = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     return {name: value[: len(value) - padding] for name, value in outputs.items()}

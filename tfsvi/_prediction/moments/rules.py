@@ -132,7 +132,8 @@ def _concatenate(layer: Any, parts: Sequence[Value]) -> Uncertain | None:
     for part, mean, start, stop in zip(parts, means, edges[:-1], edges[1:], strict=True):
         if isinstance(part, Uncertain):
             parents.append((part, functools.partial(_columns, start, stop)))
-        variances.append(part.variance if isinstance(part, Uncertain) else 0.0 * mean)
+        # Not `0.0 * mean`, from which TFLite's converter makes a file that fails on an open batch.
+        variances.append(part.variance if isinstance(part, Uncertain) else tf.zeros_like(mean))
     return Uncertain(tf.concat(means, -1), tf.concat(variances, -1), None, parents, False)
 
 

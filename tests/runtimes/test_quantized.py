@@ -1,0 +1,43 @@
+"""A quantised file gives, in each runtime, the answers on which its export was checked."""
+
+import keras
+import numpy as np
+import pytest
+import test_answers
+from helpers import assert_same, client, untrained
+
+import tfsvi
+
+X = np.random.default_rng(0).normal(size=(64, 16)).astype("float32")
+RUNTIMES = ["litert", "litert_on_arm", "tflite_runtime", "litert_js"]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        ("local", "float16", {"float16"}),
+        ("local", "int8", {"rank 4", "int8 arithmetic", "int8"}),
+        ("moments", "int8", {"rank 4", "int8 arithmetic"}),
+        ("weights", "int8", {"int8"}),
+    ],
+    ids=lambda each: "-".join(each[:2]),
+)
+def path(request, tmp_path_factory):
+    method, quantize, encodings = request.param
+    keras.utils.set_random_seed(0)
+    sizes = [(64, "relu"), (64, "relu"), (1, None)]
+    layers = [tfsvi.layers.DenseFlipout(*size, init_stddev=0.05) for size in sizes]
+    model = untrained(keras.Sequential([keras.Input((16,), name="features"), *layers]))
+    predictor = tfsvi.Predictor(model, samples=16, method=method)
+    file = tmp_path_factory.mktemp("quantized") / "model.tflite"
+    report = tfsvi.export.tflite(predictor, file, quantize=quantize, sample_inputs=X)
+    assert {*report.weights.values()} == encodings
+    return file
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_a_runtime_gives_the_checked_answers(runtime, path, monkeypatch):
+    monkeypatch.setattr(test_answers, "tflite_file", lambda *_: path)
+    outputs, *_ = getattr(test_answers, runtime)(None, path.parent, [{"features": X.tolist()}])
+    # An input on the edge between two int8 steps may fall either way.
+    assert_same(outputs, client("litert_client").Model(path).predict({"features": X}), 5e-3, 1e-3)
