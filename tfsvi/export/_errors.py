@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._prediction.chunks import in_chunks
 from tfsvi._prediction.predictor import Predictor
 from tfsvi.export._graph import ServingGraph, Tensors
 
@@ -92,14 +91,16 @@ def expected_of(graph: ServingGraph, actual: Tensors, quantize: str | None) -> T
 def monte_carlo_errors(graph: ServingGraph) -> dict[str, float]:
     """The predictor's own distance from what other seeds give, as a yardstick for the file's."""
     predictor, rows = graph.predictor, list(graph.rows.values())
-    chunks = list(in_chunks(rows, predictor._chunk_rows(graph.signature, rows)))
-    total = {name: np.zeros(value.shape) for name, value in graph.expected.items()}
-    for step in range(1, _OTHER_SEEDS + 1):
-        other = predictor._reseeded(predictor.seed + step)
-        parts = [other._summarize(graph.signature, list(map(tf.constant, each))) for each in chunks]
-        for name in total:
-            total[name] += np.concatenate([part[name] for part in parts])
-    average = {name: value / _OTHER_SEEDS for name, value in total.items()}
+    is_one_chunk = len(rows[0]) <= predictor._chunk_rows(graph.signature, rows)
+
+    def outputs(seed: int) -> Tensors:
+        other = predictor._reseeded(seed)
+        if is_one_chunk:  # which is quicker run eagerly than traced
+            return other._summarize(graph.signature, list(map(tf.constant, rows)))
+        return other.predict(graph.signature.pack(rows))
+
+    others = [outputs(predictor.seed + 1 + step) for step in range(_OTHER_SEEDS)]
+    average = {name: np.mean([each[name] for each in others], 0, float) for name in graph.expected}
     errors = moment_errors(predictor, average, graph.expected)
     # The average has an error too, which adds to the predictor's in squares.
     return {name: error / math.sqrt(1 + 1 / _OTHER_SEEDS) for name, error in errors.items()}
