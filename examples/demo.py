@@ -7,7 +7,6 @@ measurements of 442 patients, and how far their disease had progressed a year la
 from pathlib import Path
 
 import keras
-import matplotlib.pyplot as plt
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 from sklearn.datasets import load_diabetes
@@ -17,7 +16,6 @@ import tfsvi
 
 OUTPUT = Path("output")
 EPOCHS, BATCH_SIZE = 400, 32
-Z_90 = 1.645  # a normal's central 90% lies within this many standard deviations
 
 keras.utils.set_random_seed(0)
 x, y = load_diabetes(return_X_y=True, scaled=False)
@@ -39,12 +37,9 @@ model.compile(optimizer=keras.optimizers.Adam(keras.optimizers.schedules.CosineD
 model.fit(x_train, y_train, epochs=EPOCHS, batch_size=BATCH_SIZE, verbose=0)
 
 predictor = tfsvi.Predictor(model, samples=64)
-outputs = {name: value[:, 0] for name, value in predictor.predict(x_test).items()}
-mean, half_width = outputs["mean"], Z_90 * np.sqrt(outputs["variance"])
-covered = np.abs(y_test - mean) <= half_width
-print(f"\nHeld-out RMSE:  {np.sqrt(np.mean((y_test - mean) ** 2)):.1f}", end="")
-print(f"  (guessing the mean: {np.sqrt(np.mean((y_test - y_train.mean()) ** 2)):.1f})")
-print(f"90% intervals hold {covered.mean():.0%} of {len(y_test)} held-out patients\n")
+scores = tfsvi.metrics.evaluate(predictor, x_test, y_test, level=0.9)
+print(f"\nOn held-out patients, where guessing the mean has an RMSE of {y_test.std():.0f}:")
+print(scores, end="\n\n")
 
 print(tfsvi.export.saved_model(predictor, OUTPUT / "serving/diabetes/1", sample_inputs=x_test))
 print(tfsvi.export.tflite(predictor, OUTPUT / "diabetes.tflite", sample_inputs=x_test))
@@ -54,17 +49,7 @@ on_device = run(features=x_test[:1].astype("float32"))
 print(f"\nFirst patient, from the TFLite file: {on_device['mean'].item():.0f}", end="")
 print(f" ± {np.sqrt(on_device['variance'].item()):.0f}  (observed: {y_test[0]:.0f})")
 
-order, rank = np.argsort(mean), np.arange(len(mean))
-figure, axes = plt.subplots(figsize=(9, 4.5), layout="constrained")
-for width, opacity, label in [
-    (half_width, 0.2, "90% interval"),
-    (Z_90 * np.sqrt(outputs["epistemic_variance"]), 0.5, "from the weights alone"),
-]:
-    low, high = (mean - width)[order], (mean + width)[order]
-    axes.fill_between(rank, low, high, color="C0", alpha=opacity, linewidth=0, label=label)
-axes.plot(rank, mean[order], color="C0", label="predicted mean")
-axes.scatter(rank, y_test[order], s=12, color="black", label="observed")
-axes.set(xlabel="Held-out patients, by predicted mean", ylabel="Progression after one year")
-axes.legend(loc="upper left")
-figure.savefig(OUTPUT / "diabetes.png", dpi=120)
+ax = tfsvi.plots.bands(predictor, x_test, y_test)
+ax.set(xlabel="Held-out patients, by predicted mean", ylabel="Progression after one year")
+ax.figure.savefig(OUTPUT / "diabetes.png", dpi=120)
 print(f"Plot: {OUTPUT / 'diabetes.png'}")

@@ -1,48 +1,44 @@
-"""A curve with a gap in its data: where the uncertainty grows, and by how much."""
+"""A curve with a gap in its data, which shows what one posterior misses and a mixture mends.
+
+A mean-field posterior settles on one way across the gap, and is nearly as sure of it as of the
+data. Networks that are trained apart choose different ways, so their mixture is less sure.
+"""
 
 from pathlib import Path
 
-import keras
 import matplotlib.pyplot as plt
 import numpy as np
 
 import tfsvi
 
-STEPS = 20_000
 
-keras.utils.set_random_seed(0)
+def curve(x):
+    return np.sin(2 * x) + 0.5 * np.sin(5 * x)
+
+
 random = np.random.default_rng(0)
-x = np.concatenate([random.uniform(-2, -0.7, 64), random.uniform(0.7, 2, 64)])
-y = np.sin(2 * x) + random.normal(scale=0.1, size=len(x))
+x = np.concatenate([random.uniform(-2, -0.7, 100), random.uniform(0.7, 2, 100)])
+y = curve(x) + random.normal(scale=0.1, size=len(x))
 
-# Wide priors let the first layer bend the curve sharply, and so leave it free where no data is.
-wide = tfsvi.priors.Normal(scale=3.0)
-network = keras.Sequential(
-    [
-        keras.Input((1,)),
-        tfsvi.layers.DenseLocalReparameterization(32, activation="tanh", prior=wide),
-        tfsvi.layers.DenseLocalReparameterization(1),
-    ]
-)
-warm_up = keras.optimizers.schedules.PolynomialDecay(0.0, STEPS // 3, 1.0)
-model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian(), alpha=warm_up)
-model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.01, STEPS)))
-model.fit(x, y, batch_size=64, steps_per_epoch=STEPS, verbose=0)
+models = [
+    tfsvi.sklearn.BayesianRegressor((50, 50), random_state=seed, steps=6000)
+    .fit(x[:, None], y)
+    .model_
+    for seed in range(5)
+]
+predictors = {
+    "One posterior": tfsvi.Predictor(models[0]),
+    "A mixture of five": tfsvi.Predictor(models, samples=320),
+}
 
-grid = np.linspace(-4, 4, 400)
-outputs = {name: value[:, 0] for name, value in model.predict(grid, verbose=0).items()}
-figure, axes = plt.subplots(figsize=(9, 4.5), layout="constrained")
-for name, opacity, label in [
-    ("variance", 0.2, "± 2 standard deviations"),
-    ("epistemic_variance", 0.4, "from the weights alone"),
-]:
-    low, high = outputs["mean"] + np.outer([-2, 2], np.sqrt(outputs[name]))
-    axes.fill_between(grid, low, high, color="C0", alpha=opacity, linewidth=0, label=label)
-axes.plot(grid, outputs["mean"], color="C0", label="predicted mean")
-axes.plot(grid, np.sin(2 * grid), "--", color="grey", label="true curve")
-axes.scatter(x, y, s=8, color="black", label="training data")
-axes.set(xlabel="x", ylabel="y")
-axes.legend()
+grid = np.linspace(-2.6, 2.6, 400)
+figure, panels = plt.subplots(2, figsize=(9, 8), sharex=True, sharey=True, layout="constrained")
+for ax, (title, predictor) in zip(panels, predictors.items(), strict=True):
+    tfsvi.plots.bands(predictor, grid, ax=ax)
+    ax.plot(grid, curve(grid), "--", color="grey", label="true curve")
+    ax.scatter(x, y, s=6, color="black", label="training data")
+    ax.set(title=title, ylim=(-3, 3))
+    ax.legend(loc="upper left")
 Path("output").mkdir(exist_ok=True)
-figure.savefig("output/gap.png", dpi=120)
+figure.savefig("output/gap.png", dpi=100)
 print("Plot: output/gap.png")

@@ -29,8 +29,9 @@ def test_the_readme():
 
 def test_the_demo():
     names = run("demo.py")
-    assert 0.83 < names["covered"].mean() < 0.97
-    assert names["on_device"]["mean"].item() == pytest.approx(names["mean"][0])
+    assert 0.83 < names["scores"]["coverage"] < 0.97
+    expected = names["predictor"].predict(names["x_test"][:1])["mean"]
+    assert names["on_device"]["mean"] == pytest.approx(expected)
     assert Path("output/diabetes.png").is_file()
 
 
@@ -40,8 +41,9 @@ def test_the_custom_loop():
 
 
 def test_the_gap():
-    epistemic = run("gap.py")["outputs"]["epistemic_variance"]
-    assert epistemic[200] > 2 * epistemic[[130, 270]].max()  # the gap, and amid the data
+    mixture = run("gap.py")["predictors"]["A mixture of five"]
+    in_the_gap, *amid_the_data = mixture.predict([0, -1.3, 1.3])["epistemic_variance"]
+    assert in_the_gap > 2 * max(amid_the_data)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # stock TFP's own

@@ -1,0 +1,149 @@
+import gc
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import assert_same, classification_data, regression_data
+from sklearn.datasets import load_diabetes
+from sklearn.linear_model import BayesianRidge
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import RobustScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+import tfsvi
+from tfsvi._training.runner import Runner
+from tfsvi.sklearn import BayesianClassifier, BayesianRegressor
+
+X, Y = (each.astype("float64") for each in regression_data())
+Y = Y[:, 0]
+NAMES = np.array(["ash", "beech", "cedar"])[classification_data()[1]]
+
+
+def regressor(**options):
+    return BayesianRegressor(**{"random_state": 0, "steps": 1000, **options})
+
+
+def classifier():
+    return BayesianClassifier(random_state=0, steps=1000)
+
+
+@pytest.mark.parametrize("make", [regressor, classifier])
+def test_scikit_learns_own_checks(make):
+    check_estimator(make().set_params(steps=300), on_skip=None)
+
+
+def test_the_defaults_are_accurate_and_calibrated_on_a_real_table():
+    x, y = load_diabetes(return_X_y=True, scaled=False)
+    estimator = BayesianRegressor(random_state=0).fit(x[:250], y[:250])
+    scores = tfsvi.metrics.evaluate(estimator.model_, x[250:], y[250:])
+    linear = make_pipeline(RobustScaler(), BayesianRidge()).fit(x[:250], y[:250])
+    assert scores["rmse"] < 1.05 * np.sqrt(np.mean((linear.predict(x[250:]) - y[250:]) ** 2))
+    assert 0.84 < scores["coverage"] < 0.96
+
+
+def test_the_keras_model_gives_the_estimators_answers_after_saving_and_export(tmp_path):
+    x = X * [1e-9, 1, 1e6] + [0, 100, 0]
+    estimator = regressor().fit(x, Y)
+    estimator.model_.save(tmp_path / "model.keras")
+    predictor = tfsvi.Predictor(keras.saving.load_model(tmp_path / "model.keras"))
+    outputs = {name: value[:, 0] for name, value in predictor.predict(x).items()}
+    expected = list(estimator.predict(x, return_std=True))
+    assert_same([outputs["mean"], np.sqrt(outputs["variance"])], expected, rtol=1e-4)
+    for each in (predictor, tfsvi.Predictor(estimator.model_, method="moments")):
+        report = tfsvi.export.tflite(each, tmp_path / "model.tflite", sample_inputs=x)
+        assert max(report.errors.values()) < 1e-3
+
+
+def test_string_labels():
+    estimator = classifier().fit(X, NAMES)
+    assert estimator.score(X, NAMES) > 0.9
+    assert_same(estimator.model_.predict(X, verbose=0)["probabilities"], estimator.predict_proba(X))
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1e9, 0), (1e-9, 0), (1, 1e9), (1e-12, 1e-9)])
+def test_the_targets_units_do_not_matter(scale, offset):
+    mean, stddev = regressor().fit(X, Y).predict(X, return_std=True)
+    ours, spread = regressor().fit(X, Y * scale + offset).predict(X, return_std=True)
+    assert_same([(ours - offset) / scale, spread / scale], [mean, stddev], rtol=0.01)
+
+
+def test_a_model_that_float32_cannot_carry_is_refused():
+    for x, y, name in [(X, Y + 1e9, "y"), (X + 1e9, Y, "X")]:
+        with pytest.raises(ValueError, match=f"Column 0 of `{name}`.*float32 cannot carry"):
+            _ = regressor().fit(x, y).model_
+
+
+def test_constant_columns():
+    x = np.column_stack([X[:, :2], np.full(96, 0.1)])
+    estimator = regressor().fit(x, Y)
+    assert estimator.score(x, Y) > 0.95
+    # The data says nothing about another value there.
+    assert estimator.predict([[0, 0, 9]], True)[1] > 2 * estimator.predict([[0, 0, 0.1]], True)[1]
+    mean, stddev = regressor().fit(x, np.full(96, 1e-9)).predict(x, return_std=True)
+    assert_same(mean, np.full(96, 1e-9), atol=0)
+    assert stddev.max() < 1e-14
+
+
+def test_reordered_columns_are_refused():
+    frame = pd.DataFrame(X, columns=list("abc"))
+    estimator = regressor().fit(frame, pd.Series(Y))
+    assert_same(estimator.predict(frame), regressor().fit(X.tolist(), Y).predict(X))
+    with pytest.raises(ValueError, match="same order"):
+        estimator.predict(frame[list("bac")])
+
+
+def test_a_grid_search_over_a_pipeline():
+    pipeline = make_pipeline(RobustScaler(), regressor())
+    search = GridSearchCV(pipeline, {"bayesianregressor__steps": [1, 1000]}, cv=2).fit(X, Y)
+    assert search.best_params_ == {"bayesianregressor__steps": 1000}
+    assert search.best_estimator_.predict(X, return_std=True)[1].mean() == pytest.approx(0.5, 0.3)
+
+
+def test_fits_share_one_compiled_model_and_nothing_else(monkeypatch):
+    expected = regressor().fit(X, Y).predict(X)
+    monkeypatch.setattr(Runner, "_trace", lambda *_, **__: pytest.fail("compiled again"))
+
+    def fit(rows):
+        return regressor(steps=1000 if rows == 96 else rows).fit(X[:rows], Y[:rows]).predict(X)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert_same(list(pool.map(fit, [7, 50, 96, 65]))[2], expected, 0, 0)
+    gc.collect()
+    objects = len(gc.get_objects())
+    for rows in range(30, 80):
+        fit(rows)
+    gc.collect()
+    assert len(gc.get_objects()) < objects + 50
+
+
+def test_the_progress_bar_and_bad_options(capsys):
+    regressor().fit(X, Y)
+    assert not capsys.readouterr().out
+    regressor(verbose=True).fit(X, Y)
+    assert "1000/1000" in capsys.readouterr().out
+    for name, value in [("hidden", (50, 0)), ("hidden", "50"), ("steps", 0.5)]:
+        with pytest.raises(ValueError, match=f"`{name}` must be an integer of at least 1"):
+            regressor(**{name: value}).fit(X, Y)
+
+
+def test_a_refit_replaces_the_model_and_a_pickle_leaves_it_out():
+    estimator = regressor().fit(X, Y)
+    first = estimator.model_
+    assert estimator.fit(X, -Y).model_ is not first
+    assert b"keras" not in (pickled := pickle.dumps(estimator))
+    assert_same(pickle.loads(pickled).predict(X), estimator.predict(X), 0, 0)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_pickles_of_format_version_1_open_whole():
+    saved = pickle.loads((Path(__file__).parent / "fixtures/format_1.pickle").read_bytes())
+    # Loosely, so that this holds whichever noise a release bakes.
+    predictions = saved["regressor"].predict(saved["x"], return_std=True)
+    assert_same(list(predictions), saved["mean_and_stddev"], rtol=0.03)
+    assert_same(saved["classifier"].predict_proba(saved["x"]), saved["probabilities"], atol=0.03)
+    assert saved["classifier"].classes_.tolist() == ["ash", "beech", "cedar"]
