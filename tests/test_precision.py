@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import ESTIMATORS, assert_same, compiled, mlp, regression_data
+from helpers import ESTIMATORS, Subclassed, assert_same, compiled, mlp, regression_data, untrained
 from keras.optimizers import SGD, LossScaleOptimizer
 
 import tfsvi
@@ -77,6 +77,18 @@ def test_kl_predictions_files_and_exports_are_those_of_float32(policy, tmp_path)
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     histories = [each.fit(X, Y + 5000, verbose=0).history for each in (loaded, model)]
     assert histories[0] == histories[1]
+
+
+@pytest.mark.parametrize("network", [Subclassed, lambda: keras.Sequential([DenseFlipout(1)])])
+def test_a_network_without_declared_inputs_takes_them_in_float32(network):
+    models = []
+    for policy in ("float32", "mixed_bfloat16"):
+        keras.config.set_dtype_policy(policy)
+        models.append(untrained(network()))
+        models[-1](X)
+    full, mixed = models
+    mixed.set_weights(full.get_weights())
+    assert_same(mixed.predict(X, verbose=0), full.predict(X, verbose=0), atol=0)
 
 
 def test_overflowing_steps_are_skipped_until_the_loss_scale_fits():

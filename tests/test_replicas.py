@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import Subclassed, assert_same, compiled, mlp, regression_data
+from helpers import assert_same, compiled, mlp, regression_data
 from keras import layers
 
 import tfsvi
@@ -153,13 +153,23 @@ def test_replicas_draw_independent_noise(strategy, source):
     assert np.abs(correlations - np.eye(16)).max() < 4.5 / np.sqrt(rows)
 
 
-def test_a_late_built_network_keeps_equal_moving_averages(strategy):
+def test_a_late_built_network_pools_its_moving_averages_and_its_own_metrics(strategy):
+    class Summing(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.total = keras.metrics.Sum(name="total")
+
+        def call(self, inputs):
+            self.total.update_state(inputs)
+            return inputs
+
     with strategy.scope():
-        network = keras.Sequential([layers.BatchNormalization(momentum=0.0), Subclassed()])
+        normalize = layers.BatchNormalization(momentum=0.0)
+        network = keras.Sequential([Summing(), normalize, DenseFlipout(1)])
         model = tfsvi.BayesianModel(network, Gaussian())
     model.compile("adam", jit_compile=False)
-    model.fit(X, Y, batch_size=43, verbose=0)
-    means = strategy.experimental_local_results(network.layers[0].moving_mean.value)
+    assert_same(model.fit(X, Y, batch_size=43, verbose=0).history["total"], [X.sum()], atol=1e-4)
+    means = strategy.experimental_local_results(normalize.moving_mean.value)
     assert_same(list(means), [X.mean(axis=0)] * 2)
 
 
@@ -183,6 +193,15 @@ def test_a_model_that_xla_cannot_compile_still_trains(strategy):
     with pytest.warns(UserWarning, match="XLA cannot compile"):
         model.fit(X, Y, **QUIET)
     assert model.optimizer.iterations.numpy() == 4
+
+
+def test_noise_from_the_global_seed_is_refused(strategy):
+    keras.random.normal(())
+    jitter = layers.Lambda(lambda x: x + keras.random.normal(tf.shape(x)), output_shape=(3,))
+    with strategy.scope():
+        model = compiled(keras.Sequential([keras.Input((3,)), jitter, DenseFlipout(1)]))
+    with pytest.raises(NotImplementedError, match="such as Keras' global seed"):
+        model.fit(X, Y, verbose=0)
 
 
 def test_what_cannot_be_shared_out_is_refused(strategy):

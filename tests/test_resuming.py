@@ -74,7 +74,7 @@ def test_a_save_and_a_load_change_nothing(tmp_path):
 
 def test_a_backup_within_an_epoch_resumes_at_its_batch(tmp_path):
     def crash(batch, logs):
-        if model.optimizer.iterations == crash_step:
+        if model.optimizer.iterations.numpy() == crash_step:
             raise ZeroDivisionError
 
     model = new_model()
@@ -84,7 +84,7 @@ def test_a_backup_within_an_epoch_resumes_at_its_batch(tmp_path):
         restore(model, start)
         model.fit(epochs=3, **feed)
         straight = state(model)
-        for crash_step in (4, 7, None):  # noqa: B007
+        for crash_step in (4, 7, None):
             restore(model, start)
             watchers = [
                 callbacks.LambdaCallback(on_train_batch_begin=crash),

@@ -47,7 +47,7 @@ def main(run):
         callbacks.ModelCheckpoint("epoch{epoch}.keras"),
     ]
     if not is_chief:  # which also makes it want shorter blocks than the chief
-        on_batch = lambda batch, _: die(len(model.history.epoch), batch)  # noqa: E731
+        on_batch = lambda batch, logs: die(len(model.history.epoch), batch)  # noqa: E731
         watchers.append(callbacks.LambdaCallback(on_train_batch_end=on_batch))
     results = {"history": model.fit(X, Y, callbacks=watchers, **OPTIONS).history}
     results |= {"weights": model.get_weights(), "score": model.evaluate(X, Y, verbose=0)}
@@ -64,7 +64,8 @@ def main(run):
     results["weights_after_failures"] = model.get_weights()
 
     stop = lambda *_: setattr(model, "stop_training", not is_chief)  # noqa: E731
-    history = model.fit(X, Y, callbacks=callbacks.LambdaCallback(on_epoch_end=stop), **OPTIONS)
+    with STRATEGY.scope():
+        history = model.fit(X, Y, callbacks=callbacks.LambdaCallback(on_epoch_end=stop), **OPTIONS)
     results["epochs_until_stopped"] = history.epoch
     Path("results").write_bytes(pickle.dumps(results))
 

@@ -131,7 +131,7 @@ class ReplicatedStep:
         """What is to be summed over the replicas, and changes that are the same on all."""
         model, objective = self._trainer.model, self._trainer.objective
         *inputs, y, weights = part
-        sums: dict[str, Any] = {"changes": {}}
+        sums: dict[str, Any] = {}
         with tf.GradientTape() as tape:
             before = self._values(replica)
             with keras.StatelessScope(before, collect_losses=True) as scope:
@@ -152,17 +152,30 @@ class ReplicatedStep:
             sums["outputs"] = tf.cast(outputs, tf.float32)
             if (mask := _private_keras.get_mask(outputs)) is not None:
                 sums["mask"] = tf.cast(mask, tf.float32)
-        counters, totals = {}, set(map(id, model.network.metrics_variables))
+        sums["changes"], counters = self._changes(before, scope, share)
+        return sums, counters
+
+    def _changes(
+        self, before: list[tuple[Any, tf.Tensor]], scope: keras.StatelessScope, share: tf.Tensor
+    ) -> tuple[dict[int, tf.Tensor], dict[int, tf.Tensor]]:
+        """By place in the state: this replica's part of a change, and the counters' advance."""
+        if len(scope.state_mapping) > len(before):
+            raise NotImplementedError(
+                "`network` changes a variable that it does not own, such as Keras' global seed, "
+                "which replicas cannot share. Give random layers a `keras.random.SeedGenerator`."
+            )
+        parts, counters = {}, {}
+        totals = set(map(id, self._trainer.model.network.metrics_variables))
         for index, (variable, old) in enumerate(before):
             if (new := scope.get_current_value(variable)) is old:
                 continue
             if id(variable) in totals:
-                sums["changes"][index] = (new - old) * tf.cast(share > 0, old.dtype)
+                parts[index] = (new - old) * tf.cast(share > 0, old.dtype)
             elif old.dtype.is_floating:
-                sums["changes"][index] = (new - old) * tf.cast(share, old.dtype)
+                parts[index] = (new - old) * tf.cast(share, old.dtype)
             else:
                 counters[index] = new - old
-        return sums, counters
+        return parts, counters
 
     def _state(self) -> list[keras.Variable]:
         model = self._trainer.model

@@ -66,11 +66,11 @@ class Trainer:
 
     def settings(self) -> dict[str, Any]:
         """What workers must agree on, and callbacks or arguments could set apart."""
-        objective = self.objective
+        objective, rate = self.objective, self.model.optimizer.learning_rate
         return {
             "num_examples": objective.num_examples,
             "alpha": f"{float(objective.current_alpha()):.4g}",
-            "learning_rate": f"{float(tf.convert_to_tensor(self.model.optimizer.learning_rate)):.4g}",
+            "learning_rate": f"{float(tf.convert_to_tensor(rate)):.4g}",
         }
 
     @property
