@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from tfsvi import export, layers, likelihoods, priors
+from tfsvi._conversion.bayesianize import bayesianize, mean_network
 from tfsvi._conversion.from_tfp import from_tfp
 from tfsvi._model import BayesianModel
 from tfsvi._prediction.predictor import Predictor
@@ -12,11 +13,13 @@ from tfsvi.layers._base import kl_divergence
 __all__ = [
     "BayesianModel",
     "Predictor",
+    "bayesianize",
     "export",
     "from_tfp",
     "kl_divergence",
     "layers",
     "likelihoods",
+    "mean_network",
     "priors",
 ]
 

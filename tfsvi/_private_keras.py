@@ -8,7 +8,8 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import get_keras_mask, set_keras_mask
 from keras.src.models.functional import Functional
-from keras.src.ops.numpy import Add, Subtract
+from keras.src.ops import nn
+from keras.src.ops.numpy import Add, ExpandDims, Reshape, Squeeze, Subtract
 from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 from keras.src.trainers.trainer import model_supports_jit
 
@@ -16,6 +17,8 @@ get_mask = get_keras_mask
 set_mask = set_keras_mask
 supports_xla = model_supports_jit
 Plus, Minus = Add, Subtract  # what `a + b` and `a - b` put into a Functional graph
+Softmax, Sigmoid = nn.Softmax, nn.Sigmoid  # likewise for the functions of `keras.ops`
+RESHAPES = (ExpandDims, Reshape, Squeeze)
 
 
 class Call(NamedTuple):
@@ -32,6 +35,17 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     return list(layer._flatten_layers())
 
 
+def learned_variables(layer: keras.Layer) -> list[keras.Variable]:
+    """The variables that training changes when nothing is frozen."""
+    return [variable for each in all_layers(layer) for variable in each._trainable_variables]
+
+
+def lambda_parts(layer: keras.layers.Lambda) -> dict[str, Any]:
+    """The arguments that a `Lambda`'s config holds only in serialised form."""
+    parts = {"function": layer._function, "output_shape": layer._output_shape, "mask": layer._mask}
+    return {**parts, "arguments": layer._arguments}
+
+
 def graph_of(operation: Any) -> keras.Model | None:
     """The Functional model that `operation` runs, or None if it has a `call` of its own."""
     call = getattr(type(operation), "call", None)
@@ -45,6 +59,11 @@ def calls_in_order(graph: keras.Model) -> Iterator[Call]:
         for node in graph._nodes_by_depth[depth]:
             if not isinstance(node.operation, keras.layers.InputLayer):
                 yield Call(node.operation, node.arguments.args, node.arguments.kwargs, node.outputs)
+
+
+def ends_of(graph: keras.Model) -> tuple[Any, Any]:
+    """The inputs and the outputs, nested as they were given to `keras.Model`."""
+    return graph._inputs_struct, graph._outputs_struct
 
 
 def flat_inputs(graph: keras.Model, inputs: Any) -> list[tf.Tensor]:

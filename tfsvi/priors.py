@@ -116,6 +116,16 @@ class ScaleMixture(_Prior):
         return {"wide": self.wide, "narrow": self.narrow, "wide_weight": self.wide_weight}
 
 
+def _checked(prior: Any) -> _Prior:
+    """A layer's `prior` argument, or the default for `None`."""
+    if prior is not None and not isinstance(prior, _Prior):
+        raise TypeError(
+            f"`prior` must come from `tfsvi.priors`. Received: {prior!r}. Pass, for example, "
+            "`tfsvi.priors.Normal(scale=0.5)`."
+        )
+    return prior or Normal()
+
+
 def _expectation(
     function: Callable[[tf.Tensor], tf.Tensor], reach: float, mean: tf.Tensor, stddev: tf.Tensor
 ) -> tf.Tensor:

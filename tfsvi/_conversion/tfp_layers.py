@@ -15,20 +15,28 @@ from tfsvi.layers._base import VariationalLayer
 
 TWINS = {
     tfp.layers.DenseFlipout: layers.DenseFlipout,
+    tfp.layers.DenseLocalReparameterization: layers.DenseLocalReparameterization,
     tfp.layers.DenseReparameterization: layers.DenseReparameterization,
+    tfp.layers.Convolution1DFlipout: layers.Conv1DFlipout,
+    tfp.layers.Convolution1DReparameterization: layers.Conv1DReparameterization,
+    tfp.layers.Convolution2DFlipout: layers.Conv2DFlipout,
+    tfp.layers.Convolution2DReparameterization: layers.Conv2DReparameterization,
 }
+_GEOMETRY = ("units", "filters", "kernel_size", "strides", "padding", "data_format", "dilation_rate")
 _DEFAULT = "Leave that argument at its default."
 
 
 def convert(layer: Any) -> VariationalLayer:
-    features = layer.kernel_posterior.event_shape_tensor()[0] if layer.built else 2
-    shape = [int(features), layer.units]
+    geometry = {name: getattr(layer, name) for name in _GEOMETRY if hasattr(layer, name)}
+    features = int(layer.kernel_posterior.event_shape_tensor()[-2]) if layer.built else 2
+    window = geometry.get("kernel_size", ())
+    shape = [*window, features, geometry.get("units") or geometry["filters"]]
     posterior, kernel_variables = _probe(layer.kernel_posterior_fn, shape)
     if not isinstance(_inner(posterior), tfd.Normal):
         refuse(layer, "its `kernel_posterior_fn` is not a mean-field normal", _DEFAULT)
     _require_sampling(layer)
     twin = TWINS[type(layer)](
-        layer.units,
+        **geometry,
         activation=activation_of(layer),
         activity_regularizer=option_of(layer, layer.activity_regularizer),
         prior=_prior(layer, shape),
@@ -36,10 +44,12 @@ def convert(layer: Any) -> VariationalLayer:
         name=layer.name,
         trainable=layer.trainable,
         **_options(layer, "kernel", kernel_variables),
-        **_bias_options(layer),
+        **_bias_options(layer, shape[-1]),
     )
     if layer.built:
-        twin.build((None, shape[0]))
+        sizes = [None] * len(window)
+        is_first = geometry.get("data_format") == "channels_first"
+        twin.build((None, features, *sizes) if is_first else (None, *sizes, features))
         twin.set_kernel_posterior(layer.kernel_posterior.mean(), layer.kernel_posterior.stddev())
         if twin.bias is not None:
             twin.bias.assign(layer.bias_posterior.mean())
@@ -80,7 +90,7 @@ def _prior(layer: Any, shape: list[int]) -> priors.Normal:
         refuse(layer, "its prior is not an independent normal", "Give it a normal prior.")
     loc, scale = _parameters(layer.kernel_prior if layer.built else prior)
     if not layer.built:
-        wider = _parameters(_probe(layer.kernel_prior_fn, [shape[0] + 1, shape[1]])[0])
+        wider = _parameters(_probe(layer.kernel_prior_fn, [*shape[:-2], shape[-2] + 1, shape[-1]])[0])
         if not all(map(np.array_equal, wider, (loc, scale))):
             refuse(layer, "its prior depends on the number of inputs", "Build it first.")
     return priors.Normal(loc, scale)
@@ -92,10 +102,10 @@ def _parameters(prior: Any) -> list[Array]:
     return [each.flat[0] if (each == each.flat[0]).all() else each for each in arrays]
 
 
-def _bias_options(layer: Any) -> dict[str, Any]:
+def _bias_options(layer: Any, units: int) -> dict[str, Any]:
     if layer.bias_posterior_fn is None:
         return {"use_bias": False}
-    posterior, variables = _probe(layer.bias_posterior_fn, [layer.units])
+    posterior, variables = _probe(layer.bias_posterior_fn, [units])
     if not isinstance(_inner(posterior), tfd.Deterministic) or layer.bias_prior_fn is not None:
         refuse(layer, "its bias has a posterior or a prior, and ours is a point estimate", _DEFAULT)
     return _options(layer, "bias", variables)

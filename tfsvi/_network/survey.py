@@ -16,6 +16,7 @@ from tfsvi.layers._base import VariationalLayer
 from tfsvi.layers._sampling import sampling
 
 _BATCH = 1009  # a prime that no other axis is likely to equal
+_CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv")
 _KEEPS_VALUES = {"Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "EnsureShape"}
 
 
@@ -30,6 +31,7 @@ class Survey:
     once_per_row: frozenset[int]  # ids of the layers whose kernel meets a row as one vector, once
     batch_first: bool  # whether all variational layers' inputs have the batch as their first axis
     values_per_row: int  # in the widest tensor, with an axis of unknown length counted as 1
+    convolves: bool
 
     def rows_within(self, values: int, inputs: Sequence[Any], signature: Signature) -> int:
         """How many rows like `inputs` keep the widest tensor within this many values."""
@@ -48,11 +50,13 @@ def survey(network: keras.Layer, signature: Signature, *, training: bool) -> Sur
     def trace(*inputs: tf.Tensor) -> None:
         graph = tf.compat.v1.get_default_graph()
 
-        def note(layer: VariationalLayer, values: tf.Tensor) -> tf.Tensor:
+        def note(layer: VariationalLayer, values: Any) -> Any:
             inner = tf.compat.v1.get_default_graph()
             _require_reachable(layer, inner, graph)
-            uses[id(layer)].append(inner is graph and values.shape[:-1] == [_BATCH])
-            leading_axes.add(values.shape[0])
+            axes = {tuple(t.shape[:1]) for t in keras.tree.flatten(values) if tf.is_tensor(t)}
+            has_rows = inner is graph and axes == {(_BATCH,)}
+            uses[id(layer)].append(has_rows and layer._takes_vectors(values))
+            leading_axes.update(axes)
             return apply_mean_kernel(layer, values)
 
         with sampling(note):
@@ -67,8 +71,9 @@ def survey(network: keras.Layer, signature: Signature, *, training: bool) -> Sur
         output_shape=(None, *output.shape[1:]),
         output_op=_producer(output),
         once_per_row=frozenset(layer for layer, calls in uses.items() if calls == [True]),
-        batch_first=leading_axes == {_BATCH},
+        batch_first=leading_axes == {(_BATCH,)},
         values_per_row=_values_per_row(graph),
+        convolves=any(op.type.startswith(_CONVOLUTIONS) for op in graph.get_operations()),
     )
 
 

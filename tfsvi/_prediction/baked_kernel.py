@@ -19,14 +19,14 @@ class BakedKernel:
     ) -> None:
         # Computed here, not in the graph: TFLite's softplus rounds small scales to zero.
         self._mean, self._stddev = (each.numpy().astype(np.float32) for each in layer._posterior())
-        self._prior = layer.prior
+        self._prior, self._offset = layer.prior, np.asarray(layer._from_center(self._mean), np.float32)
         self._samples, self._seed, self._balanced = samples, seed, balanced
         self.shape = self._mean.shape
 
     @property
     def importance(self) -> Array:
         with tf.init_scope():
-            prior = self._prior._distribution(tf.constant(self._mean), tf.constant(self._stddev))
+            prior = self._prior._distribution(tf.constant(self._offset), tf.constant(self._stddev))
             return importance(self._stddev, prior.variance().numpy())
 
     @functools.cached_property
@@ -57,8 +57,8 @@ class BakedKernel:
 
     @functools.cached_property
     def moments(self) -> list[tf.Tensor]:
-        """The kernel's means and variances."""
-        return [constant(self._mean), constant(self._stddev**2)]
+        """The kernel's means and variances, as matrices."""
+        return [constant(a.reshape(-1, self.shape[-1])) for a in (self._mean, self._stddev**2)]
 
 
 def constant(array: Array) -> tf.Tensor:

@@ -61,7 +61,8 @@ class _Folding:
         with sampling(lambda layer, inputs: self.sampler(layer, inputs, copies)):
             outputs = operation(*args, **kwargs)
         if is_random and not tiled:
-            self._tile_mask(outputs, outputs)
+            for output in keras.tree.flatten(outputs):
+                self._tile_mask(output, output)
         return outputs, [is_random or tiled] * len(keras.tree.flatten(outputs))
 
     def tile(self, tensor: tf.Tensor) -> tf.Tensor:

@@ -1,7 +1,6 @@
 """A model's posterior at one moment, with its noise drawn once."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from tfsvi._network.signature import Signature
 from tfsvi._network.survey import single_output
 from tfsvi._prediction.baked_kernel import BakedKernel, constant
 from tfsvi._prediction.baked_noise import baked_noise
+from tfsvi._prediction.flipped_kernel import FlippedKernel
 from tfsvi._prediction.folding import run_folded
 from tfsvi._prediction.moments.walk import outputs_by_moments
 from tfsvi.layers._base import VariationalLayer
@@ -45,6 +45,12 @@ class Snapshot:
             for index, layer in enumerate(inspector.layers)
             if layer.built
         }
+        self._flipped = {
+            id(layer): FlippedKernel(layer, samples, [*seed, 1 + index])
+            for index, layer in enumerate(inspector.layers)
+            if layer.built and FlippedKernel.suits(layer, samples)
+        }
+        self._output_noises: dict[frozenset[int], dict[int, tf.Tensor]] = {}
         if not self.likelihood.built:
             raise ValueError(
                 "`model` has a subclassed network whose inputs are not known yet. Call `fit`, or "
@@ -76,9 +82,10 @@ class Snapshot:
         def sample(layer: VariationalLayer, values: tf.Tensor, copies: int) -> tf.Tensor:
             baked = self._kernels[id(layer)]
             if method == "local" and id(layer) in survey.once_per_row:
-                return baked.draw_outputs(
-                    values, copies, self._output_noise[id(layer)], is_last=id(layer) == last
-                )
+                noise = self._output_noise(survey.once_per_row)[id(layer)]
+                return baked.draw_outputs(values, copies, noise, is_last=id(layer) == last)
+            if method == "local" and id(layer) in self._flipped:
+                return self._flipped[id(layer)].apply(values, copies)
             return layer._apply_kernels(values, baked.draws, copies=copies)
 
         def moments(layer: VariationalLayer) -> list[tf.Tensor] | None:
@@ -93,12 +100,14 @@ class Snapshot:
             folded = tf.cast(run_folded(network, x, self.samples, sample), tf.float32)
         return tf.reshape(folded, [self.samples, -1, *keras.ops.shape(folded)[1:]])
 
-    @functools.cached_property
-    def _output_noise(self) -> dict[int, tf.Tensor]:
+    def _output_noise(self, layers: frozenset[int]) -> dict[int, tf.Tensor]:
         """`[samples, 1, units]` for each layer, made together so that layers are uncorrelated."""
-        units = [each.importance.sum(axis=0, keepdims=True) for each in self._kernels.values()]
-        noise = baked_noise(self.samples, units, self._seed)
-        return dict(zip(self._kernels, map(constant, noise), strict=True))
+        if layers not in self._output_noises:
+            kernels = {key: each for key, each in self._kernels.items() if key in layers}
+            units = [k.importance.reshape(-1, 1, k.shape[-1]).sum(axis=0) for k in kernels.values()]
+            noise = map(constant, baked_noise(self.samples, units, self._seed))
+            self._output_noises[layers] = dict(zip(kernels, noise, strict=True))
+        return self._output_noises[layers]
 
     def reseeded(self, seed: Sequence[int]) -> "Snapshot":
         with self.frozen():

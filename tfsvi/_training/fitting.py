@@ -36,7 +36,8 @@ class VariationalTraining(keras.Model):
     ) -> None:
         """Chooses the optimizer and the metrics. The likelihood is the loss.
 
-        `jit_compile="auto"` uses XLA wherever the model allows it, on a CPU too.
+        `jit_compile="auto"` uses XLA wherever the model allows it; on a CPU too, unless the network
+        convolves.
         """
         if loss is not None or loss_weights is not None:
             raise ValueError(

@@ -113,10 +113,7 @@ class Objective:
 
         def sample(layer: VariationalLayer, values: tf.Tensor) -> tf.Tensor:
             if not survey.batch_first:  # the rows cannot be told apart, so they share one kernel
-                mean, stddev = layer._posterior()
-                return layer._apply_kernel(
-                    values, mean + stddev * noise[id(layer)].normal(mean.shape)
-                )
+                return layer._apply_one_draw(values, noise[id(layer)])
             estimate = layer._estimate_by_row if by_row else layer._estimate
             return estimate(values, noise[id(layer)], once_per_row=id(layer) in survey.once_per_row)
 

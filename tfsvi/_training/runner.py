@@ -1,5 +1,6 @@
 """Runs a block of batches in one call. For a small network, calls cost more than arithmetic."""
 
+import collections
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,6 +15,8 @@ from tfsvi._training.data import Block
 
 # XLA takes seconds for each shape, so data of ever new sizes must not be compiled again and again.
 _ODD_SHAPES = 3
+_REGULAR_SHAPES = 8
+_STEPS_TO_EARN_IT = 1000  # beyond those, a regular shape is compiled once it has run this often
 _MEANS = ("loss", "data_loss", "kl")  # other logs keep their last value
 
 # (one batch of each array, the number of its first row) -> logs
@@ -43,6 +46,8 @@ class Runner:
         self._xla = xla
         self._eager = eager
         self._odd_shapes: set[Any] = set()
+        self._regular_shapes: set[Any] = set()
+        self._steps_by_shape: collections.Counter[Any] = collections.Counter()
         self._compiled: Any = None
         blocks = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in specs]
         self._block_specs = [*blocks, tf.TensorSpec([2], tf.int32)]
@@ -69,7 +74,12 @@ class Runner:
         shapes = tuple(array.shape for array in block.arrays)
         if not block.is_regular and len(self._odd_shapes) < _ODD_SHAPES:
             self._odd_shapes.add(shapes)
-        return block.is_regular or shapes in self._odd_shapes
+        if block.is_regular and shapes not in self._regular_shapes:
+            self._steps_by_shape[shapes] += block.batches
+            has_room = len(self._regular_shapes) < _REGULAR_SHAPES
+            if has_room or self._steps_by_shape[shapes] > _STEPS_TO_EARN_IT:
+                self._regular_shapes.add(shapes)
+        return shapes in self._regular_shapes or shapes in self._odd_shapes
 
     @functools.cached_property
     def _graph(self) -> Any:

@@ -130,6 +130,9 @@ class Trainer:
     def _xla_for(self, signature: Signature) -> bool | str:
         if self.xla != "auto":
             return bool(self.model.jit_compile)
+        survey = self.objective.inspector.survey(signature)
+        if survey.convolves and not tf.config.list_logical_devices("GPU"):
+            return False  # XLA's convolutions train several times slower on a CPU
         has_text = any(spec.dtype == tf.string for spec in signature.specs)
         return not has_text and _private_keras.supports_xla(self.model) and "auto"
 

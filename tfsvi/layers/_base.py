@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from tfsvi import _arguments, _private_keras, priors
 from tfsvi._named_weights import NamedWeightsLayer
 from tfsvi._noise import Noise
+from tfsvi.layers._each_sample import apply_each
 from tfsvi.layers._sampling import current_sampler
 
 DEFAULT_INIT_STDDEV = 0.02
@@ -26,25 +27,23 @@ class VariationalLayer(NamedWeightsLayer):
     def __init__(
         self,
         *,
-        prior: priors._Prior | None,
-        init_stddev: float,
-        kl_weight: float | None,
-        seed: int | None,
+        prior: priors._Prior | None = None,
+        init_stddev: float = DEFAULT_INIT_STDDEV,
+        kl_weight: float | None = None,
+        seed: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        if prior is not None and not isinstance(prior, priors._Prior):
-            raise TypeError(
-                f"`prior` must come from `tfsvi.priors`. Received: {prior!r}. Pass, for example, "
-                "`tfsvi.priors.Normal(scale=0.5)`."
-            )
         if kl_weight is not None:
             kl_weight = _arguments.number("kl_weight", kl_weight, minimum=0)
-        self.prior = prior or priors.Normal()
+        self.prior = priors._checked(prior)
         self.init_stddev = _arguments.number("init_stddev", init_stddev, minimum=0, inclusive=False)
         self.kl_weight = kl_weight
         self.seed = _arguments.optional_integer("seed", seed, minimum=0)
         self._seeds = keras.random.SeedGenerator(self.seed)
+        # If set before `build`, the prior is about `prior_center`: a variable, since a config of
+        # millions of numbers would take minutes to save.
+        self._prior_is_centered = False
 
     @property
     def kernel_posterior(self) -> tfp.distributions.Distribution:
@@ -58,13 +57,16 @@ class VariationalLayer(NamedWeightsLayer):
     def kernel_prior(self) -> tfp.distributions.Distribution:
         """The prior, with any scale that it has learned. One event is a whole kernel."""
         mean, stddev = self._posterior()
-        each = tfp.distributions.BatchBroadcast(self.prior._distribution(mean, stddev), mean.shape)
+        each = self.prior._distribution(self._from_center(mean), stddev)
+        each = tfp.distributions.BatchBroadcast(each, mean.shape)
+        if self._prior_is_centered:
+            each = tfp.bijectors.Shift(tf.convert_to_tensor(self.prior_center))(each)
         return tfp.distributions.Independent(each, mean.shape.rank)
 
     def set_kernel_posterior(self, mean: ArrayLike, stddev: ArrayLike) -> None:
         """Writes the posterior. Each argument is one number, or has the kernel's shape."""
         self._require_built()
-        shape = tuple(self.kernel_mean.shape)
+        shape = tuple(self.kernel_rho.shape)
         means = _arguments.parameter("mean", mean)
         stddevs = _arguments.parameter("stddev", stddev, positive=True)
         for name, value in (("mean", means), ("stddev", stddevs)):
@@ -73,7 +75,8 @@ class VariationalLayer(NamedWeightsLayer):
                     f"`{name}` has shape {value.shape}, but the kernel of layer '{self.name}' has "
                     f"shape {shape}. Pass one number or an array of that shape."
                 )
-        self.kernel_mean.assign(np.broadcast_to(means, shape))
+        for variable, part in self._split_over_variables(np.broadcast_to(means, shape)):
+            variable.assign(part)
         self.kernel_rho.assign(np.broadcast_to(_inverse_softplus(stddevs), shape))
 
     def get_config(self) -> dict[str, Any]:
@@ -83,17 +86,23 @@ class VariationalLayer(NamedWeightsLayer):
             "init_stddev": self.init_stddev,
             "kl_weight": self.kl_weight,
             "seed": self.seed,
+            **({"prior_is_centered": True} if self._prior_is_centered else {}),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "VariationalLayer":
-        return cls(**{**config, "prior": keras.saving.deserialize_keras_object(config["prior"])})
+        config = {**config, "prior": keras.saving.deserialize_keras_object(config["prior"])}
+        is_centered = config.pop("prior_is_centered", False)
+        layer = cls(**config)
+        layer._prior_is_centered = is_centered
+        return layer
 
-    def _add_posterior(self, shape: tuple[int, ...], **mean_options: Any) -> None:
+    def _add_scales(self, shape: tuple[int, ...]) -> None:
         self.prior._check_shape(shape)
-        self.kernel_mean = self.add_weight(
-            name="kernel_mean", shape=shape, autocast=False, **mean_options
-        )
+        if self._prior_is_centered:
+            self.prior_center = self.add_weight(
+                name="prior_center", shape=shape, initializer="zeros", trainable=False, autocast=False
+            )
         self.kernel_rho = self.add_weight(
             name="kernel_rho",
             shape=shape,
@@ -105,12 +114,28 @@ class VariationalLayer(NamedWeightsLayer):
     def _posterior(self) -> tuple[tf.Tensor, tf.Tensor]:
         """The kernel's means and standard deviations."""
         self._require_built()
-        return tf.convert_to_tensor(self.kernel_mean), tf.nn.softplus(self.kernel_rho)
+        return self._means(), tf.nn.softplus(self.kernel_rho)
+
+    def _means(self) -> tf.Tensor:
+        """Those of one variable in its shape, or those of several as one vector."""
+        parts = [tf.cast(each, self.variable_dtype) for each in map(tf.convert_to_tensor, self._mean_variables())]
+        return parts[0] if len(parts) == 1 else tf.concat([tf.reshape(p, [-1]) for p in parts], 0)
+
+    def _split_over_variables(self, kernel: Any) -> list[tuple[keras.Variable, tf.Tensor]]:
+        """Each variable of the means, with its part of something shaped like `_means()`."""
+        variables = self._mean_variables()
+        sizes = [each.shape.num_elements() for each in variables]
+        parts = tf.split(kernel, sizes) if len(sizes) > 1 else [kernel]
+        return [(v, tf.reshape(part, v.shape)) for v, part in zip(variables, parts, strict=True)]
+
+    def _from_center(self, mean: tf.Tensor) -> tf.Tensor:
+        return mean - self.prior_center if self._prior_is_centered else mean
 
     def _kl(self) -> tf.Tensor:
-        return self.prior._kl(*self._posterior())
+        mean, stddev = self._posterior()
+        return self.prior._kl(self._from_center(mean), stddev)
 
-    def _apply_drawn_kernel(self, inputs: tf.Tensor) -> tf.Tensor:
+    def _apply_drawn_kernel(self, inputs: Any) -> Any:
         if sampler := current_sampler():
             return sampler(self, inputs)
         if self.kl_weight is None and self.trainable and _private_keras.inside_plain_fit():
@@ -120,7 +145,11 @@ class VariationalLayer(NamedWeightsLayer):
                 "`kl_weight=1 / N` for N training rows (0 if you add the KL yourself).",
                 stacklevel=2,
             )
-        return self._estimate(inputs, self._fresh_noise(), once_per_row=inputs.shape.rank == 2)
+        return self._estimate(inputs, self._fresh_noise(), once_per_row=self._takes_vectors(inputs))
+
+    def _apply_one_draw(self, inputs: Any, noise: Noise) -> Any:
+        mean, stddev = self._posterior()
+        return self._apply_kernel(inputs, mean + stddev * tf.cast(noise.normal(mean.shape), mean.dtype))
 
     def _fresh_noise(self) -> Noise:
         return Noise.from_seed(self._seeds.next())
@@ -134,6 +163,28 @@ class VariationalLayer(NamedWeightsLayer):
                 f"Layer '{self.name}' has no weights yet. Start the network with `keras.Input`, "
                 "or call it on a batch first."
             )
+
+    def _mean_variables(self) -> list[keras.Variable]:
+        raise NotImplementedError
+
+    def _plain_twin(self) -> keras.Layer:
+        """A new Keras layer that computes the same from fixed kernels."""
+        raise NotImplementedError
+
+    def _take_weights(self, plain: keras.Layer) -> None:
+        """Sets the means and the point estimates to the weights of such a twin."""
+        raise NotImplementedError
+
+    def _give_weights(self, plain: keras.Layer) -> None:
+        raise NotImplementedError
+
+    def _takes_vectors(self, inputs: Any) -> bool:
+        """Whether this call multiplies one vector for each row by the kernel."""
+        return inputs.shape.rank == 2
+
+    def _most_sharing_samples(self) -> int:
+        """How many of a predictor's samples may flip the signs of one perturbation."""
+        return 1
 
     def _estimate(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
         """The inputs times a kernel drawn by this layer's estimator.
@@ -154,7 +205,7 @@ class VariationalLayer(NamedWeightsLayer):
 
         `copies` is 1 or `samples`.
         """
-        raise NotImplementedError
+        return apply_each(self._apply_kernel, inputs, kernels, copies)
 
 
 class _WeightedKL(keras.regularizers.Regularizer):

@@ -8,10 +8,13 @@ import tensorflow as tf
 from tfsvi import _arguments, priors
 from tfsvi._noise import Noise
 from tfsvi.layers import _estimators
-from tfsvi.layers._base import DEFAULT_INIT_STDDEV, VariationalLayer
+from tfsvi.layers._affine import AffineLayer
+from tfsvi.layers._base import DEFAULT_INIT_STDDEV
 
 
-class _Dense(VariationalLayer):
+class _Dense(AffineLayer):
+    _plain_class = keras.layers.Dense
+
     def __init__(
         self,
         units: int,
@@ -41,6 +44,14 @@ class _Dense(VariationalLayer):
             seed: Fixes the layer's noise, and a `kernel_initializer` that is given by name.
         """
         super().__init__(
+            activation=activation,
+            use_bias=use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
             prior=prior,
             init_stddev=init_stddev,
             kl_weight=kl_weight,
@@ -49,63 +60,22 @@ class _Dense(VariationalLayer):
             **kwargs,
         )
         self.units = _arguments.integer("units", units, minimum=1)
-        self.activation = keras.activations.get(activation)
-        self.use_bias = use_bias
-        self.kernel_initializer = _seeded_initializer(kernel_initializer, self.seed)
-        self.bias_initializer = keras.initializers.get(bias_initializer)
-        self.kernel_regularizer = keras.regularizers.get(kernel_regularizer)
-        self.bias_regularizer = keras.regularizers.get(bias_regularizer)
-        self.kernel_constraint = keras.constraints.get(kernel_constraint)
-        self.bias_constraint = keras.constraints.get(bias_constraint)
         self.input_spec = keras.InputSpec(min_ndim=2)
         self.supports_masking = True
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
-        features = input_shape[-1]
-        if features is None:
-            raise ValueError(
-                f"Layer '{self.name}' needs to know its inputs' last dimension. Received shape "
-                f"{input_shape}. Give it in `keras.Input`."
-            )
-        self._add_posterior(
-            (features, self.units),
-            initializer=self.kernel_initializer,
-            regularizer=self.kernel_regularizer,
-            constraint=self.kernel_constraint,
-        )
-        self.bias = None
-        if self.use_bias:
-            self.bias = self.add_weight(
-                name="bias",
-                shape=(self.units,),
-                initializer=self.bias_initializer,
-                regularizer=self.bias_regularizer,
-                constraint=self.bias_constraint,
-            )
+        features = self._input_width(input_shape)
+        self._add_weights((features, self.units))
         self.input_spec = keras.InputSpec(min_ndim=2, axes={-1: features})
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        outputs = self._apply_drawn_kernel(tf.cast(inputs, self.compute_dtype))
-        if self.bias is not None:
-            outputs = outputs + self.bias
-        return self.activation(outputs)
+        return self.activation(self._affine(inputs))
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return (*input_shape[:-1], self.units)
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "units": self.units,
-            "activation": keras.activations.serialize(self.activation),
-            "use_bias": self.use_bias,
-            "kernel_initializer": keras.initializers.serialize(self.kernel_initializer),
-            "bias_initializer": keras.initializers.serialize(self.bias_initializer),
-            "kernel_regularizer": keras.regularizers.serialize(self.kernel_regularizer),
-            "bias_regularizer": keras.regularizers.serialize(self.bias_regularizer),
-            "kernel_constraint": keras.constraints.serialize(self.kernel_constraint),
-            "bias_constraint": keras.constraints.serialize(self.bias_constraint),
-        }
+        return {**super().get_config(), "units": self.units}
 
     def _estimate_by_row(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
         estimator = _estimators.local_reparameterization if once_per_row else _estimators.flipout
@@ -153,10 +123,3 @@ class DenseLocalReparameterization(_Dense):
 
     def _estimate(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
         return self._estimate_by_row(inputs, noise, once_per_row=once_per_row)
-
-
-def _seeded_initializer(identifier: Any, seed: int | None) -> keras.Initializer:
-    initializer = keras.initializers.get(identifier)
-    if seed is not None and isinstance(identifier, str) and "seed" in initializer.get_config():
-        return initializer.from_config({**initializer.get_config(), "seed": seed})
-    return initializer

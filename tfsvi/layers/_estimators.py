@@ -1,5 +1,6 @@
 """Three unbiased estimators of `inputs @ kernel` for a kernel drawn from N(mean, stddev^2)."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -18,15 +19,21 @@ def reparameterization(
 
 def flipout(inputs: tf.Tensor, mean: tf.Tensor, stddev: tf.Tensor, noise: Noise) -> tf.Tensor:
     """For row n the kernel is mean + (stddev * eps) * outer(r_n, s_n), with random signs r, s."""
-
-    def signs(stream: int, width: int) -> tf.Tensor:
-        values = noise.stream(stream).signs_for_rows(tf.shape(inputs)[0], width)
-        shared_by_positions = [-1, *[1] * (inputs.shape.rank - 2), width]
-        return tf.cast(tf.reshape(values, shared_by_positions), inputs.dtype)
-
-    features, units = mean.shape
-    both = signs(0, features), signs(1, units)
+    both = _signs(inputs, mean.shape[-1], noise)
     return _run_tfp_layer(FlipoutWithSigns, inputs, mean, stddev, noise, signs=both)
+
+
+def flipout_by(
+    apply: Callable[[tf.Tensor, tf.Tensor], tf.Tensor],
+    inputs: tf.Tensor,
+    mean: tf.Tensor,
+    stddev: tf.Tensor,
+    noise: Noise,
+) -> tf.Tensor:
+    """Flipout for any linear `apply(inputs, kernel)` that keeps channels on the last axis."""
+    input_signs, output_signs = _signs(inputs, mean.shape[-1], noise)
+    perturbation = stddev * tf.cast(noise.normal(mean.shape), stddev.dtype)
+    return apply(inputs, mean) + apply(inputs * input_signs, perturbation) * output_signs
 
 
 def local_reparameterization(
@@ -42,6 +49,17 @@ def local_reparameterization(
 def safe_sqrt(variance: tf.Tensor) -> tf.Tensor:
     """A square root whose gradient is finite at 0, where a row of dead ReLUs puts it."""
     return tf.sqrt(variance + 1e-30)
+
+
+def _signs(inputs: tf.Tensor, units: int, noise: Noise) -> tuple[tf.Tensor, tf.Tensor]:
+    """For each row, signs of the inputs' and the outputs' last axis, shared by all positions."""
+
+    def signs(stream: int, width: int) -> tf.Tensor:
+        values = noise.stream(stream).signs_for_rows(tf.shape(inputs)[0], width)
+        shared_by_positions = [-1, *[1] * (inputs.shape.rank - 2), width]
+        return tf.cast(tf.reshape(values, shared_by_positions), inputs.dtype)
+
+    return signs(0, inputs.shape[-1]), signs(1, units)
 
 
 def _run_tfp_layer(

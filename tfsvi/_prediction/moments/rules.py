@@ -144,7 +144,7 @@ def _mean(x: Any) -> tf.Tensor:
 
 
 _INERT = [layers.Dropout, layers.AlphaDropout, layers.GaussianDropout, layers.GaussianNoise]
-_INERT += [layers.Identity, layers.ActivityRegularization, layers.Flatten]
+_INERT += [layers.Identity, layers.ActivityRegularization, layers.Flatten, layers.Reshape]
 
 # By exact type, since a subclass may compute anything.
 RULES: dict[type, Callable[..., Uncertain | None]] = {

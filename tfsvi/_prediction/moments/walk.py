@@ -12,6 +12,7 @@ import tensorflow as tf
 from tfsvi import _private_keras
 from tfsvi._network.survey import UnsupportedNetworkError, single_output
 from tfsvi._prediction.baked_noise import baked_noise
+from tfsvi._prediction.moments.points import CONVOLUTIONS, takes_as_vector
 from tfsvi._prediction.moments.rules import RULES, dense
 from tfsvi._prediction.moments.uncertain import Uncertain, values_at
 from tfsvi.layers import DenseFlipout, DenseLocalReparameterization, DenseReparameterization
@@ -28,6 +29,8 @@ Posteriors = Callable[[VariationalLayer], list[tf.Tensor] | None]
 def outputs_by_moments(network: keras.Layer, inputs: Any, posteriors: Posteriors) -> tf.Tensor:
     """Fixed points, `[points, batch, width]`, with the outputs' means and covariance."""
     output = single_output(_call(network, (inputs,), {}, posteriors))
+    if (graph := _private_keras.graph_of(network)) and graph.outputs[0].ndim > 2:
+        _refuse(network, "outputs a map, not a vector for each row")
     width = output.mean.shape[-1]
     if width > _MOST_CORRELATED_OUTPUTS and not output.has_independent_units:
         limit = f"past {_MOST_CORRELATED_OUTPUTS} only the last layer may be variational"
@@ -46,9 +49,11 @@ def _call(operation: Any, args: Any, kwargs: dict[str, Any], posteriors: Posteri
     args = args or [value for name, value in kwargs.items() if name not in ("mask", "training")]
     if graph := _private_keras.graph_of(operation):
         return _walk(graph, args[0], posteriors)
-    if type(operation) in _VARIATIONAL:
+    if type(operation) in (*_VARIATIONAL, *CONVOLUTIONS):
         if not (posterior := posteriors(operation)):
-            _refuse(operation, "is shared, or takes a sequence")
+            _refuse(operation, "is shared, or takes a sequence or an image")
+        if not _is_uncertain(args[0]) and args[0].shape.rank > 2:  # a 1x1 map
+            args = [tf.reshape(args[0], [-1, posterior[0].shape[0]])]
         result = dense(operation, args[0], *posterior)
     elif rule := RULES.get(type(operation)):
         result = rule(operation, *args)
@@ -69,6 +74,11 @@ def _walk(graph: keras.Model, inputs: Any, posteriors: Posteriors) -> Any:
             lambda leaf: values[id(leaf)] if isinstance(leaf, keras.KerasTensor) else leaf,
             (node.args, node.kwargs),
         )
+        leaves = keras.tree.flatten((node.args, node.kwargs))
+        for leaf in (each for each in leaves if _is_uncertain(values.get(id(each)))):
+            is_nested = _private_keras.graph_of(node.operation)
+            if not (is_nested or takes_as_vector(node.operation, leaf.shape, node.outputs[0].shape)):
+                _refuse(node.operation, "has no rule for uncertain values of this shape")
         outputs = keras.tree.flatten(_call(node.operation, args, kwargs, posteriors))
         values.update(zip(map(id, node.outputs), outputs, strict=True))
     return [values[id(key)] for key in graph.outputs]

@@ -1,0 +1,103 @@
+"""A network's graph, wired again from other layers."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfsvi import _private_keras
+from tfsvi._network.signature import Signature
+from tfsvi._network.survey import apply_mean_kernel
+from tfsvi.layers._base import require_keras_3
+from tfsvi.layers._sampling import sampling
+
+
+def require_graph(network: Any, remedy: str) -> keras.Model:
+    require_keras_3(network)
+    if (graph := _private_keras.graph_of(network)) is None:
+        raise ValueError(
+            "`network` must be a Functional model, or a Sequential one whose input is known. "
+            f"Received: '{network.name}' ({type(network).__name__}). {remedy}"
+        )
+    return graph
+
+
+def operations_in(network: keras.Model) -> Iterator[Any]:
+    """The layer or op of every call, in order, with nested models opened."""
+    for node in _private_keras.calls_in_order(_private_keras.graph_of(network)):
+        if _private_keras.graph_of(node.operation) is None:
+            yield node.operation
+        else:
+            yield from operations_in(node.operation)
+
+
+def layers_in(network: keras.Model) -> list[keras.Layer]:
+    """Each once, in the order of their last calls."""
+    layers = [each for each in operations_in(network) if isinstance(each, keras.Layer)]
+    layers = list({id(each): each for each in reversed(layers)}.values())[::-1]
+    owners: dict[int, keras.Layer] = {}
+    for layer in layers:
+        for weight in layer.weights:
+            if (other := owners.setdefault(id(weight), layer)) is not layer:
+                raise ValueError(
+                    f"Layers '{other.name}' and '{layer.name}' of `network` share the weight "
+                    f"'{weight.path}', which a copy would untie. Call one layer twice instead."
+                )
+    return layers
+
+
+def rebuilt(network: keras.Model, twins: dict[int, Any]) -> keras.Model:
+    """`twins` has a layer for the id of each of `layers_in(network)`, and gains the rest."""
+
+    def twin_of(operation: Any) -> Any:
+        if id(operation) not in twins and isinstance(operation, keras.Model):
+            twins[id(operation)] = rebuilt(operation, twins)
+        elif id(operation) not in twins:
+            twins[id(operation)] = type(operation).from_config(operation.get_config())
+        return twins[id(operation)]
+
+    graph: Any = _private_keras.graph_of(network)
+    values = {id(each): _input_like(each) for each in graph.inputs}
+    if isinstance(network, keras.Sequential):
+        return keras.Sequential([*values.values(), *map(twin_of, network.layers)], name=network.name)
+
+    def translated(nest: Any) -> Any:
+        return keras.tree.map_structure(lambda leaf: values.get(id(leaf), leaf), nest)
+
+    for node in _private_keras.calls_in_order(graph):
+        outputs = twin_of(node.operation)(*translated(node.args), **translated(node.kwargs))
+        values.update(zip(map(id, node.outputs), keras.tree.flatten(outputs), strict=True))
+    return keras.Model(*translated(_private_keras.ends_of(graph)), name=network.name)
+
+
+def require_same_outputs(
+    source: keras.Model, copy: keras.Model, finish: Callable[[tf.Tensor], tf.Tensor] = tf.identity
+) -> None:
+    """With mean kernels, on made-up rows. `finish` is what the copy's outputs still lack."""
+    signature: Any = Signature.declared_by(source)
+    rows = source.inputs[0].shape[0] or 2
+
+    def outputs_of(network: keras.Model) -> list[tf.Tensor]:
+        x = signature.pack([tf.constant(each) for each in signature.example(rows)])
+        with keras.StatelessScope(), sampling(apply_mean_kernel):
+            return [tf.cast(y, tf.float32) for y in keras.tree.flatten(network(x, training=False))]
+
+    try:
+        expected, again = outputs_of(source), outputs_of(source)
+    except (ValueError, tf.errors.OpError):
+        return  # it does not take made-up rows
+    is_coarse = any("16" in each.compute_dtype for each in _private_keras.all_layers(source))
+    for old, same, new in zip(expected, again, map(finish, outputs_of(copy)), strict=True):
+        tolerance = (0.05 if is_coarse else 1e-3) * np.abs(old).max()
+        if np.abs(same - old).max() <= tolerance < np.abs(new - old).max():
+            raise ValueError(
+                f"The copy of `network` differs from it by {np.abs(new - old).max():.3g} on "
+                "made-up rows. Let each layer of your own keep its arguments in `get_config`, "
+                "and its state in weights."
+            )
+
+
+def _input_like(tensor: keras.KerasTensor) -> keras.KerasTensor:
+    return keras.Input(batch_shape=tensor.shape, dtype=tensor.dtype, name=tensor.name)
