@@ -20,6 +20,7 @@ from tfsvi.layers import (
 from tfsvi.layers._sampling import sampling
 
 LAYERS = [Conv1DFlipout, Conv1DReparameterization, Conv2DFlipout, Conv2DReparameterization]
+SAMPLES = 256
 GEOMETRIES = [
     (Conv1DFlipout, (9, 8), {"kernel_size": 3, "padding": "causal", "dilation_rate": 2}),
     (Conv1DReparameterization, (8, 9), {"kernel_size": 2, "data_format": "channels_first"}),
@@ -116,11 +117,16 @@ def test_gradients_are_unbiased(layer_class):
 def test_compact_draws_tend_to_the_closed_form(layer_class, shape, geometry):
     layer, x = with_posterior(layer_class(8, **geometry), shape), rows(shape, 1)
     model = untrained(keras.Sequential([keras.Input(shape), layer]))
-    outputs = Predictor(model, samples=1001).distribution(x)
+    outputs = Predictor(model, samples=SAMPLES).distribution(x)
     mean, variance = closed_form(layer, x, **geometry)
     found = outputs.variance().numpy() - 0.25
-    assert np.std((outputs.mean() - mean) / np.sqrt(variance)) < 1.5 / np.sqrt(1001)
-    assert np.sqrt(np.mean((found / variance - 1) ** 2)) < 1.5 * np.sqrt(2 / 1001)
+    assert np.std((outputs.mean() - mean) / np.sqrt(variance)) < 1.5 / np.sqrt(SAMPLES)
+    # Each perturbation measures each channel's share with one degree of freedom.
+    axis = 1 if "data_format" in geometry else -1
+    alone = [np.moveaxis(np.moveaxis(x, axis, -1) * each, -1, axis) for each in np.eye(8)]
+    shares = np.square(closed_form(layer, np.concatenate(alone), **geometry)[1]).sum(axis=0)
+    standard_error = np.sqrt(2 * shares / (SAMPLES * layer.groups / 8))
+    assert np.sqrt(np.mean(((found - variance) / standard_error) ** 2)) == pytest.approx(1, abs=0.3)
 
 
 def test_each_compact_sample_is_one_draw_of_the_kernels():
@@ -149,7 +155,7 @@ def test_each_compact_sample_is_one_draw_of_the_kernels():
 
 def test_a_kernel_with_few_channels_is_drawn_whole():
     model = untrained(keras.Sequential([keras.Input((5, 3)), Conv1DFlipout(16, 2)]))
-    assert_same(*(Predictor(model, method=each)(rows((5, 3))) for each in ("local", "weights")))
+    assert_same(*(Predictor(model, samples=8, method=each)(rows((5, 3))) for each in ("local", "weights")))
 
 
 def test_the_file_does_not_hold_a_kernel_for_each_sample(tmp_path):

@@ -48,3 +48,20 @@ def test_the_gap():
 def test_stock_tfp():
     names = run("stock_tfp.py")
     assert (names["probabilities"].argmax(axis=1) == names["y_test"]).mean() > 0.9
+
+
+def test_the_classifier_that_does_not_know():
+    names = run("dont_know.py")
+    assert names["refused_unknown"] > 4 * names["refused_known"]
+    assert names["accuracy_when_answering"] > 0.98
+
+
+def test_the_forecast():
+    names = run("forecast.py")
+    assert 0.8 < names["scores"]["coverage"].mean() < 0.97
+    assert names["scores"]["rmse"].mean() < names["naive_rmse"]
+
+
+def test_active_learning():
+    curves = run("active_learning.py")["curves"]
+    assert curves["where draws disagree"][-1] > curves["at random"][-1] > curves["at random"][0]

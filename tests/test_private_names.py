@@ -35,6 +35,19 @@ def test_the_graph_of_a_model_and_its_calls():
     assert _private_keras.graph_of(Subclassed()) is None
 
 
+def test_what_a_copy_of_a_model_needs():
+    x, frozen = keras.Input((3,)), keras.layers.BatchNormalization(trainable=False)
+    y = keras.ops.softmax(keras.ops.sigmoid(keras.ops.squeeze(keras.ops.expand_dims(frozen(x), 1), 1)))
+    graph = keras.Model({"x": x}, y)
+    assert _private_keras.ends_of(graph) == ({"x": x}, y)
+    kinds = [type(call.operation) for call in _private_keras.calls_in_order(graph)]
+    assert set(kinds[1:3]) < set(_private_keras.RESHAPES)
+    assert kinds[3:] == [_private_keras.Sigmoid, _private_keras.Softmax]
+    assert [each.name for each in _private_keras.learned_variables(graph)] == ["gamma", "beta"]
+    parts = _private_keras.lambda_parts(keras.layers.Lambda(abs, (3,)))
+    assert parts == {"function": abs, "mask": None, "arguments": {}, "output_shape": (3,)}
+
+
 def test_masks():
     embedded = keras.layers.Embedding(2, 1, mask_zero=True)(np.array([[1, 0]]))
     assert_same(_private_keras.get_mask(embedded), [[True, False]])

@@ -24,9 +24,9 @@ def wrapped(layer):
 def masked_recurrence():
     x = keras.Input((None,), dtype="int32")
     steps = wrapped(layers.Embedding(4, 3, mask_zero=True))(x)
-    steps, h, c = wrapped(layers.LSTM(2, return_sequences=True, return_state=True))(steps)
-    last = wrapped(layers.GRU(2))(steps, initial_state=h * c)
-    return keras.Model(x, last + layers.GlobalAveragePooling1D()(steps)), TOKENS
+    h, _, c = wrapped(layers.LSTM(2, return_state=True))(steps)
+    last = wrapped(layers.GRU(2))(steps, initial_state=h + c)
+    return keras.Model(x, last), TOKENS
 
 
 def masked_attention():
@@ -99,14 +99,12 @@ def test_biases_stay_point_estimates():
     assert attention.kernel_posterior.event_shape == [4 * 2 * 2 * 5]
 
 
-def test_dropout_states_and_losses_of_the_layer_still_work():
+def test_dropout_and_losses_of_the_layer_still_work():
     inner = layers.LSTM(4, dropout=0.5, activity_regularizer="l1", seed=0)
     layer = Variational(inner, init_stddev=1e-9)
     first, second = (layer(STEPS, training=True) for _ in range(2))
     assert np.abs(first - second).max() > 0.01
     assert_same(layer.losses, [0.01 * np.abs(second).sum() / 3])
-    stateful = Variational(layers.GRU(2, stateful=True), init_stddev=1e-9)
-    assert_same(stateful(STEPS), stateful.layer.states[0].numpy())
 
 
 def test_fit_moves_every_mean_and_scale_and_the_file_keeps_them(tmp_path):
@@ -144,6 +142,7 @@ def test_moments_refuses_it_by_name():
     [
         (lambda: layers.LSTM, "`layer` must be a Keras 3 layer"),
         (lambda: layers.LayerNormalization(axis=[1, 2]), "has no kernel"),
+        (lambda: layers.GRU(2, stateful=True), "is stateful"),
         (lambda: DenseFlipout(1), "is variational already"),
         (lambda: layers.Dense(2, lora_rank=1), "has LoRA weights"),
     ],

@@ -42,8 +42,8 @@ def learned_variables(layer: keras.Layer) -> list[keras.Variable]:
 
 def lambda_parts(layer: keras.layers.Lambda) -> dict[str, Any]:
     """The arguments that a `Lambda`'s config holds only in serialised form."""
-    parts = {"function": layer._function, "output_shape": layer._output_shape, "mask": layer._mask}
-    return {**parts, "arguments": layer._arguments}
+    parts = {"function": layer.function, "mask": layer.mask, "arguments": dict(layer.arguments)}
+    return {**parts, "output_shape": layer._output_shape}
 
 
 def graph_of(operation: Any) -> keras.Model | None:

@@ -56,7 +56,7 @@ class Variational(VariationalLayer):
         options = {"prior": prior, "init_stddev": init_stddev, "kl_weight": kl_weight, "seed": seed}
         super().__init__(**options, **{"dtype": layer.variable_dtype, **kwargs, "autocast": False})
         self.layer = layer
-        self.supports_masking = layer.supports_masking
+        self.supports_masking = True  # if the layer does not, it says so itself
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.built:
@@ -90,14 +90,15 @@ class Variational(VariationalLayer):
         return self.layer.compute_output_shape(*args, **kwargs)
 
     def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Any:
-        return self.layer.compute_mask(inputs, previous_mask)
+        return self.layer.compute_mask(inputs, previous_mask) if self.layer.supports_masking else None
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "layer": keras.saving.serialize_keras_object(self.layer)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> VariationalLayer:
-        layer = keras.saving.deserialize_keras_object(config["layer"])
+        if isinstance(layer := config["layer"], dict):
+            layer = keras.saving.deserialize_keras_object(layer)
         return super().from_config({**config, "layer": layer})
 
     def _saved_variables(self) -> dict[str, keras.Variable]:
@@ -135,7 +136,7 @@ class Variational(VariationalLayer):
         with keras.StatelessScope(state, collect_losses=True, initialize_variables=False) as scope:
             before = [scope.get_current_value(each) for each in variables]
             outputs = self.layer(*args, **kwargs)
-        # The scope holds back what the layer does besides: dropout's counter, a state, a loss.
+        # The scope holds back what the layer does besides: dropout's counter, a statistic, a loss.
         for variable, old in zip(variables, before, strict=True):
             if (new := scope.get_current_value(variable)) is not old:
                 variable.assign(new)
@@ -157,8 +158,11 @@ def obstacle_in(layer: keras.Layer) -> str | None:
     """Why a built layer cannot be given a posterior."""
     if variational_layers(layer):
         return "is variational already"
-    if any(each.quantization_mode or each.lora_enabled for each in _private_keras.all_layers(layer)):
+    parts = _private_keras.all_layers(layer)
+    if any(each.quantization_mode or each.lora_enabled for each in parts):
         return "is quantised or has LoRA weights"
+    if any(getattr(each, "stateful", False) for each in parts):
+        return "is stateful, which would carry one draw's state into the next"
     return None if kernels_of(layer) else "has no kernel"
 
 
