@@ -192,7 +192,7 @@ def test_it_says_what_it_did(capsys):
 
 
 def test_what_is_frozen_and_a_centred_prior_survive_saving(tmp_path):
-    source = nested()
+    source = keras.Sequential([keras.Input((3,)), nested().get_layer("trunk"), layers.Dense(2)])
     source.get_layer("trunk").trainable = False
     assert len(quiet(source).trainable_weights) == 3
     prior = tfsvi.priors.Normal(scale=0.1)
@@ -248,6 +248,7 @@ class Scaled(layers.Layer):
         return self.factor * (inputs @ self.w)
 
 
+@pytest.mark.filterwarnings("ignore:The object being serialized includes a `lambda`")
 def test_preprocessing_lambdas_and_layers_of_ones_own_are_copied():
     text = np.array([["a b c"], ["c c d"]], object)
     vectorize, scale = layers.TextVectorization(output_mode="tf_idf"), layers.Normalization()

@@ -12,6 +12,7 @@ from tfsvi import _private_keras
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
 from tfsvi._network.survey import single_output
+from tfsvi._precision import in_float32, widened
 from tfsvi._prediction.baked_kernel import BakedKernel, constant
 from tfsvi._prediction.baked_noise import baked_noise
 from tfsvi._prediction.flipped_kernel import FlippedKernel
@@ -58,7 +59,8 @@ class Snapshot:
             )
         variables = [*inspector.network.variables, *self.likelihood.variables]
         self._state = [(variable, tf.constant(variable.numpy())) for variable in variables]
-        self._attributes = tensor_attributes(inspector.network)
+        attributes = tensor_attributes(inspector.network)
+        self._attributes = [(layer, name, widened(tensor)) for layer, name, tensor in attributes]
 
     @contextlib.contextmanager
     def frozen(self) -> Iterator[None]:
@@ -67,7 +69,7 @@ class Snapshot:
         try:
             for layer, name, tensor in self._attributes:
                 vars(layer)[name] = tensor
-            with keras.StatelessScope(self._state):
+            with keras.StatelessScope(self._state), in_float32(self.inspector.network):
                 yield
         finally:
             for layer, name, tensor in current:
@@ -119,13 +121,16 @@ class Snapshot:
         """About what a graph of `outputs` holds, found before any noise is drawn."""
         survey = self.inspector.survey(signature)
         total = sum(math.prod(value.shape) * value.dtype.size for _, value in self._state)
-        for key, kernel in self._kernels.items():
-            is_local = method != "weights" and key in survey.once_per_row and survey.batch_first
+        for index, (key, kernel) in enumerate(self._kernels.items()):
             values = math.prod(kernel.shape)
-            # Drawn kernels take the place of the means and scales that are counted already.
-            total += 4 * (
-                self.samples * kernel.shape[-1] if is_local else (self.samples - 2) * values
-            )
+            if method == "moments":  # after the first, the mean's square and its transpose too
+                total += 4 * 2 * values * bool(index)
+            elif method == "local" and key in survey.once_per_row and survey.batch_first:
+                total += 4 * self.samples * kernel.shape[-1]
+            elif method == "local" and key in self._flipped and survey.batch_first:
+                total += 4 * (self._flipped[key].size - 2 * values)
+            else:  # draws take the place of the means and scales that are counted already
+                total += 4 * (self.samples - 2) * values
         return total
 
     def _one_pass(self, x: Any, index: int) -> tf.Tensor:

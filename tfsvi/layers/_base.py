@@ -14,6 +14,7 @@ from tfsvi._named_weights import NamedWeightsLayer
 from tfsvi._noise import Noise
 from tfsvi.layers._each_sample import apply_each
 from tfsvi.layers._sampling import current_sampler
+from tfsvi.layers._softplus import inverse_softplus, softplus
 
 DEFAULT_INIT_STDDEV = 0.02
 
@@ -77,7 +78,7 @@ class VariationalLayer(NamedWeightsLayer):
                 )
         for variable, part in self._split_over_variables(np.broadcast_to(means, shape)):
             variable.assign(part)
-        self.kernel_rho.assign(np.broadcast_to(_inverse_softplus(stddevs), shape))
+        self.kernel_rho.assign(np.broadcast_to(inverse_softplus(stddevs), shape))
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -106,7 +107,7 @@ class VariationalLayer(NamedWeightsLayer):
         self.kernel_rho = self.add_weight(
             name="kernel_rho",
             shape=shape,
-            initializer=keras.initializers.Constant(float(_inverse_softplus(self.init_stddev))),
+            initializer=keras.initializers.Constant(float(inverse_softplus(self.init_stddev))),
             regularizer=_WeightedKL(self) if self.kl_weight else None,
             autocast=False,
         )
@@ -114,11 +115,12 @@ class VariationalLayer(NamedWeightsLayer):
     def _posterior(self) -> tuple[tf.Tensor, tf.Tensor]:
         """The kernel's means and standard deviations."""
         self._require_built()
-        return self._means(), tf.nn.softplus(self.kernel_rho)
+        return self._means(), softplus(tf.convert_to_tensor(self.kernel_rho))
 
     def _means(self) -> tf.Tensor:
         """Those of one variable in its shape, or those of several as one vector."""
-        parts = [tf.cast(each, self.variable_dtype) for each in map(tf.convert_to_tensor, self._mean_variables())]
+        values = map(tf.convert_to_tensor, self._mean_variables())
+        parts = [tf.cast(each, self.variable_dtype) for each in values]
         return parts[0] if len(parts) == 1 else tf.concat([tf.reshape(p, [-1]) for p in parts], 0)
 
     def _split_over_variables(self, kernel: Any) -> list[tuple[keras.Variable, tf.Tensor]]:
@@ -216,10 +218,6 @@ class _WeightedKL(keras.regularizers.Regularizer):
 
     def __call__(self, _: tf.Tensor) -> tf.Tensor:
         return self.layer.kl_weight * self.layer._kl()
-
-
-def _inverse_softplus(stddev: Any) -> Any:
-    return stddev + np.log(-np.expm1(-stddev))
 
 
 def variational_layers(network: keras.Layer) -> list[VariationalLayer]:

@@ -35,4 +35,6 @@ def _split(value: Any, copies: int) -> list[Any]:
     if copies == 1 or not tf.is_tensor(value):
         return [value] * copies
     masks = _split(_private_keras.get_mask(value), copies)
-    return list(map(with_mask, tf.split(value, copies), masks))
+    # TFLite cannot split booleans.
+    parts = tf.split(tf.cast(value, tf.int32) if value.dtype == tf.bool else value, copies)
+    return [with_mask(tf.cast(part, value.dtype), m) for part, m in zip(parts, masks, strict=True)]

@@ -54,7 +54,8 @@ def _call(operation: Any, args: Any, kwargs: dict[str, Any], posteriors: Posteri
             _refuse(operation, "is shared, or takes a sequence or an image")
         if not _is_uncertain(args[0]) and args[0].shape.rank > 2:  # a 1x1 map
             args = [tf.reshape(args[0], [-1, posterior[0].shape[0]])]
-        result = dense(operation, args[0], *posterior)
+        with keras.name_scope(operation.name):  # by which an export's report knows the kernels
+            result = dense(operation, args[0], *posterior)
     elif rule := RULES.get(type(operation)):
         result = rule(operation, *args)
     else:
