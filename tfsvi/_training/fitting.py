@@ -39,7 +39,8 @@ class VariationalTraining(keras.Model):
     ) -> None:
         """Chooses the optimizer and the metrics. The likelihood is the loss.
 
-        `jit_compile="auto"` uses XLA wherever the model allows it, on a CPU too.
+        `jit_compile="auto"` uses XLA wherever the model allows it; on a CPU too, unless the network
+        convolves.
 
         Args:
             draws_per_step: A step averages the data loss over this many draws of the weights. That

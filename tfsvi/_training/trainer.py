@@ -177,6 +177,9 @@ class Trainer:
             return False  # its exchange lies in the middle of what XLA would compile
         if self.xla != "auto":
             return bool(self.xla if self.is_replicated else self.model.jit_compile)
+        survey = self.objective.inspector.survey(signature)
+        if survey.convolves and not tf.config.list_logical_devices("GPU"):
+            return False  # XLA's convolutions train several times slower on a CPU
         has_text = any(spec.dtype == tf.string for spec in signature.specs)
         return not has_text and _private_keras.supports_xla(self.model) and "auto"
 
