@@ -1,0 +1,68 @@
+"""Tomorrow's hourly load from the last two days, with bands. The series is simulated."""
+
+from pathlib import Path
+
+import keras
+import matplotlib.pyplot as plt
+import numpy as np
+import scipy.signal
+
+import tfsvi
+
+PAST, AHEAD, STEPS = 48, 24, 800
+
+keras.utils.set_random_seed(0)
+random = np.random.default_rng(0)
+hours = np.arange(24 * 400)
+daily = np.sin(2 * np.pi * hours / 24) + 0.4 * np.sin(4 * np.pi * hours / 24)
+weather = scipy.signal.lfilter([1], [1, -0.95], random.normal(scale=0.12, size=len(hours)))
+load = 10 + daily + weather + random.normal(scale=0.05, size=len(hours))
+
+
+def windows(series):
+    both = np.lib.stride_tricks.sliding_window_view(series, PAST + AHEAD)
+    return both[:, :PAST, None], both[:, PAST:]
+
+
+(x, y), (x_test, y_test) = windows(load[: 24 * 300]), windows(load[24 * 300 :])
+x_test, y_test = x_test[::13], y_test[::13]
+
+scale = keras.layers.Normalization()
+scale.adapt(x, batch_size=len(x))
+network = keras.Sequential(
+    [
+        keras.Input((PAST, 1), name="history"),
+        scale,
+        tfsvi.layers.Conv1DFlipout(16, 8, strides=8),
+        tfsvi.layers.Variational(keras.layers.GRU(16)),  # one draw holds for all of its steps
+        tfsvi.layers.DenseLocalReparameterization(AHEAD),
+    ]
+)
+model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian())
+model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.03, STEPS)))
+# Windows overlap, and the likelihood sums over a window's hours: count each hour once.
+model.fit(x, y, batch_size=64, steps_per_epoch=STEPS, num_examples=len(x) // AHEAD, verbose=0)
+
+predictor = tfsvi.Predictor(model, samples=16)
+scores = tfsvi.metrics.evaluate(predictor, x_test, y_test)
+naive_rmse = np.sqrt(np.mean((x_test[:, -AHEAD:, 0] - y_test) ** 2))
+print(f"RMSE {scores['rmse'].mean():.2f}, against {naive_rmse:.2f} for repeating yesterday")
+print(f"The 90% bands hold {scores['coverage'].mean():.0%} of the later hours")
+
+outputs = predictor.predict(x_test[:1])
+before, after = np.arange(-PAST, 0), np.arange(AHEAD)
+figure, axes = plt.subplots(figsize=(9, 4.5), layout="constrained")
+for name, opacity, label in [
+    ("variance", 0.2, "90% band"),
+    ("epistemic_variance", 0.4, "from the weights alone"),
+]:
+    low, high = outputs["mean"] + np.outer([-1.645, 1.645], np.sqrt(outputs[name]))
+    axes.fill_between(after, low, high, color="C0", alpha=opacity, linewidth=0, label=label)
+axes.plot(after, outputs["mean"][0], color="C0", label="forecast")
+axes.plot(before, x_test[0], color="black", label="history")
+axes.plot(after, y_test[0], ".", color="black", label="what happened")
+axes.set(xlabel="hours from now", ylabel="load")
+axes.legend(loc="upper center", ncols=5, bbox_to_anchor=(0.5, 1.1), frameon=False)
+Path("output").mkdir(exist_ok=True)
+figure.savefig("output/forecast.png", dpi=120)
+print("Plot: output/forecast.png")
