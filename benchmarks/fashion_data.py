@@ -22,7 +22,10 @@ def splits():
 def _read(name):
     pixels, labels = (
         np.frombuffer(gzip.decompress((FOLDER / file).read_bytes()), np.uint8, offset=header)
-        for file, header in [(f"{name}-images-idx3-ubyte.gz", 16), (f"{name}-labels-idx1-ubyte.gz", 8)]
+        for file, header in [
+            (f"{name}-images-idx3-ubyte.gz", 16),
+            (f"{name}-labels-idx1-ubyte.gz", 8),
+        ]
     )
     return pixels.reshape(-1, 28, 28, 1) / np.float32(255), labels
 

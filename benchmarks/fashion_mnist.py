@@ -63,9 +63,14 @@ def baseline(network, images, *, dropout):
         each = head(x * masks)
         mean = tf.reduce_mean(each, axis=0)
         divergence = each * (tf.math.log(each + 1e-30) - tf.math.log(mean + 1e-30))
-        return {"probabilities": mean, "mutual_information": tf.reduce_sum(divergence, (0, 2)) / SAMPLES}
+        return {
+            "probabilities": mean,
+            "mutual_information": tf.reduce_sum(divergence, (0, 2)) / SAMPLES,
+        }
 
-    return {k: v.numpy() for k, v in predict(images).items()}, plain_file(network, predict, (28, 28, 1))
+    return {k: v.numpy() for k, v in predict(images).items()}, plain_file(
+        network, predict, (28, 28, 1)
+    )
 
 
 def plain_file(network, predict, shape):
@@ -115,7 +120,9 @@ def errors_against_weight_draws(model, images, seeds=4):
     mean, information = summary(draws)
     found = {"Independent draws": [summary(each) for each in np.split(draws, 64)[:seeds]]}
     for method in ("weights", "local"):
-        predictors = [tfsvi.Predictor(model, samples=SAMPLES, seed=s, method=method) for s in range(seeds)]
+        predictors = [
+            tfsvi.Predictor(model, samples=SAMPLES, seed=s, method=method) for s in range(seeds)
+        ]
         outputs = [each.predict(images) for each in predictors]
         found[f"`{method}`"] = [(o["probabilities"], o["mutual_information"]) for o in outputs]
     print("| Samples | Error of the probabilities | Error of the mutual information | Its sum |")
@@ -137,7 +144,14 @@ def main():
 
     def report(name, outputs, content):
         files[name] = content
-        print("", name, *scores(outputs, labels), f"{len(content) / 1e3:,.0f} |", sep=" | ", flush=True)
+        print(
+            "",
+            name,
+            *scores(outputs, labels),
+            f"{len(content) / 1e3:,.0f} |",
+            sep=" | ",
+            flush=True,
+        )
 
     print("| Model | Accuracy | Log-likelihood | ECE | AUROC, entropy | AUROC, information | kB |")
     loss = "sparse_categorical_crossentropy"

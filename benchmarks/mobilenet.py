@@ -21,4 +21,6 @@ for method in ("local", "moments"):
 times = microseconds(files, images[:1])
 print("| File | MB | Milliseconds | Against plain |")
 for name, time in times.items():
-    print(f"| {name} | {len(files[name]) / 1e6:.1f} | {time / 1e3:.2f} | {time / times['Plain']:.3f}x |")
+    print(
+        f"| {name} | {len(files[name]) / 1e6:.1f} | {time / 1e3:.2f} | {time / times['Plain']:.3f}x |"
+    )

@@ -82,7 +82,9 @@ def test_every_kind_of_layer_trains_and_exports(tmp_path):
     predictor = Predictor(model, samples=4)
     assert predictor(INPUTS)["mutual_information"].numpy().min() > 1e-5
     # Each export compares what it wrote with the predictor, and raises if they differ.
-    report = tfsvi.export.tflite(predictor, tmp_path / "m.tflite", batch_size=2, sample_inputs=INPUTS)
+    report = tfsvi.export.tflite(
+        predictor, tmp_path / "m.tflite", batch_size=2, sample_inputs=INPUTS
+    )
     assert not [op for op in report.ops if op.startswith("Flex") or "RANDOM" in op]
     assert report.inputs == {"image": ((2, 6, 6, 4), "float32"), "words": ((2, 3), "int32")}
     tfsvi.export.saved_model(predictor, tmp_path / "saved", sample_inputs=INPUTS)

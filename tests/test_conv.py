@@ -155,7 +155,9 @@ def test_each_compact_sample_is_one_draw_of_the_kernels():
 
 def test_a_kernel_with_few_channels_is_drawn_whole():
     model = untrained(keras.Sequential([keras.Input((5, 3)), Conv1DFlipout(16, 2)]))
-    assert_same(*(Predictor(model, samples=8, method=each)(rows((5, 3))) for each in ("local", "weights")))
+    assert_same(
+        *(Predictor(model, samples=8, method=each)(rows((5, 3))) for each in ("local", "weights"))
+    )
 
 
 def test_the_file_does_not_hold_a_kernel_for_each_sample(tmp_path):

@@ -37,7 +37,9 @@ def test_the_graph_of_a_model_and_its_calls():
 
 def test_what_a_copy_of_a_model_needs():
     x, frozen = keras.Input((3,), name="x"), keras.layers.BatchNormalization(trainable=False)
-    y = keras.ops.softmax(keras.ops.sigmoid(keras.ops.squeeze(keras.ops.expand_dims(frozen(x), 1), 1)))
+    y = keras.ops.softmax(
+        keras.ops.sigmoid(keras.ops.squeeze(keras.ops.expand_dims(frozen(x), 1), 1))
+    )
     graph = keras.Model({"x": x}, y)
     assert _private_keras.ends_of(graph) == ({"x": x}, y)
     kinds = [type(call.operation) for call in _private_keras.calls_in_order(graph)]

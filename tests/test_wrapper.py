@@ -50,7 +50,8 @@ def an_argument_without_rows():
 
 
 @pytest.mark.parametrize(
-    "make", [masked_recurrence, masked_attention, depthwise_and_transposed, an_argument_without_rows]
+    "make",
+    [masked_recurrence, masked_attention, depthwise_and_transposed, an_argument_without_rows],
 )
 def test_each_sample_is_the_plain_network_with_one_set_of_kernels(make):
     network, x = make()

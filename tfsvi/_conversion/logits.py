@@ -55,7 +55,9 @@ def _producer(graph: keras.Model, tensor: keras.KerasTensor) -> tuple[Any, int |
         operation = node.operation
         if inner := _private_keras.graph_of(operation):
             return _producer(inner, inner.outputs[places[0]])
-        is_linear = type(operation) is layers.Activation and operation.activation is activations.linear
+        is_linear = (
+            type(operation) is layers.Activation and operation.activation is activations.linear
+        )
         if not (is_linear or isinstance(operation, _KEEP_VALUES)):
             return operation, tensor.shape[-1]
         tensor = keras.tree.flatten((node.args, node.kwargs))[0]

@@ -61,7 +61,9 @@ def rebuilt(network: keras.Model, twins: dict[int, Any]) -> keras.Model:
     graph: Any = _private_keras.graph_of(network)
     values = {id(each): _input_like(each) for each in graph.inputs}
     if isinstance(network, keras.Sequential):
-        return keras.Sequential([*values.values(), *map(twin_of, network.layers)], name=network.name)
+        return keras.Sequential(
+            [*values.values(), *map(twin_of, network.layers)], name=network.name
+        )
 
     def translated(nest: Any) -> Any:
         return keras.tree.map_structure(lambda leaf: values.get(id(leaf), leaf), nest)

@@ -22,7 +22,15 @@ TWINS = {
     tfp.layers.Convolution2DFlipout: layers.Conv2DFlipout,
     tfp.layers.Convolution2DReparameterization: layers.Conv2DReparameterization,
 }
-_GEOMETRY = ("units", "filters", "kernel_size", "strides", "padding", "data_format", "dilation_rate")
+_GEOMETRY = (
+    "units",
+    "filters",
+    "kernel_size",
+    "strides",
+    "padding",
+    "data_format",
+    "dilation_rate",
+)
 _DEFAULT = "Leave that argument at its default."
 
 
@@ -90,7 +98,9 @@ def _prior(layer: Any, shape: list[int]) -> priors.Normal:
         refuse(layer, "its prior is not an independent normal", "Give it a normal prior.")
     loc, scale = _parameters(layer.kernel_prior if layer.built else prior)
     if not layer.built:
-        wider = _parameters(_probe(layer.kernel_prior_fn, [*shape[:-2], shape[-2] + 1, shape[-1]])[0])
+        wider = _parameters(
+            _probe(layer.kernel_prior_fn, [*shape[:-2], shape[-2] + 1, shape[-1]])[0]
+        )
         if not all(map(np.array_equal, wider, (loc, scale))):
             refuse(layer, "its prior depends on the number of inputs", "Build it first.")
     return priors.Normal(loc, scale)

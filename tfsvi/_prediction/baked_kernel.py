@@ -19,7 +19,10 @@ class BakedKernel:
     ) -> None:
         # Computed here, not in the graph: TFLite's softplus rounds small scales to zero.
         self._mean, self._stddev = (each.numpy().astype(np.float32) for each in layer._posterior())
-        self._prior, self._offset = layer.prior, np.asarray(layer._from_center(self._mean), np.float32)
+        self._prior, self._offset = (
+            layer.prior,
+            np.asarray(layer._from_center(self._mean), np.float32),
+        )
         self._samples, self._seed, self._balanced = samples, seed, balanced
         self.shape = self._mean.shape
 

@@ -102,7 +102,11 @@ class VariationalLayer(NamedWeightsLayer):
         self.prior._check_shape(shape)
         if self._prior_is_centered:
             self.prior_center = self.add_weight(
-                name="prior_center", shape=shape, initializer="zeros", trainable=False, autocast=False
+                name="prior_center",
+                shape=shape,
+                initializer="zeros",
+                trainable=False,
+                autocast=False,
             )
         self.kernel_rho = self.add_weight(
             name="kernel_rho",
@@ -151,7 +155,9 @@ class VariationalLayer(NamedWeightsLayer):
 
     def _apply_one_draw(self, inputs: Any, noise: Noise) -> Any:
         mean, stddev = self._posterior()
-        return self._apply_kernel(inputs, mean + stddev * tf.cast(noise.normal(mean.shape), mean.dtype))
+        return self._apply_kernel(
+            inputs, mean + stddev * tf.cast(noise.normal(mean.shape), mean.dtype)
+        )
 
     def _fresh_noise(self) -> Noise:
         return Noise.from_seed(self._seeds.next())

@@ -12,7 +12,15 @@ from tfsvi._noise import Noise
 from tfsvi.layers import _estimators
 from tfsvi.layers._affine import AffineLayer
 
-_GEOMETRY = ("filters", "kernel_size", "strides", "padding", "data_format", "dilation_rate", "groups")
+_GEOMETRY = (
+    "filters",
+    "kernel_size",
+    "strides",
+    "padding",
+    "data_format",
+    "dilation_rate",
+    "groups",
+)
 
 
 class _Conv(AffineLayer):

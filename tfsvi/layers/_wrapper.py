@@ -90,7 +90,9 @@ class Variational(VariationalLayer):
         return self.layer.compute_output_shape(*args, **kwargs)
 
     def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Any:
-        return self.layer.compute_mask(inputs, previous_mask) if self.layer.supports_masking else None
+        return (
+            self.layer.compute_mask(inputs, previous_mask) if self.layer.supports_masking else None
+        )
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "layer": keras.saving.serialize_keras_object(self.layer)}

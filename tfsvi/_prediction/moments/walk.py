@@ -78,7 +78,9 @@ def _walk(graph: keras.Model, inputs: Any, posteriors: Posteriors) -> Any:
         leaves = keras.tree.flatten((node.args, node.kwargs))
         for leaf in (each for each in leaves if _is_uncertain(values.get(id(each)))):
             is_nested = _private_keras.graph_of(node.operation)
-            if not (is_nested or takes_as_vector(node.operation, leaf.shape, node.outputs[0].shape)):
+            if not (
+                is_nested or takes_as_vector(node.operation, leaf.shape, node.outputs[0].shape)
+            ):
                 _refuse(node.operation, "has no rule for uncertain values of this shape")
         outputs = keras.tree.flatten(_call(node.operation, args, kwargs, posteriors))
         values.update(zip(map(id, node.outputs), outputs, strict=True))
