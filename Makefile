@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BENCHMARKS := fit_speed predict_speed predict_memory scaling predictor_error other_tables \
+	tflite_size tflite_latency quantization mobilenet
 
-.PHONY: demo test test-runtimes lint benchmarks
+.PHONY: demo test test-runtimes lint benchmarks benchmark-peers
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -19,11 +21,17 @@ lint: .venv/installed
 	$(BIN)/mypy export
 
 benchmarks: .venv/installed
-	$(BIN)/python benchmarks/fit_speed.py
-	$(BIN)/python benchmarks/tflite_size.py
-	$(BIN)/python benchmarks/tflite_latency.py
-	$(BIN)/python benchmarks/quantization.py
-	$(BIN)/python benchmarks/predict_memory.py
+	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
+
+benchmark-peers: .venv/installed .peers/installed
+	$(BIN)/python benchmarks/peers/train.py .peers/bin/python
+
+# Bayesian-Torch's layers need only torch, not the packages that its examples declare.
+.peers/installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .peers
+	.peers/bin/pip install -q -r $<
+	.peers/bin/pip install -q --no-deps bayesian-torch==0.5.0
+	touch $@
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

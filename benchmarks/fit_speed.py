@@ -1,7 +1,11 @@
-"""Time a step of `fit` on an 8-50-1 Flipout network at batch 32, beside stock TFP's `fit`."""
+"""Time a step of `fit` on an 8-50-1 Flipout network at batch 32, beside stock TFP's `fit`.
+
+Then time a default `BayesianRegressor` on 1,000 rows, beside 2,000 of those stock steps.
+"""
 
 import statistics
 import time
+import timeit
 
 import keras
 import numpy as np
@@ -42,10 +46,14 @@ def seconds(model, x, y, epochs):
     return time.perf_counter() - start
 
 
-def compare(rows, epochs):
+def table(rows):
     random = np.random.default_rng(0)
     x = random.normal(size=(rows, 8)).astype("float32")
-    y = np.sin(x[:, :1]) + random.normal(scale=0.1, size=(rows, 1)).astype("float32")
+    return x, np.sin(x[:, :1]) + random.normal(scale=0.1, size=(rows, 1)).astype("float32")
+
+
+def compare(rows, epochs):
+    x, y = table(rows)
     models = stock_model(rows), tfsvi_model()
     first = [seconds(model, x, y, 1) for model in models]
     rounds = [[seconds(model, x, y, epochs) for model in models] for _ in range(ROUNDS)]
@@ -57,8 +65,23 @@ def compare(rows, epochs):
     )
 
 
+def compare_estimator():
+    x, y = table(2_000 * BATCH_SIZE)  # one long epoch, which is stock TFP's quickest
+    stock = stock_model(len(x))
+
+    def fit():
+        tfsvi.sklearn.BayesianRegressor().fit(x[:1000], y[:1000])
+
+    rounds = [(seconds(stock, x, y, 1), timeit.timeit(fit, number=1)) for _ in range(1 + ROUNDS)]
+    theirs, ours = map(statistics.median, zip(*rounds[1:], strict=True))
+    print("\n| 2,000 stock steps, s | Default fit, s | Ratio | First default fit, s |")
+    print("|---|---|---|---|")
+    print(f"| {theirs:.2f} | {ours:.2f} | {ours / theirs:.2f} | {rounds[0][1]:.1f} |")
+
+
 if __name__ == "__main__":
     print("| Rows | Stock TFP, µs a step | tfsvi, µs a step | Ratio | First epoch, s |")
     print("|---|---|---|---|---|")
     compare(rows=1_000, epochs=60)
     compare(rows=32_000, epochs=2)
+    compare_estimator()

@@ -19,8 +19,7 @@ files = {"Plain": plain_file(plain, plain, images.shape[1:])}
 for method in ("local", "moments"):
     files[f"`{method}`"] = exported(tfsvi.Predictor(model, samples=SAMPLES, method=method), images)
 times = microseconds(files, images[:1])
-print("| File | MB | Milliseconds | Against plain |")
+print("| File | MB | Milliseconds | Against plain |\n|---|---|---|---|")
 for name, time in times.items():
-    print(
-        f"| {name} | {len(files[name]) / 1e6:.1f} | {time / 1e3:.2f} | {time / times['Plain']:.3f}x |"
-    )
+    megabytes, ratio = len(files[name]) / 1e6, time / times["Plain"]
+    print(f"| {name} | {megabytes:.1f} | {time / 1e3:.2f} | {ratio:.3f}x |")

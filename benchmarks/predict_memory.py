@@ -17,6 +17,12 @@ def megabytes(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
 
 
+def reset_peak():
+    """The megabytes in use now."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return megabytes("VmRSS")
+
+
 def measure(rows, samples):
     layers = [tfsvi.layers.DenseFlipout(UNITS, "relu"), tfsvi.layers.DenseFlipout(1)]
     likelihood = tfsvi.likelihoods.Gaussian(1.0, standardize=False)
@@ -24,8 +30,7 @@ def measure(rows, samples):
     predictor = tfsvi.Predictor(model, samples=samples)
     x = np.random.default_rng(0).standard_normal((rows, 8), "float32")
     predictor.predict(x[:1])
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, start = megabytes("VmRSS"), time.perf_counter()
+    before, start = reset_peak(), time.perf_counter()
     outputs = predictor.predict(x)
     seconds, added = time.perf_counter() - start, megabytes("VmHWM") - before
     returned = sum(each.nbytes for each in outputs.values()) / 1e6

@@ -135,7 +135,8 @@ def test_a_refit_replaces_the_model_and_a_pickle_leaves_it_out():
     estimator = regressor().fit(X, Y)
     first = estimator.model_
     assert estimator.fit(X, -Y).model_ is not first
-    assert b"keras" not in (pickled := pickle.dumps(estimator))
+    pickled = pickle.dumps(estimator)
+    assert b"keras" not in pickled
     assert_same(pickle.loads(pickled).predict(X), estimator.predict(X), 0, 0)
 
 

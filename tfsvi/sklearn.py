@@ -80,7 +80,7 @@ class _Estimator(BaseEstimator):
             verbose=int(bool(self.verbose)),
         )
         self._posterior = Posterior(weights, mean, scale, *target_units)
-        vars(self).pop("model_", None)
+        self.__dict__.pop("model_", None)
 
     def _rows(self, X: Any) -> Array:
         check_is_fitted(self)

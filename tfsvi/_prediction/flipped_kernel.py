@@ -15,7 +15,6 @@ import numpy as np
 import scipy.linalg
 import tensorflow as tf
 
-from tfsvi._arguments import Array
 from tfsvi._prediction.baked_kernel import constant
 from tfsvi.layers._base import VariationalLayer
 
@@ -61,7 +60,8 @@ class FlippedKernel:
     def _constants(self) -> tuple[tf.Tensor, list[tf.Tensor], tf.Tensor]:
         random = np.random.default_rng(self._seed)
         eps = random.standard_normal((len(self._starts), *self._mean.shape), np.float32)
-        signs: Array = random.choice(np.float32([-1, 1]), (self._samples, 1, self._mean.shape[-1]))
+        shape = self._samples, 1, self._mean.shape[-1]
+        signs = random.choice(np.array([-1, 1], np.float32), shape)
         return constant(self._mean), list(map(constant, self._stddev * eps)), constant(signs)
 
 

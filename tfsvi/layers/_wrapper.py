@@ -53,8 +53,10 @@ class Variational(VariationalLayer):
         # From the signature Keras learns which masks and modes to pass.
         call.__signature__ = inspect.signature(layer.call)
         self.call = call
-        options = {"prior": prior, "init_stddev": init_stddev, "kl_weight": kl_weight, "seed": seed}
-        super().__init__(**options, **{"dtype": layer.variable_dtype, **kwargs, "autocast": False})
+        kwargs = {"dtype": layer.variable_dtype, **kwargs, "autocast": False}
+        super().__init__(
+            prior=prior, init_stddev=init_stddev, kl_weight=kl_weight, seed=seed, **kwargs
+        )
         self.layer = layer
         self.supports_masking = True  # if the layer does not, it says so itself
 
@@ -132,7 +134,7 @@ class Variational(VariationalLayer):
         """The layer's outputs for `inputs`, an (args, kwargs) pair, with these kernels."""
         variables = self.layer.variables
         drawn = {id(variable): part for variable, part in self._split_over_variables(kernel)}
-        state = [(each, drawn[id(each)] if id(each) in drawn else each) for each in variables]
+        state = [(each, drawn.get(id(each), each)) for each in variables]
         # Attention strips its inputs of their masks, which the next sample needs too.
         args, kwargs = keras.tree.map_structure(_alias, inputs)
         with keras.StatelessScope(state, collect_losses=True, initialize_variables=False) as scope:

@@ -5,7 +5,7 @@ A rule takes the layer and its call's arguments. It returns None for a case that
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -17,7 +17,7 @@ from tfsvi._prediction.moments import activations
 from tfsvi._prediction.moments.uncertain import Pull, Uncertain
 from tfsvi.layers._activations import sharp_silu
 
-Value = Uncertain | tf.Tensor
+Value: TypeAlias = Uncertain | tf.Tensor
 
 _ACROSS_UNITS = {"softmax", "log_softmax", "sparsemax", "glu"}
 _ELEMENTWISE = [sharp_silu] + [
