@@ -28,7 +28,7 @@ def windows(series):
 x_test, y_test = x_test[::13], y_test[::13]
 
 scale = keras.layers.Normalization()
-scale.adapt(x, batch_size=len(x))
+scale.adapt(x)
 network = keras.Sequential(
     [
         keras.Input((PAST, 1), name="history"),

@@ -55,22 +55,23 @@ def test_a_graph_with_plain_shared_and_nested_layers_gives_its_sources_outputs(t
     scale = old.Normalization()
     scale.adapt(3 * X + 1)
     inputs = {"x": tf_keras.Input((3,)), "tokens": tf_keras.Input((4,), dtype="int32")}
-    shared = Flipout(3, "tanh", kernel_posterior_fn=posterior())
-    nested = tf_keras.Sequential(
-        [old.Dense(3, kernel_regularizer="l2"), old.LeakyReLU(0.1), shared]
-    )
+    shared, inner = (Flipout(3, "tanh", kernel_posterior_fn=posterior()) for _ in range(2))
+    nested = tf_keras.Sequential([old.Dense(3, kernel_regularizer="l2"), old.LeakyReLU(0.1), inner])
     text = old.LSTM(3)(old.Embedding(5, 2, mask_zero=True)(inputs["tokens"]))
     hidden = old.Dropout(0.5)(old.BatchNormalization()(shared(scale(inputs["x"]))))
-    hidden = tf.concat([2.0 * nested(hidden) + text, old.LayerNormalization()(hidden)[:, :2]], 1)
+    hidden = tf.concat(
+        [2.0 * shared(nested(hidden)) + text, old.LayerNormalization()(hidden)[:, :2]], 1
+    )
     last = Reparameterization(2, kernel_posterior_fn=posterior(), bias_posterior_fn=None)
     source = tf_keras.Model(inputs, last(hidden))
     x = {"x": X, "tokens": np.random.default_rng(0).integers(1, 5, (96, 4)) * [1, 1, 1, 0]}
     source(x, training=True)
 
-    tfsvi.from_tfp(source).save(tmp_path / "twin.keras")
-    twin = keras.saving.load_model(tmp_path / "twin.keras")
-    assert_same(twin(x), source(x), atol=1e-5)
-    assert twin.count_params() == source.count_params()
+    twin = tfsvi.from_tfp(source)
+    twin.save(tmp_path / "twin.keras")
+    for each in (twin, keras.saving.load_model(tmp_path / "twin.keras")):
+        assert_same(each(x), source(x), atol=1e-5)
+        assert each.count_params() == source.count_params()
 
 
 def test_an_unbuilt_model_keeps_its_settings():

@@ -5,7 +5,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from helpers import Subclassed, assert_same, compiled, mlp, regression_data, run_python
+from helpers import Subclassed, assert_same, compiled, mlp, regression_data, run_python, untrained
 
 import tfsvi
 from tfsvi.layers import DenseFlipout
@@ -78,6 +78,26 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         model.save(path)
     assert [each.read_bytes() for each in tmp_path.iterdir()] == [before]
+
+
+def twice_in_a_sequential(shared):
+    return keras.Sequential([keras.Input((3,)), shared, DenseFlipout(3), shared, DenseFlipout(1)])
+
+
+def in_two_models(shared):
+    x = keras.Input((3,))
+    return keras.Model(x, keras.Sequential([shared, DenseFlipout(1)])(shared(x)))
+
+
+@pytest.mark.parametrize("make", [twice_in_a_sequential, in_two_models])
+def test_sharing_that_keras_would_not_load_is_refused_and_the_remedy_works(make, tmp_path):
+    model, other = (untrained(make(DenseFlipout(3, name="shared"))) for _ in range(2))
+    with pytest.raises(ValueError, match=r"'shared' is in two models.*save_weights"):
+        model.save(tmp_path / "model.keras")
+    assert not list(tmp_path.iterdir())
+    model.save_weights(tmp_path / "model.weights.h5")
+    other.load_weights(tmp_path / "model.weights.h5")
+    assert_same(other.draws(X, seed=0), model.draws(X, seed=0))
 
 
 def test_format_version_1_opens_whole():

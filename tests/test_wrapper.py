@@ -25,7 +25,8 @@ def masked_recurrence():
     x = keras.Input((None,), dtype="int32")
     steps = wrapped(layers.Embedding(4, 3, mask_zero=True))(x)
     h, _, c = wrapped(layers.LSTM(2, return_state=True))(steps)
-    last = wrapped(layers.GRU(2))(steps, initial_state=h + c)
+    # Keras passes no mask by itself to a call with a second tensor.
+    last = wrapped(layers.GRU(2))(steps, initial_state=h + c, mask=ops.not_equal(x, 0))
     return keras.Model(x, last), TOKENS
 
 

@@ -84,7 +84,7 @@ def rows(name: str, value: Any, dtype: DTypeLike) -> Array:
     require_rows(name, array)
     with np.errstate(over="ignore", invalid="ignore"):
         converted = array.astype(dtype, copy=False)
-    if converted.dtype.kind == "f":
+    if converted.dtype.kind in "fV":  # the second is bfloat16
         if not (finite := np.isfinite(converted)).all():
             problem = f"is not a finite {converted.dtype}"
             refuse_rows(name, array, ~finite, problem, "Drop, fill or rescale those rows.")

@@ -18,7 +18,10 @@ def blank_copy(layer: keras.Layer, **changes: Any) -> keras.Layer:
     with _copying(layer):
         if type(layer) is keras.layers.Lambda:  # its config would lose the function's globals
             return type(layer)(**{**layer.get_config(), **_private_keras.lambda_parts(layer)})
-        return type(layer).from_config({**config_of(layer), **changes})
+        copy = type(layer).from_config({**config_of(layer), **changes})
+    if isinstance(layer, keras.layers.Normalization):  # `adapt` may have seen another rank
+        copy.build_from_config(layer.get_build_config())
+    return copy
 
 
 def converted_copy(layer: keras.Layer, new_class: type, without: Any, **changes: Any) -> Any:

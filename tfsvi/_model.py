@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfsvi._arguments import Array
 from tfsvi._files import replacing
 from tfsvi._network.inspector import Inspector
+from tfsvi._network.sharing import listed_twice
 from tfsvi._network.signature import Signature
 from tfsvi._precision import require_full_posteriors
 from tfsvi._prediction.chunks import predict_in_chunks
@@ -127,6 +128,7 @@ class BayesianModel(VariationalTraining):
         """As in Keras, except that a failure leaves a local file that was there unharmed."""
         if str(filepath).endswith((".h5", ".hdf5")):
             raise ValueError(f"`filepath` must end in `.keras`. Received: {filepath}.")
+        self._require_loadable()
         if not _is_one_local_file(filepath, overwrite) or zipped is False:
             return super().save(filepath, overwrite, zipped, **kwargs)
         with replacing(filepath) as staged:
@@ -189,6 +191,14 @@ class BayesianModel(VariationalTraining):
                 x = stream.example_inputs()
             self._inspector.signature_for("x", x)
             self._finish_building()
+
+    def _require_loadable(self) -> None:
+        if layer := listed_twice(self.network):
+            raise ValueError(
+                f"Layer '{layer.name}' is in two models of `network`, or twice in a Sequential "
+                "one, and Keras would not load that as it was saved. Use `save_weights`, or make "
+                "all of the layer's calls in one Functional model."
+            )
 
     def _finish_building(self) -> None:
         self._refuse_second_kl()

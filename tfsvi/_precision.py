@@ -17,10 +17,11 @@ _SMALLEST_LOSS_SCALE = 2.0**-24
 
 
 @contextlib.contextmanager
-def in_float32(network: keras.Layer) -> Iterator[None]:
+def in_float32(*networks: keras.Layer) -> Iterator[None]:
     """Draws often differ by less than 16 bits resolve, so their spread would be mostly rounding."""
     mixed = [
         (layer, layer.dtype_policy)
+        for network in networks
         for layer in _private_keras.all_layers(network)
         if layer.dtype_policy.name.startswith("mixed_") and not layer.quantization_mode
     ]

@@ -59,17 +59,19 @@ class _Converter:
             if any(layer.weights for layer in model.layers if type(layer) not in tfp_layers.TWINS):
                 refuse(model, "its input is not known", "Start it with `tf_keras.Input`.")
             return keras.Sequential(twins, name=model.name)
-        first = model.layers[0].name
-        twin = keras.Sequential(
-            [_input(model.inputs[0], f"{first}_input"), *twins], name=model.name
-        )
+        (source,) = model.inputs
+        name = None if source.name == f"{model.layers[0].name}_input" else _given_name(source)
+        twin = keras.Sequential([_input(source, name), *twins], name=model.name)
         values = twin.inputs[0]
         for layer, each in zip(model.layers, twins, strict=True):
             values = self._apply(layer, each, (values,), {})
         return twin
 
     def _functional(self, model: tf_keras.Model) -> keras.Model:
-        values = {id(each): _input(each) for each in model.inputs}
+        keys = {id(v): k for k, v in model.input.items()} if isinstance(model.input, dict) else {}
+        values = {
+            id(each): _input(each, keys.get(id(each), _given_name(each))) for each in model.inputs
+        }
 
         def translated(nest: Any) -> Any:
             def leaf(value: Any) -> Any:
@@ -99,8 +101,10 @@ class _Converter:
         return outputs
 
 
-def _input(source: Any, automatic_name: str = "") -> keras.KerasTensor:
-    number = source.name.removeprefix("input_")
-    name = None if source.name == automatic_name or number.isdigit() else source.name
+def _input(source: Any, name: str | None) -> keras.KerasTensor:
     dtype = "float32" if source.dtype.is_floating else source.dtype.name
     return keras.Input(tuple(source.shape[1:]), dtype=dtype, name=name)
+
+
+def _given_name(source: Any) -> str | None:
+    return None if source.name.removeprefix("input_").isdigit() else source.name

@@ -93,9 +93,10 @@ def require_same_outputs(
     is_coarse = any("16" in each.compute_dtype for each in _private_keras.all_layers(source))
     for old, same, new in zip(expected, again, map(finish, outputs_of(copy)), strict=True):
         tolerance = (0.05 if is_coarse else 1e-3) * np.abs(old).max()
-        if np.abs(same - old).max() <= tolerance < np.abs(new - old).max():
+        difference = np.abs(new - old).max() if new.shape == old.shape else np.inf
+        if np.abs(same - old).max() <= tolerance < difference:
             raise ValueError(
-                f"The copy of `network` differs from it by {np.abs(new - old).max():.3g} on "
+                f"The copy of `network` differs from it by {difference:.3g} on "
                 "made-up rows. Let each layer of your own keep its arguments in `get_config`, "
                 "and its state in weights."
             )

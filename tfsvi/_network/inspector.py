@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tfsvi._network.signature import Signature
 from tfsvi._network.survey import Survey, UnsupportedNetworkError, apply_mean_kernel, survey
+from tfsvi._precision import in_float32
 from tfsvi._strategies import current_strategy, scope_of
 from tfsvi.layers._base import require_keras_3, require_variational_layers, variational_layers
 from tfsvi.layers._sampling import sampling
@@ -77,7 +78,10 @@ class Inspector:
         """Builds the network for `signature`, and remembers it."""
         with tf.init_scope(), scope_of(self.strategy), sampling(apply_mean_kernel):
             example = [tf.constant(array) for array in signature.example(2)]
-            self.network(signature.pack(example), training=False)
+            # A Sequential model's input takes its first layer's type, which must not be 16 bits.
+            first = self.network.layers[:1] if isinstance(self.network, keras.Sequential) else []
+            with in_float32(*first):
+                self.network(signature.pack(example), training=False)
         self._declared = Signature.declared_by(self.network)
         signature = self._declared or signature
         self.survey(signature)
