@@ -22,9 +22,9 @@ import tfsvi
 SAMPLES, BATCH, EPOCHS, MORE_EPOCHS, DROPOUT = 32, 128, 15, 5, 0.2
 # What `bayesianize` is given, and the learning rate.
 CONVERSIONS = {
-    "Last layer": ({}, 0.001),
+    "Last layer (the defaults)": ({}, 0.001),
     "All layers": ({"layers": "all"}, 0.001),
-    "All layers, rate 0.01": ({"layers": "all"}, 0.01),
+    "All layers, at 10x the rate": ({"layers": "all"}, 0.01),
 }
 
 
@@ -125,7 +125,8 @@ def errors_against_weight_draws(model, images, seeds=4):
         ]
         outputs = [each.predict(images) for each in predictors]
         found[f"`{method}`"] = [(o["probabilities"], o["mutual_information"]) for o in outputs]
-    print("| Samples | Error of the probabilities | Error of the mutual information | Its sum |")
+    print("\n| Samples | Error of the probabilities | Error of the mutual information | Its sum |")
+    print("|---|---|---|---|")
     for name, results in found.items():
         means, informations = map(np.stack, zip(*results, strict=True))
         distance = np.abs(means - mean).sum(axis=-1).mean() / 2
@@ -140,20 +141,11 @@ def main():
     keras.utils.set_random_seed(0)
     (x, y, _), validation, test = splits()
     known, labels, unknown = validation if "--validation" in sys.argv else test
-    images, files = np.concatenate([known, unknown]), {}
+    images, files, cells = np.concatenate([known, unknown]), {}, {}
 
     def report(name, outputs, content):
-        files[name] = content
-        print(
-            "",
-            name,
-            *scores(outputs, labels),
-            f"{len(content) / 1e3:,.0f} |",
-            sep=" | ",
-            flush=True,
-        )
+        files[name], cells[name] = content, scores(outputs, labels)
 
-    print("| Model | Accuracy | Log-likelihood | ECE | AUROC, entropy | AUROC, information | kB |")
     loss = "sparse_categorical_crossentropy"
     plain = fit(plain_network(), x, y, 0.003, EPOCHS, loss=loss)
     report("Plain", *baseline(plain, images, dropout=False))
@@ -170,15 +162,13 @@ def main():
         predictor = tfsvi.Predictor(fit(models[name], x, y, rate, MORE_EPOCHS), samples=SAMPLES)
         report(name, predictor.predict(images), exported(predictor, x[:16]))
 
-    local, weights = (
-        tfsvi.Predictor(models["All layers"], samples=SAMPLES, method=each)
-        for each in ("local", "weights")
-    )
-    files["All layers, `weights`"] = exported(weights, x[:16])
-    files["All layers, int8"] = exported(local, x[:128], quantize="int8")
-    print("| Model | kB | Microseconds |")
+    copies = tfsvi.Predictor(models["All layers"], samples=SAMPLES, method="weights")
+    report("All layers, `weights`", copies.predict(images), exported(copies, x[:16]))
+    header = "Model | Accuracy | Log-likelihood | ECE | AUROC, entropy | AUROC, information"
+    print(f"| {header} | kB | µs |\n{'|---' * 8}|")
     for name, time in microseconds(files, images[:1]).items():
-        print(f"| {name} | {len(files[name]) / 1e3:,.0f} | {time:,.0f} |", flush=True)
+        row = [name, *cells[name], f"{len(files[name]) / 1e3:,.0f}", f"{time:,.0f}"]
+        print(f"| {' | '.join(row)} |", flush=True)
     errors_against_weight_draws(models["All layers"], images[::100])
 
 

@@ -38,7 +38,7 @@ for ax, (title, predictor) in zip(panels, predictors.items(), strict=True):
     ax.plot(grid, curve(grid), "--", color="grey", label="true curve")
     ax.scatter(x, y, s=6, color="black", label="training data")
     ax.set(title=title, ylim=(-3, 3))
-    ax.legend(loc="upper left")
+    ax.legend(loc="lower left")
 Path("output").mkdir(exist_ok=True)
 figure.savefig("output/gap.png", dpi=100)
 print("Plot: output/gap.png")

@@ -236,6 +236,14 @@ def test_only_a_final_softmax_or_sigmoid_is_left_out(end, squash):
     assert_same(quiet(source, relative_stddev=1e-8, logits=False)(x), source(x))
 
 
+@pytest.mark.parametrize(("activation", "last_share"), [("softmax", 0.5), (None, 0.1)])
+def test_a_classifiers_head_starts_wider(activation, last_share):
+    stack = [layers.Dense(2, each, kernel_initializer="ones") for each in ("relu", activation)]
+    network = quiet(keras.Sequential([keras.Input((3,)), *stack]), layers="all")
+    found = [np.mean(each.kernel_posterior.stddev()) for each in network.layers]
+    assert found == pytest.approx([0.1, last_share], rel=1e-4)
+
+
 class Scaled(layers.Layer):
     """Not registered, and with a weight that has no telling name."""
 

@@ -22,6 +22,8 @@ Selection = str | Collection[str] | Callable[[keras.Layer], bool]
 _TWINS = {
     each._plain_class: each for each in (DenseLocalReparameterization, Conv1DFlipout, Conv2DFlipout)
 }
+# A short fit moves scales little, and a classifier's head has wide ones at the ELBO's optimum.
+_SHARE, _HEAD_SHARE = 0.1, 0.5
 _FLOOR = 0.1  # a weight counts as at least this share of its kernel's root mean square
 _ZERO_KERNEL_SIZE = 0.01
 _MOST_NAMES = 8
@@ -32,7 +34,7 @@ def bayesianize(
     *,
     layers: Selection = "last",
     freeze: bool = False,
-    relative_stddev: float = 0.1,
+    relative_stddev: float | None = None,
     prior: priors._Prior | None = None,
     center_prior: bool = False,
     logits: bool = True,
@@ -48,6 +50,7 @@ def bayesianize(
             and nested models, or a function that says of a layer whether to convert it.
         freeze: Leaves only the converted layers trainable.
         relative_stddev: Each weight's standard deviation before training, as a share of its size.
+            By default 0.1, or 0.5 in the last layer of a classifier.
         prior: That of every converted layer, `priors.Normal()` by default.
         center_prior: Moves the prior from 0 to the trained weights.
         logits: Leaves out a final softmax or sigmoid, as the likelihoods for classes need.
@@ -59,7 +62,8 @@ def bayesianize(
         "in `tfsvi.layers.Variational`.",
     )
     single_output(graph.outputs)
-    share = _arguments.number("relative_stddev", relative_stddev, minimum=0, inclusive=False)
+    if relative_stddev is not None:
+        _arguments.number("relative_stddev", relative_stddev, minimum=0, inclusive=False)
     options = {
         "prior": keras.saving.serialize_keras_object(priors._checked(prior)),
         "prior_is_centered": bool(center_prior),
@@ -78,7 +82,8 @@ def bayesianize(
     for source in sources:
         twin = twins[id(source)]
         if source in chosen:
-            _start_posterior(source, twin, share)
+            share = _HEAD_SHARE if squash and source in _last_with_kernel(sources) else _SHARE
+            _start_posterior(source, twin, relative_stddev or share)
         else:
             copy_state(source, twin)
         if freeze or source in chosen:
@@ -125,8 +130,7 @@ def _choose(network: keras.Model, sources: list[keras.Layer], layers: Any) -> li
     able = [each for each in sources if not obstacle_in(each)]
     if isinstance(layers, str) and layers in ("last", "all"):
         # The last with a kernel, not the last that can be converted, which would be a surprise.
-        last = [each for each in sources if kernels_of(each)][-1:]
-        chosen = able if layers == "all" else _require_able(last)
+        chosen = able if layers == "all" else _require_able(_last_with_kernel(sources))
     elif isinstance(layers, list | tuple | set) and all(isinstance(each, str) for each in layers):
         named = [layer for name in layers for layer in _layers_named(network, sources, name)]
         chosen = [each for each in able if each in named]
@@ -143,6 +147,10 @@ def _choose(network: keras.Model, sources: list[keras.Layer], layers: Any) -> li
             f"converted are: {_names(able)}."
         )
     return chosen
+
+
+def _last_with_kernel(sources: list[keras.Layer]) -> list[keras.Layer]:
+    return [each for each in sources if kernels_of(each)][-1:]
 
 
 def _layers_named(network: keras.Model, sources: list[keras.Layer], name: str) -> list[keras.Layer]:
