@@ -30,7 +30,7 @@ def independent_draws(model, x):
         mean, variance = layer.kernel_posterior.mean(), layer.kernel_posterior.variance()
         noise = random.standard_normal((REFERENCE, len(x), layer.units), "float32")
         values = values @ mean.numpy() + np.sqrt(values**2 @ variance.numpy()) * noise
-        values = layer.activation(values + layer.bias.numpy()).numpy()
+        values = np.asarray(layer.activation(values + layer.bias.numpy()))
     return model.likelihood._expectation(values).numpy().astype(float)
 
 
@@ -71,7 +71,8 @@ def compare(name, hidden, x, y):
     independent, baked, moments = (rms(each, (1, 2)) for each in (independent, baked, moments))
     cells = [name, "-".join(map(str, hidden)), score(model.predict(x_test, verbose=0), y_test)]
     cells += [f"{mean:.1%} / {spread:.1%}" for mean, spread in (independent, baked, moments)]
-    print("", *cells, "{:.2f} / {:.2f} |".format(*baked / independent), sep=" | ", flush=True)
+    cells.append("{:.2f} / {:.2f}".format(*baked / independent))
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from tfsvi.likelihoods._base import Likelihood
 # Pickles hold only the weights, so a change to these needs a new format version.
 ACTIVATION = sharp_silu
 DEGREES_OF_FREEDOM = 7.0
-_HIDDEN_PRIOR, _LAST_PRIOR, _NOISE_PRIOR = 0.7, 0.25, 0.06
+_HIDDEN_PRIOR, _MEAN_PRIOR, _NOISE_PRIOR, _LOGIT_PRIOR = 0.7, 0.25, 0.06, 1.0
 
 _INITIAL_STDDEV = 0.0025
 _HIDDEN_GAIN, _LAST_GAIN = 1.7, 0.06
@@ -52,9 +52,8 @@ class Architecture(NamedTuple):
     def prior_scales(self) -> list[Array]:
         """For each layer, one for each unit. The noise varies only where the data insists."""
         *hidden, outputs = self.widths[1:]
-        last = np.full(outputs, _LAST_PRIOR)
-        if not self.classifies:
-            last[outputs // 2 :] = _NOISE_PRIOR
+        kinds = [_LOGIT_PRIOR] if self.classifies else [_MEAN_PRIOR, _NOISE_PRIOR]
+        last = np.repeat(kinds, outputs // len(kinds))
         return [*(np.array(_HIDDEN_PRIOR) for _ in hidden), last]
 
     def likelihood(self, *, standardize: bool) -> Likelihood:
