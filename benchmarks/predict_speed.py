@@ -12,6 +12,12 @@ import tfsvi
 
 SAMPLES, ROUNDS = 32, 9
 
+
+def seconds(function, x):
+    calls, total = timeit.Timer(lambda: function(x)).autorange()  # at least 0.2 s of calls
+    return total / calls
+
+
 if __name__ == "__main__":
     hidden = [tfp.layers.DenseFlipout(256, activation="relu") for _ in range(2)]
     network = tf_keras.Sequential([tf_keras.Input((64,)), *hidden, tfp.layers.DenseFlipout(1)])
@@ -28,9 +34,6 @@ if __name__ == "__main__":
     print("|---|---|---|---|---|---|")
     for rows in (1, 256):
         x = tf.constant(np.random.default_rng(0).standard_normal((rows, 64), "float32"))
-        rounds = [
-            [timeit.timeit(lambda f=f, x=x: f(x), number=10) / 10 for f in functions]
-            for _ in range(ROUNDS)
-        ]
+        rounds = [[seconds(function, x) for function in functions] for _ in range(ROUNDS)]
         base, *ours = (1000 * statistics.median(each) for each in zip(*rounds, strict=True))
         print(f"| {rows} | {base:.1f} |", *(f"{ms:.2f} | {base / ms:.1f}x |" for ms in ours))

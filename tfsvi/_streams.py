@@ -1,7 +1,8 @@
 """Data that arrives in batches: a `tf.data.Dataset`, a `PyDataset` or a generator."""
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -11,6 +12,7 @@ import tensorflow as tf
 from tfsvi import _private_keras
 
 _KEPT_BATCHES = 64  # of a generator, which cannot be read twice
+_BUNDLE, _SMALL_ROW_BYTES = 32, 1024
 
 
 def is_stream(x: Any) -> bool:
@@ -30,6 +32,7 @@ class Stream:
             cardinality = int(source.cardinality())
             self.steps = cardinality if cardinality >= 0 else None
             self.is_endless = cardinality == tf.data.INFINITE_CARDINALITY
+            self._reader = _reader_of(source)
         elif isinstance(source, keras.utils.PyDataset):
             self.steps = source.num_batches
             self.is_endless = self.steps is None
@@ -50,7 +53,7 @@ class Stream:
         if isinstance(self._source, keras.utils.PyDataset):
             self._reordered.seed = shuffle_seed
             return _unpacked(self._epoch())
-        return _unpacked(self._source.as_numpy_iterator())
+        return _unpacked(self._reader())
 
     def preview(self) -> Iterator[tuple[Any, Any, Any]]:
         """The batches, without using any up. Of a generator, only the first few."""
@@ -108,6 +111,34 @@ class _Reordered(keras.utils.PyDataset):
 
     def on_epoch_end(self) -> None:
         self._source.on_epoch_end()
+
+
+def _reader_of(dataset: tf.data.Dataset) -> Callable[[], Iterator[Any]]:
+    """Fetches small rows many batches at a time: a fetch costs several of a small model's steps."""
+    layout = dataset.element_spec
+    if sum(map(_row_bytes, tf.nest.flatten(layout))) > _SMALL_ROW_BYTES:
+        return dataset.as_numpy_iterator
+
+    @tf.autograph.experimental.do_not_convert
+    def with_lengths(*batch: Any) -> Any:
+        parts = tuple(tf.nest.flatten(batch))
+        return parts, tf.stack([tf.shape(part)[0] for part in parts])
+
+    bundles = dataset.map(with_lengths).padded_batch(_BUNDLE)
+
+    def read() -> Iterator[Any]:
+        for parts, lengths in bundles.as_numpy_iterator():
+            for index, each in enumerate(lengths):
+                batch = [part[index, :length] for part, length in zip(parts, each, strict=True)]
+                yield tf.nest.pack_sequence_as(layout, batch)
+
+    return read
+
+
+def _row_bytes(spec: Any) -> float:
+    if isinstance(spec, tf.TensorSpec) and spec.shape.rank and spec.dtype.is_numeric:
+        return (spec.shape[1:].num_elements() or math.inf) * spec.dtype.size
+    return math.inf
 
 
 def _unpacked(batches: Iterator[Any]) -> Iterator[tuple[Any, Any, Any]]:

@@ -10,7 +10,7 @@ import sys
 
 import contenders
 
-ROUNDS = 7
+ROUNDS = 15
 
 
 def epoch(process):
