@@ -3,13 +3,16 @@ BIN := .venv/bin
 BENCHMARKS := fit_speed predict_speed predict_memory scaling predictor_error other_tables \
 	tflite_size tflite_latency quantization mobilenet
 
-.PHONY: demo test test-runtimes lint benchmarks benchmark-peers
+.PHONY: demo test test-slow test-runtimes lint benchmarks benchmark-peers
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 -m "not slow"
+
+test-slow: .venv/installed
+	$(BIN)/pytest -q -n 2 -m slow
 
 test-runtimes: .venv/installed
 	$(BIN)/pytest -q tests/runtimes

@@ -1,5 +1,6 @@
 import keras
 import numpy as np
+import pytest
 from helpers import assert_same, compiled
 from sklearn.datasets import load_diabetes
 
@@ -21,6 +22,7 @@ def test_of_more_sources_the_important_ones_are_uncorrelated():
     assert_same(noise[:, :20].T @ noise[:, :20] / 32, np.eye(20), atol=0.005)
 
 
+@pytest.mark.slow
 def test_on_a_trained_network_32_samples_have_half_the_error_of_independent_draws():
     x, y = load_diabetes(return_X_y=True)
     x /= x.std(axis=0)

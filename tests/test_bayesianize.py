@@ -75,6 +75,7 @@ def test_every_kind_of_layer_converts_and_comes_back():
     assert source.to_json() == config
 
 
+@pytest.mark.slow
 def test_every_kind_of_layer_trains_and_exports(tmp_path):
     model = compiled(quiet(every_kind(), layers="all"), Categorical(), rate=0.03)
     losses = model.fit(INPUTS, LABELS, epochs=20, verbose=0).history["loss"]
@@ -116,6 +117,7 @@ def test_format_version_1_opens_in_a_new_process():
         ("ResNet50", {}, 32),
     ],
 )
+@pytest.mark.slow
 def test_keras_applications_keep_their_outputs(name, options, size):
     make = getattr(keras.applications, name)
     source = make(input_shape=(size, size, 3), weights=None, classes=5, **options)

@@ -49,6 +49,7 @@ def status(line):
         return stop.code
 
 
+@pytest.mark.slow
 def test_a_pipeline_reads_json_and_gets_the_predictors_answers():
     line = (
         "model.keras out.tflite --samples 8 --seed 3 --method weights --quantize float16 "

@@ -35,11 +35,13 @@ def test_the_demo():
     assert Path("output/diabetes.png").is_file()
 
 
+@pytest.mark.slow
 def test_the_custom_loop():
     names = run("custom_loop.py")
     assert names["posterior"].mean()[:, 0].numpy() == pytest.approx(names["exact_mean"], abs=0.02)
 
 
+@pytest.mark.slow
 def test_the_gap():
     mixture = run("gap.py")["predictors"]["A mixture of five"]
     in_the_gap, *amid_the_data = mixture.predict([0, -1.3, 1.3])["epistemic_variance"]
@@ -47,23 +49,27 @@ def test_the_gap():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # stock TFP's own
+@pytest.mark.slow
 def test_stock_tfp():
     names = run("stock_tfp.py")
     assert (names["probabilities"].argmax(axis=1) == names["y_test"]).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_the_classifier_that_does_not_know():
     names = run("dont_know.py")
     assert names["refused_unknown"] > 4 * names["refused_known"]
     assert names["accuracy_when_answering"] > 0.98
 
 
+@pytest.mark.slow
 def test_the_forecast():
     names = run("forecast.py")
     assert 0.8 < names["scores"]["coverage"].mean() < 0.97
     assert names["scores"]["rmse"].mean() < names["naive_rmse"]
 
 
+@pytest.mark.slow
 def test_active_learning():
     curves = run("active_learning.py")["curves"]
     assert curves["where draws disagree"][-1] > curves["at random"][-1] > curves["at random"][0]

@@ -213,6 +213,7 @@ def test_text_trains_and_its_vocabulary_is_saved(tmp_path):
     assert_same(run(tmp_path / "model", inputs=words), model.predict(words, verbose=0))
 
 
+@pytest.mark.slow
 def test_a_saved_model_needs_no_tfsvi_and_no_xla(predictor, tmp_path):
     export.saved_model(predictor, tmp_path / "1")
     assert b"_XlaMustCompile" not in (tmp_path / "1/saved_model.pb").read_bytes()

@@ -26,6 +26,7 @@ def linear(layer=DenseFlipout, **options):
 
 
 @pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.slow
 def test_every_estimator_finds_a_known_posterior(policy):
     """Three linear regressions side by side, one for each estimator."""
     y = (Y - 10) / 3
@@ -47,6 +48,7 @@ def test_every_estimator_finds_a_known_posterior(policy):
 
 
 @pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.slow
 def test_kl_predictions_files_and_exports_are_those_of_float32(policy, tmp_path):
     def network():
         # Draws this close together are mostly the same number in 16 bits.

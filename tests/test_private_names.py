@@ -11,6 +11,7 @@ from helpers import Subclassed, assert_same, compiled, mlp, regression_data, run
 from tfsvi import _private_keras, _private_tfp
 
 
+@pytest.mark.slow
 def test_importing_needs_no_flag_and_raises_no_warning():
     code = """
         import os, warnings

@@ -34,6 +34,7 @@ def test_nothing_is_traced_as_the_data_grows(graphs):
 
 
 @pytest.mark.parametrize(("batch_size", "most"), [(lambda _: 4, 4), (lambda rows: rows, 8)])
+@pytest.mark.slow
 def test_xla_compiles_only_a_few_shapes(batch_size, most, monkeypatch):
     model, shapes = compiled(jit_compile="auto"), set()
     model.fit(X[:4], Y[:4], batch_size=4, verbose=0)

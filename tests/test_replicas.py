@@ -72,6 +72,7 @@ def test_two_replicas_train_as_one_device(strategy, tmp_path):
     assert_same(loaded.predict(X, verbose=0), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_loaded_model_goes_on_inside_the_scope(strategy, tmp_path):
     network = keras.Sequential([keras.Input((3,)), DenseLocalReparameterization(1)])
     single = compiled(network, metrics=["mae"], draws_per_step=2)
@@ -89,6 +90,7 @@ def test_a_loaded_model_goes_on_inside_the_scope(strategy, tmp_path):
     assert_same(results, use(single), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_synchronised_normalisation_beside_an_added_loss(strategy):
     def make():
         first = layers.Dense(3, activity_regularizer=keras.regularizers.L2(0.5))
@@ -99,6 +101,7 @@ def test_synchronised_normalisation_beside_an_added_loss(strategy):
     assert_train_alike(strategy, make, X, Y, batch_size=15)
 
 
+@pytest.mark.slow
 def test_masked_sequences_and_sparse_gradients_under_xla(strategy):
     def make():
         embed = layers.Embedding(4, 3, mask_zero=True)
@@ -153,6 +156,7 @@ def test_replicas_draw_independent_noise(strategy, source):
     assert np.abs(correlations - np.eye(16)).max() < 4.5 / np.sqrt(rows)
 
 
+@pytest.mark.slow
 def test_a_late_built_network_pools_its_moving_averages_and_its_own_metrics(strategy):
     class Summing(keras.layers.Layer):
         def __init__(self):
@@ -182,6 +186,7 @@ def test_divergence_is_undone_on_every_replica(strategy):
         assert np.isfinite(strategy.experimental_local_results(variable.value)).all()
 
 
+@pytest.mark.slow
 def test_a_model_that_xla_cannot_compile_still_trains(strategy):
     class NeedsNumPy(keras.layers.Layer):
         def call(self, inputs):

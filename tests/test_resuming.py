@@ -72,6 +72,7 @@ def test_a_save_and_a_load_change_nothing(tmp_path):
         assert_same(resumed, {name: values[2:] for name, values in history.items()})
 
 
+@pytest.mark.slow
 def test_a_backup_within_an_epoch_resumes_at_its_batch(tmp_path):
     def crash(batch, logs):
         if model.optimizer.iterations.numpy() == crash_step:
@@ -126,6 +127,7 @@ def test_a_py_dataset_is_shuffled_anew_for_each_epoch():
     assert len(np.unique(epochs, axis=0)) > 1
 
 
+@pytest.mark.slow
 def test_a_process_killed_amid_its_backup_resumes_to_the_uninterrupted_result(tmp_path):
     code = """if True:
         import keras, os, signal, sys

@@ -15,6 +15,7 @@ X, Y = regression_data()
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
+@pytest.mark.slow
 def test_a_new_process_gets_the_same_model_from_one_seed_and_from_the_file(tmp_path):
     train = """
         import sys, keras, tfsvi, numpy as np

@@ -33,6 +33,7 @@ def classifier():
 
 
 @pytest.mark.parametrize("make", [regressor, classifier])
+@pytest.mark.slow
 def test_scikit_learns_own_checks(make):
     check_estimator(make().set_params(steps=300), on_skip=None)
 
@@ -46,6 +47,7 @@ def test_the_defaults_are_accurate_and_calibrated_on_a_real_table():
     assert 0.84 < scores["coverage"] < 0.96
 
 
+@pytest.mark.slow
 def test_the_keras_model_gives_the_estimators_answers_after_saving_and_export(tmp_path):
     x = X * [1e-9, 1, 1e6] + [0, 100, 0]
     estimator = regressor().fit(x, Y)
@@ -97,6 +99,7 @@ def test_reordered_columns_are_refused():
         estimator.predict(frame[list("bac")])
 
 
+@pytest.mark.slow
 def test_a_grid_search_over_a_pipeline():
     pipeline = make_pipeline(RobustScaler(), regressor())
     search = GridSearchCV(pipeline, {"bayesianregressor__steps": [1, None]}, cv=2).fit(X, Y)
@@ -104,6 +107,7 @@ def test_a_grid_search_over_a_pipeline():
     assert search.best_estimator_.predict(X, return_std=True)[1].mean() == pytest.approx(0.5, 0.3)
 
 
+@pytest.mark.slow
 def test_fits_share_one_compiled_model_and_nothing_else(monkeypatch):
     expected = regressor().fit(X, Y).predict(X)
     monkeypatch.setattr(Runner, "_trace", lambda *_, **__: pytest.fail("compiled again"))

@@ -11,6 +11,8 @@ from helpers import assert_same
 from processes import TIMEOUT, Child, require_success, two_workers
 from worker_job import OPTIONS, X, Y
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_killed_job_resumes_and_ends_as_one_process_would(tmp_path):
     with two_workers(worker_job.__file__, tmp_path, "killed") as (chief, other):
