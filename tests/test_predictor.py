@@ -116,6 +116,7 @@ def test_it_is_a_snapshot_and_model_predict_is_not():
 def test_it_runs_inside_a_tf_function_and_has_gradients():
     predictor, x = Predictor(untrained(mlp())), tf.constant(X)
     assert_same(tf.function(predictor)(x), predictor.predict(X))
+    assert_same(predictor(tf.Variable(x)), predictor.predict(X))
     with tf.GradientTape() as tape:
         tape.watch(x)
         mean = predictor(x)["mean"]

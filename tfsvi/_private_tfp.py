@@ -57,5 +57,5 @@ def is_vectorizing() -> bool:
 
 
 def call_unchecked(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
-    """Calls a concrete function without binding its arguments, which costs several steps' time."""
+    """Calls a concrete function without binding its arguments, which can take longer than it."""
     return function._call_flat(list(tensors), captured_inputs=function.captured_inputs)

@@ -194,7 +194,8 @@ def _array(name: str, value: Any, spec: tf.TensorSpec) -> Array:
 
 
 def _tensor(name: str, value: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
-    tensor = tf.cast(value, spec.dtype)
+    is_ready = isinstance(value, tf.Tensor) and value.dtype == spec.dtype
+    tensor = value if is_ready else tf.cast(value, spec.dtype)  # even an idle cast takes time
     if tensor.shape.rank is not None:
         shape = _arguments.require_shape(
             name, tuple(tensor.shape), tuple(spec.shape), _SHAPE_REMEDY

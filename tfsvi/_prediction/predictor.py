@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfsvi import _arguments
+from tfsvi import _arguments, _private_tfp
 from tfsvi._arguments import Array, Shape
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature, require_same_length
@@ -97,7 +97,7 @@ class Predictor:
             `entropy` and `mutual_information`, `[batch]`. `calibrate` adds to them.
         """
         signature = self._inspector.signature_for("x", x)
-        return self._function(signature)(*signature.tensors("x", x))
+        return _private_tfp.call_unchecked(self._function(signature), signature.tensors("x", x))
 
     def predict(self, x: Any, batch_size: int | None = None, verbose: int = 0) -> dict[str, Array]:
         """The same outputs as NumPy arrays, for any number of rows in bounded memory.
