@@ -194,8 +194,8 @@ def _array(name: str, value: Any, spec: tf.TensorSpec) -> Array:
 
 
 def _tensor(name: str, value: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
-    is_ready = isinstance(value, tf.Tensor) and value.dtype == spec.dtype
-    tensor = value if is_ready else tf.cast(value, spec.dtype)  # even an idle cast takes time
+    is_ready = isinstance(value, tf.Tensor) and value.dtype == spec.dtype  # an idle cast takes time
+    tensor = value if is_ready else tf.cast(tf.convert_to_tensor(value), spec.dtype)
     if tensor.shape.rank is not None:
         shape = _arguments.require_shape(
             name, tuple(tensor.shape), tuple(spec.shape), _SHAPE_REMEDY
