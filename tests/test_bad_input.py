@@ -1,3 +1,5 @@
+import sys
+
 import keras
 import numpy as np
 import pandas as pd
@@ -139,3 +141,14 @@ def test_a_wrong_model_or_call_is_refused(make, message):
 def test_predicting_with_noise_that_was_never_learned_warns():
     with pytest.warns(UserWarning, match="has not seen any data"):
         tfsvi.Predictor(compiled())
+
+
+@pytest.mark.parametrize(
+    ("extra", "needed"), [("plots", "matplotlib.pyplot"), ("sklearn", "sklearn.base")]
+)
+def test_a_missing_extra_is_named(extra, needed, monkeypatch):
+    monkeypatch.delitem(sys.modules, f"tfsvi.{extra}", raising=False)
+    monkeypatch.delitem(vars(tfsvi), extra, raising=False)
+    monkeypatch.setitem(sys.modules, needed, None)
+    with pytest.raises(ModuleNotFoundError, match=f"`{extra}` extra"):
+        getattr(tfsvi, extra)

@@ -26,6 +26,11 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     """These load on first use: they are slow to import, and two of them need an extra."""
-    if name in ("metrics", "plots", "sklearn"):
+    if name not in ("metrics", "plots", "sklearn"):
+        raise AttributeError(f"module 'tfsvi' has no attribute {name!r}")
+    try:
         return importlib.import_module(f"tfsvi.{name}")
-    raise AttributeError(f"module 'tfsvi' has no attribute {name!r}")
+    except ModuleNotFoundError as error:
+        if name != "metrics":
+            error.add_note(f"Install tfsvi with its `{name}` extra.")
+        raise
