@@ -63,7 +63,9 @@ def bayesianize(
     )
     single_output(graph.outputs)
     if relative_stddev is not None:
-        _arguments.number("relative_stddev", relative_stddev, minimum=0, inclusive=False)
+        relative_stddev = _arguments.number(
+            "relative_stddev", relative_stddev, minimum=0, inclusive=False
+        )
     options = {
         "prior": keras.saving.serialize_keras_object(priors._checked(prior)),
         "prior_is_centered": bool(center_prior),
@@ -79,10 +81,11 @@ def bayesianize(
     if squash and activation_owner(squash[0]) is None:
         twins[id(squash[0])] = keras.layers.Identity(name=squash[0].name)
     copy = rebuilt(network, twins)
+    head = _last_with_kernel(sources) if squash else []
     for source in sources:
         twin = twins[id(source)]
         if source in chosen:
-            share = _HEAD_SHARE if squash and source in _last_with_kernel(sources) else _SHARE
+            share = _HEAD_SHARE if source in head else _SHARE
             _start_posterior(source, twin, relative_stddev or share)
         else:
             copy_state(source, twin)
