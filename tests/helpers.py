@@ -39,6 +39,13 @@ def mlp(outputs=1, features=3, init_stddev=0.1):
     )
 
 
+def deep_mlp(init_stddev=0.1):
+    """Its moments have no closed form, so they depend on the samples."""
+    sizes = [(8, "relu"), (8, "relu"), (1, None)]
+    layers = [DenseFlipout(*size, init_stddev=init_stddev, seed=i) for i, size in enumerate(sizes)]
+    return keras.Sequential([keras.Input((3,), name="features"), *layers])
+
+
 def compiled(network=None, likelihood=None, *, alpha=1.0, rate=0.01, **options):
     """Without XLA unless asked, because compiling takes seconds."""
     model = tfsvi.BayesianModel(

@@ -8,7 +8,16 @@ import pytest
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
-from helpers import Subclassed, assert_same, compiled, mlp, regression_data, run_python, untrained
+from helpers import (
+    Subclassed,
+    assert_same,
+    compiled,
+    deep_mlp,
+    mlp,
+    regression_data,
+    run_python,
+    untrained,
+)
 from test_folding import masked_sequence, shared_layer, skip_connections, time_distributed
 
 import tfsvi
@@ -83,7 +92,7 @@ def test_the_report_as_json(write, product, predictor, tmp_path):
 
 
 def test_the_monte_carlo_error_is_the_distance_from_many_samples(tmp_path):
-    model = untrained(mlp(init_stddev=0.3))
+    model = untrained(deep_mlp(init_stddev=0.3))
     exact = Predictor(model, samples=8192).predict(X)["epistemic_variance"]
     predictors = [Predictor(model, samples=16, seed=10 * seed) for seed in range(8)]
     true = [np.sqrt(each.predict(X)["epistemic_variance"] / exact) - 1 for each in predictors]

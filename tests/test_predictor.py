@@ -5,7 +5,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import Subclassed, assert_same, compiled, mlp, regression_data, untrained
+from helpers import Subclassed, assert_same, compiled, deep_mlp, mlp, regression_data, untrained
 from scipy import special, stats
 
 import tfsvi
@@ -78,7 +78,7 @@ def test_the_distribution_agrees_with_the_outputs_and_never_broadcasts(method):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_an_answer_depends_on_the_seed_and_not_on_the_batch(method):
-    model = untrained(mlp())
+    model = untrained(deep_mlp())
     whole = Predictor(model, method=method).predict(X)
     again = Predictor(model, method=method)
     assert_same(again.predict(X, batch_size=5), whole)

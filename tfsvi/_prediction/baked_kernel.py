@@ -18,13 +18,13 @@ class BakedKernel:
         self, layer: VariationalLayer, samples: int, seed: list[int], balanced: bool
     ) -> None:
         # Computed here, not in the graph: TFLite's softplus rounds small scales to zero.
-        self._mean, self._stddev = (each.numpy().astype(np.float32) for each in layer._posterior())
+        self.mean, self._stddev = (each.numpy().astype(np.float32) for each in layer._posterior())
         self._prior, self._offset = (
             layer.prior,
-            np.asarray(layer._from_center(self._mean), np.float32),
+            np.asarray(layer._from_center(self.mean), np.float32),
         )
         self._samples, self._seed, self._balanced = samples, seed, balanced
-        self.shape = self._mean.shape
+        self.shape = self.mean.shape
 
     @property
     def importance(self) -> Array:
@@ -38,8 +38,8 @@ class BakedKernel:
         if self._balanced:
             (noise,) = baked_noise(self._samples, [self.importance], self._seed)
         else:
-            noise = independent_noise(self._samples, self._mean.shape, self._seed)
-        return constant(self._mean + self._stddev * noise)
+            noise = independent_noise(self._samples, self.mean.shape, self._seed)
+        return constant(self.mean + self._stddev * noise)
 
     def draw_outputs(
         self, inputs: tf.Tensor, copies: int, noise: tf.Tensor, *, is_last: bool
@@ -61,7 +61,7 @@ class BakedKernel:
     @functools.cached_property
     def moments(self) -> list[tf.Tensor]:
         """The kernel's means and variances, as matrices."""
-        return [constant(a.reshape(-1, self.shape[-1])) for a in (self._mean, self._stddev**2)]
+        return [constant(a.reshape(-1, self.shape[-1])) for a in (self.mean, self._stddev**2)]
 
 
 def constant(array: Array) -> tf.Tensor:

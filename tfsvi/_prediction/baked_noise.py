@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import scipy.stats
 import tensorflow as tf
 
 from tfsvi._arguments import Array
@@ -46,10 +47,21 @@ def moment_matched(mean: tf.Tensor, variance: tf.Tensor, noise: tf.Tensor) -> tf
     centre = tf.reduce_mean(mean, axis=0)
     spread = mean - centre
     wanted = tf.reduce_mean(tf.square(spread) + variance, axis=0)
-    deviations = spread + tf.multiply(safe_sqrt(variance), noise, name="noise")
-    deviations -= tf.reduce_mean(deviations, axis=0)
-    found = tf.reduce_mean(tf.square(deviations), axis=0)
-    return centre + deviations * (safe_sqrt(wanted) / safe_sqrt(found))
+    draws = spread + tf.multiply(safe_sqrt(variance), noise, name="noise")
+    return centre + rescaled(draws, wanted, axis=0)
+
+
+def rescaled(draws: tf.Tensor, variance: tf.Tensor, axis: int) -> tf.Tensor:
+    """With mean 0 and this variance along `axis`."""
+    deviations = draws - tf.reduce_mean(draws, axis, keepdims=True)
+    found = tf.reduce_mean(tf.square(deviations), axis, keepdims=True)
+    return deviations * (safe_sqrt(variance) / safe_sqrt(found))
+
+
+def stratified_noise(samples: int, sources: int, seed: Sequence[int]) -> Array:
+    """Each source has one value in each of `samples` equally likely intervals."""
+    shares = scipy.stats.qmc.LatinHypercube(sources, seed=np.random.default_rng(seed))
+    return scipy.stats.norm.ppf(shares.random(samples)).astype(np.float32)
 
 
 def independent_noise(samples: int, shape: tuple[int, ...], seed: Sequence[int]) -> Array:

@@ -37,6 +37,18 @@ def run_folded(
     return output if sampled[0] else folding.tile(output)
 
 
+def inputs_of(first: VariationalLayer, network: keras.Layer, inputs: Any) -> tf.Tensor:
+    """What the deterministic trunk hands to the first of a chain of dense layers."""
+    received = {}
+
+    def note(layer: Any, values: tf.Tensor, _: int) -> tf.Tensor:
+        received[id(layer)] = values
+        return tf.zeros([tf.shape(values)[0], layer.units], values.dtype)
+
+    run_folded(network, inputs, 1, note)
+    return received[id(first)]
+
+
 class _Folding:
     def __init__(self, samples: int, sampler: FoldedSampler) -> None:
         self.samples = samples

@@ -164,7 +164,10 @@ class Predictor:
         return signature.pack(inputs), targets
 
     def _summarize(self, signature: Signature, inputs: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:
-        outputs = [each.outputs(signature, inputs, self.method) for each in self._snapshots]
+        outputs = [
+            each.outputs(signature, inputs, self.method, for_summary=True)
+            for each in self._snapshots
+        ]
         summary = self._likelihood._summarize(self._pooled(outputs))
         if self._threshold is not None:
             summary |= self._likelihood._conformal(summary, self._threshold)

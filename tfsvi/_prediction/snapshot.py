@@ -1,6 +1,7 @@
 """A model's posterior at one moment, with its noise drawn once."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,8 +17,10 @@ from tfsvi._precision import in_float32, widened
 from tfsvi._prediction.baked_kernel import BakedKernel, constant
 from tfsvi._prediction.baked_noise import baked_noise
 from tfsvi._prediction.flipped_kernel import FlippedKernel
-from tfsvi._prediction.folding import run_folded
+from tfsvi._prediction.folding import inputs_of, run_folded
+from tfsvi._prediction.guided import GuidedStack, factor_bytes
 from tfsvi._prediction.moments.walk import outputs_by_moments
+from tfsvi._prediction.relu_stack import relu_stack
 from tfsvi.layers._base import VariationalLayer
 from tfsvi.layers._sampling import sampling
 
@@ -75,7 +78,13 @@ class Snapshot:
             for layer, name, tensor in current:
                 vars(layer)[name] = tensor
 
-    def outputs(self, signature: Signature, inputs: Sequence[tf.Tensor], method: str) -> tf.Tensor:
+    def outputs(
+        self,
+        signature: Signature,
+        inputs: Sequence[tf.Tensor],
+        method: str,
+        for_summary: bool = False,
+    ) -> tf.Tensor:
         """The network's raw outputs, `[samples, batch, ..., width]`, in float32."""
         survey = self.inspector.survey(signature)
         *_, last = self._kernels
@@ -96,11 +105,31 @@ class Snapshot:
         with self.frozen():
             if method == "moments":
                 return outputs_by_moments(network, x, moments)
+            if self._is_guided(signature, method):
+                features = inputs_of(self._stack[0], network, x)
+                suffice = for_summary and self.likelihood._summarizes_by_moments
+                return self._guided.outputs(features, moments_suffice=suffice)
             if not survey.batch_first:  # folding would hand rows to the wrong sample
                 passes = [self._one_pass(x, index) for index in range(self.samples)]
                 return tf.cast(tf.stack(passes), tf.float32)
             folded = tf.cast(run_folded(network, x, self.samples, sample), tf.float32)
         return tf.reshape(folded, [self.samples, -1, *keras.ops.shape(folded)[1:]])
+
+    def _is_guided(self, signature: Signature, method: str) -> bool:
+        # A classifier's error is in the tails of its logits, which two moments do not pin down.
+        if method != "local" or self.samples == 1 or self.likelihood._takes_logits:
+            return False
+        once_per_row = self.inspector.survey(signature).once_per_row
+        return once_per_row == self._kernels.keys() and bool(self._stack)
+
+    @functools.cached_property
+    def _stack(self) -> list[Any]:
+        return relu_stack(self.inspector.network)
+
+    @functools.cached_property
+    def _guided(self) -> GuidedStack:
+        kernels = [self._kernels[id(layer)] for layer in self._stack]
+        return GuidedStack(self._stack, kernels, self.samples, self._seed)
 
     def _output_noise(self, layers: frozenset[int]) -> dict[int, tf.Tensor]:
         """`[samples, 1, units]` for each layer, made together so that layers are uncorrelated."""
@@ -131,7 +160,7 @@ class Snapshot:
                 total += 4 * (self._flipped[key].size - 2 * values)
             else:  # draws take the place of the means and scales that are counted already
                 total += 4 * (self.samples - 2) * values
-        return total
+        return total + (factor_bytes(self._stack) if self._is_guided(signature, method) else 0)
 
     def _one_pass(self, x: Any, index: int) -> tf.Tensor:
         def sample(layer: VariationalLayer, values: tf.Tensor) -> tf.Tensor:

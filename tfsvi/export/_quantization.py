@@ -35,8 +35,8 @@ def choose_encodings(graph: ServingGraph, content: bytes, quantize: str) -> dict
         excess(*plan) > 1
     ):
         alone = {weight: excess((weight, encoding)) for weight, encoding in plan}
-        # Errors add in squares, so this buys the most accuracy for a byte.
-        best_buy = max(alone, key=lambda weight: alone[weight] ** 2 / weight.values.size)
+        # Errors add in squares, so this buys the most accuracy for its price.
+        best_buy, _ = max(plan, key=lambda step: alone[step[0]] ** 2 / _price_of_leaving(*step))
         for weight in [each for each in alone if alone[each] > 1] or [best_buy]:
             del ladders[weight][0]
     return dict(plan)
@@ -51,6 +51,11 @@ def describe(content: bytes, plan: dict[Weight, Encoding]) -> dict[str, str]:
             name += "'"
         labels[name] = plan[weight].label if weight in plan else "float32"
     return labels
+
+
+def _price_of_leaving(weight: Weight, encoding: Encoding) -> int:
+    """Without its integer product, a kernel is read as four bytes a value in every call."""
+    return weight.values.size * (4 if encoding.rounds_inputs else 1)
 
 
 def _ladder(weight: Weight, quantize: str, has_evidence: bool) -> list[Encoding]:

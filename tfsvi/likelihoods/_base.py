@@ -25,6 +25,7 @@ class Likelihood(NamedWeightsLayer):
     _target_dtype: ClassVar[tf.DType]
     _takes_logits: ClassVar[bool] = False
     _outputs_per_target: ClassVar[int] = 1
+    _summarizes_by_moments: ClassVar[bool] = False  # reads only each output's mean and variance
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})

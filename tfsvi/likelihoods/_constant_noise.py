@@ -21,6 +21,7 @@ class _ConstantNoise(Regression):
     """Noise with one scale for each target, which is either given or found from the data."""
 
     _learns_noise = True
+    _summarizes_by_moments = True
 
     def __init__(self, stddev: ArrayLike | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)

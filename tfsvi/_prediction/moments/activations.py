@@ -1,27 +1,20 @@
 """An elementwise function of a normal variable, as its best linear fit and a remainder."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 
 from tfsvi._prediction.moments.uncertain import Uncertain
+from tfsvi._prediction.rectified import rectified
 
 _TINY_VARIANCE = 1e-20
 
 
 def relu(x: Uncertain) -> Uncertain:
-    stddev = tf.sqrt(x.variance + _TINY_VARIANCE)
-    ratio = tf.clip_by_value(x.mean / stddev, -6.0, 6.0)  # beyond, rounding would swamp the rest
-    square = tf.square(ratio)
-    # TFLite has no erf. This cubic gives the normal CDF within 0.00015 (Page, 1977).
-    cdf = tf.sigmoid(ratio * (1.5976 + 0.070566 * square))
-    pdf = tf.exp(-0.5 * square - 0.5 * math.log(2 * math.pi))
-    unit_mean = ratio * cdf + pdf
-    unit_variance = cdf - unit_mean * (unit_mean - ratio)
-    remainder = tf.nn.relu(unit_variance - tf.square(cdf)) * x.variance
-    return x.scaled(x.mean * cdf + stddev * pdf, cdf, remainder)
+    mean, variance, slope = rectified(x.mean, x.variance)
+    remainder = tf.nn.relu(variance - tf.square(slope) * x.variance)
+    return x.scaled(mean, slope, remainder)
 
 
 def by_quadrature(function: Callable[[tf.Tensor], tf.Tensor], x: Uncertain) -> Uncertain:

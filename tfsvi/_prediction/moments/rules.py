@@ -15,10 +15,12 @@ from keras import layers
 from tfsvi import _private_keras
 from tfsvi._prediction.moments import activations
 from tfsvi._prediction.moments.uncertain import Pull, Uncertain
+from tfsvi.layers import DenseFlipout, DenseLocalReparameterization, DenseReparameterization
 from tfsvi.layers._activations import sharp_silu
 
 Value: TypeAlias = Uncertain | tf.Tensor
 
+VARIATIONAL_DENSE = (DenseFlipout, DenseLocalReparameterization, DenseReparameterization)
 _ACROSS_UNITS = {"softmax", "log_softmax", "sparsemax", "glu"}
 _ELEMENTWISE = [sharp_silu] + [
     function
@@ -62,9 +64,12 @@ def _activate(function: Any, x: Uncertain) -> Uncertain | None:
     return activations.by_quadrature(function, x) if function in _ELEMENTWISE else None
 
 
+def is_plain_relu(layer: Any) -> bool:
+    return layer.max_value is None and not layer.negative_slope and not layer.threshold
+
+
 def _relu(layer: Any, x: Uncertain) -> Uncertain:
-    is_plain = layer.max_value is None and not layer.negative_slope and not layer.threshold
-    return activations.relu(x) if is_plain else _elementwise(layer, x)
+    return activations.relu(x) if is_plain_relu(layer) else _elementwise(layer, x)
 
 
 def _elementwise(layer: Any, x: Uncertain) -> Uncertain:

@@ -13,14 +13,12 @@ from tfsvi import _private_keras
 from tfsvi._network.survey import UnsupportedNetworkError, single_output
 from tfsvi._prediction.baked_noise import baked_noise
 from tfsvi._prediction.moments.points import CONVOLUTIONS, takes_as_vector
-from tfsvi._prediction.moments.rules import RULES, dense
+from tfsvi._prediction.moments.rules import RULES, VARIATIONAL_DENSE, dense
 from tfsvi._prediction.moments.uncertain import Uncertain, values_at
-from tfsvi.layers import DenseFlipout, DenseLocalReparameterization, DenseReparameterization
 from tfsvi.layers._base import VariationalLayer, variational_layers
 
 MOST_POINTS = 256  # at which the likelihood is integrated over the outputs' normal
 _MOST_CORRELATED_OUTPUTS = 32  # each costs a backward pass, so beyond that sampling is cheaper
-_VARIATIONAL = (DenseFlipout, DenseLocalReparameterization, DenseReparameterization)
 
 # A layer's kernel means and variances, or None if a row meets that kernel more than once.
 Posteriors = Callable[[VariationalLayer], list[tf.Tensor] | None]
@@ -49,7 +47,7 @@ def _call(operation: Any, args: Any, kwargs: dict[str, Any], posteriors: Posteri
     args = args or [value for name, value in kwargs.items() if name not in ("mask", "training")]
     if graph := _private_keras.graph_of(operation):
         return _walk(graph, args[0], posteriors)
-    if type(operation) in (*_VARIATIONAL, *CONVOLUTIONS):
+    if type(operation) in (*VARIATIONAL_DENSE, *CONVOLUTIONS):
         if not (posterior := posteriors(operation)):
             _refuse(operation, "is shared, or takes a sequence or an image")
         if not _is_uncertain(args[0]) and args[0].shape.rank > 2:  # a 1x1 map

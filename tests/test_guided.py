@@ -1,0 +1,177 @@
+"""`method="local"` on regressions through ReLU stacks, against closed forms and plain draws."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import Subclassed, assert_same, regression_data, untrained
+from keras import layers
+from scipy import stats
+
+import tfsvi
+from tfsvi import Predictor
+from tfsvi._prediction.rectified import rectified
+from tfsvi._prediction.relu_stack import relu_stack
+from tfsvi.layers import DenseFlipout
+from tfsvi.likelihoods import Gaussian, HeteroscedasticGaussian
+
+X, _ = regression_data(6)
+
+
+def dense(units=6, activation="relu"):
+    return DenseFlipout(units, activation, init_stddev=0.2)
+
+
+def network(*body):
+    return keras.Sequential([keras.Input((3,)), *body])
+
+
+def stack(hidden, outputs=1):
+    keras.utils.set_random_seed(0)
+    return network(*map(dense, hidden), dense(outputs, None))
+
+
+def relu_moments(mean, variance):
+    """The textbook's mean and variance, in float64."""
+    stddev = np.sqrt(variance)
+    cdf, pdf = stats.norm.cdf(mean / stddev), stats.norm.pdf(mean / stddev)
+    first = mean * cdf + stddev * pdf
+    return first, (mean**2 + variance) * cdf + mean * stddev * pdf - first**2
+
+
+@pytest.mark.parametrize("stddev", [1e-4, 1.0, 300.0])
+def test_a_relus_moments_keep_their_relative_accuracy_in_the_tails(stddev):
+    scores = np.linspace(-4, 30, 341)
+    result = rectified(tf.constant(scores * stddev, tf.float32), tf.constant(stddev**2))
+    expected = [*relu_moments(scores * stddev, stddev**2), stats.norm.cdf(scores)]
+    assert_same(list(result), expected, rtol=1e-3, atol=0)
+
+
+def test_without_variance_a_relu_is_itself():
+    result = rectified(tf.constant([-2.0, 0.0, 3.0]), tf.zeros(3))
+    assert_same([result.mean, result.variance], [[0, 0, 3], [0, 0, 0]])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [dense(), dense(), dense(1, None)],
+        lambda: [layers.Dense(4, "tanh"), layers.BatchNormalization(), dense(), dense(1, None)],
+        lambda: [dense(6, None), layers.ReLU(), layers.Dropout(0.5), dense(1, None)],
+        lambda: [dense(6, None), layers.Activation("relu"), dense(1, None), layers.Dropout(0.5)],
+    ],
+)
+def test_a_stack_is_found_however_it_is_spelled_and_gives_the_networks_moments(make):
+    keras.utils.set_random_seed(0)
+    body = make()
+    model = untrained(network(*body))
+    assert relu_stack(model.network) == [each for each in body if type(each) is DenseFlipout]
+    draws, outputs = model.draws(X, 10_000, seed=0).numpy(), Predictor(model, samples=256)(X)
+    assert np.abs((outputs["mean"] - draws.mean(axis=0)) / draws.std(axis=0)).max() < 0.04
+    assert_same(outputs["epistemic_variance"], draws.var(axis=0), rtol=0.1)
+
+
+def with_skip():
+    inputs = keras.Input((3,))
+    hidden = dense()(inputs)
+    return keras.Model(inputs, dense(1, None)(hidden + dense()(hidden)))
+
+
+def with_shared_layer():
+    inputs, shared = keras.Input((3,)), dense(3)
+    return keras.Model(inputs, dense(1, None)(shared(shared(inputs))))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: network(dense(1, None)),
+        lambda: network(dense(6, "tanh"), dense(1, None)),
+        lambda: network(dense(6, None), dense(1, None)),
+        lambda: network(dense(), dense(1)),
+        lambda: network(dense(), layers.Activation("tanh"), dense(1, None)),
+        lambda: network(dense(6, None), layers.ReLU(max_value=6), dense(1, None)),
+        lambda: network(dense(6, None), layers.ReLU(negative_slope=0.1), dense(1, None)),
+        lambda: network(dense(), layers.Dense(4, "relu"), dense(1, None)),
+        lambda: network(dense(), dense(4, None), layers.Dense(1)),
+        lambda: network(dense(6, "tanh"), dense(), dense(1, None)),
+        with_skip,
+        Subclassed,
+    ],
+)
+def test_no_other_network_is_taken_for_a_stack(make):
+    assert relu_stack(make()) == []
+
+
+def test_a_shared_layer_keeps_one_kernel_for_both_calls():
+    keras.utils.set_random_seed(0)
+    model = untrained(with_shared_layer())
+    exact = model.draws(X, 20_000, seed=0).numpy().var(axis=0)
+    assert_same(Predictor(model, samples=20_000)(X)["epistemic_variance"], exact, rtol=0.1)
+
+
+@pytest.mark.parametrize("samples", [2, 32])
+def test_one_hidden_layer_has_its_closed_form_whatever_the_samples(samples):
+    model = untrained(stack([6], outputs=2))
+    first, last = (layer.kernel_posterior for layer in model.network.layers)
+    mean, variance = relu_moments(X @ first.mean().numpy(), X**2 @ first.variance().numpy())
+    weights, doubts = last.mean().numpy(), last.variance().numpy()
+    outputs = Predictor(model, samples=samples)(X)
+    assert_same(outputs["mean"], mean @ weights, atol=1e-3)
+    expected = variance @ weights**2 + (mean**2 + variance) @ doubts
+    assert_same(outputs["epistemic_variance"], expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_many_samples_of_a_deep_stack_have_the_distribution_of_weight_draws(outputs):
+    model, rows = untrained(stack([8, 40, 8], outputs)), np.vstack([X[:3], 10 * X[:1]])
+    draws = model.draws(rows, 40_000, seed=0).numpy()
+    ours = Predictor(model, samples=10_000).distribution(rows).components_distribution.mean()
+    ours = np.moveaxis(ours, 1, 0)
+    assert np.abs((ours.mean(axis=0) - draws.mean(axis=0)) / draws.std(axis=0)).max() < 0.02
+    assert_same(ours.std(axis=0), draws.std(axis=0), rtol=0.03)
+    assert stats.ks_2samp(ours, draws).statistic.max() < 0.03
+
+
+def test_noise_that_varies_has_the_moments_of_weight_draws():
+    likelihood = HeteroscedasticGaussian(standardize=False)
+    model = tfsvi.BayesianModel(stack([8, 8], outputs=2), likelihood)
+    exact = Predictor(model, samples=40_000, method="weights")(X)
+    assert_same(Predictor(model, samples=4000)(X), exact, rtol=0.06, atol=0.01)
+
+
+@pytest.mark.parametrize("samples", [2, 7, 33])
+def test_the_distribution_has_the_outputs_moments_and_a_component_for_each_sample(samples):
+    models = [untrained(stack(hidden, outputs=2)) for hidden in ([6, 6], [6, 6, 6])]
+    predictor = Predictor(models, samples=2 * samples)
+    outputs, distribution = predictor(X), predictor.distribution(X)
+    assert distribution.components_distribution.batch_shape == (len(X), 2 * samples)
+    assert_same(distribution.mean(), outputs["mean"], atol=1e-5)
+    assert_same(distribution.variance(), outputs["variance"], rtol=1e-4)
+    assert_same(predictor(X[2:3]), {name: value[2:3] for name, value in outputs.items()}, 1e-4)
+
+
+def test_a_unit_that_fires_in_no_sample_still_has_its_variance():
+    first, last = dense(1), dense(1, None)
+    model = untrained(network(first, last))
+    first.set_kernel_posterior([[-3.5], [0], [0]], np.ones((3, 1)))
+    last.set_kernel_posterior([[100.0]], [[1e-3]])
+    predictor, row = Predictor(model, samples=8), [[1.0, 0, 0]]
+    exact = 100**2 * relu_moments(-3.5, 1)[1]
+    assert_same(predictor(row)["epistemic_variance"], [[exact]], rtol=1e-3)
+    assert_same(predictor.distribution(row).variance(), [[exact + 0.5**2]], rtol=1e-3)
+
+
+@pytest.mark.parametrize("likelihood", [Gaussian(1.0, standardize=False), None])
+def test_dead_layers_and_rows_of_zeros_have_finite_outputs_and_gradients(likelihood):
+    model = tfsvi.BayesianModel(
+        stack([6, 6, 6], outputs=2), likelihood or HeteroscedasticGaussian(standardize=False)
+    )
+    rows = tf.constant([[0, 0, 0], [1e-3, 0, 0], [1e4, -1e4, 1e4]], tf.float32)
+    for bias in (0.0, -5.0):
+        model.network.layers[0].bias.assign(np.full(6, bias))
+        with tf.GradientTape() as tape:
+            tape.watch(rows)
+            variance = Predictor(model, samples=32)(rows)["variance"]
+        assert np.isfinite(variance).all()
+        assert np.isfinite(tape.gradient(variance, rows)).all()

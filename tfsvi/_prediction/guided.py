@@ -1,0 +1,182 @@
+"""Samples of a ReLU stack, guided by what is known of it in closed form.
+
+Given a layer's inputs, its units are independent rectified normals. That leaves chance so little to
+decide that the samples can share a fifth as many paths through the early layers, where the time
+goes. Every correction vanishes as the paths grow in number. Tensors are `[batch, paths, units]`.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfsvi._prediction.baked_kernel import BakedKernel, constant
+from tfsvi._prediction.baked_noise import baked_noise, rescaled, stratified_noise
+from tfsvi._prediction.rectified import Rectified, rectified
+from tfsvi.layers._estimators import safe_sqrt
+
+_FEWEST_PATHS = 7  # LiteRT multiplies up to 7 rows at once, so an eighth can double the time
+_SAMPLES_PER_PATH = 5
+_SLOPE_RANK = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class _Hidden:
+    """What the paths drew at one layer, beside what they should have."""
+
+    surprise: tf.Tensor  # the activations, less their means given the layer's inputs
+    exact: Rectified
+
+
+class GuidedStack:
+    def __init__(
+        self,
+        layers: Sequence[Any],
+        kernels: Sequence[BakedKernel],
+        samples: int,
+        seed: Sequence[int],
+    ) -> None:
+        self.layers, self._kernels, self._samples = layers, kernels, samples
+        paths = max(min(samples, _FEWEST_PATHS), math.ceil(samples / _SAMPLES_PER_PATH))
+        self._path_noise = [
+            constant(stratified_noise(paths, kernel.shape[-1], [*seed, 0, index]))
+            for index, kernel in enumerate(kernels[:-2], start=1)
+        ]
+        paths = paths if self._path_noise else 1  # with one hidden layer, there is only the row
+        units = [kernel.importance.sum(axis=0) for kernel in kernels[-2:]]
+        hidden_noise, output_noise = baked_noise(samples, units, seed)
+        rounds = math.ceil(samples / paths)
+        self._hidden_noise = constant(np.resize(hidden_noise, (rounds, paths, len(units[0]))))
+        self._output_noise = constant(output_noise)
+
+    def outputs(self, inputs: tf.Tensor, *, moments_suffice: bool) -> tf.Tensor:
+        """`[samples, batch, outputs]`, from the first layer's `[batch, features]`.
+
+        If `moments_suffice`, they have the samples' mean and variance but not their shape.
+        """
+        values = tf.cast(inputs, tf.float32)[:, None]
+        mean, variance = self._layer(0, values, tf.square(values))
+        hidden = []
+        for index, noise in enumerate(self._path_noise, start=1):
+            values, exact = self._drawn(index - 1, mean, variance, noise), rectified(mean, variance)
+            hidden.append(_Hidden(values - exact.mean, exact))
+            squares = _with_average(tf.square(values), _average(_expected_square(exact)))
+            mean, variance = self._layer(index, values - _average(hidden[-1].surprise), squares)
+        centre, wanted = self._output_moments(hidden, rectified(mean, variance))
+        if moments_suffice:
+            deviations = safe_sqrt(wanted) * self._output_noise
+        else:
+            deviations = self._deviations(mean, variance, wanted)
+        return tf.transpose(centre + deviations, [1, 0, 2])
+
+    def _deviations(self, mean: tf.Tensor, variance: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
+        """Draws the last hidden layer and the outputs, and gives those the `wanted` variance."""
+        values = self._drawn(-2, mean[:, None], variance[:, None], self._hidden_noise)
+        rounds, paths, units = self._hidden_noise.shape
+        values = tf.reshape(values, [-1, rounds * paths, units])[:, : self._samples]
+        mean, variance = self._layer(-1, values, tf.square(values))
+        # If no unit fired in any sample, there must still be something to scale.
+        draws = mean + safe_sqrt(variance + 1e-4 * wanted) * self._output_noise
+        return rescaled(draws, wanted, axis=1)
+
+    def _layer(self, index: int, values: tf.Tensor, squares: tf.Tensor) -> list[tf.Tensor]:
+        """The mean and variance of a layer's outputs, before its activation."""
+        layer, (mean, variance) = self.layers[index], self._kernels[index].moments
+        with _named_after(layer):
+            return [
+                _product(values, mean, "mean", layer.bias),
+                _product(squares, variance, "variance"),
+            ]
+
+    def _drawn(
+        self, index: int, mean: tf.Tensor, variance: tf.Tensor, noise: tf.Tensor
+    ) -> tf.Tensor:
+        with _named_after(self.layers[index]):
+            return tf.nn.relu(mean + tf.multiply(safe_sqrt(variance), noise, name="noise"))
+
+    def _output_moments(self, hidden: list[_Hidden], last: Rectified) -> list[tf.Tensor]:
+        """`[batch, 1, outputs]`. The last hidden layer's noise and the last layer's are exact."""
+        mean, variance = self._layer(-1, last.mean, _expected_square(last))
+        with _named_after(self.layers[-1]):
+            squared_mean = tf.square(self._kernels[-1].moments[0])
+            variance += _product(last.variance, squared_mean, "squared_mean")
+        if not hidden:
+            return [mean, variance]
+        centre = _average(mean)
+        between = _average(tf.square(mean - centre))
+        found, exact = self._linear_variances(hidden, last)
+        # A control variate, damped where it could otherwise leave less than nothing.
+        between += (exact - found) * (between / tf.maximum(between, found + 1e-30))
+        return [centre, _average(variance) + between]
+
+    def _linear_variances(self, hidden: list[_Hidden], last: Rectified) -> list[tf.Tensor]:
+        """Of the outputs' linear fit to the paths' surprises: over the paths, and in truth."""
+        slopes = _average(last.slope) * tf.transpose(self._kernels[-1].moments[0])
+        fits, variances = [], []
+        for each, layer, factors in zip(
+            reversed(hidden), self.layers[-2:0:-1], self._backward_factors, strict=True
+        ):
+            with _named_after(layer):
+                for factor in factors:
+                    slopes = _product(slopes, factor, "slopes")
+            fits.append(_dots(each.surprise, slopes))
+            variances.append(_dots(_average(each.exact.variance), tf.square(slopes)))
+            slopes *= _average(each.exact.slope)
+        fit = functools.reduce(tf.add, fits)
+        return [_average(tf.square(fit - _average(fit))), functools.reduce(tf.add, variances)]
+
+    @functools.cached_property
+    def _backward_factors(self) -> list[list[tf.Tensor]]:
+        """The inner kernels' transposes, last first, cut to where the slopes mostly point.
+
+        Rough slopes only weaken the control variate, and whole ones would enlarge a file by half.
+        """
+        random, factors = np.random.default_rng(0), []
+        *inner, last = (kernel.mean.T for kernel in self._kernels[1:])
+        slopes = np.resize(last, (8 * _SLOPE_RANK, last.shape[1]))
+        for transposed in reversed(inner):
+            slopes = (slopes * random.integers(2, size=slopes.shape)) @ transposed
+            basis = np.linalg.svd(slopes, full_matrices=False).Vh[:_SLOPE_RANK].astype(np.float32)
+            factors.append([constant(transposed @ basis.T), constant(basis)])
+        return factors
+
+
+def factor_bytes(layers: Sequence[Any]) -> int:
+    """At most what a stack's backward factors take."""
+    return sum(4 * _SLOPE_RANK * sum(layer.kernel_mean.shape) for layer in layers[1:-1])
+
+
+def _named_after(layer: Any) -> tf.name_scope:
+    """An export's report knows the constants by their ops' names."""
+    return tf.name_scope(f"{layer.name}/")
+
+
+def _expected_square(units: Rectified) -> tf.Tensor:
+    return tf.square(units.mean) + units.variance
+
+
+def _with_average(squares: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
+    """Scaled down or shifted up, so that none is negative and a unit that never fired counts."""
+    found = _average(squares)
+    larger = tf.maximum(found, wanted)
+    return squares * (wanted / (larger + 1e-30)) + (larger - found)
+
+
+def _average(values: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_mean(values, axis=1, keepdims=True) if values.shape[1] > 1 else values
+
+
+def _dots(values: tf.Tensor, slopes: tf.Tensor) -> tf.Tensor:
+    if slopes.shape[1] == 1:  # quicker on a device
+        return tf.reduce_sum(values * slopes, axis=-1, keepdims=True)
+    return tf.matmul(values, slopes, transpose_b=True)
+
+
+def _product(values: tf.Tensor, kernel: tf.Tensor, name: str, bias: Any = None) -> tf.Tensor:
+    rows = tf.matmul(tf.reshape(values, [-1, kernel.shape[0]]), kernel, name=name)
+    rows = rows if bias is None else rows + bias
+    return tf.reshape(rows, [-1, values.shape[1], kernel.shape[1]], name=name)
