@@ -34,21 +34,23 @@ def split(x, y):
     return [(x[rows].astype("float32"), y[rows]) for rows in parts]
 
 
-def trained(x, y, hidden, *, steps=6000, alpha=1.0, normalize=True):
+def trained(x, y, hidden, activation="relu", *, skips=False, steps=6000, alpha=1.0, normalize=True):
     """A classifier if `y` holds integers, else a regressor."""
     keras.utils.set_random_seed(0)
     is_classifier = y.dtype.kind == "i"
-    layers = [keras.Input(x.shape[1:])]
+    inputs = values = keras.Input(x.shape[1:])
     if normalize:
         spread = np.where(x.std(axis=0) > 1e-6, x.std(axis=0), 1.0)
-        layers.append(keras.layers.Normalization(mean=x.mean(axis=0), variance=spread**2))
+        values = keras.layers.Normalization(mean=x.mean(axis=0), variance=spread**2)(values)
     dense = tfsvi.layers.DenseLocalReparameterization
-    layers += [dense(units, "relu", init_stddev=0.0025) for units in hidden]
-    layers.append(dense(int(y.max()) + 1 if is_classifier else 1, init_stddev=0.0025))
+    for index, units in enumerate(hidden):
+        branch = dense(units, activation, init_stddev=0.0025)(values)
+        values = values + branch if skips and index else branch
+    outputs = dense(int(y.max()) + 1 if is_classifier else 1, init_stddev=0.0025)(values)
     likelihood = tfsvi.likelihoods.Categorical() if is_classifier else tfsvi.likelihoods.Gaussian()
     schedules = keras.optimizers.schedules
     warm_up = schedules.PolynomialDecay(0.0, int(0.3 * steps), end_learning_rate=alpha)
-    model = tfsvi.BayesianModel(keras.Sequential(layers), likelihood, alpha=warm_up)
+    model = tfsvi.BayesianModel(keras.Model(inputs, outputs), likelihood, alpha=warm_up)
     model.compile(keras.optimizers.Adam(schedules.CosineDecay(0.01, steps), clipnorm=10.0))
     model.fit(x, y, batch_size=64, steps_per_epoch=steps, verbose=0)
     return model

@@ -13,24 +13,39 @@ import tfsvi
 
 SAMPLES, SEEDS, REFERENCE, ROWS = 32, 16, 16_384, 64
 NETWORKS = {
-    "diabetes": [(50,)],
-    "breast cancer": [(50,)],
-    "digits": [(128, 128)],
-    "concrete": [(50,), (64, 64)],
-    "kin8nm": [(50,), (64, 64), (256, 256)],
-    "power-plant": [(50,), (32, 32, 32)],
+    "diabetes": ["50 relu", "50 tanh"],
+    "concrete": [
+        "50 relu",
+        "50 silu",
+        "64-64 relu",
+        "64-64 tanh",
+        "64-64 silu",
+        "64-64 gelu",
+        "64-64 relu skips",
+    ],
+    "kin8nm": ["50 relu", "50 tanh", "64-64 relu", "64-64 elu", "256-256 relu"],
+    "power-plant": [
+        "50 relu",
+        "32-32-32 relu",
+        "32-32-32 tanh",
+        "32-32-32 silu",
+        "32-32-32 relu skips",
+    ],
+    "breast cancer": ["50 relu"],
+    "digits": ["128-128 relu"],
 }
 
 
-def independent_draws(model, x):
+def independent_draws(model, x, skips):
     """Means or probabilities, `[REFERENCE, rows, outputs]`. Each row has weights of its own."""
-    normalization, *layers = model.network.layers
+    _, normalization, *layers = model.network.layers
     values, random = normalization(x).numpy()[None], np.random.default_rng(0)
     for layer in layers:
         mean, variance = layer.kernel_posterior.mean(), layer.kernel_posterior.variance()
         noise = random.standard_normal((REFERENCE, len(x), layer.units), "float32")
-        values = values @ mean.numpy() + np.sqrt(values**2 @ variance.numpy()) * noise
-        values = np.asarray(layer.activation(values + layer.bias.numpy()))
+        branch = values @ mean.numpy() + np.sqrt(values**2 @ variance.numpy()) * noise
+        branch = np.asarray(layer.activation(branch + layer.bias.numpy()))
+        values = values + branch if skips and layer in layers[1:-1] else branch
     return model.likelihood._expectation(values).numpy().astype(float)
 
 
@@ -62,14 +77,16 @@ def rms(values, axis=None):
 
 def compare(name, hidden, x, y):
     (x, y), (x_test, y_test) = split(x, y)
-    model, rows = trained(x, y, hidden), x_test[:ROWS]
-    draws = independent_draws(model, rows)
+    widths, activation, *skips = hidden.split()
+    model = trained(x, y, map(int, widths.split("-")), activation, skips=bool(skips))
+    rows = x_test[:ROWS]
+    draws = independent_draws(model, rows, bool(skips))
     reference = summary(draws)
     independent = errors(map(summary, np.split(draws, REFERENCE // SAMPLES)), reference)
     baked = errors([predicted(model, rows, seed=seed) for seed in range(SEEDS)], reference)
     moments = errors([predicted(model, rows, method="moments")], reference)
     independent, baked, moments = (rms(each, (1, 2)) for each in (independent, baked, moments))
-    cells = [name, "-".join(map(str, hidden)), score(model.predict(x_test, verbose=0), y_test)]
+    cells = [name, hidden, score(model.predict(x_test, verbose=0), y_test)]
     cells += [f"{mean:.1%} / {spread:.1%}" for mean, spread in (independent, baked, moments)]
     cells.append("{:.2f} / {:.2f}".format(*baked / independent))
     print(f"| {' | '.join(cells)} |", flush=True)

@@ -30,7 +30,7 @@ def tables():
 
 def baseline(model, *, draws):
     """The posterior's means as a plain network, or `draws` kernels from random ops."""
-    layers = model.network.layers
+    _, *layers = model.network.layers
     posteriors = [layer.kernel_posterior for layer in layers]
     constants = [
         (q.mean().numpy(), q.stddev().numpy(), layer.bias.numpy(), layer.activation)

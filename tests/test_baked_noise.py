@@ -23,13 +23,16 @@ def test_of_more_sources_the_important_ones_are_uncorrelated():
 
 
 @pytest.mark.slow
-def test_on_a_trained_network_32_samples_have_half_the_error_of_independent_draws():
+@pytest.mark.parametrize("activations", [["relu"], ["tanh"], ["relu"] * 2, ["silu"] * 3])
+def test_on_a_trained_network_32_samples_have_half_the_error_of_independent_draws(activations):
     x, y = load_diabetes(return_X_y=True)
     x /= x.std(axis=0)
-    layers = DenseLocalReparameterization(50, "relu"), DenseLocalReparameterization(1)
+    layers = [DenseLocalReparameterization(50, activation) for activation in activations]
+    network = keras.Sequential([keras.Input((10,)), *layers, DenseLocalReparameterization(1)])
     rate = keras.optimizers.schedules.CosineDecay(0.02, 4000)
-    model = compiled(keras.Sequential([keras.Input((10,)), *layers]), rate=rate, jit_compile=True)
+    model = compiled(network, alpha=0.3 if len(layers) > 1 else 1.0, rate=rate, jit_compile=True)
     model.fit(x, y, batch_size=64, steps_per_epoch=4000, verbose=0)
+    assert np.corrcoef(model.predict(x, verbose=0)["mean"][:, 0], y)[0, 1] > 0.5  # not the prior
     draws = model.draws(x[:20], samples=32 * 300, seed=0).numpy()
     exact = np.array([draws.mean(axis=0), draws.std(axis=0)])
 

@@ -1,4 +1,4 @@
-"""`method="local"` on regressions through ReLU stacks, against closed forms and plain draws."""
+"""`method="local"` on regressions through dense stacks, against closed forms and plain draws."""
 
 import keras
 import numpy as np
@@ -10,8 +10,8 @@ from scipy import stats
 
 import tfsvi
 from tfsvi import Predictor
-from tfsvi._prediction.rectified import rectified
-from tfsvi._prediction.relu_stack import relu_stack
+from tfsvi._prediction.activated import rectified
+from tfsvi._prediction.dense_stack import dense_stack
 from tfsvi.layers import DenseFlipout
 from tfsvi.likelihoods import Gaussian, HeteroscedasticGaussian
 
@@ -26,9 +26,16 @@ def network(*body):
     return keras.Sequential([keras.Input((3,)), *body])
 
 
-def stack(hidden, outputs=1):
+def stack(hidden, outputs=1, activation="relu"):
     keras.utils.set_random_seed(0)
-    return network(*map(dense, hidden), dense(outputs, None))
+    return network(*(dense(units, activation) for units in hidden), dense(outputs, None))
+
+
+def normalization():
+    uniform = keras.initializers.RandomUniform(0.5, 2)
+    return layers.BatchNormalization(
+        moving_mean_initializer="random_normal", moving_variance_initializer=uniform
+    )
 
 
 def relu_moments(mean, variance):
@@ -59,13 +66,19 @@ def test_without_variance_a_relu_is_itself():
         lambda: [layers.Dense(4, "tanh"), layers.BatchNormalization(), dense(), dense(1, None)],
         lambda: [dense(6, None), layers.ReLU(), layers.Dropout(0.5), dense(1, None)],
         lambda: [dense(6, None), layers.Activation("relu"), dense(1, None), layers.Dropout(0.5)],
+        lambda: [dense(6, "gelu"), dense(), layers.Activation("tanh"), dense(1, None)],
+        lambda: [dense(6, None), dense(6, None), layers.ReLU(max_value=0.5), dense(1, None)],
+        lambda: [dense(6, None), layers.PReLU("ones"), dense(6, "elu"), dense(1, None)],
+        lambda: [dense(6, None), normalization(), layers.ReLU(), dense(), dense(1, None)],
+        lambda: [dense(), dense(6, None), layers.LeakyReLU(), normalization(), dense(1, None)],
     ],
 )
 def test_a_stack_is_found_however_it_is_spelled_and_gives_the_networks_moments(make):
     keras.utils.set_random_seed(0)
     body = make()
     model = untrained(network(*body))
-    assert relu_stack(model.network) == [each for each in body if type(each) is DenseFlipout]
+    found = [stage.layer for stage in dense_stack(model.network)]
+    assert found == [each for each in body if type(each) is DenseFlipout]
     draws, outputs = model.draws(X, 10_000, seed=0).numpy(), Predictor(model, samples=256)(X)
     assert np.abs((outputs["mean"] - draws.mean(axis=0)) / draws.std(axis=0)).max() < 0.04
     assert_same(outputs["epistemic_variance"], draws.var(axis=0), rtol=0.1)
@@ -86,21 +99,19 @@ def with_shared_layer():
     "make",
     [
         lambda: network(dense(1, None)),
-        lambda: network(dense(6, "tanh"), dense(1, None)),
-        lambda: network(dense(6, None), dense(1, None)),
+        lambda: network(dense(6, "softmax"), dense(), dense(1, None)),
+        lambda: network(dense(6, "exponential"), dense(), dense(1, None)),
+        lambda: network(dense(6, tf.math.cumsum), dense(), dense(1, None)),
+        lambda: network(dense(), layers.LayerNormalization(), dense(), dense(1, None)),
         lambda: network(dense(), dense(1)),
-        lambda: network(dense(), layers.Activation("tanh"), dense(1, None)),
-        lambda: network(dense(6, None), layers.ReLU(max_value=6), dense(1, None)),
-        lambda: network(dense(6, None), layers.ReLU(negative_slope=0.1), dense(1, None)),
         lambda: network(dense(), layers.Dense(4, "relu"), dense(1, None)),
         lambda: network(dense(), dense(4, None), layers.Dense(1)),
-        lambda: network(dense(6, "tanh"), dense(), dense(1, None)),
         with_skip,
         Subclassed,
     ],
 )
 def test_no_other_network_is_taken_for_a_stack(make):
-    assert relu_stack(make()) == []
+    assert dense_stack(make()) == []
 
 
 def test_a_shared_layer_keeps_one_kernel_for_both_calls():
@@ -122,15 +133,23 @@ def test_one_hidden_layer_has_its_closed_form_whatever_the_samples(samples):
     assert_same(outputs["epistemic_variance"], expected, rtol=1e-3)
 
 
-@pytest.mark.parametrize("outputs", [1, 2])
-def test_many_samples_of_a_deep_stack_have_the_distribution_of_weight_draws(outputs):
-    model, rows = untrained(stack([8, 40, 8], outputs)), np.vstack([X[:3], 10 * X[:1]])
+@pytest.mark.parametrize(("outputs", "activation"), [(1, "relu"), (2, "relu"), (2, "tanh")])
+def test_many_samples_of_a_deep_stack_have_the_distribution_of_weight_draws(outputs, activation):
+    model = untrained(stack([8, 40, 8], outputs, activation))
+    rows = np.vstack([X[:3], 10 * X[:1], 1000 * X[:1]])  # far out, tanh is a step
     draws = model.draws(rows, 40_000, seed=0).numpy()
     ours = Predictor(model, samples=10_000).distribution(rows).components_distribution.mean()
     ours = np.moveaxis(ours, 1, 0)
     assert np.abs((ours.mean(axis=0) - draws.mean(axis=0)) / draws.std(axis=0)).max() < 0.02
     assert_same(ours.std(axis=0), draws.std(axis=0), rtol=0.03)
     assert stats.ks_2samp(ours, draws).statistic.max() < 0.03
+
+
+def test_a_nearly_certain_layer_passes_on_the_doubt_before_it():
+    certain = DenseFlipout(6, "tanh", init_stddev=1e-9, bias_initializer="ones")
+    model = untrained(network(dense(6, "tanh"), certain, dense(1, None)))
+    exact = model.draws(X, 20_000, seed=0).numpy().var(axis=0)
+    assert_same(Predictor(model, samples=256)(X)["epistemic_variance"], exact, rtol=0.1)
 
 
 def test_noise_that_varies_has_the_moments_of_weight_draws():
@@ -162,11 +181,12 @@ def test_a_unit_that_fires_in_no_sample_still_has_its_variance():
     assert_same(predictor.distribution(row).variance(), [[exact + 0.5**2]], rtol=1e-3)
 
 
-@pytest.mark.parametrize("likelihood", [Gaussian(1.0, standardize=False), None])
-def test_dead_layers_and_rows_of_zeros_have_finite_outputs_and_gradients(likelihood):
-    model = tfsvi.BayesianModel(
-        stack([6, 6, 6], outputs=2), likelihood or HeteroscedasticGaussian(standardize=False)
-    )
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+@pytest.mark.parametrize("stddev", [1.0, None])
+def test_dead_layers_and_rows_of_zeros_have_finite_outputs_and_gradients(stddev, activation):
+    varying = HeteroscedasticGaussian(standardize=False)
+    likelihood = Gaussian(stddev, standardize=False) if stddev else varying
+    model = tfsvi.BayesianModel(stack([6, 6, 6], 2, activation), likelihood)
     rows = tf.constant([[0, 0, 0], [1e-3, 0, 0], [1e4, -1e4, 1e4]], tf.float32)
     for bias in (0.0, -5.0):
         model.network.layers[0].bias.assign(np.full(6, bias))

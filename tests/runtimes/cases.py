@@ -1,4 +1,4 @@
-"""The predictors that every runtime must reproduce: 8-50-k networks, trained on real tables."""
+"""The predictors that every runtime must reproduce: small networks, trained on real tables."""
 
 import dataclasses
 import functools
@@ -15,6 +15,7 @@ from tfsvi.likelihoods import Bernoulli, Categorical, Gaussian, HeteroscedasticG
 @dataclasses.dataclass
 class Case:
     likelihood: type
+    hidden: tuple[tuple[int, str], ...] = ((50, "relu"),)
     calibrated: bool = False
     predictor: dict[str, Any] = dataclasses.field(default_factory=dict)  # for `Predictor`
     tflite: dict[str, Any] = dataclasses.field(default_factory=dict)  # for `export.tflite`
@@ -24,6 +25,7 @@ class Case:
     without: tuple[str, ...] = ()  # runtimes that the case is not meant for
 
 
+DEEP = ((16, "relu"), (16, "relu"))
 CASES = {
     "gaussian": Case(Gaussian),
     "heteroscedastic": Case(HeteroscedasticGaussian),
@@ -32,11 +34,15 @@ CASES = {
     "prediction_set": Case(Categorical, calibrated=True),
     "bernoulli": Case(Bernoulli),
     "weights": Case(Gaussian, predictor={"method": "weights"}, arena=48_000),
+    "moments": Case(Gaussian, DEEP, predictor={"method": "moments"}),
+    "deep": Case(Gaussian, DEEP),
+    "deep_heteroscedastic": Case(HeteroscedasticGaussian, DEEP),
+    "deep_tanh": Case(Gaussian, ((16, "tanh"), (16, "tanh")), arena=64_000),
 }
 
 
 @functools.cache
-def trained(likelihood):
+def trained(likelihood, hidden):
     """The model, and 64 rows that it has not seen, with their targets."""
     is_regression = likelihood in (Gaussian, HeteroscedasticGaussian)
     x, y = (
@@ -53,7 +59,7 @@ def trained(likelihood):
         [
             keras.Input((8,), name="features"),
             scale,
-            tfsvi.layers.DenseFlipout(50, "relu"),
+            *(tfsvi.layers.DenseFlipout(*each) for each in hidden),
             tfsvi.layers.DenseFlipout(
                 {HeteroscedasticGaussian: 2, Categorical: 3}.get(likelihood, 1)
             ),
@@ -68,7 +74,7 @@ def trained(likelihood):
 @functools.cache
 def predictor_and_rows(name):
     case = CASES[name]
-    model, x, y = trained(case.likelihood)
+    model, x, y = trained(case.likelihood, case.hidden)
     predictor = tfsvi.Predictor(model, **{"samples": 16, **case.predictor})
     return (predictor.calibrate(x, y) if case.calibrated else predictor), x
 

@@ -1,7 +1,7 @@
-"""Samples of a ReLU stack, guided by what is known of it in closed form.
+"""Samples of a dense stack, guided by what can be integrated one unit at a time.
 
-Given a layer's inputs, its units are independent rectified normals. That leaves chance so little to
-decide that the samples can share a fifth as many paths through the early layers, where the time
+Given a layer's inputs, its units are functions of independent normals. That leaves chance so little
+to decide that the samples can share a fifth as many paths through the early layers, where the time
 goes. Every correction vanishes as the paths grow in number. Tensors are `[batch, paths, units]`.
 """
 
@@ -14,13 +14,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfsvi._prediction.activated import Activated, by_quadrature, even_nodes, rectified
 from tfsvi._prediction.baked_kernel import BakedKernel, constant
 from tfsvi._prediction.baked_noise import baked_noise, rescaled, stratified_noise
-from tfsvi._prediction.rectified import Rectified, rectified
+from tfsvi._prediction.dense_stack import Stage
 from tfsvi.layers._estimators import safe_sqrt
 
 _FEWEST_PATHS = 7  # LiteRT multiplies up to 7 rows at once, so an eighth can double the time
 _SAMPLES_PER_PATH = 5
+_NODES_PER_PATH = 20
 _SLOPE_RANK = 32
 
 
@@ -29,24 +31,26 @@ class _Hidden:
     """What the paths drew at one layer, beside what they should have."""
 
     surprise: tf.Tensor  # the activations, less their means given the layer's inputs
-    exact: Rectified
+    exact: Activated
 
 
 class GuidedStack:
     def __init__(
         self,
-        layers: Sequence[Any],
+        stages: Sequence[Stage],
         kernels: Sequence[BakedKernel],
         samples: int,
         seed: Sequence[int],
     ) -> None:
-        self.layers, self._kernels, self._samples = layers, kernels, samples
-        paths = max(min(samples, _FEWEST_PATHS), math.ceil(samples / _SAMPLES_PER_PATH))
+        self._stages, self._kernels, self._samples = stages, kernels, samples
+        paths = _paths(samples)
         self._path_noise = [
             constant(stratified_noise(paths, kernel.shape[-1], [*seed, 0, index]))
             for index, kernel in enumerate(kernels[:-2], start=1)
         ]
         paths = paths if self._path_noise else 1  # with one hidden layer, there is only the row
+        # Each path has other nodes, so that the quadrature's error averages out.
+        self._nodes = even_nodes(_NODES_PER_PATH * paths).reshape(-1, 1, paths, 1)
         units = [kernel.importance.sum(axis=0) for kernel in kernels[-2:]]
         hidden_noise, output_noise = baked_noise(samples, units, seed)
         rounds = math.ceil(samples / paths)
@@ -62,11 +66,12 @@ class GuidedStack:
         mean, variance = self._layer(0, values, tf.square(values))
         hidden = []
         for index, noise in enumerate(self._path_noise, start=1):
-            values, exact = self._drawn(index - 1, mean, variance, noise), rectified(mean, variance)
+            values = self._drawn(index - 1, mean, variance, noise)
+            exact = self._integrated(index - 1, mean, variance)
             hidden.append(_Hidden(values - exact.mean, exact))
             squares = _with_average(tf.square(values), _average(_expected_square(exact)))
             mean, variance = self._layer(index, values - _average(hidden[-1].surprise), squares)
-        centre, wanted = self._output_moments(hidden, rectified(mean, variance))
+        centre, wanted = self._output_moments(hidden, self._integrated(-2, mean, variance))
         if moments_suffice:
             deviations = safe_sqrt(wanted) * self._output_noise
         else:
@@ -85,7 +90,7 @@ class GuidedStack:
 
     def _layer(self, index: int, values: tf.Tensor, squares: tf.Tensor) -> list[tf.Tensor]:
         """The mean and variance of a layer's outputs, before its activation."""
-        layer, (mean, variance) = self.layers[index], self._kernels[index].moments
+        layer, (mean, variance) = self._stages[index].layer, self._kernels[index].moments
         with _named_after(layer):
             return [
                 _product(values, mean, "mean", layer.bias),
@@ -95,13 +100,19 @@ class GuidedStack:
     def _drawn(
         self, index: int, mean: tf.Tensor, variance: tf.Tensor, noise: tf.Tensor
     ) -> tf.Tensor:
-        with _named_after(self.layers[index]):
-            return tf.nn.relu(mean + tf.multiply(safe_sqrt(variance), noise, name="noise"))
+        stage = self._stages[index]
+        with _named_after(stage.layer):
+            return stage.activate(mean + tf.multiply(safe_sqrt(variance), noise, name="noise"))
 
-    def _output_moments(self, hidden: list[_Hidden], last: Rectified) -> list[tf.Tensor]:
+    def _integrated(self, index: int, mean: tf.Tensor, variance: tf.Tensor) -> Activated:
+        if (stage := self._stages[index]).is_relu:
+            return rectified(mean, variance)
+        return by_quadrature(stage.activate, mean, variance, self._nodes)
+
+    def _output_moments(self, hidden: list[_Hidden], last: Activated) -> list[tf.Tensor]:
         """`[batch, 1, outputs]`. The last hidden layer's noise and the last layer's are exact."""
         mean, variance = self._layer(-1, last.mean, _expected_square(last))
-        with _named_after(self.layers[-1]):
+        with _named_after(self._stages[-1].layer):
             squared_mean = tf.square(self._kernels[-1].moments[0])
             variance += _product(last.variance, squared_mean, "squared_mean")
         if not hidden:
@@ -113,14 +124,14 @@ class GuidedStack:
         between += (exact - found) * (between / tf.maximum(between, found + 1e-30))
         return [centre, _average(variance) + between]
 
-    def _linear_variances(self, hidden: list[_Hidden], last: Rectified) -> list[tf.Tensor]:
+    def _linear_variances(self, hidden: list[_Hidden], last: Activated) -> list[tf.Tensor]:
         """Of the outputs' linear fit to the paths' surprises: over the paths, and in truth."""
         slopes = _average(last.slope) * tf.transpose(self._kernels[-1].moments[0])
         fits, variances = [], []
-        for each, layer, factors in zip(
-            reversed(hidden), self.layers[-2:0:-1], self._backward_factors, strict=True
+        for each, stage, factors in zip(
+            reversed(hidden), self._stages[-2:0:-1], self._backward_factors, strict=True
         ):
-            with _named_after(layer):
+            with _named_after(stage.layer):
                 for factor in factors:
                     slopes = _product(slopes, factor, "slopes")
             fits.append(_dots(each.surprise, slopes))
@@ -145,9 +156,23 @@ class GuidedStack:
         return factors
 
 
-def factor_bytes(layers: Sequence[Any]) -> int:
+def can_guide(stages: Sequence[Stage]) -> bool:
+    """A lone hidden layer that needs quadrature is sampled for less, and well enough."""
+    return len(stages) > 2 or (len(stages) == 2 and stages[0].is_relu)
+
+
+def factor_bytes(stages: Sequence[Stage]) -> int:
     """At most what a stack's backward factors take."""
-    return sum(4 * _SLOPE_RANK * sum(layer.kernel_mean.shape) for layer in layers[1:-1])
+    return sum(4 * _SLOPE_RANK * sum(each.layer.kernel_mean.shape) for each in stages[1:-1])
+
+
+def most_nodes(stages: Sequence[Stage], samples: int) -> int:
+    """The values that quadrature holds at once for each unit of a row."""
+    return 0 if all(each.is_relu for each in stages[:-1]) else _NODES_PER_PATH * _paths(samples)
+
+
+def _paths(samples: int) -> int:
+    return max(min(samples, _FEWEST_PATHS), math.ceil(samples / _SAMPLES_PER_PATH))
 
 
 def _named_after(layer: Any) -> tf.name_scope:
@@ -155,7 +180,7 @@ def _named_after(layer: Any) -> tf.name_scope:
     return tf.name_scope(f"{layer.name}/")
 
 
-def _expected_square(units: Rectified) -> tf.Tensor:
+def _expected_square(units: Activated) -> tf.Tensor:
     return tf.square(units.mean) + units.variance
 
 

@@ -15,7 +15,6 @@ from tfsvi._network.signature import Signature, require_same_length
 from tfsvi._prediction import conformal
 from tfsvi._prediction.chunks import in_chunks, predict_in_chunks
 from tfsvi._prediction.mixture import inspect_members, require_alike
-from tfsvi._prediction.moments.walk import MOST_POINTS
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi.likelihoods._base import Draws
 
@@ -35,7 +34,8 @@ class Predictor:
         samples: The number of posterior samples. A mixture rounds it up to share them equally.
         seed: Fixes the noise.
         method: `"weights"` draws whole kernels. `"local"` draws a layer's outputs where that has
-            the same distribution, and so needs no copy of the kernel for each sample.
+            the same distribution, and so needs no copy of the kernel for each sample. For a
+            regression on a plain stack of dense layers, it integrates much of the noise instead.
             `"moments"` passes means and variances through a dense network instead, which is quicker
             and approximate; `samples` and `seed` then affect only `draws`.
     """
@@ -194,7 +194,7 @@ class Predictor:
 
     def _chunk_rows(self, signature: Signature, inputs: Sequence[Any]) -> int:
         surveys = [each.inspector.survey(signature) for each in self._snapshots]
-        copies = MOST_POINTS * len(surveys) if self.method == "moments" else self.samples
+        copies = sum(each.copies(signature, self.method) for each in self._snapshots)
         values = _VALUES_PER_CHUNK // copies
         return min(survey.rows_within(values, inputs, signature) for survey in surveys)
 

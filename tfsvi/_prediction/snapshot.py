@@ -16,11 +16,11 @@ from tfsvi._network.survey import single_output
 from tfsvi._precision import in_float32, widened
 from tfsvi._prediction.baked_kernel import BakedKernel, constant
 from tfsvi._prediction.baked_noise import baked_noise
+from tfsvi._prediction.dense_stack import Stage, dense_stack
 from tfsvi._prediction.flipped_kernel import FlippedKernel
 from tfsvi._prediction.folding import inputs_of, run_folded
-from tfsvi._prediction.guided import GuidedStack, factor_bytes
-from tfsvi._prediction.moments.walk import outputs_by_moments
-from tfsvi._prediction.relu_stack import relu_stack
+from tfsvi._prediction.guided import GuidedStack, can_guide, factor_bytes, most_nodes
+from tfsvi._prediction.moments.walk import MOST_POINTS, outputs_by_moments
 from tfsvi.layers._base import VariationalLayer
 from tfsvi.layers._sampling import sampling
 
@@ -106,7 +106,7 @@ class Snapshot:
             if method == "moments":
                 return outputs_by_moments(network, x, moments)
             if self._is_guided(signature, method):
-                features = inputs_of(self._stack[0], network, x)
+                features = inputs_of(self._stack[0].layer, network, x)
                 suffice = for_summary and self.likelihood._summarizes_by_moments
                 return self._guided.outputs(features, moments_suffice=suffice)
             if not survey.batch_first:  # folding would hand rows to the wrong sample
@@ -120,15 +120,15 @@ class Snapshot:
         if method != "local" or self.samples == 1 or self.likelihood._takes_logits:
             return False
         once_per_row = self.inspector.survey(signature).once_per_row
-        return once_per_row == self._kernels.keys() and bool(self._stack)
+        return once_per_row == self._kernels.keys() and can_guide(self._stack)
 
     @functools.cached_property
-    def _stack(self) -> list[Any]:
-        return relu_stack(self.inspector.network)
+    def _stack(self) -> list[Stage]:
+        return dense_stack(self.inspector.network)
 
     @functools.cached_property
     def _guided(self) -> GuidedStack:
-        kernels = [self._kernels[id(layer)] for layer in self._stack]
+        kernels = [self._kernels[id(stage.layer)] for stage in self._stack]
         return GuidedStack(self._stack, kernels, self.samples, self._seed)
 
     def _output_noise(self, layers: frozenset[int]) -> dict[int, tf.Tensor]:
@@ -161,6 +161,12 @@ class Snapshot:
             else:  # draws take the place of the means and scales that are counted already
                 total += 4 * (self.samples - 2) * values
         return total + (factor_bytes(self._stack) if self._is_guided(signature, method) else 0)
+
+    def copies(self, signature: Signature, method: str) -> int:
+        """The most values that `outputs` holds at once for one value of a plain pass."""
+        if self._is_guided(signature, method):
+            return max(self.samples, most_nodes(self._stack, self.samples))
+        return MOST_POINTS if method == "moments" else self.samples
 
     def _one_pass(self, x: Any, index: int) -> tf.Tensor:
         def sample(layer: VariationalLayer, values: tf.Tensor) -> tf.Tensor:

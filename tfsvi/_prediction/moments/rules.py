@@ -13,20 +13,14 @@ import tensorflow as tf
 from keras import layers
 
 from tfsvi import _private_keras
+from tfsvi._prediction.activated import ELEMENTWISE, is_plain_relu
 from tfsvi._prediction.moments import activations
 from tfsvi._prediction.moments.uncertain import Pull, Uncertain
 from tfsvi.layers import DenseFlipout, DenseLocalReparameterization, DenseReparameterization
-from tfsvi.layers._activations import sharp_silu
 
 Value: TypeAlias = Uncertain | tf.Tensor
 
 VARIATIONAL_DENSE = (DenseFlipout, DenseLocalReparameterization, DenseReparameterization)
-_ACROSS_UNITS = {"softmax", "log_softmax", "sparsemax", "glu"}
-_ELEMENTWISE = [sharp_silu] + [
-    function
-    for name, function in vars(keras.activations).items()
-    if name not in _ACROSS_UNITS and not name.startswith("_")
-]
 
 
 def dense(
@@ -61,11 +55,7 @@ def _activate(function: Any, x: Uncertain) -> Uncertain | None:
         return x
     if function is keras.activations.relu:
         return activations.relu(x)
-    return activations.by_quadrature(function, x) if function in _ELEMENTWISE else None
-
-
-def is_plain_relu(layer: Any) -> bool:
-    return layer.max_value is None and not layer.negative_slope and not layer.threshold
+    return activations.by_quadrature(function, x) if function in ELEMENTWISE else None
 
 
 def _relu(layer: Any, x: Uncertain) -> Uncertain:
