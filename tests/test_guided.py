@@ -106,6 +106,8 @@ def with_shared_layer():
         lambda: network(dense(), dense(1)),
         lambda: network(dense(), layers.Dense(4, "relu"), dense(1, None)),
         lambda: network(dense(), dense(4, None), layers.Dense(1)),
+        lambda: network(dense(6, None), layers.PReLU(dtype="float16"), dense(), dense(1, None)),
+        lambda: network(DenseFlipout(6, "relu", dtype="float64"), dense(1, None)),
         with_skip,
         Subclassed,
     ],
@@ -179,6 +181,32 @@ def test_a_unit_that_fires_in_no_sample_still_has_its_variance():
     exact = 100**2 * relu_moments(-3.5, 1)[1]
     assert_same(predictor(row)["epistemic_variance"], [[exact]], rtol=1e-3)
     assert_same(predictor.distribution(row).variance(), [[exact + 0.5**2]], rtol=1e-3)
+
+
+@pytest.mark.parametrize(("width", "biases"), [(1, [-1, 1]), (1, [0, -1]), (40, [-1, 1])])
+def test_the_doubt_of_one_early_unit_that_rarely_fires_is_never_lost(width, biases):
+    first, second, last = dense(width), dense(1), dense(1, None)
+    model, gate = untrained(network(first, second, last)), np.eye(width)[0]
+    first.set_kernel_posterior(0.0, np.tile(gate + 1e-6, (3, 1)))
+    second.set_kernel_posterior(gate[:, None], 1e-3)
+    last.set_kernel_posterior(1.0, 1e-3)
+    first.bias.assign(biases[0] * gate)
+    second.bias.assign(biases[1:])
+    row, exact = [[0.7, 0, 0]], relu_moments(-1, 0.7**2)[1]
+    for seed in range(8):
+        means = Predictor(model, samples=32, seed=seed).distribution(row).components_distribution
+        assert np.var(means.mean()) > 0.1 * exact
+
+
+@pytest.mark.parametrize(("activation", "outputs"), [("tanh", 1), ("relu", 32), ("relu", 512)])
+def test_a_chunk_leaves_room_for_nodes_and_slopes(activation, outputs):
+    predictor = Predictor(untrained(stack([1024, 8], outputs, activation)), samples=8)
+    signature = predictor._inspector.signature
+    chunk = predictor._chunk_rows(signature, [X])
+    traced = tf.function(lambda x: predictor._summarize(signature, [x]), autograph=False)
+    graph = traced.get_concrete_function(tf.TensorSpec((chunk, 3))).graph
+    largest = max(t.shape.num_elements() or 0 for op in graph.get_operations() for t in op.outputs)
+    assert 2**20 < largest <= 2**21
 
 
 @pytest.mark.parametrize("activation", ["relu", "silu"])

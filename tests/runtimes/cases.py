@@ -35,8 +35,8 @@ CASES = {
     "bernoulli": Case(Bernoulli),
     "weights": Case(Gaussian, predictor={"method": "weights"}, arena=48_000),
     "moments": Case(Gaussian, DEEP, predictor={"method": "moments"}),
-    "deep": Case(Gaussian, DEEP),
-    "deep_heteroscedastic": Case(HeteroscedasticGaussian, DEEP),
+    "deep": Case(Gaussian, DEEP, arena=48_000),
+    "deep_heteroscedastic": Case(HeteroscedasticGaussian, DEEP, arena=48_000),
     "deep_tanh": Case(Gaussian, ((16, "tanh"), (16, "tanh")), arena=64_000),
 }
 

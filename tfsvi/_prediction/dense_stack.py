@@ -54,6 +54,8 @@ def dense_stack(network: keras.Layer) -> list[Stage]:
 def _function(operation: Any) -> Any:
     """None for an operation that has no place in a stack. Subclasses may compute anything."""
     kind = type(operation)
+    if getattr(operation, "variable_dtype", None) != "float32":
+        return None
     if kind in (*VARIATIONAL_DENSE, layers.Activation):
         function = operation.activation
         # An exponential can have its variance beyond the quadrature's last node.

@@ -22,7 +22,9 @@ from tfsvi.layers._estimators import safe_sqrt
 
 _FEWEST_PATHS = 7  # LiteRT multiplies up to 7 rows at once, so an eighth can double the time
 _SAMPLES_PER_PATH = 5
+_FEWEST_UNITS_PER_SAMPLE = 4  # in all paths together, or a narrow layer could go unseen
 _NODES_PER_PATH = 20
+_MOST_OUTPUTS = 32  # each costs a backward pass
 _SLOPE_RANK = 32
 
 
@@ -43,12 +45,11 @@ class GuidedStack:
         seed: Sequence[int],
     ) -> None:
         self._stages, self._kernels, self._samples = stages, kernels, samples
-        paths = _paths(samples)
+        paths = _paths(stages, samples)
         self._path_noise = [
             constant(stratified_noise(paths, kernel.shape[-1], [*seed, 0, index]))
             for index, kernel in enumerate(kernels[:-2], start=1)
         ]
-        paths = paths if self._path_noise else 1  # with one hidden layer, there is only the row
         # Each path has other nodes, so that the quadrature's error averages out.
         self._nodes = even_nodes(_NODES_PER_PATH * paths).reshape(-1, 1, paths, 1)
         units = [kernel.importance.sum(axis=0) for kernel in kernels[-2:]]
@@ -107,7 +108,8 @@ class GuidedStack:
     def _integrated(self, index: int, mean: tf.Tensor, variance: tf.Tensor) -> Activated:
         if (stage := self._stages[index]).is_relu:
             return rectified(mean, variance)
-        return by_quadrature(stage.activate, mean, variance, self._nodes)
+        with _named_after(stage.layer):
+            return by_quadrature(stage.activate, mean, variance, self._nodes)
 
     def _output_moments(self, hidden: list[_Hidden], last: Activated) -> list[tf.Tensor]:
         """`[batch, 1, outputs]`. The last hidden layer's noise and the last layer's are exact."""
@@ -121,8 +123,9 @@ class GuidedStack:
         between = _average(tf.square(mean - centre))
         found, exact = self._linear_variances(hidden, last)
         # A control variate, damped where it could otherwise leave less than nothing.
-        between += (exact - found) * (between / tf.maximum(between, found + 1e-30))
-        return [centre, _average(variance) + between]
+        floor = 1e-3 * exact + 1e-30  # if nothing moved on any path, `exact` is all that is known
+        damping = (between + floor) / (tf.maximum(between, found) + floor)
+        return [centre, _average(variance) + tf.nn.relu(between - found) + damping * exact]
 
     def _linear_variances(self, hidden: list[_Hidden], last: Activated) -> list[tf.Tensor]:
         """Of the outputs' linear fit to the paths' surprises: over the paths, and in truth."""
@@ -158,7 +161,9 @@ class GuidedStack:
 
 def can_guide(stages: Sequence[Stage]) -> bool:
     """A lone hidden layer that needs quadrature is sampled for less, and well enough."""
-    return len(stages) > 2 or (len(stages) == 2 and stages[0].is_relu)
+    if len(stages) > 2:
+        return bool(stages[-1].layer.units <= _MOST_OUTPUTS)
+    return len(stages) == 2 and stages[0].is_relu
 
 
 def factor_bytes(stages: Sequence[Stage]) -> int:
@@ -166,13 +171,19 @@ def factor_bytes(stages: Sequence[Stage]) -> int:
     return sum(4 * _SLOPE_RANK * sum(each.layer.kernel_mean.shape) for each in stages[1:-1])
 
 
-def most_nodes(stages: Sequence[Stage], samples: int) -> int:
-    """The values that quadrature holds at once for each unit of a row."""
-    return 0 if all(each.is_relu for each in stages[:-1]) else _NODES_PER_PATH * _paths(samples)
+def guided_copies(stages: Sequence[Stage], samples: int) -> int:
+    """The most values held at once for each unit of a row: samples, nodes or outputs' slopes."""
+    nodes = 0 if all(each.is_relu for each in stages[:-1]) else _NODES_PER_PATH
+    slopes = stages[-1].layer.units if len(stages) > 2 else 0
+    return max(samples, nodes * _paths(stages, samples), slopes)
 
 
-def _paths(samples: int) -> int:
-    return max(min(samples, _FEWEST_PATHS), math.ceil(samples / _SAMPLES_PER_PATH))
+def _paths(stages: Sequence[Stage], samples: int) -> int:
+    if len(stages) == 2:  # there is only the row
+        return 1
+    narrowest = min(each.layer.units for each in stages[:-2])
+    sharing = min(_SAMPLES_PER_PATH, narrowest / _FEWEST_UNITS_PER_SAMPLE)
+    return min(samples, max(_FEWEST_PATHS, math.ceil(samples / sharing)))
 
 
 def _named_after(layer: Any) -> tf.name_scope:

@@ -19,7 +19,7 @@ from tfsvi._prediction.baked_noise import baked_noise
 from tfsvi._prediction.dense_stack import Stage, dense_stack
 from tfsvi._prediction.flipped_kernel import FlippedKernel
 from tfsvi._prediction.folding import inputs_of, run_folded
-from tfsvi._prediction.guided import GuidedStack, can_guide, factor_bytes, most_nodes
+from tfsvi._prediction.guided import GuidedStack, can_guide, factor_bytes, guided_copies
 from tfsvi._prediction.moments.walk import MOST_POINTS, outputs_by_moments
 from tfsvi.layers._base import VariationalLayer
 from tfsvi.layers._sampling import sampling
@@ -165,7 +165,7 @@ class Snapshot:
     def copies(self, signature: Signature, method: str) -> int:
         """The most values that `outputs` holds at once for one value of a plain pass."""
         if self._is_guided(signature, method):
-            return max(self.samples, most_nodes(self._stack, self.samples))
+            return guided_copies(self._stack, self.samples)
         return MOST_POINTS if method == "moments" else self.samples
 
     def _one_pass(self, x: Any, index: int) -> tf.Tensor:
