@@ -24,7 +24,7 @@ def reset_peak():
 
 
 def measure(rows, samples):
-    layers = [tfsvi.layers.DenseFlipout(UNITS, "relu"), tfsvi.layers.DenseFlipout(1)]
+    layers = [tfsvi.layers.DenseFlipout(UNITS, "tanh"), tfsvi.layers.DenseFlipout(1)]
     likelihood = tfsvi.likelihoods.Gaussian(1.0, standardize=False)
     model = tfsvi.BayesianModel(keras.Sequential([keras.Input((8,)), *layers]), likelihood)
     predictor = tfsvi.Predictor(model, samples=samples)

@@ -20,7 +20,7 @@ def measure(work, rows, samples, weights):
     """The best seconds and the added megabytes."""
     x = np.random.default_rng(0).standard_normal((rows, FEATURES), "float32")
     before = reset_peak()
-    layers = [tfsvi.layers.DenseFlipout(weights // FEATURES, "relu"), tfsvi.layers.DenseFlipout(1)]
+    layers = [tfsvi.layers.DenseFlipout(weights // FEATURES, "tanh"), tfsvi.layers.DenseFlipout(1)]
     likelihood = tfsvi.likelihoods.Gaussian(1.0, standardize=False)
     model = tfsvi.BayesianModel(keras.Sequential([keras.Input((FEATURES,)), *layers]), likelihood)
     model.compile("adam")

@@ -198,7 +198,9 @@ def test_the_doubt_of_one_early_unit_that_rarely_fires_is_never_lost(width, bias
         assert np.var(means.mean()) > 0.1 * exact
 
 
-@pytest.mark.parametrize(("activation", "outputs"), [("tanh", 1), ("relu", 32), ("relu", 512)])
+@pytest.mark.parametrize(
+    ("activation", "outputs"), [("tanh", 1), ("relu", 1), ("relu", 32), ("relu", 512)]
+)
 def test_a_chunk_leaves_room_for_nodes_and_slopes(activation, outputs):
     predictor = Predictor(untrained(stack([1024, 8], outputs, activation)), samples=8)
     signature = predictor._inspector.signature

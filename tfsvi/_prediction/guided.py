@@ -24,6 +24,7 @@ _FEWEST_PATHS = 7  # LiteRT multiplies up to 7 rows at once, so an eighth can do
 _SAMPLES_PER_PATH = 5
 _FEWEST_UNITS_PER_SAMPLE = 4  # in all paths together, or a narrow layer could go unseen
 _NODES_PER_PATH = 20
+_RELU_TEMPORARIES = 4  # alive at once in `rectified`
 _MOST_OUTPUTS = 32  # each costs a backward pass
 _SLOPE_RANK = 32
 
@@ -160,9 +161,9 @@ class GuidedStack:
 
 
 def can_guide(stages: Sequence[Stage]) -> bool:
-    """A lone hidden layer that needs quadrature is sampled for less, and well enough."""
     if len(stages) > 2:
         return bool(stages[-1].layer.units <= _MOST_OUTPUTS)
+    # A lone hidden layer that needs quadrature is sampled for less, and well enough.
     return len(stages) == 2 and stages[0].is_relu
 
 
@@ -171,11 +172,13 @@ def factor_bytes(stages: Sequence[Stage]) -> int:
     return sum(4 * _SLOPE_RANK * sum(each.layer.kernel_mean.shape) for each in stages[1:-1])
 
 
-def guided_copies(stages: Sequence[Stage], samples: int) -> int:
+def guided_copies(stages: Sequence[Stage], samples: int, *, moments_suffice: bool) -> int:
     """The most values held at once for each unit of a row: samples, nodes or outputs' slopes."""
-    nodes = 0 if all(each.is_relu for each in stages[:-1]) else _NODES_PER_PATH
-    slopes = stages[-1].layer.units if len(stages) > 2 else 0
-    return max(samples, nodes * _paths(stages, samples), slopes)
+    widths = [each.layer.units for each in stages]
+    drawn = math.ceil(samples * widths[-1] / max(widths)) if moments_suffice else samples
+    nodes = 1 if all(each.is_relu for each in stages[:-1]) else _NODES_PER_PATH
+    slopes = widths[-1] if len(stages) > 2 else 0
+    return max(drawn, nodes * _paths(stages, samples), slopes, _RELU_TEMPORARIES)
 
 
 def _paths(stages: Sequence[Stage], samples: int) -> int:

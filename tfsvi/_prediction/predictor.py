@@ -192,9 +192,11 @@ class Predictor:
                 self._functions[signature] = function.get_concrete_function(*specs)
         return self._functions[signature]
 
-    def _chunk_rows(self, signature: Signature, inputs: Sequence[Any]) -> int:
+    def _chunk_rows(
+        self, signature: Signature, inputs: Sequence[Any], for_summary: bool = True
+    ) -> int:
         surveys = [each.inspector.survey(signature) for each in self._snapshots]
-        copies = sum(each.copies(signature, self.method) for each in self._snapshots)
+        copies = sum(each.copies(signature, self.method, for_summary) for each in self._snapshots)
         values = _VALUES_PER_CHUNK // copies
         return min(survey.rows_within(values, inputs, signature) for survey in surveys)
 
@@ -204,7 +206,7 @@ class Predictor:
         inputs = signature.tensors("x", x)
         if not tf.executing_eagerly():
             return [each.outputs(signature, inputs, method) for each in self._snapshots]
-        chunks = list(in_chunks(inputs, self._chunk_rows(signature, inputs)))
+        chunks = list(in_chunks(inputs, self._chunk_rows(signature, inputs, for_summary=False)))
         return [
             tf.concat([each.outputs(signature, chunk, method) for chunk in chunks], axis=1)
             for each in self._snapshots

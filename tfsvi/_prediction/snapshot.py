@@ -162,10 +162,11 @@ class Snapshot:
                 total += 4 * (self.samples - 2) * values
         return total + (factor_bytes(self._stack) if self._is_guided(signature, method) else 0)
 
-    def copies(self, signature: Signature, method: str) -> int:
+    def copies(self, signature: Signature, method: str, for_summary: bool) -> int:
         """The most values that `outputs` holds at once for one value of a plain pass."""
         if self._is_guided(signature, method):
-            return guided_copies(self._stack, self.samples)
+            suffice = for_summary and self.likelihood._summarizes_by_moments
+            return guided_copies(self._stack, self.samples, moments_suffice=suffice)
         return MOST_POINTS if method == "moments" else self.samples
 
     def _one_pass(self, x: Any, index: int) -> tf.Tensor:
