@@ -91,6 +91,13 @@ def test_the_report_as_json(write, product, predictor, tmp_path):
     assert "95th percentile of 64 real rows" in str(report)
 
 
+@pytest.mark.parametrize("method", ["local", "moments"])
+def test_the_report_says_that_it_leaves_out_the_approximation_of_moments(method, tmp_path):
+    report = export.saved_model(Predictor(untrained(mlp()), method=method), tmp_path / "model")
+    assert report.method == method
+    assert ("approximation of moments" in str(report)) == (method == "moments")
+
+
 def test_the_monte_carlo_error_is_the_distance_from_many_samples(tmp_path):
     model = untrained(deep_mlp(init_stddev=0.3))
     exact = Predictor(model, samples=8192).predict(X)["epistemic_variance"]

@@ -36,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        _say("error", f"{message}. See `{self.prog} --help`.")
+        _say("error", f"{message}. See `tfsvi export --help`.")
         self.exit(_BAD_INPUT)
 
 
@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         "export",
         help="write a saved model's predictor as a TFLite file or a SavedModel",
         description="Writes a predictor, runs what it wrote, and prints a report. Rows come from "
-        "a .npy file, or a .npz file with an array for each input name.",
+        "a .npy file, or a .npz file from `numpy.savez(file, INPUT_NAME=x)`.",
         epilog=f"Exit status: 0 if written, {_FAILED_CHECK} if the file failed its check, "
         f"{_BAD_INPUT} for bad input.",
         allow_abbrev=False,

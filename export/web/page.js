@@ -30,6 +30,7 @@ async function open(name, buffer, settings) {
   document.querySelector("main").hidden = true;
   model?.delete();
   model = undefined;
+  byId("name").textContent = "The model";
   await runtime;
   const opened = await Model.load(buffer);
   try {

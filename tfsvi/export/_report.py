@@ -36,6 +36,7 @@ class Report:
         moment_errors: The 95th percentile of rows, for `mean` in standard deviations, and for
             `stddev` and `epistemic_stddev` relative.
         monte_carlo_errors: The same measures of the predictor's own sampling error.
+        method: The predictor's. The approximation of `"moments"` is in none of these errors.
         weights: For a quantised file, how each large constant is stored.
         obstacles: For a TFLite file, why it does not suit `gpu_delegate` and `tflite_micro`. An
             empty list means that it does.
@@ -51,6 +52,7 @@ class Report:
     errors: dict[str, float]
     moment_errors: dict[str, float]
     monte_carlo_errors: dict[str, float]
+    method: str = "local"
     weights: dict[str, str] = dataclasses.field(default_factory=dict)
     obstacles: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
@@ -70,14 +72,19 @@ class Report:
         lines.append(f"  {'95th percentile of ' + rows:<34}{'file':>7}{'sampling':>10}")
         for name, value in self.moment_errors.items():
             lines.append(f"    {name:<32}{value:>7.2%}{self.monte_carlo_errors[name]:>10.2%}")
+        if self.method == "moments":
+            lines.append(
+                "    neither holds the approximation of moments: compare with many samples"
+            )
         if self.weights:
             lines.append("  weights")
             lines += [f"    {storage:<17}{name}" for name, storage in self.weights.items()]
-        notes = {"ops": ", ".join(f"{count} {name}" for name, count in self.ops.items())}
+        notes = ["ops: " + ", ".join(f"{count} {name}" for name, count in self.ops.items())]
         for target, reasons in self.obstacles.items():
-            notes[target] = f"unsuitable: {'; '.join(reasons)}" if reasons else "suitable"
-        for topic, note in notes.items():
-            lines += textwrap.wrap(f"  {topic}: {note}", 100, subsequent_indent="    ")
+            verdict = f"unsuitable, since {'; '.join(reasons)}" if reasons else "suitable"
+            notes.append(f"{target} is {verdict}")
+        for note in notes:
+            lines += textwrap.wrap(f"  {note}", 100, subsequent_indent="    ")
         return "\n".join(lines)
 
 
@@ -99,6 +106,7 @@ def checked_report(
         errors=_errors.worst_errors(graph.predictor, expected, actual),
         moment_errors=_errors.moment_errors(graph.predictor, expected, actual),
         monte_carlo_errors=_errors.monte_carlo_errors(graph),
+        method=graph.predictor.method,
         **fields,
     )
 

@@ -55,7 +55,8 @@ def _require_replaceable(path: Path) -> None:
         )
     is_empty = path.is_dir() and not names
     if path.exists() and not is_empty and not (path / "saved_model.pb").is_file():
+        free = path / "1" if path.is_dir() else path.with_name(f"{path.stem}_serving") / "1"
         raise FileExistsError(
             f"`path` holds something that is not a SavedModel, which the export would delete. "
-            f"Received: {path}. Pass a new folder, such as {path / '1'}."
+            f"Received: {path}. Pass a new folder, such as {free}."
         )
