@@ -84,10 +84,36 @@ def test_a_stack_is_found_however_it_is_spelled_and_gives_the_networks_moments(m
     assert_same(outputs["epistemic_variance"], draws.var(axis=0), rtol=0.1)
 
 
-def with_skip():
+def around(block, last=None):
+    """The block comes between a hidden layer and the last."""
     inputs = keras.Input((3,))
-    hidden = dense()(inputs)
-    return keras.Model(inputs, dense(1, None)(hidden + dense()(hidden)))
+    return keras.Model(inputs, (last or dense(1, None))(block(dense()(inputs))))
+
+
+def from_the_inputs():
+    inputs = keras.Input((3,))
+    return keras.Model(inputs, dense(1, None)(inputs + dense(3)(inputs + dense(3)(inputs))))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: around(lambda h: h + dense()(h)),
+        lambda: around(lambda h: layers.Add()([dense(6, None)(dense(9)(h)), h])),
+        lambda: around(lambda h: layers.ReLU()(normalization()(dense(6, None)(h)) + h)),
+        lambda: around(lambda h: dense()(dense(6, "tanh")(h) + h) + h),
+        from_the_inputs,
+    ],
+)
+def test_skip_connections_keep_the_distribution_of_weight_draws(make):
+    model = untrained(make())
+    assert any(stage.skips for stage in dense_stack(model.network))
+    draws = model.draws(X, 40_000, seed=0).numpy()
+    ours = Predictor(model, samples=10_000).distribution(X).components_distribution.mean()
+    ours = np.moveaxis(ours, 1, 0)
+    assert np.abs((ours.mean(axis=0) - draws.mean(axis=0)) / draws.std(axis=0)).max() < 0.02
+    assert_same(ours.std(axis=0), draws.std(axis=0), rtol=0.03)
+    assert stats.ks_2samp(ours, draws).statistic.max() < 0.03
 
 
 def with_shared_layer():
@@ -108,7 +134,13 @@ def with_shared_layer():
         lambda: network(dense(), dense(4, None), layers.Dense(1)),
         lambda: network(dense(6, None), layers.PReLU(dtype="float16"), dense(), dense(1, None)),
         lambda: network(DenseFlipout(6, "relu", dtype="float64"), dense(1, None)),
-        with_skip,
+        lambda: around(lambda h: dense()(h) + dense()(h)),
+        lambda: around(lambda h: h + dense()(layers.Activation("tanh")(h))),
+        lambda: around(lambda h: h + dense(1)(h)),
+        lambda: around(lambda h: dense()(h) + 1.0),
+        lambda: around(lambda h: h + h),
+        lambda: around(lambda h: layers.Add()([h, h, dense()(h)])),
+        lambda: around(lambda h: h, last=lambda h: h + dense(6, None)(h)),
         Subclassed,
     ],
 )

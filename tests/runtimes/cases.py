@@ -16,6 +16,7 @@ from tfsvi.likelihoods import Bernoulli, Categorical, Gaussian, HeteroscedasticG
 class Case:
     likelihood: type
     hidden: tuple[tuple[int, str], ...] = ((50, "relu"),)
+    skips: bool = False  # around each hidden layer but the first
     calibrated: bool = False
     predictor: dict[str, Any] = dataclasses.field(default_factory=dict)  # for `Predictor`
     tflite: dict[str, Any] = dataclasses.field(default_factory=dict)  # for `export.tflite`
@@ -37,12 +38,13 @@ CASES = {
     "moments": Case(Gaussian, DEEP, predictor={"method": "moments"}),
     "deep": Case(Gaussian, DEEP, arena=48_000),
     "deep_heteroscedastic": Case(HeteroscedasticGaussian, DEEP, arena=48_000),
+    "skips": Case(Gaussian, DEEP, skips=True, arena=64_000),
     "deep_tanh": Case(Gaussian, ((16, "tanh"), (16, "tanh")), arena=64_000),
 }
 
 
 @functools.cache
-def trained(likelihood, hidden):
+def trained(likelihood, hidden, skips):
     """The model, and 64 rows that it has not seen, with their targets."""
     is_regression = likelihood in (Gaussian, HeteroscedasticGaussian)
     x, y = (
@@ -55,17 +57,15 @@ def trained(likelihood, hidden):
     keras.utils.set_random_seed(0)
     scale = keras.layers.Normalization()
     scale.adapt(x[64:])
-    network = keras.Sequential(
-        [
-            keras.Input((8,), name="features"),
-            scale,
-            *(tfsvi.layers.DenseFlipout(*each) for each in hidden),
-            tfsvi.layers.DenseFlipout(
-                {HeteroscedasticGaussian: 2, Categorical: 3}.get(likelihood, 1)
-            ),
-        ]
+    inputs = keras.Input((8,), name="features")
+    values = scale(inputs)
+    for index, layer in enumerate(hidden):
+        branch = tfsvi.layers.DenseFlipout(*layer)(values)
+        values = values + branch if skips and index else branch
+    last = tfsvi.layers.DenseFlipout(
+        {HeteroscedasticGaussian: 2, Categorical: 3}.get(likelihood, 1)
     )
-    model = tfsvi.BayesianModel(network, likelihood())
+    model = tfsvi.BayesianModel(keras.Model(inputs, last(values)), likelihood())
     model.compile(optimizer=keras.optimizers.Adam(0.01), jit_compile=False)
     model.fit(x[64:], y[64:], epochs=60, verbose=0)
     return model, x[:64], y[:64]
@@ -74,7 +74,7 @@ def trained(likelihood, hidden):
 @functools.cache
 def predictor_and_rows(name):
     case = CASES[name]
-    model, x, y = trained(case.likelihood, case.hidden)
+    model, x, y = trained(case.likelihood, case.hidden, case.skips)
     predictor = tfsvi.Predictor(model, **{"samples": 16, **case.predictor})
     return (predictor.calibrate(x, y) if case.calibrated else predictor), x
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -19,36 +20,70 @@ class Stage:
     """A variational dense layer, and what is then done to each of its units on its own."""
 
     layer: Any
-    functions: tuple[Function, ...]
+    steps: tuple[Function | int, ...]  # a number is a skip connection from that stage's inputs
 
     @property
     def is_relu(self) -> bool:
-        return set(self.functions) == {keras.activations.relu}
+        return set(self.steps) == {keras.activations.relu}
 
-    def activate(self, values: tf.Tensor) -> tf.Tensor:
-        for function in self.functions:
-            values = function(values)
+    @property
+    def skips(self) -> list[int]:
+        return [step for step in self.steps if isinstance(step, int)]
+
+    @property
+    def final_skip(self) -> int | None:
+        return self.steps[-1] if self.steps and isinstance(self.steps[-1], int) else None
+
+    def activate(self, inputs: Sequence[tf.Tensor], values: tf.Tensor) -> tf.Tensor:
+        for step in self.steps:
+            values = values + inputs[step] if isinstance(step, int) else step(values)
         return values
 
 
 def dense_stack(network: keras.Layer) -> list[Stage]:
-    """Two stages or more, of which the last has no functions. Empty for any other network."""
-    if (graph := _private_keras.graph_of(network)) is None:
-        return []
-    makers = {id(call.outputs[0]): call for call in _private_keras.calls_in_order(graph)}
+    """Two stages or more, of which the last has no steps. Empty for any other network."""
+    graph = _private_keras.graph_of(network)
     stack: list[Stage] = []
-    tensor, functions = graph.outputs[0], tuple[Function, ...]()
-    while len(stack) < len(variational_layers(network)):
-        call = makers.get(id(tensor))
-        if call is None or not call.args or (function := _function(call.operation)) is None:
+    sources = {}
+    for call, steps in _main_line(graph) if graph else []:
+        sources[id(call.args[0])] = len(stack)
+        steps = [step if callable(step) else sources.get(id(step)) for step in steps]
+        if None in steps:  # it skips from somewhere else than a stage's inputs
             return []
-        if function is not keras.activations.linear:
-            functions = (function, *functions)
+        stack.append(Stage(call.operation, tuple(steps)))
+    return stack if len(stack) > 1 and not stack[-1].steps else []
+
+
+def _main_line(graph: keras.Model) -> list[tuple[_private_keras.Call, list[Any]]]:
+    """Each variational layer's call, with the functions and added tensors that follow it."""
+    calls = list(_private_keras.calls_in_order(graph))
+    places = {id(call.outputs[0]): place for place, call in enumerate(calls)}
+    line: list[tuple[_private_keras.Call, list[Any]]] = []
+    tensor, steps = graph.outputs[0], list[Any]()
+    while len(line) < len(variational_layers(graph)):
+        if id(tensor) not in places or not (call := calls[places[id(tensor)]]).args:
+            return []
+        if terms := _terms(call):
+            step, tensor = sorted(terms, key=lambda term: places.get(id(term), -1))
+        else:
+            step, tensor = _function(call.operation), call.args[0]
+        if step is None:
+            return []
+        if step is not keras.activations.linear:
+            steps.insert(0, step)
         if type(call.operation) in VARIATIONAL_DENSE:
-            stack.insert(0, Stage(call.operation, functions))
-            functions = ()
-        tensor = call.args[0]
-    return stack if len(stack) > 1 and not stack[-1].functions else []
+            line.insert(0, (call, steps))
+            steps = []
+    return line
+
+
+def _terms(call: _private_keras.Call) -> list[Any]:
+    """The two tensors of one shape that a call adds, if that is what it does."""
+    if type(call.operation) not in (layers.Add, _private_keras.Plus):
+        return []
+    terms = keras.tree.flatten(call.args)
+    shapes = [getattr(term, "shape", None) for term in terms]
+    return terms if shapes == [call.outputs[0].shape] * 2 else []
 
 
 def _function(operation: Any) -> Any:

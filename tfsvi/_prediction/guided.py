@@ -5,6 +5,7 @@ to decide that the samples can share a fifth as many paths through the early lay
 goes. Every correction vanishes as the paths grow in number. Tensors are `[batch, paths, units]`.
 """
 
+import collections
 import dataclasses
 import functools
 import math
@@ -64,25 +65,34 @@ class GuidedStack:
 
         If `moments_suffice`, they have the samples' mean and variance but not their shape.
         """
-        values = tf.cast(inputs, tf.float32)[:, None]
-        mean, variance = self._layer(0, values, tf.square(values))
+        seen = [tf.cast(inputs, tf.float32)[:, None]]  # by each layer so far
+        squares = [tf.square(seen[0])]
+        mean, variance = self._layer(0, seen[0], squares[0])
         hidden = []
         for index, noise in enumerate(self._path_noise, start=1):
-            values = self._drawn(index - 1, mean, variance, noise)
-            exact = self._integrated(index - 1, mean, variance)
+            values = self._drawn(index - 1, seen, mean, variance, noise)
+            exact = self._integrated(index - 1, seen, mean, variance)
             hidden.append(_Hidden(values - exact.mean, exact))
-            squares = _with_average(tf.square(values), _average(_expected_square(exact)))
-            mean, variance = self._layer(index, values - _average(hidden[-1].surprise), squares)
-        centre, wanted = self._output_moments(hidden, self._integrated(-2, mean, variance))
+            expected = self._expected_square(index - 1, exact, seen, squares)
+            squares.append(_with_average(tf.square(values), _average(expected)))
+            seen.append(values - _average(hidden[-1].surprise))
+            mean, variance = self._layer(index, seen[-1], squares[-1])
+        last = self._integrated(-2, seen, mean, variance)
+        centre, wanted = self._output_moments(
+            hidden, last, self._expected_square(-2, last, seen, squares)
+        )
         if moments_suffice:
             deviations = safe_sqrt(wanted) * self._output_noise
         else:
-            deviations = self._deviations(mean, variance, wanted)
+            deviations = self._deviations(seen, mean, variance, wanted)
         return tf.transpose(centre + deviations, [1, 0, 2])
 
-    def _deviations(self, mean: tf.Tensor, variance: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
+    def _deviations(
+        self, seen: list[tf.Tensor], mean: tf.Tensor, variance: tf.Tensor, wanted: tf.Tensor
+    ) -> tf.Tensor:
         """Draws the last hidden layer and the outputs, and gives those the `wanted` variance."""
-        values = self._drawn(-2, mean[:, None], variance[:, None], self._hidden_noise)
+        seen = [each[:, None] for each in seen]
+        values = self._drawn(-2, seen, mean[:, None], variance[:, None], self._hidden_noise)
         rounds, paths, units = self._hidden_noise.shape
         values = tf.reshape(values, [-1, rounds * paths, units])[:, : self._samples]
         mean, variance = self._layer(-1, values, tf.square(values))
@@ -100,21 +110,43 @@ class GuidedStack:
             ]
 
     def _drawn(
-        self, index: int, mean: tf.Tensor, variance: tf.Tensor, noise: tf.Tensor
+        self,
+        index: int,
+        seen: list[tf.Tensor],
+        mean: tf.Tensor,
+        variance: tf.Tensor,
+        noise: tf.Tensor,
     ) -> tf.Tensor:
         stage = self._stages[index]
         with _named_after(stage.layer):
-            return stage.activate(mean + tf.multiply(safe_sqrt(variance), noise, name="noise"))
+            return stage.activate(
+                seen, mean + tf.multiply(safe_sqrt(variance), noise, name="noise")
+            )
 
-    def _integrated(self, index: int, mean: tf.Tensor, variance: tf.Tensor) -> Activated:
+    def _integrated(
+        self, index: int, seen: list[tf.Tensor], mean: tf.Tensor, variance: tf.Tensor
+    ) -> Activated:
         if (stage := self._stages[index]).is_relu:
             return rectified(mean, variance)
         with _named_after(stage.layer):
-            return by_quadrature(stage.activate, mean, variance, self._nodes)
+            return by_quadrature(
+                functools.partial(stage.activate, seen), mean, variance, self._nodes
+            )
 
-    def _output_moments(self, hidden: list[_Hidden], last: Activated) -> list[tf.Tensor]:
+    def _expected_square(
+        self, index: int, units: Activated, seen: list[tf.Tensor], squares: list[tf.Tensor]
+    ) -> tf.Tensor:
+        expected = tf.square(units.mean) + units.variance
+        if (source := self._stages[index].final_skip) is None:
+            return expected
+        # A skip connection brings its corrected squares along.
+        return tf.nn.relu(expected + squares[source] - tf.square(seen[source]))
+
+    def _output_moments(
+        self, hidden: list[_Hidden], last: Activated, squares: tf.Tensor
+    ) -> list[tf.Tensor]:
         """`[batch, 1, outputs]`. The last hidden layer's noise and the last layer's are exact."""
-        mean, variance = self._layer(-1, last.mean, _expected_square(last))
+        mean, variance = self._layer(-1, last.mean, squares)
         with _named_after(self._stages[-1].layer):
             squared_mean = tf.square(self._kernels[-1].moments[0])
             variance += _product(last.variance, squared_mean, "squared_mean")
@@ -130,17 +162,19 @@ class GuidedStack:
 
     def _linear_variances(self, hidden: list[_Hidden], last: Activated) -> list[tf.Tensor]:
         """Of the outputs' linear fit to the paths' surprises: over the paths, and in truth."""
-        slopes = _average(last.slope) * tf.transpose(self._kernels[-1].moments[0])
-        fits, variances = [], []
-        for each, stage, factors in zip(
-            reversed(hidden), self._stages[-2:0:-1], self._backward_factors, strict=True
-        ):
+        slopes, units = tf.transpose(self._kernels[-1].moments[0]), last
+        fits, variances, skipped = [], [], collections.defaultdict(list)
+        for index, factors in zip(range(len(hidden), 0, -1), self._backward_factors, strict=True):
+            stage, each = self._stages[index], hidden[index - 1]
+            after, slopes = slopes, _average(units.slope) * slopes
+            for source in stage.skips:
+                skipped[source].append(after if source == stage.final_skip else slopes)
             with _named_after(stage.layer):
                 for factor in factors:
                     slopes = _product(slopes, factor, "slopes")
+            slopes, units = functools.reduce(tf.add, skipped[index], slopes), each.exact
             fits.append(_dots(each.surprise, slopes))
             variances.append(_dots(_average(each.exact.variance), tf.square(slopes)))
-            slopes *= _average(each.exact.slope)
         fit = functools.reduce(tf.add, fits)
         return [_average(tf.square(fit - _average(fit))), functools.reduce(tf.add, variances)]
 
@@ -192,10 +226,6 @@ def _paths(stages: Sequence[Stage], samples: int) -> int:
 def _named_after(layer: Any) -> tf.name_scope:
     """An export's report knows the constants by their ops' names."""
     return tf.name_scope(f"{layer.name}/")
-
-
-def _expected_square(units: Activated) -> tf.Tensor:
-    return tf.square(units.mean) + units.variance
 
 
 def _with_average(squares: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
