@@ -1,4 +1,4 @@
-"""Finds whether a network is a deterministic trunk and then a plain stack of variational layers."""
+"""Finds whether a network is a deterministic trunk and then a stack of variational layers."""
 
 import dataclasses
 import functools

@@ -35,7 +35,7 @@ class Predictor:
         seed: Fixes the noise.
         method: `"weights"` draws whole kernels. `"local"` draws a layer's outputs where that has
             the same distribution, and so needs no copy of the kernel for each sample. For a
-            regression on a plain stack of dense layers, it integrates much of the noise instead.
+            regression on a stack of dense layers, it integrates much of the noise instead.
             `"moments"` passes means and variances through a dense network instead, which is quicker
             and approximate; `samples` and `seed` then affect only `draws`.
     """
