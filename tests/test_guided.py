@@ -38,6 +38,15 @@ def normalization():
     )
 
 
+def assert_distributed_as_weight_draws(model, rows):
+    draws = model.draws(rows, 40_000, seed=0).numpy()
+    ours = Predictor(model, samples=10_000).distribution(rows).components_distribution.mean()
+    ours = np.moveaxis(ours, 1, 0)
+    assert np.abs((ours.mean(axis=0) - draws.mean(axis=0)) / draws.std(axis=0)).max() < 0.02
+    assert_same(ours.std(axis=0), draws.std(axis=0), rtol=0.03)
+    assert stats.ks_2samp(ours, draws).statistic.max() < 0.03
+
+
 def relu_moments(mean, variance):
     """The textbook's mean and variance, in float64."""
     stddev = np.sqrt(variance)
@@ -108,12 +117,7 @@ def from_the_inputs():
 def test_skip_connections_keep_the_distribution_of_weight_draws(make):
     model = untrained(make())
     assert any(stage.skips for stage in dense_stack(model.network))
-    draws = model.draws(X, 40_000, seed=0).numpy()
-    ours = Predictor(model, samples=10_000).distribution(X).components_distribution.mean()
-    ours = np.moveaxis(ours, 1, 0)
-    assert np.abs((ours.mean(axis=0) - draws.mean(axis=0)) / draws.std(axis=0)).max() < 0.02
-    assert_same(ours.std(axis=0), draws.std(axis=0), rtol=0.03)
-    assert stats.ks_2samp(ours, draws).statistic.max() < 0.03
+    assert_distributed_as_weight_draws(model, X)
 
 
 def with_shared_layer():
@@ -171,12 +175,7 @@ def test_one_hidden_layer_has_its_closed_form_whatever_the_samples(samples):
 def test_many_samples_of_a_deep_stack_have_the_distribution_of_weight_draws(outputs, activation):
     model = untrained(stack([8, 40, 8], outputs, activation))
     rows = np.vstack([X[:3], 10 * X[:1], 1000 * X[:1]])  # far out, tanh is a step
-    draws = model.draws(rows, 40_000, seed=0).numpy()
-    ours = Predictor(model, samples=10_000).distribution(rows).components_distribution.mean()
-    ours = np.moveaxis(ours, 1, 0)
-    assert np.abs((ours.mean(axis=0) - draws.mean(axis=0)) / draws.std(axis=0)).max() < 0.02
-    assert_same(ours.std(axis=0), draws.std(axis=0), rtol=0.03)
-    assert stats.ks_2samp(ours, draws).statistic.max() < 0.03
+    assert_distributed_as_weight_draws(model, rows)
 
 
 def test_a_nearly_certain_layer_passes_on_the_doubt_before_it():
