@@ -91,6 +91,7 @@ def test_any_other_output_is_a_saved_model(capsys):
         ("model.keras no.tflite --sample-inputs gone.npy", "cannot read gone.npy"),
         ("model.keras no.tflite --sample-inputs objects.npy", "without Python objects"),
         ("model.keras no.tflite --sample-inputs y.npy", "the model needs (rows, 3)"),
+        ("model.keras network.keras", "not a SavedModel"),
         ("model.keras network.keras", "network_serving/1"),
     ],
 )

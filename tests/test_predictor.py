@@ -77,8 +77,10 @@ def test_the_distribution_agrees_with_the_outputs_and_never_broadcasts(method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_an_answer_depends_on_the_seed_and_not_on_the_batch(method):
-    model = untrained(deep_mlp())
+@pytest.mark.parametrize("is_stack", [True, False])
+def test_an_answer_depends_on_the_seed_and_not_on_the_batch(method, is_stack):
+    last = [] if is_stack else [keras.layers.Dense(1)]  # after which `local` runs every sample
+    model = untrained(keras.Sequential([keras.Input((3,)), *deep_mlp().layers, *last]))
     whole = Predictor(model, method=method).predict(X)
     again = Predictor(model, method=method)
     assert_same(again.predict(X, batch_size=5), whole)

@@ -60,7 +60,8 @@ def _main_line(graph: keras.Model) -> list[tuple[_private_keras.Call, list[Any]]
     places = {id(call.outputs[0]): place for place, call in enumerate(calls)}
     line: list[tuple[_private_keras.Call, list[Any]]] = []
     tensor, steps = graph.outputs[0], list[Any]()
-    while len(line) < len(variational_layers(graph)):
+    count = len(variational_layers(graph))
+    while len(line) < count:
         if id(tensor) not in places or not (call := calls[places[id(tensor)]]).args:
             return []
         if terms := _terms(call):
