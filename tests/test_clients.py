@@ -1,5 +1,6 @@
 """The clients in `export/`. The two for TF Serving talk to mocks of its documented protocols."""
 
+import contextlib
 import http.server
 import io
 import json
@@ -7,6 +8,7 @@ import re
 import socket
 import sys
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -63,8 +65,8 @@ def rest(served):
         server.shutdown()
 
 
-@pytest.fixture(scope="module")
-def rpc(served):
+@contextlib.contextmanager
+def grpc_server(served):
     def find(spec, context):
         if spec.name != "model" or (spec.HasField("version") and spec.version.value != 1):
             context.abort(grpc.StatusCode.NOT_FOUND, "Servable not found")
@@ -91,8 +93,16 @@ def rpc(served):
     service.add_PredictionServiceServicer_to_server(Servicer(), server)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
-    yield ["serving/grpc_client", f"--address=127.0.0.1:{port}"]
-    server.stop(None).wait()
+    try:
+        yield f"127.0.0.1:{port}"
+    finally:
+        server.stop(None).wait()
+
+
+@pytest.fixture(scope="module")
+def rpc(served):
+    with grpc_server(served) as address:
+        yield ["serving/grpc_client", f"--address={address}"]
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +151,33 @@ def test_the_options_reach_the_server_and_its_refusals_reach_the_user(name, ask)
     ]:
         with pytest.raises(SystemExit, match=message):
             ask(name, INPUTS, option)
+
+
+def wide(served, width):
+    """Stands in for a model that answers each row with its `kind`, `width` times in float32."""
+
+    def answer(request):
+        kinds = tf.make_ndarray(request.inputs["kind"]).astype("float32")
+        return {"mean": np.repeat(kinds[:, None], width, axis=1)}
+
+    return types.SimpleNamespace(signature=served.signature, answer=answer)
+
+
+def test_a_default_channel_carries_answers_of_over_4_mb(served, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with grpc_server(wide(served, 10_000)) as address, grpc.insecure_channel(address) as channel:
+        answer = (
+            client("serving/grpc_client").Client(channel).predict(INPUTS | {"kind": range(300)})
+        )
+    np.testing.assert_array_equal(answer["mean"], np.indices((300, 10_000))[0])
+
+
+def test_a_row_of_over_4_mb_needs_the_commands_channel(served, ask):
+    row, width = {SIZE: [[1, 2, 3]], "kind": [2]}, 2**20 + 1
+    with grpc_server(wide(served, width)) as address, grpc.insecure_channel(address) as channel:
+        assert ask("rpc", row, f"--address={address}") == {"mean": [[2] * width]}
+        with pytest.raises(grpc.RpcError, match="larger than max"):
+            client("serving/grpc_client").Client(channel).predict(row)
 
 
 def test_a_server_that_is_down_is_named(ask):

@@ -154,6 +154,7 @@ def test_the_configuration_parses_and_agrees_with_the_compose_file_and_the_clien
     batching = text_format.Parse((CONFIG / "batching.config").read_text(), batching_parameters())
     compose = (CONFIG / "compose.yaml").read_text()
     assert f"target: {model.base_path}\n" in compose
+    assert "platform: linux/amd64" in compose
     assert sorted(re.findall(r"=/config/(\S+)", compose)) == ["batching.config", "models.config"]
     for call in (
         client("serving/rest_client").predict,

@@ -2,6 +2,7 @@
 services:
   serving:
     image: tensorflow/serving:${SERVING_VERSION:-latest}
+    platform: linux/amd64 # the only one that the image is built for
     entrypoint: [tensorflow_model_server]
     command:
       - --port=8500

@@ -21,6 +21,7 @@ from tensorflow_serving.apis import (
 )
 
 SIGNATURE = "serving_default"
+CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]  # replies of any size
 
 
 class Client:
@@ -51,7 +52,10 @@ class Client:
         self._inputs = dict(signatures.signature_def[SIGNATURE].inputs)
 
     def predict(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
-        """Each output's rows. Sends at most `batch_size` at a time, as a batching server needs."""
+        """Each output's rows. Sends at most `batch_size` at a time, as a batching server needs.
+
+        Sends fewer if a message is too large for the channel, which by default receives 4 MB.
+        """
         if not isinstance(inputs, Mapping) or inputs.keys() != self._inputs.keys():
             received = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
             raise ValueError(
@@ -61,13 +65,20 @@ class Client:
         counts = {len(rows) for rows in arrays.values()}
         if len(counts) > 1:
             raise ValueError(f"`inputs` must all have as many rows. Received: {sorted(counts)}.")
-        answers = []
-        for start in range(0, counts.pop(), self._batch_size):
+        answers, start, count = [], 0, counts.pop()
+        size = self._batch_size
+        while start < count:
+            size = min(size, count - start)
             request = predict_pb2.PredictRequest(model_spec=self._spec)
             for name, rows in arrays.items():
-                batch = rows[start : start + self._batch_size]
-                request.inputs[name].CopyFrom(tf.make_tensor_proto(batch))
-            answers.append(self._stub.Predict(request, timeout=self._timeout).outputs)
+                request.inputs[name].CopyFrom(tf.make_tensor_proto(rows[start : start + size]))
+            try:
+                answers.append(self._stub.Predict(request, timeout=self._timeout).outputs)
+                start += size
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED or size == 1:
+                    raise
+                size //= 2
         return {
             name: np.concatenate([tf.make_ndarray(answer[name]) for answer in answers])
             for name in sorted(answers[0])
@@ -98,7 +109,7 @@ def main() -> None:
     options = vars(parser.parse_args())
     address = options.pop("address")
     try:
-        with grpc.insecure_channel(address) as channel:
+        with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
             outputs = Client(channel, **options).predict(json.load(sys.stdin))
     except grpc.RpcError as error:
         sys.exit(f"{address}: {error.code().name}: {error.details()}")
