@@ -21,6 +21,17 @@ def ask(command, requests):
     return json.loads(run(command, json.dumps(requests)))
 
 
+def assert_answers(actual, expected, case):
+    """Within the case's tolerance. A bound may be near 0, so it is judged by its two terms."""
+    actual, expected = dict(actual), dict(expected)
+    for bound in expected.keys() & {"lower", "upper"}:
+        ours, theirs = np.asarray(actual.pop(bound)), expected.pop(bound)
+        terms = np.abs(expected["mean"]) + np.abs(theirs - expected["mean"])
+        assert ours.shape == theirs.shape
+        np.testing.assert_array_less(np.abs(ours - theirs), case.rtol * terms + case.atol)
+    assert_same(actual, expected, case.rtol, case.atol)
+
+
 def litert(name, folder, requests):
     python = python_with("litert", LITERT)
     return ask([*python, DRIVER, "litert", tflite_file(name, folder), platform.machine()], requests)
@@ -84,4 +95,15 @@ def test_a_runtime_gives_the_predictors_answers(runtime, name, folder):
     files = max(1, len(answers) // len(BATCHES))
     for rows, outputs in zip(BATCHES * files, answers, strict=True):
         expected = {key: value.astype(float) for key, value in predictor.predict(x[rows]).items()}
-        assert_same(outputs, expected, case.rtol, case.atol)
+        assert_answers(outputs, expected, case)
+
+
+def test_a_calibrated_bound_is_judged_on_the_scale_of_its_terms():
+    expected = {"mean": np.array([150.0]), "lower": np.array([0.01])}
+    rounding = np.spacing(np.float32(150))
+    assert_answers(
+        expected | {"lower": expected["lower"] + rounding}, expected, CASES["calibrated"]
+    )
+    for name, error in [("lower", 0.031), ("mean", 0.016)]:  # just past 0.01% of 300 and of 150
+        with pytest.raises(AssertionError):
+            assert_answers(expected | {name: expected[name] + error}, expected, CASES["calibrated"])
