@@ -2,6 +2,7 @@
 
 import collections
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,18 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 
 from tfsvi._arguments import Array
+
+# The first TFLite release that runs each op, and version of it, that a rewrite may add.
+_FIRST_RELEASES = {
+    ("ADD", 1): "1.5.0",
+    ("BATCH_MATMUL", 1): "2.3.0",
+    ("DEQUANTIZE", 2): "1.14.0",
+    ("DEQUANTIZE", 3): "1.15.0",
+    ("FULLY_CONNECTED", 6): "2.1.0",
+    ("FULLY_CONNECTED", 9): "2.3.0",
+    ("MUL", 1): "1.5.0",
+    ("RESHAPE", 1): "1.5.0",
+}
 
 
 class Flatbuffer:
@@ -88,7 +101,8 @@ class Flatbuffer:
         return self.append("RESHAPE", [index, shape], self._add_tensor(tensor))
 
     def opcode(self, name: str, version: int) -> int:
-        """A runtime that is too old for an op's version refuses the file."""
+        """The index of an op's code. A runtime that is too old for `version` refuses the file."""
+        self._require_release(_FIRST_RELEASES[name, version])
         builtin = getattr(schema.BuiltinOperator, name)
         for index, code in enumerate(self.model.operatorCodes):
             if (code.builtinCode, code.version) == (builtin, version):
@@ -115,6 +129,15 @@ class Flatbuffer:
             for index, buffer in enumerate(self.model.buffers)
         ]
         return bytes(flatbuffer_utils.convert_object_to_bytearray(self.model))
+
+    def _require_release(self, release: str) -> None:
+        """Raises the metadata's `min_runtime_version` to `release`, if it is lower."""
+        for entry in self.model.metadata or []:
+            if entry.name == b"min_runtime_version":
+                buffer = self.model.buffers[entry.buffer]
+                releases = [bytes(buffer.data).rstrip(b"\0"), release.encode()]
+                latest = max(releases, key=lambda each: [*map(int, re.findall(rb"\d+", each))])
+                buffer.data = np.frombuffer(latest.ljust(len(buffer.data), b"\0"), np.uint8)
 
     def _add_tensor(self, tensor: Any) -> int:
         tensor.name = f"added_{len(self.graph.tensors)}"
