@@ -1,13 +1,14 @@
 """Export for LiteRT, the runtime of TFLite files."""
 
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
-from tfsvi import _arguments
+from tfsvi import _arguments, _private_keras
 from tfsvi._files import replacing
 from tfsvi._prediction import conformal
 from tfsvi._prediction.predictor import Predictor
@@ -18,6 +19,12 @@ from tfsvi.export._flatbuffer import Flatbuffer
 from tfsvi.export._graph import SIGNATURE_KEY, ServingGraph, Tensors, require_predictor
 from tfsvi.export._report import Report, checked_report
 from tfsvi.export._weights import rewrite
+
+# Suffixes of models and data, which no TFLite file is expected to have.
+OTHER_FORMATS = {
+    *(".keras", ".h5", ".hdf5", ".pb", ".onnx", ".mlmodel", ".pt", ".pth", ".safetensors", ".pkl"),
+    *(".npy", ".npz", ".csv", ".json", ".txt", ".zip", ".tar", ".gz"),
+}
 
 
 def tflite(
@@ -33,7 +40,7 @@ def tflite(
 
     Args:
         predictor: What to export. Its noise goes into the file as constants.
-        path: The file. It appears whole or not at all.
+        path: The file. It appears whole or not at all, and never replaces a saved Keras model.
         quantize: `"float16"` or `"int8"` shrinks the stored weights; inputs and outputs keep
             their types. A weight stays more exact where the measured error demands it, which the
             report's `weights` shows.
@@ -45,8 +52,7 @@ def tflite(
     """
     _arguments.choice("quantize", quantize, list(TOLERANCES))
     batch_size = _arguments.optional_integer("batch_size", batch_size, minimum=1)
-    if Path(path).is_dir():
-        raise IsADirectoryError(f"`path` is a folder. Received: {path}. Pass a file's name.")
+    _require_replaceable(Path(path))
     require_predictor(predictor)
     held_out = _checked_calibration_data(predictor, quantize, calibration_data)
     if sample_inputs is None and held_out:
@@ -78,6 +84,18 @@ def tflite(
     with replacing(path) as staged:
         staged.write_bytes(content)
     return report
+
+
+def _require_replaceable(path: Path) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(f"`path` is a folder. Received: {path}. Pass a file's name.")
+    if path.is_file() and (suffix := path.resolve().suffix.lower()) in OTHER_FORMATS:
+        with path.open("rb") as file:
+            if file.read(8)[4:] not in (b"TFL3", b""):  # an earlier export, or an empty file
+                raise FileExistsError(
+                    f"`path` is a {suffix} file, which the export would overwrite. Received: "
+                    f"{path}. Pass another name, such as {path.with_suffix('.tflite').name}."
+                )
 
 
 def _checked_calibration_data(
@@ -127,8 +145,25 @@ def _convert(graph: ServingGraph) -> bytes:
         try:
             return converter.convert()
         except Exception as error:  # its ConverterError has no public name
-            raise ValueError(
-                "`predictor` has a network that TFLite's built-in ops cannot run. A recurrent "
-                "layer needs `batch_size` here, or `unroll=True`; otherwise replace the layer "
-                f"that the converter names, or export a SavedModel.\n{str(error)[-1500:]}"
-            ) from error
+            raise ValueError(_why_unconverted(graph, str(error))) from error
+
+
+def _why_unconverted(graph: ServingGraph, said: str) -> str:
+    """An error message for what the converter `said`, which lists the ops that it has left."""
+    left = re.findall(r"^\ttf\.(\w+)(\(.*)", said, re.MULTILINE)
+    if in_float64 := sorted({op for op, types in left if "f64>" in types}):
+        networks = [each.inspector.network for each in graph.predictor._snapshots]
+        layers = [layer for each in networks for layer in _private_keras.all_layers(each)]
+        names = [spec.name for spec in graph.signature.specs if spec.dtype == tf.float64]
+        names += [layer.name for layer in layers if layer.compute_dtype == "float64"]
+        return (
+            f"`predictor` has a network that computes in float64, for which TFLite has no "
+            f"{', '.join(in_float64)}. Received these inputs and layers in float64: "
+            f"{list(dict.fromkeys(names))}. Build the network in float32, or export a SavedModel."
+        )
+    return (
+        "`predictor` has a network that TFLite's built-in ops cannot run. A recurrent layer needs "
+        "`batch_size` here, or `unroll=True`; otherwise replace the layer behind what the "
+        "converter names, or export a SavedModel.\n"
+        + (", ".join(sorted({op for op, _ in left})) or said[-1500:])
+    )
