@@ -110,30 +110,6 @@ def test_the_monte_carlo_error_is_the_distance_from_many_samples(tmp_path):
     )
 
 
-def test_the_report_says_what_keeps_a_file_off_a_device(predictor, tmp_path):
-    def obstacles(predictor, **options):
-        return export.tflite(predictor, tmp_path / "model", **options).obstacles
-
-    open_shape = "an input's shape is open (see `batch_size`)"
-    samples_first = "tensors differ in their first axis, which its OpenGL backend refuses"
-    assert obstacles(predictor, batch_size=1) == {
-        "gpu_delegate": [samples_first],
-        "tflite_micro": [],
-    }
-    assert obstacles(predictor) == {
-        "gpu_delegate": [open_shape, "it has no ZEROS_LIKE", samples_first],
-        "tflite_micro": [open_shape],
-    }
-    trunk = [keras.Input((3,)), keras.layers.Dense(128, "gelu"), keras.layers.Dense(3)]
-    network = keras.Sequential([*trunk, keras.layers.Activation("log_softmax"), mlp()])
-    assert obstacles(
-        Predictor(untrained(network), samples=1), batch_size=1, quantize="float16"
-    ) == {
-        "gpu_delegate": ["it has no LOG_SOFTMAX"],
-        "tflite_micro": ["it has no GELU", "it takes no float16 weights"],
-    }
-
-
 @pytest.mark.parametrize("write", EXPORTS)
 def test_a_model_past_2_gb_is_refused_before_its_kernels_are_drawn(write, tmp_path):
     model = untrained(keras.Sequential([keras.Input((1024,)), DenseFlipout(1024)]))

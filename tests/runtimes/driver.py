@@ -35,7 +35,7 @@ def micro(path, requests, arena, *names):
     answers = [{name: [] for name in names} for _ in requests]
     for inputs, outputs in zip(requests, answers, strict=True):
         for row in inputs["features"]:
-            interpreter.set_input(np.array([row], "float32"), 0)
+            interpreter.set_input(np.array([row], interpreter.get_input_details(0)["dtype"]), 0)
             interpreter.invoke()
             for index, name in enumerate(names):
                 outputs[name] += interpreter.get_output(index).tolist()

@@ -1,66 +1,162 @@
-"""What would stop a TFLite file from running whole on the GPU delegate or on TFLite Micro."""
+"""What would stop a TFLite file from running whole on the GPU delegate or on TFLite Micro.
 
-import re
-from collections.abc import Iterator
+The delegate's limits follow its source, and Micro's come from running its kernels. TensorFlow's
+`Analyzer` is no help: in its wheel, it calls every file compatible with the GPU.
+"""
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from ai_edge_litert.schema_py_generated import TensorType
+from ai_edge_litert.tools.flatbuffer_utils import type_to_name
 
 from tfsvi.export._flatbuffer import Flatbuffer
 
-# The ops that each has a kernel for. TensorFlow's `Analyzer` is no help: in its wheel, it calls
-# every file compatible with the GPU.
-_ON_BOTH = """
-    ABS ADD AVERAGE_POOL_2D BATCH_MATMUL CAST CEIL CONCATENATION CONV_2D COS CUMSUM DEPTH_TO_SPACE
-    DEPTHWISE_CONV_2D DEQUANTIZE DIV ELU EMBEDDING_LOOKUP EQUAL EXP FLOOR FLOOR_DIV FLOOR_MOD
-    FULLY_CONNECTED GATHER GREATER GREATER_EQUAL HARD_SWISH LEAKY_RELU LESS LESS_EQUAL LOG
-    LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOGISTIC MAX_POOL_2D MAXIMUM MEAN MINIMUM MIRROR_PAD MUL NEG
-    NOT_EQUAL PACK PAD PADV2 PRELU REDUCE_MAX RELU RELU6 RESHAPE RESIZE_BILINEAR
-    RESIZE_NEAREST_NEIGHBOR REVERSE_V2 ROUND RSQRT SELECT_V2 SIN SLICE SOFTMAX SPACE_TO_DEPTH SPLIT
-    SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE STRIDED_SLICE SUB SUM TANH TRANSPOSE TRANSPOSE_CONV
-"""
-_ON_THE_GPU = """
-    ATAN2 GELU ONE_HOT POW REDUCE_ALL REDUCE_ANY REDUCE_MIN REDUCE_PROD RELU_N1_TO_1 SELECT SIGN
-    TILE TOPK_V2
-"""
-_ON_MICRO = """
-    ADD_N ARG_MAX ARG_MIN BATCH_TO_SPACE_ND BROADCAST_ARGS BROADCAST_TO EXPAND_DIMS FILL GATHER_ND
-    IF L2_NORMALIZATION L2_POOL_2D LOG_SOFTMAX SHAPE SPACE_TO_BATCH_ND SQUEEZE
-    UNIDIRECTIONAL_SEQUENCE_LSTM UNPACK WHILE ZEROS_LIKE
-"""
+
+def _names(text: str) -> set[str]:
+    return set(text.split())
+
+
+_COMPARISONS = _names("EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL")
+_ON_BOTH = _COMPARISONS | _names("""
+    ABS ADD ADD_N AVERAGE_POOL_2D BATCH_MATMUL CAST CONCATENATION CONV_2D COS CUMSUM DEPTH_TO_SPACE
+    DEPTHWISE_CONV_2D DEQUANTIZE DIV ELU EXP FLOOR FLOOR_DIV FLOOR_MOD FULLY_CONNECTED GATHER
+    HARD_SWISH LEAKY_RELU LOG LOGICAL_AND LOGISTIC MAX_POOL_2D MAXIMUM MEAN MINIMUM MIRROR_PAD MUL
+    NEG PACK PAD PADV2 PRELU REDUCE_MAX REDUCE_MIN RELU RELU6 RESHAPE RESIZE_BILINEAR
+    RESIZE_NEAREST_NEIGHBOR RSQRT SELECT_V2 SIN SLICE SOFTMAX SPACE_TO_DEPTH SPLIT SPLIT_V SQRT
+    SQUARE SQUARED_DIFFERENCE STRIDED_SLICE SUB SUM TANH TRANSPOSE TRANSPOSE_CONV UNPACK
+""")
+
+# The delegate reads these ops (gpu/common/model_builder.cc), and hands them to a backend, which
+# may lack some (gpu/gl/kernels/registry.cc, gpu/common/selectors/operation_selector.cc).
+_ON_THE_GPU = _ON_BOTH | _names(
+    "GELU ONE_HOT POW REDUCE_PROD RELU_0_TO_1 RELU_N1_TO_1 SELECT SIGN TILE"
+)
+_NOT_ON_OPENGL = _COMPARISONS | _names("""
+    BATCH_MATMUL CAST CUMSUM GATHER LOGICAL_AND ONE_HOT REDUCE_MAX REDUCE_MIN REDUCE_PROD SELECT
+    SELECT_V2 SIGN SPLIT SPLIT_V SUM TRANSPOSE UNPACK
+""")
+_NOT_ON_OPENCL_OR_METAL = _names("FLOOR FLOOR_DIV FLOOR_MOD")
+_GPU_TYPES = {  # other than floats, and the ops that take each
+    "bool": _COMPARISONS | _names("CAST LOGICAL_AND SELECT SELECT_V2"),
+    "int32": _names("CAST GATHER ONE_HOT"),
+}
 _GPU_RANK = 4
+
+_ON_MICRO = _ON_BOTH | _names("""
+    ARG_MAX ARG_MIN BATCH_TO_SPACE_ND BROADCAST_ARGS BROADCAST_TO CEIL DYNAMIC_UPDATE_SLICE
+    EMBEDDING_LOOKUP EXPAND_DIMS FILL GATHER_ND IF L2_NORMALIZATION L2_POOL_2D LOG_SOFTMAX
+    LOGICAL_NOT LOGICAL_OR REDUCE_ALL REVERSE_V2 ROUND SHAPE SPACE_TO_BATCH_ND SQUEEZE
+    UNIDIRECTIONAL_SEQUENCE_LSTM WHILE ZEROS_LIKE
+""")
+_COPIES = _names("BROADCAST_TO IF RESHAPE SQUEEZE WHILE")
+_MICRO_RARE_TYPES = {  # and the only ops that take each
+    "float64": _COPIES,
+    "int64": _COPIES | _COMPARISONS | _names("CONCATENATION MAXIMUM MINIMUM PACK"),
+    "uint8": _COPIES,
+    "uint16": _COPIES,
+}
+_MICRO_COMMON_TYPES = {  # and the ops that cannot give each
+    "bool": _names("GATHER PAD SELECT_V2 TRANSPOSE UNPACK"),
+    "int32": _names(
+        "ABS CUMSUM FLOOR_DIV FLOOR_MOD GATHER MEAN NEG REDUCE_MAX REDUCE_MIN SELECT_V2 SUM "
+        "TRANSPOSE"
+    ),
+}
+_MICRO_RANKS = {"BROADCAST_TO": 5, "SLICE": 5, "STRIDED_SLICE": 4, "TRANSPOSE": 5}
+_MICRO_CONCATENATED = 10
+
+
+class _Op(NamedTuple):
+    """An op with its tensors. `computed` are those that are no constants."""
+
+    name: str
+    inputs: list[Any]
+    outputs: list[Any]
+    computed: list[Any]
+
+    @property
+    def rank(self) -> int:
+        return max((len(tensor.shape or ()) for tensor in self.computed), default=0)
 
 
 def find_obstacles(file: Flatbuffer) -> dict[str, list[str]]:
-    return {"gpu_delegate": list(_for_the_gpu(file)), "tflite_micro": list(_for_micro(file))}
+    """For each runtime, the reasons why the file does not suit it."""
+    main, ops = file.model.subgraphs[0], list(_ops(file))
+    is_open = any(-1 in (main.tensors[index].shapeSignature or ()) for index in main.inputs)
+    shared = ["an input's shape is open (see `batch_size`)"] if is_open else []
+    return {
+        "gpu_delegate": [*shared, *_for_the_gpu(ops)],
+        "tflite_micro": [*shared, *_for_micro(ops)],
+    }
 
 
-def _for_both(file: Flatbuffer, own_ops: str) -> Iterator[str]:
-    main = file.model.subgraphs[0]
-    if any(-1 in (main.tensors[index].shapeSignature or ()) for index in main.inputs):
-        yield "an input's shape is open (see `batch_size`)"
-    if missing := sorted(file.count_ops().keys() - re.findall(r"\w+", _ON_BOTH + own_ops)):
-        yield f"it has no {', '.join(missing)}"
+def _ops(file: Flatbuffer) -> Iterator[_Op]:
+    for graph in file.model.subgraphs:
+        computed = set(graph.inputs)
+        for op in graph.operators:
+            if (name := file.name_of(op)) != "DEQUANTIZE":  # which gives a constant
+                computed.update(op.outputs)
+            yield _Op(
+                name,
+                inputs=[graph.tensors[index] for index in op.inputs if index >= 0],
+                outputs=[graph.tensors[index] for index in op.outputs],
+                computed=[graph.tensors[i] for i in (*op.inputs, *op.outputs) if i in computed],
+            )
 
 
-def _for_the_gpu(file: Flatbuffer) -> Iterator[str]:
-    yield from _for_both(file, _ON_THE_GPU)
-    main = file.model.subgraphs[0]
-    ops = [op for op in main.operators if file.name_of(op) != "DEQUANTIZE"]
-    shapes = [main.tensors[index].shape or [] for op in ops for index in op.outputs]
-    if any(len(shape) > _GPU_RANK for shape in shapes):
+def _for_the_gpu(ops: list[_Op]) -> Iterator[str]:
+    def refuses(op: _Op, tensor: Any, dtype: str) -> bool:
+        return dtype not in ("float32", "float16") and op.name not in _GPU_TYPES.get(dtype, ())
+
+    yield from _missing_kernels(ops, _ON_THE_GPU, refuses)
+    if any(op.rank > _GPU_RANK for op in ops):
         yield f"a tensor has more than {_GPU_RANK} axes"
+    kernels = [(op.inputs[1], op) for op in ops if op.name == "BATCH_MATMUL"]
+    if any(len(kernel.shape) > 2 and kernel not in op.computed for kernel, op in kernels):
+        yield "its BATCH_MATMUL takes no stack of constant kernels"
+    names = {op.name for op in ops}
+    yield from _listed("its OpenCL and Metal backends have no", names & _NOT_ON_OPENCL_OR_METAL)
+    yield from _listed("its OpenGL backend has no", names & _NOT_ON_OPENGL)
+    shapes = [tensor.shape or [] for op in ops if op.computed for tensor in op.outputs]
     if len({shape[0] for shape in shapes if len(shape) > 1}) > 1:
         yield "tensors differ in their first axis, which its OpenGL backend refuses"
 
 
-def _for_micro(file: Flatbuffer) -> Iterator[str]:
-    yield from _for_both(file, _ON_MICRO)
-    operands = [
-        {graph.tensors[index].type for index in op.inputs if index >= 0}
-        for graph in file.model.subgraphs
-        for op in graph.operators
-    ]
+def _for_micro(ops: list[_Op]) -> Iterator[str]:
+    def refuses(op: _Op, tensor: Any, dtype: str) -> bool:
+        if dtype in _MICRO_RARE_TYPES:
+            return op.name not in _MICRO_RARE_TYPES[dtype]
+        return tensor in op.outputs and op.name in _MICRO_COMMON_TYPES.get(dtype, ())
+
+    yield from _missing_kernels(ops, _ON_MICRO, refuses)
+    for name, limit in _MICRO_RANKS.items():
+        if (rank := max((op.rank for op in ops if op.name == name), default=0)) > limit:
+            yield f"its {name} takes at most {limit} axes, not {rank}"
+    joined = max((len(op.inputs) for op in ops if op.name == "CONCATENATION"), default=0)
+    if joined > _MICRO_CONCATENATED:
+        yield f"its CONCATENATION takes at most {_MICRO_CONCATENATED} inputs, not {joined}"
+    operands = [{tensor.type for tensor in op.inputs} for op in ops]
     if any(TensorType.FLOAT16 in types for types in operands):
         yield "it takes no float16 weights"
     if any({TensorType.INT8, TensorType.FLOAT32} <= types for types in operands):
         yield "it has no int8 arithmetic on float inputs"
+
+
+def _missing_kernels(
+    ops: list[_Op], known: set[str], refuses: Callable[[_Op, Any, str], bool]
+) -> Iterator[str]:
+    """Names the ops that a runtime lacks, and those that it has only for other types."""
+    yield from _listed("it has no", {op.name for op in ops} - known)
+    refused = collections.defaultdict(set)
+    for op in ops:
+        for tensor in op.computed:
+            if op.name in known and refuses(op, tensor, dtype := type_to_name(tensor.type).lower()):
+                refused[dtype].add(op.name)
+    for dtype, names in sorted(refused.items()):
+        yield f"it has no {', '.join(sorted(names))} of {dtype}"
+
+
+def _listed(start: str, names: set[str]) -> list[str]:
+    return [f"{start} {', '.join(sorted(names))}"] if names else []

@@ -39,7 +39,7 @@ class Report:
         method: The predictor's. The approximation of `"moments"` is in none of these errors.
         weights: For a quantised file, how each large constant is stored.
         obstacles: For a TFLite file, why it does not suit `gpu_delegate` and `tflite_micro`. An
-            empty list means that it does.
+            empty list means that none is known.
     """
 
     path: Path
