@@ -1,4 +1,8 @@
+import errno
+import io
 import json
+import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +38,13 @@ def folder(tmp_path_factory):
     np.save(folder / "y.npy", Y)
     np.savez(folder / "named.npz", features=X)
     np.save(folder / "objects.npy", np.array([{}]))
+    np.savez(folder / "x.npz", X)
+    np.savez(folder / "y.npz", targets=Y)
+    np.savez(folder / "both.npz", features=X, targets=Y)
+    np.save(folder / "few.npy", Y[:9])
+    (folder / "empty.npy").touch()
+    for name in ("model.keras", "x.npy", "x.npz"):
+        (folder / f"cut_{name}").write_bytes((folder / name).read_bytes()[:-50])
     return folder
 
 
@@ -74,6 +85,49 @@ def test_any_other_output_is_a_saved_model(capsys):
     assert_same(outputs, Predictor([model, model]).predict(X))
 
 
+@pytest.mark.parametrize("output", ["model.v2", "out.savedmodel", "model.tf", "insisted.tflit/"])
+def test_a_folder_may_have_a_dot_in_its_name(output):
+    assert status(f"model.keras {output} --samples 2") == 0
+    assert Path(output, "saved_model.pb").is_file()
+
+
+def test_an_archive_of_one_array_stands_for_that_array():
+    line = "model.keras one.tflite --sample-inputs x.npz --calibration-data x.npz y.npz"
+    assert status(line) == 0
+    expected = Predictor(keras.saving.load_model("model.keras")).calibrate(X, Y).predict(X)
+    assert_same(Interpreter("one.tflite").get_signature_runner()(features=X), expected, 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("output", ["full.tflite", "full"])
+def test_a_full_disk_is_named(output, folder, capsys):
+    before, limits = set(folder.iterdir()), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        code = status(f"model.keras {output}")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    (error,) = capsys.readouterr().err.splitlines()
+    assert error.startswith(f"tfsvi: error: There is no room to write {output}: File too large")
+    assert code == 2
+    assert set(folder.iterdir()) == before
+
+
+def test_a_report_that_cannot_be_printed_is_an_error(capsys, monkeypatch):
+    class FullDisk(io.RawIOBase):
+        def writable(self):
+            return True
+
+        def write(self, _):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BufferedWriter(FullDisk())))
+    assert status("model.keras unreported.tflite --samples 2") == 2
+    (error,) = capsys.readouterr().err.splitlines()
+    assert "unreported.tflite was written, but its report was not" in error
+    assert "No space left on device" in error
+    assert sys.stdout.closed  # or Python would flush it at exit, and end with status 120
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -93,6 +147,19 @@ def test_any_other_output_is_a_saved_model(capsys):
         ("model.keras no.tflite --sample-inputs y.npy", "the model needs (rows, 3)"),
         ("model.keras network.keras", "not a SavedModel"),
         ("model.keras network.keras", "network_serving/1"),
+        ("model.keras no.tflit", "Pass no.tflite for a TFLite file, or no.tflit/ for"),
+        ("model.keras no.TFLTIE", "Pass no.tflite for"),
+        ("model.keras no.lite --quantize int8", "Pass no.tflite for"),
+        ("model.keras no.onnx", "Pass no.tflite for"),
+        ("model.keras no.keras", "Pass no.tflite for"),
+        ("cut_model.keras no.tflite", "cut_model.keras. It is not a whole archive"),
+        ("model.keras no.tflite --sample-inputs cut_x.npy", "cut short or damaged"),
+        ("model.keras no.tflite --sample-inputs cut_x.npz", "cut short or damaged"),
+        ("model.keras no.tflite --calibration-data x.npy empty.npy", "cut short or damaged"),
+        ("model.keras no.tflite --calibration-data y.npy x.npy", "-data x.npy y.npy`"),
+        ("model.keras no.tflite --calibration-data y.npz both.npz", "-data both.npz y.npz`"),
+        ("model.keras no.tflite --calibration-data x.npy both.npz", "['features', 'targets']"),
+        ("model.keras no.tflite --calibration-data x.npy few.npy", "`y` from few.npy: `y` has 9"),
     ],
 )
 def test_bad_input_gets_one_line_and_status_2(line, message, folder, capsys):

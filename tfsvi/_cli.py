@@ -2,22 +2,31 @@
 
 import argparse
 import contextlib
+import difflib
+import errno
 import importlib
+import os
 import sys
 import warnings
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfsvi import export
 from tfsvi._model import BayesianModel
 from tfsvi._prediction.predictor import Predictor
+from tfsvi.export._tflite import OTHER_FORMATS
 
 _FAILED_CHECK, _BAD_INPUT = 1, 2
 _LEVEL = 0.9
+_FILE_SUFFIXES = {*OTHER_FORMATS, ".bin", ".fb", ".litert", ".tfl"}
+# As text, since TensorFlow's errors have no `errno`.
+_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -27,10 +36,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
             report = _export(options)
-    except (ValueError, TypeError, OSError, ImportError, RuntimeError) as error:
-        _say("error", error)
-        return _FAILED_CHECK if isinstance(error, RuntimeError) else _BAD_INPUT
-    print(report.to_json() if options.json else report)
+    except (ValueError, TypeError, OSError, ImportError, RuntimeError, tf.errors.OpError) as error:
+        if causes := [cause for cause in _NO_ROOM if cause in str(error)]:
+            return _fail(
+                f"There is no room to write {options.output}: {causes[0]}. Free some space there "
+                "and in the temporary folder, which TMPDIR sets."
+            )
+        return _fail(error, _FAILED_CHECK if isinstance(error, RuntimeError) else _BAD_INPUT)
+    try:
+        print(report.to_json() if options.json else report, flush=True)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            sys.stdout.close()  # or Python would try the rest again at exit
+        return _fail(
+            f"{options.output} was written, but its report was not: {error.strerror}. Send the "
+            "standard output somewhere that can take it."
+        )
     return 0
 
 
@@ -48,12 +69,12 @@ def _parser() -> argparse.ArgumentParser:
         description="Writes a predictor, runs what it wrote, and prints a report. Rows come from "
         "a .npy file, or a .npz file from `numpy.savez(file, INPUT_NAME=x)`.",
         epilog=f"Exit status: 0 if written, {_FAILED_CHECK} if the file failed its check, "
-        f"{_BAD_INPUT} for bad input.",
+        f"{_BAD_INPUT} for bad input or a failed write.",
         allow_abbrev=False,
     )
     add = command.add_argument
     add("models", nargs="+", type=Path, metavar="MODEL.keras", help="several give their mixture")
-    add("output", type=Path, metavar="OUTPUT", help="NAME.tflite, or else a SavedModel's folder")
+    add("output", metavar="OUTPUT", help="NAME.tflite, or a SavedModel's folder: NAME or NAME/")
     add("--samples", type=int, help="posterior samples (default: 64)")
     add("--seed", type=int, help="fixes the noise (default: 0)")
     add("--method", help="local (the default), weights or moments")
@@ -71,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _export(options: argparse.Namespace) -> export.Report:
-    is_tflite = options.output.suffix.lower() == ".tflite"
+    is_tflite = _is_tflite(options.output)
     for_tflite, for_folder = _given(options, "quantize", "batch_size"), _given(options, "warmup")
     for name in for_folder if is_tflite else for_tflite:
         remedy = "pass a folder" if is_tflite else "end OUTPUT in .tflite"
@@ -88,15 +109,77 @@ def _export(options: argparse.Namespace) -> export.Report:
     models = [_read_model(path) for path in options.models]
 
     predictor = Predictor(models, **_given(options, "samples", "seed", "method"))
+    rows = _as_inputs(predictor, rows)
     if held_out:
-        x, y = held_out
-        predictor = predictor.calibrate(x, y, _LEVEL if options.level is None else options.level)
+        level = _LEVEL if options.level is None else options.level
+        predictor, x, y = _calibrate(predictor, held_out, options.calibration_data, level)
         rows = x if rows is None else rows
         if options.quantize:
             for_tflite["calibration_data"] = x, y
     if is_tflite:
         return export.tflite(predictor, options.output, sample_inputs=rows, **for_tflite)
     return export.saved_model(predictor, options.output, sample_inputs=rows, **for_folder)
+
+
+def _is_tflite(output: str) -> bool:
+    """Whether OUTPUT names a TFLite file or a folder. Refuses a name that suggests neither."""
+    if output.endswith(("/", os.sep)):
+        return False
+    path = Path(output)
+    suffix = path.suffix.lower()
+    if suffix == ".tflite":
+        return True
+    is_typo = difflib.SequenceMatcher(a=suffix, b=".tflite").ratio() > 0.8
+    if (is_typo or suffix in _FILE_SUFFIXES) and not path.exists():
+        raise ValueError(
+            f"OUTPUT is named like a file, but does not end in .tflite. Received: {output}. Pass "
+            f"{path.with_suffix('.tflite')} for a TFLite file, or {output}/ for a SavedModel."
+        )
+    return False
+
+
+def _calibrate(
+    predictor: Predictor, arrays: list[Any], paths: list[Path], level: float
+) -> tuple[Predictor, Any, Any]:
+    """The calibrated predictor, with the rows and the targets that it took."""
+
+    def attempt(x: Any, y: Any) -> tuple[Predictor, Any, Any]:
+        x, y = _as_inputs(predictor, x), _as_targets(y)
+        return predictor.calibrate(x, y, level), x, y
+
+    try:
+        return attempt(*arrays)
+    except ValueError as error:
+        try:
+            attempt(*reversed(arrays))
+        except ValueError:
+            message = f"In --calibration-data, `x` is from {paths[0]} and `y` from {paths[1]}: "
+            raise ValueError(f"{message}{error}") from error
+        raise ValueError(
+            f"--calibration-data takes the rows and then their targets. Received them swapped. "
+            f"Pass `--calibration-data {paths[1]} {paths[0]}`."
+        ) from error
+
+
+def _as_inputs(predictor: Predictor, loaded: Any) -> Any:
+    """Gives an archive's only array to a network's only input, whatever their names."""
+    signature = predictor._inspector.signature
+    if not (isinstance(loaded, dict) and signature and len(loaded) == len(signature.specs) == 1):
+        return loaded
+    (array,) = loaded.values()
+    return signature.pack([array])
+
+
+def _as_targets(loaded: Any) -> Any:
+    if not isinstance(loaded, dict):
+        return loaded
+    if len(loaded) != 1:
+        raise ValueError(
+            f"`y` must be one array. Received an archive of {list(loaded)}. Write the targets "
+            "alone with `numpy.save`."
+        )
+    (array,) = loaded.values()
+    return array
 
 
 def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
@@ -119,7 +202,13 @@ def _read_arrays(option: str, path: Path) -> Any:
             return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
     except OSError as error:
         raise ValueError(f"{option} cannot read {path}: {error.strerror}.") from error
-    except Exception as error:  # NumPy's own message would suggest loading a pickle
+    except Exception as error:  # a damaged file can raise nearly anything
+        if "pickle" not in str(error):
+            raise ValueError(
+                f"{option} cannot read {path}, which seems cut short or damaged. Copy or write it "
+                f"again. NumPy said: {error}"
+            ) from error
+        # NumPy's own message would suggest loading the pickle.
         raise ValueError(
             f"{option} must be a .npy or .npz file of numbers or text, without Python objects. "
             f"Received: {path}. Write it with `numpy.save` or `numpy.savez`."
@@ -129,6 +218,13 @@ def _read_arrays(option: str, path: Path) -> Any:
 def _read_model(path: Path) -> BayesianModel:
     if not path.exists():
         raise FileNotFoundError(f"MODEL does not exist. Received: {path}. Pass a .keras file.")
+    if path.suffix == ".keras" and path.is_file():
+        with path.open("rb") as file:  # Keras would call an unreadable or damaged file missing
+            if not zipfile.is_zipfile(file):
+                raise ValueError(
+                    f"MODEL cannot be loaded. Received: {path}. It is not a whole archive, so it "
+                    "was cut short or is of another format. Copy it or `model.save` it again."
+                )
     try:
         model = keras.saving.load_model(path.resolve(), compile=False)
     except Exception as error:  # a damaged file can raise nearly anything
@@ -145,6 +241,11 @@ def _read_model(path: Path) -> BayesianModel:
             f"{path}. Save the model that wraps the network."
         )
     return model
+
+
+def _fail(message: Any, status: int = _BAD_INPUT) -> int:
+    _say("error", message)
+    return status
 
 
 def _say(kind: str, message: Any) -> None:
