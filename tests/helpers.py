@@ -9,6 +9,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 
 import tfsvi
 from tfsvi.layers import DenseFlipout, DenseLocalReparameterization, DenseReparameterization
@@ -28,12 +29,12 @@ def classification_data(rows=96, seed=0):
     return x, x.argmax(axis=1)
 
 
-def mlp(outputs=1, features=3, init_stddev=0.1):
+def mlp(outputs=1, features=3, init_stddev=0.1, activation="relu"):
     """The same weights and noise every time."""
     return keras.Sequential(
         [
             keras.Input((features,), name="features"),
-            DenseFlipout(8, "relu", init_stddev=init_stddev, seed=1),
+            DenseFlipout(8, activation, init_stddev=init_stddev, seed=1),
             DenseReparameterization(outputs, init_stddev=init_stddev, seed=2),
         ]
     )
@@ -101,3 +102,7 @@ def run_python(code, *arguments):
 def client(name):
     """A script of the top-level `export/` folder, as a module."""
     return types.SimpleNamespace(**runpy.run_path(Path(__file__).parents[1] / f"export/{name}.py"))
+
+
+# For networks that are made certain on purpose, so that their outputs have closed forms.
+without_spread = pytest.mark.filterwarnings("ignore:.*(draws are the same|has no spread)")

@@ -138,7 +138,7 @@ def test_each_compact_sample_is_one_draw_of_the_kernels():
     kernels = {}
     for layer in (first, shared):  # each channel's impulse reads a kernel out
         impulses = np.pad(np.eye(8, dtype="float32")[:, None], [(0, 0), (1, 1), (0, 0)])
-        responses = predictor._snapshots[0]._flipped[id(layer)].apply(tf.constant(impulses), 1)
+        responses = predictor._snapshots[0]._flipped[layer._key].apply(tf.constant(impulses), 1)
         kernels[id(layer)] = responses.numpy().reshape(11, 8, 3, 8).swapaxes(1, 2)[:, ::-1]
         posterior = layer.kernel_posterior
         for eps in (kernels[id(layer)] - posterior.mean().numpy()) / posterior.stddev().numpy():

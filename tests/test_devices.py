@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from ai_edge_litert.tools import flatbuffer_utils
-from helpers import mlp, untrained
+from helpers import mlp, untrained, without_spread
 from keras import layers
 
 from tfsvi import Predictor, export
@@ -18,6 +18,7 @@ def ending_in_one_output(shape, *trunk, dtype=None, samples=4, **options):
     return Predictor(untrained(network), samples=samples, **options)
 
 
+@without_spread
 def test_the_report_says_what_keeps_a_file_off_a_device(tmp_path):
     def obstacles(predictor, **options):
         return export.tflite(predictor, tmp_path / "model", **options).obstacles
@@ -88,6 +89,7 @@ def test_the_report_knows_the_limits_of_micros_kernels(make, expected, tmp_path)
         ),
     ],
 )
+@without_spread
 def test_the_report_says_which_gpu_backend_refuses_an_op(function, expected, tmp_path):
     predictor = ending_in_one_output((3, 2), layers.Lambda(function), samples=1)
     report = export.tflite(predictor, tmp_path / "model", batch_size=1)

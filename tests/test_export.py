@@ -34,7 +34,9 @@ EXPORTS = [export.saved_model, export.tflite]
 def predictor():
     scale = keras.layers.Normalization()
     scale.adapt(X)
-    model = compiled(keras.Sequential([keras.Input((3,), name="features"), scale, mlp()]))
+    model = compiled(
+        keras.Sequential([keras.Input((3,), name="features"), scale, mlp(activation="tanh")])
+    )
     model.fit(X, Y, epochs=5, verbose=0)
     return Predictor(model, samples=16)
 

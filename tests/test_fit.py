@@ -271,3 +271,71 @@ def test_batches_that_are_fetched_together_are_those_of_the_data_set(dtype):
     for (x, y, weights), expected in zip(Stream("x", dataset), dataset, strict=True):
         assert weights is None
         tf.nest.map_structure(np.testing.assert_array_equal, (x, y), expected)
+
+
+def test_class_weights_leave_the_validation_rows_alone():
+    (x, y), model = classification_data(100), compiled(mlp(3), Categorical())
+    logs = model.fit(x, y, class_weight={0: 9.0}, validation_split=0.2, verbose=0).history
+    assert logs["val_loss"] == pytest.approx([model.evaluate(x[80:], y[80:], verbose=0)])
+
+
+def excluding_biases(optimizer):
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda each: each,
+        keras.optimizers.LossScaleOptimizer,
+        lambda each: keras.optimizers.MultiOptimizer(lambda _: each),
+    ],
+)
+def test_weight_decay_shrinks_means_and_leaves_scales_and_noise(wrap):
+    weights = []
+    for decay in (None, 0.5):
+        model = compiled(
+            optimizer=wrap(excluding_biases(keras.optimizers.SGD(0.1, weight_decay=decay)))
+        )
+        model.network.layers[0].bias.assign(np.ones(8))
+        model.train_on_batch(X, Y, num_examples=100)
+        weights.append(model.trainable_weights)
+    changed = [a.name for a, b in zip(*weights, strict=True) if not np.array_equal(a, b)]
+    assert changed == ["kernel_mean"] * 2
+
+
+def test_alpha_counts_updates_as_the_learning_rate_does(tmp_path):
+    rising = keras.optimizers.schedules.PolynomialDecay(0.0, 100, 1.0)
+    model = compiled(
+        alpha=rising, optimizer=keras.optimizers.SGD(0.0, gradient_accumulation_steps=4)
+    )
+    assert model.fit(X, Y, epochs=3, verbose=0).history["alpha"] == pytest.approx([0, 0.01, 0.02])
+    assert model.optimizer.iterations == 3
+    model.compile(keras.optimizers.SGD(0.0), jit_compile=False)
+    assert model.fit(X, Y, verbose=0).history["alpha"] == pytest.approx([0.06])
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert loaded.fit(X, Y, verbose=0).history["alpha"] == pytest.approx([0.1])
+
+
+def test_predict_sees_weights_that_a_callback_swaps_in():
+    model = compiled(optimizer=keras.optimizers.Adam(0.1, use_ema=True))
+    for _ in range(3):
+        model.train_on_batch(X, Y, num_examples=100)
+    plain = model.predict(X, verbose=0)
+    swapped = model.predict(X, verbose=0, callbacks=[callbacks.SwapEMAWeights()])
+    assert_same(model.predict(X, verbose=0), plain, 1e-4)
+    model.optimizer.finalize_variable_values(model.trainable_weights)
+    assert_same(swapped, model.predict(X, verbose=0), 1e-4)
+    assert np.abs(swapped["mean"] - plain["mean"]).max() > 0.1
+
+
+def test_terminate_on_nan_stops_as_in_keras_and_leaves_finite_weights():
+    model = compiled(likelihood=SquaredError(), optimizer=keras.optimizers.SGD(1e4))
+    history = model.fit(X, Y, 5, epochs=9, callbacks=[callbacks.TerminateOnNaN()], verbose=0)
+    assert history.epoch == [0]
+    assert np.isnan(history.history["loss"][0])
+    assert all(np.isfinite(each).all() for each in model.variables)
+    with pytest.raises(RuntimeError, match="NaN or Inf loss"):
+        model.fit(X, Y, 5, callbacks=[callbacks.TerminateOnNaN(raise_error=True)], verbose=0)

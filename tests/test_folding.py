@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import Subclassed, assert_same, mlp, untrained
+from helpers import Subclassed, assert_same, mlp, untrained, without_spread
 from keras import layers, ops
 
 from tfsvi import Predictor
@@ -88,7 +88,7 @@ def test_folded_samples_equal_one_pass_for_each(make):
     kernels = predictor._snapshots[0]._kernels
 
     def one_pass(index):
-        with sampling(lambda layer, inputs: inputs @ kernels[id(layer)].draws[index]):
+        with sampling(lambda layer, inputs: inputs @ kernels[layer._key].draws[index]):
             return network(x, training=False)
 
     expected = np.stack([one_pass(index) for index in range(3)])
@@ -105,6 +105,7 @@ def test_local_draws_weights_where_local_noise_is_not_exact(make):
 
 
 @pytest.mark.parametrize("method", ["local", "weights"])
+@without_spread
 def test_a_deterministic_trunk_runs_once(method):
     class CountsRows(layers.Layer):
         def call(self, inputs):

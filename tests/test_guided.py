@@ -10,12 +10,17 @@ from scipy import stats
 
 import tfsvi
 from tfsvi import Predictor
+from tfsvi._network.graph import flat_graph
+from tfsvi._prediction import dense_stack as stacks
 from tfsvi._prediction.activated import rectified
-from tfsvi._prediction.dense_stack import dense_stack
 from tfsvi.layers import DenseFlipout
 from tfsvi.likelihoods import Gaussian, HeteroscedasticGaussian
 
 X, _ = regression_data(6)
+
+
+def dense_stack(network):
+    return stacks.dense_stack(flat_graph(network, lambda x: x[0], [tf.TensorSpec((None, 3))]))
 
 
 def dense(units=6, activation="relu"):

@@ -1,7 +1,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import assert_same, compiled, mlp, regression_data
+from helpers import assert_same, compiled, mlp, regression_data, without_spread
 from scipy import special, stats
 
 import tfsvi
@@ -29,6 +29,7 @@ def certain(outputs):
     ],
 )
 @pytest.mark.filterwarnings("ignore:StudentT has not seen any data")  # at a rate of 0
+@without_spread
 def test_the_loss_and_the_outputs_are_scipys_in_the_targets_units(likelihood, df, width):
     network, raw = certain(width)
     model = compiled(network, likelihood, optimizer=keras.optimizers.SGD(0.0))
@@ -45,6 +46,7 @@ def test_the_loss_and_the_outputs_are_scipys_in_the_targets_units(likelihood, df
 
 
 @pytest.mark.parametrize("width", [1, 2])
+@without_spread
 def test_bernoulli_is_scipys(width):
     network, logits = certain(width)
     model, labels, yes = compiled(network, Bernoulli()), LABELS[:, :width], special.expit(logits)

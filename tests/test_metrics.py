@@ -5,7 +5,7 @@ import pytest
 import scoringrules
 import sklearn.metrics
 import tensorflow_probability as tfp
-from helpers import assert_same, compiled, mlp, regression_data, untrained
+from helpers import assert_same, compiled, mlp, regression_data, untrained, without_spread
 from scipy import optimize, stats
 
 import tfsvi
@@ -58,6 +58,7 @@ def test_regression_scores_equal_the_mixtures_closed_forms(regressor):
     assert "should be 0.8, give or take 0.046 on 300 rows" in str(scores)
 
 
+@without_spread
 def test_heavy_tails_and_a_flat_y():
     model = tfsvi.BayesianModel(mlp(2, init_stddev=1e-9), HeteroscedasticStudentT(4))
     outputs = {name: value[:, 0] for name, value in model.predict(X, verbose=0).items()}

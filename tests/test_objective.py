@@ -4,7 +4,15 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import ESTIMATORS, assert_same, classification_data, compiled, mlp, regression_data
+from helpers import (
+    ESTIMATORS,
+    assert_same,
+    classification_data,
+    compiled,
+    mlp,
+    regression_data,
+    without_spread,
+)
 from scipy import special, stats
 
 import tfsvi
@@ -68,6 +76,7 @@ def test_the_logs_are_the_terms_of_the_objective():
     assert logs == pytest.approx(expected, rel=1e-4)
 
 
+@without_spread
 def test_squared_error_sums_over_outputs_and_reports_its_residuals():
     x, y = regression_data()
     y, model = np.hstack([y, -2 * y]), still(SquaredError(), 2)

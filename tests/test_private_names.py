@@ -32,7 +32,7 @@ def test_the_graph_of_a_model_and_its_calls():
     assert [call.operation for call in calls] == network.layers
     assert calls[1].args[0] is calls[0].outputs[0]
     assert {*_private_keras.all_layers(keras.Sequential([network]))} >= {*network.layers}
-    assert _private_keras.flat_inputs(graph, np.zeros((2, 3)))[0].dtype == tf.float32
+    assert _private_keras.adapted_inputs(graph, np.zeros((2, 3)))[0].dtype == tf.float32
     assert _private_keras.graph_of(Subclassed()) is None
 
 

@@ -1,6 +1,7 @@
 """Training that stops, by choice or not, and goes on as if it never had."""
 
 import signal
+import types
 
 import keras
 import numpy as np
@@ -104,7 +105,13 @@ def test_a_backup_within_an_epoch_resumes_at_its_batch(tmp_path):
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_epochs_of_a_given_length_go_through_whole_passes(shuffle, monkeypatch):
     monkeypatch.setattr(sources, "_ROUND_ROWS", 15)
-    source = sources.ArraySource(None, [np.arange(10)], 4, 3, shuffle)
+    source = sources.ArraySource(
+        types.SimpleNamespace(signature=None, columns={}, with_class_weights=list),
+        [np.arange(10)],
+        4,
+        3,
+        shuffle,
+    )
     blocks = (
         each for step in range(0, 15, 3) for each in source.training_blocks(0, step, 0, Pace())
     )

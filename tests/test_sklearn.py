@@ -152,3 +152,56 @@ def test_pickles_of_format_version_1_open_whole():
     assert_same(list(predictions), saved["mean_and_stddev"], rtol=0.03)
     assert_same(saved["classifier"].predict_proba(saved["x"]), saved["probabilities"], atol=0.03)
     assert saved["classifier"].classes_.tolist() == ["ash", "beech", "cedar"]
+
+
+@pytest.mark.parametrize("hidden", [(50,), (20, 20)])
+def test_the_estimator_and_its_model_agree_and_take_columns_by_name(hidden):
+    frame = pd.DataFrame(X, columns=list("abc"))
+    estimator = regressor(hidden=hidden).fit(frame, Y)
+    outputs = tfsvi.Predictor(estimator.model_).predict(frame[list("cab")])
+    expected = list(estimator.predict(frame, return_std=True))
+    assert_same([outputs["mean"][:, 0], np.sqrt(outputs["variance"][:, 0])], expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda random, mean: random.poisson(0.1 * mean) * 10,
+        lambda random, mean: random.exponential(mean),
+        lambda random, mean: mean * random.lognormal(-0.5, 1, len(mean)),
+    ],
+)
+def test_predict_is_the_mean_of_skewed_targets(draw):
+    random = np.random.default_rng(5)
+    x = random.normal(size=(3000, 3))
+    y = draw(random, mean := np.exp(0.4 * x[:, 0]))
+    estimator = regressor(steps=4000).fit(x, y)
+    predicted = estimator.predict(x)
+    assert predicted.mean() == pytest.approx(y.mean(), rel=0.03)
+    assert np.corrcoef(predicted, mean)[0, 1] > 0.85
+    copy = pickle.loads(pickle.dumps(estimator))
+    assert_same(
+        copy.model_.predict(x[:9], verbose=0)["variance"][:, 0] ** 0.5,
+        estimator.predict(x[:9], True)[1],
+        1e-4,
+    )
+
+
+def test_predict_is_the_mean_where_skews_of_both_signs_cancel():
+    random = np.random.default_rng(5)
+    x = random.normal(size=(3000, 3))
+    chance = 1 / (1 + np.exp(-2 * x[:, 0]))
+    predicted = regressor(steps=4000).fit(x, random.random(3000) < chance).predict(x)
+    assert np.sqrt(np.mean((predicted - chance) ** 2)) < 0.05
+
+
+def test_a_few_wild_targets_still_do_not_move_the_fit():
+    y = Y + 100 * (np.arange(96) < 2)
+    assert np.median(np.abs(regressor().fit(X, y).predict(X) - Y)) < 0.6
+
+
+def test_an_estimator_without_a_model_can_be_listed_and_displayed():
+    estimator = regressor().fit(X + np.array([1.7e12, 0, 0]), Y)
+    assert "predict" in dir(estimator)
+    assert not hasattr(estimator, "model_")
+    assert "BayesianRegressor" in estimator._repr_html_()

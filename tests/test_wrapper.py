@@ -61,7 +61,7 @@ def test_each_sample_is_the_plain_network_with_one_set_of_kernels(make):
     expected = []
     for index in range(3):
         for layer in predictor._inspector.layers:
-            layer.set_kernel_posterior(predictor._snapshots[0]._kernels[id(layer)].draws[index], 1)
+            layer.set_kernel_posterior(predictor._snapshots[0]._kernels[layer._key].draws[index], 1)
         expected.append(tfsvi.mean_network(network)(x))
     assert np.std(expected, axis=0).max() > 0.01
     assert_same(draws, np.stack(expected), atol=1e-5)

@@ -12,9 +12,11 @@ Array = NDArray[Any]
 Shape = tuple[int | None, ...]
 
 
-def integer(name: str, value: Any, *, minimum: int) -> int:
+def integer(name: str, value: Any, *, minimum: int, maximum: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ValueError(f"`{name}` must be an integer of at least {minimum}. Received: {value!r}.")
+    if int(value) > maximum:
+        raise ValueError(f"`{name}` must be at most {maximum:,}. Received: {value:,}. Pass fewer.")
     return int(value)
 
 

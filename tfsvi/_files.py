@@ -1,30 +1,45 @@
-"""Writing a file or a folder so that a failure leaves the old one as it was."""
+"""Writing files so that a failure, or a kill, leaves the old ones as they were."""
 
 import contextlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+
+_PREFIX = ".tfsvi-"  # no number, so TF Serving does not take the folder for a version
+
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields a place to write to, and moves what was written to `path` if nothing is raised."""
+    """Yields a place to write to, and renames what was written to `path` if nothing is raised."""
     target = Path(path).resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    # Beside the target, since a rename cannot cross file systems. The name is no number, so TF
-    # Serving does not take it for a version.
-    with tempfile.TemporaryDirectory(prefix=".tfsvi-", dir=target.parent) as staging:
-        written = Path(staging, target.name)
-        yield written
-        if not (written.is_dir() and target.is_dir()):
-            written.replace(target)
-            return
-        # A folder cannot be renamed over a full one, so the old one steps aside first.
-        previous = Path(staging, target.name + ".previous")
-        try:
-            target.replace(previous)
-            written.replace(target)
-        finally:
-            if previous.exists() and not target.exists():
-                previous.replace(target)
+    with staging(target.parent) as folder:
+        yield folder / target.name
+        (folder / target.name).replace(target)
+
+
+@contextlib.contextmanager
+def staging(parent: Path) -> Iterator[Path]:
+    """Yields an empty folder inside `parent`, and removes those that killed processes left there.
+
+    It is beside the files' final place because a rename cannot cross file systems.
+    """
+    parent.mkdir(parents=True, exist_ok=True)
+    for other in parent.glob(f"{_PREFIX}*/staged"):
+        with contextlib.suppress(OSError), _lock(other.parent):  # its writer holds that if alive
+            shutil.rmtree(other.parent)
+    with (
+        tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent, ignore_cleanup_errors=True) as own,
+        contextlib.ExitStack() as stack,
+    ):
+        with contextlib.suppress(NotImplementedError):  # some file systems have no locks
+            stack.enter_context(_lock(Path(own)))
+        (staged := Path(own, "staged")).mkdir()
+        yield staged
+
+
+def _lock(folder: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(folder / "lock", blocking=False)

@@ -1,5 +1,6 @@
 """A network and a likelihood, as one Keras model."""
 
+import json
 import os
 import random
 from typing import Any
@@ -11,7 +12,7 @@ import tensorflow as tf
 from tfsvi._arguments import Array
 from tfsvi._files import replacing
 from tfsvi._network.inspector import Inspector
-from tfsvi._network.sharing import listed_twice
+from tfsvi._network.saving import network_config, pop_network, require_loadable
 from tfsvi._network.signature import Signature
 from tfsvi._precision import require_full_posteriors
 from tfsvi._prediction.chunks import predict_in_chunks
@@ -22,8 +23,6 @@ from tfsvi._training.fitting import VariationalTraining
 from tfsvi._training.objective import Objective, Schedule
 from tfsvi._training.trainer import Trainer
 from tfsvi.likelihoods._base import Likelihood
-
-FORMAT_VERSION = 1
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
@@ -128,7 +127,7 @@ class BayesianModel(VariationalTraining):
         """As in Keras, except that a failure leaves a local file that was there unharmed."""
         if str(filepath).endswith((".h5", ".hdf5")):
             raise ValueError(f"`filepath` must end in `.keras`. Received: {filepath}.")
-        self._require_loadable()
+        require_loadable(self.network)
         if not _is_one_local_file(filepath, overwrite) or zipped is False:
             return super().save(filepath, overwrite, zipped, **kwargs)
         with replacing(filepath) as staged:
@@ -145,6 +144,8 @@ class BayesianModel(VariationalTraining):
     def save_own_variables(self, store: Any) -> None:
         store["step"] = self._step
         store["position"] = np.array(self._trainer.position)
+        store["alpha_offset"] = self._trainer.objective.alpha_offset.numpy()
+        store["columns"] = np.frombuffer(json.dumps(self._inspector.columns).encode(), np.uint8)
         progress.save_seeds(self.network, store)
 
     def load_own_variables(self, store: Any) -> None:
@@ -152,22 +153,25 @@ class BayesianModel(VariationalTraining):
         if "position" in store.keys():  # noqa: SIM118 (a store is no dict)
             self._trainer.position = progress.Position(*map(int, store["position"]))
             progress.load_seeds(self.network, store)
+        if "columns" in store.keys():  # noqa: SIM118
+            self._trainer.objective.alpha_offset.assign(store["alpha_offset"])
+            self._inspector.columns = json.loads(bytes(np.array(store["columns"])))
 
     def get_config(self) -> dict[str, Any]:
         return {
             "name": self.name,
             "trainable": self.trainable,
-            "format_version": FORMAT_VERSION,
+            **network_config(self.network),
             **keras.saving.serialize_keras_object(
-                {"network": self.network, "likelihood": self.likelihood, "alpha": self.alpha}
+                {"likelihood": self.likelihood, "alpha": self.alpha}
             ),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "BayesianModel":
         config = dict(config)
-        require_known_format(config.pop("format_version"))
-        return cls(**keras.saving.deserialize_keras_object(config))
+        network = pop_network(config)
+        return cls(network=network, **keras.saving.deserialize_keras_object(config))
 
     def build(self, input_shape: Any) -> None:
         if not self._inspector.signature:
@@ -192,14 +196,6 @@ class BayesianModel(VariationalTraining):
             self._inspector.signature_for("x", x)
             self._finish_building()
 
-    def _require_loadable(self) -> None:
-        if layer := listed_twice(self.network):
-            raise ValueError(
-                f"Layer '{layer.name}' is in two models of `network`, or twice in a Sequential "
-                "one, and Keras would not load that as it was saved. Use `save_weights`, or make "
-                "all of the layer's calls in one Functional model."
-            )
-
     def _finish_building(self) -> None:
         self._refuse_second_kl()
         require_full_posteriors(self.network)
@@ -213,14 +209,6 @@ class BayesianModel(VariationalTraining):
                     "adds the KL itself, so it would count twice. Remove `kl_weight`, and use "
                     "`alpha` to weigh the KL."
                 )
-
-
-def require_known_format(version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"The model was saved in format version {version}, and this tfsvi reads versions "
-            f"up to {FORMAT_VERSION}. Upgrade tfsvi."
-        )
 
 
 def _is_one_local_file(filepath: Any, overwrite: bool) -> bool:

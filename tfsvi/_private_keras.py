@@ -1,14 +1,20 @@
 """Every use of Keras 3's private names. `tests/test_private_names.py` pins each one."""
 
+import copy
+import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import get_keras_mask, set_keras_mask
+from keras.src.layers.preprocessing.index_lookup import IndexLookup
 from keras.src.models.functional import Functional
 from keras.src.ops import nn
+from keras.src.ops.node import Node
 from keras.src.ops.numpy import Add, ExpandDims, Reshape, Squeeze, Subtract
 from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 from keras.src.trainers.trainer import model_supports_jit
@@ -66,9 +72,13 @@ def ends_of(graph: keras.Model) -> tuple[Any, Any]:
     return graph._inputs_struct, graph._outputs_struct
 
 
-def flat_inputs(graph: keras.Model, inputs: Any) -> list[tf.Tensor]:
-    """`inputs` in the order, types and ranks of `graph.inputs`."""
-    return graph._standardize_inputs(inputs)
+def adapted_inputs(graph: keras.Model, inputs: Any, mask: Any = None) -> list[tf.Tensor]:
+    """`inputs` in the order, types and ranks of `graph.inputs`, and with their masks."""
+    tensors = graph._standardize_inputs(inputs)
+    for tensor, each in zip(tensors, keras.tree.flatten(mask), strict=False):
+        if each is not None:
+            set_mask(tensor, each)
+    return tensors
 
 
 def inside_plain_fit() -> bool:
@@ -104,3 +114,80 @@ def epochs_of(dataset: keras.utils.PyDataset) -> Callable[[], Iterator[Any]]:
             adapter.on_epoch_end()
 
     return epoch
+
+
+def exclude_from_weight_decay(optimizer: keras.Optimizer, variables: list[keras.Variable]) -> None:
+    """Unlike the public method, it keeps the user's exclusions, and works on a built optimizer."""
+    for each in [optimizer, *inner_optimizers(optimizer)]:
+        each._weight_decay_by_var_key = {
+            **getattr(each, "_weight_decay_by_var_key", {}),
+            **{each._var_key(variable): False for variable in variables},
+        }
+
+
+def inner_optimizers(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """Those that update the weights for a `LossScaleOptimizer` or a `MultiOptimizer`, or itself."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    return list(getattr(optimizer, "optimizers", [optimizer]))
+
+
+def lookups_in(network: keras.Layer) -> list[Any]:
+    """Every layer that has a vocabulary. A `TextVectorization` holds one."""
+    return [layer for layer in all_layers(network) if isinstance(layer, IndexLookup)]
+
+
+def preload_vocabulary(lookup: Any, tokens: list[Any] | None) -> None:
+    """Lets a lookup run before Keras loads its state. Without `tokens`, it gets placeholders."""
+    if tokens:
+        # Keras' own copy is a text file, which splits a token at a line break and drops "".
+        vars(lookup)["load_assets"] = lambda _: vars(lookup).pop("load_assets")
+    elif lookup.vocabulary_size() > (start := lookup._token_start_index()):
+        return
+    else:
+        numbers = 10**6 + np.arange(max(1, (lookup._frozen_vocab_size or 0) - start))
+        tokens = numbers.astype(str if lookup.vocabulary_dtype == "string" else int).tolist()
+    weights = np.ones(len(tokens), np.float32) if lookup.output_mode == "tf_idf" else None
+    lookup.set_vocabulary(tokens, idf_weights=weights)
+
+
+def twin_of(network: keras.Layer) -> Any:
+    """A copy of a layer and of those inside it, with the same variables but its own attributes.
+
+    Keras copies by config, which takes long, and which a user's own layer need not have.
+    """
+    layers = all_layers(network)
+    layers += [each._functional for each in layers if getattr(each, "_functional", None)]
+    twins = {id(layer): object.__new__(type(layer)) for layer in layers}
+
+    def rewired(value: Any) -> Any:
+        if isinstance(value, types.MethodType) and id(value.__self__) in twins:
+            return types.MethodType(value.__func__, twins[id(value.__self__)])
+        if isinstance(value, Node) and id(value.operation) in twins:
+            value = copy.copy(value)
+            value.operation = twins[id(value.operation)]
+        elif isinstance(value, dict) and any(map(holds_layers, value.values())):
+            return {key: rewired(each) for key, each in value.items()}
+        elif isinstance(value, list | tuple) and holds_layers(value):
+            kind = list if isinstance(value, list) else getattr(value, "_make", tuple)
+            return kind(map(rewired, value))
+        return twins.get(id(value), value)
+
+    def holds_layers(value: Any) -> bool:
+        if isinstance(value, dict | list | tuple):
+            return any(map(holds_layers, value.values() if isinstance(value, dict) else value))
+        return id(value) in twins or isinstance(value, Node)
+
+    def config_of(graph: keras.Model) -> dict[str, Any]:
+        """Keras finds a graph's wiring by its layers' ids, so only the original knows that."""
+        config = graph.get_config()
+        for entry, operation in zip(config.get("layers", ()), graph.operations, strict=False):
+            entry |= keras.saving.serialize_keras_object(rewired(operation))
+        return config
+
+    for layer in layers:
+        own = vars(twins[id(layer)])
+        own |= {name: rewired(value) for name, value in vars(layer).copy().items()}
+        own |= {"_losses": [], "_loss_ids": set()}
+        if isinstance(layer, Functional):
+            own["get_config"] = functools.partial(config_of, layer)
+    return twins[id(network)]

@@ -1,6 +1,7 @@
 """scikit-learn estimators that take raw tables and need no tuning. Needs the `sklearn` extra."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -12,12 +13,19 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from tfsvi import _arguments
 from tfsvi._arguments import Array
-from tfsvi._model import FORMAT_VERSION, BayesianModel, require_known_format
+from tfsvi._model import BayesianModel
+from tfsvi._network.saving import FORMAT_VERSION, require_known_format
 from tfsvi._tables import recipe, workers
 from tfsvi._tables.posterior import Posterior
 from tfsvi.likelihoods._moments import mean_and_spread
 
 __all__ = ["BayesianClassifier", "BayesianRegressor"]
+
+_CHECKED_ROWS = 20_000
+
+
+class _NoModelError(ValueError, AttributeError):
+    """As an `AttributeError` too, it lets `dir`, `hasattr` and a notebook pass over `model_`."""
 
 
 class _Estimator(BaseEstimator):
@@ -48,7 +56,13 @@ class _Estimator(BaseEstimator):
         It is built on first use. Training it further does not change the estimator.
         """
         check_is_fitted(self)
-        return self._posterior.model()
+        try:
+            model = self._posterior.model()
+        except ValueError as error:
+            raise _NoModelError(str(error)) from None
+        if len(names := getattr(self, "feature_names_in_", ())) > 1:
+            model._inspector.columns = {"0": list(names)}
+        return model
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_posterior")
@@ -66,20 +80,27 @@ class _Estimator(BaseEstimator):
             state["_posterior"] = Posterior(**state["_posterior"])
         super().__setstate__(state)
 
-    def _train(self, x: Array, y: Array, outputs: int, *target_units: Array) -> None:
+    def _train(
+        self,
+        x: Array,
+        y: Array,
+        outputs: int,
+        *target_units: Array,
+        df: float = recipe.DEGREES_OF_FREEDOM,
+    ) -> None:
         widths = np.asarray(self.hidden, object).reshape(-1)
         hidden = [_arguments.integer("hidden", each, minimum=1) for each in widths]
         mean, spread = _mean_and_spread("X", x)
         scale = np.where(spread > 0, spread, 1.0)
         weights = workers.train(
-            recipe.Architecture((x.shape[1], *hidden, outputs), classifies=not target_units),
+            recipe.Architecture((x.shape[1], *hidden, outputs), not target_units, df),
             (x - mean) / scale,
             y,
             steps=_arguments.optional_integer("steps", self.steps, minimum=1),
             seed=check_random_state(self.random_state).randint(2**31 - 1),
             verbose=int(bool(self.verbose)),
         )
-        self._posterior = Posterior(weights, mean, scale, *target_units)
+        self._posterior = Posterior(weights, mean, scale, *target_units, df=df)
         self.__dict__.pop("model_", None)
 
     def _rows(self, X: Any) -> Array:
@@ -88,7 +109,10 @@ class _Estimator(BaseEstimator):
 
 
 class BayesianRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
-    """A Bayesian network for one target or several, with heavy-tailed noise that varies by row."""
+    """A Bayesian network for one target or several, with noise that varies by row.
+
+    The noise has heavy tails, unless the targets are so skewed that those would bias the mean.
+    """
 
     def fit(self, X: Any, y: Any) -> Self:
         x, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, ensure_min_samples=2)
@@ -97,7 +121,12 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         mean, spread = _mean_and_spread("y", targets)
         # A constant target gets about the smallest scale that float32 can hold beside it.
         scale = np.where(spread > 0, spread, np.maximum(1e-5 * np.abs(mean), 1e-14))
-        self._train(x, (targets - mean) / scale, 2 * len(mean), mean, scale)
+        self._train(x, standard := (targets - mean) / scale, 2 * len(mean), mean, scale)
+        rows = np.random.default_rng(0).permutation(len(x))[:_CHECKED_ROWS]
+        fitted, stddev = self._posterior.mean_and_stddev(x[rows])
+        columns = standard[rows].T, ((fitted - mean) / scale).T, (stddev / scale).T
+        if any(map(recipe.misses_the_mean, *columns)):
+            self._train(x, standard, 2 * len(mean), mean, scale, df=math.inf)
         self._target_shape = y.shape[1:]
         return self
 

@@ -1,14 +1,17 @@
 """Finds a network's signature, builds the network if need be, and keeps its surveys."""
 
+import copy
+import dataclasses
 import weakref
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfsvi import _private_keras
 from tfsvi._network.signature import Signature
 from tfsvi._network.survey import Survey, UnsupportedNetworkError, apply_mean_kernel, survey
-from tfsvi._precision import in_float32
+from tfsvi._precision import in_float32, widened
 from tfsvi._strategies import current_strategy, scope_of
 from tfsvi.layers._base import require_keras_3, require_variational_layers, variational_layers
 from tfsvi.layers._sampling import sampling
@@ -16,6 +19,7 @@ from tfsvi.likelihoods._base import Likelihood
 
 # A subclassed network declares no inputs, so the ones that it last took stand in for them.
 _last_taken: weakref.WeakKeyDictionary[keras.Layer, Signature] = weakref.WeakKeyDictionary()
+_columns: weakref.WeakKeyDictionary[keras.Layer, dict[str, list[str]]] = weakref.WeakKeyDictionary()
 
 
 class Inspector:
@@ -28,6 +32,7 @@ class Inspector:
                 f"`likelihood` must be an object from `tfsvi.likelihoods`. Received: "
                 f"{likelihood!r}. Pass, for example, `tfsvi.likelihoods.Gaussian()`."
             )
+        _refuse_stateful(network)
         self.network = network
         self.likelihood = likelihood
         self.strategy = current_strategy()
@@ -44,10 +49,41 @@ class Inspector:
 
     @property
     def layers(self) -> list[Any]:
-        return variational_layers(self.network)
+        """The variational ones, in an order that nesting does not change."""
+        order = self.survey(self.signature).order if self.signature else ()
+        places = {key: place for place, key in enumerate(order)}
+        return sorted(
+            variational_layers(self.network), key=lambda x: places.get(x._key, len(order))
+        )
+
+    @property
+    def columns(self) -> dict[str, list[str]]:
+        return _columns.get(self.network, {})
+
+    @columns.setter
+    def columns(self, columns: dict[str, list[str]]) -> None:
+        _columns[self.network] = columns
+
+    def twin(self) -> "Inspector":
+        """For a copy of the network that later changes do not reach, and that runs in float32."""
+        twin = copy.copy(self)
+        twin.network, twin._surveys = _private_keras.twin_of(self.network), dict(self._surveys)
+        twin.columns = self.columns
+        if self.signature:
+            _last_taken[twin.network] = self.signature
+        for layer in _private_keras.all_layers(twin.network):
+            if layer.dtype_policy.name.startswith("mixed_") and not layer.quantization_mode:
+                layer.dtype_policy = "float32"
+        for layer, name, tensor in tensor_attributes(twin.network):
+            vars(layer)[name] = widened(tensor)
+        return twin
 
     def signature_for(self, name: str, x: Any) -> Signature:
         """The signature through which the network takes `x`, which may be data or specs."""
+        signature, columns = self._signature_for(name, x), self.columns
+        return dataclasses.replace(signature, columns=columns) if columns else signature
+
+    def _signature_for(self, name: str, x: Any) -> Signature:
         if self._declared:
             return self._declared
         guesses = Signature.guesses(name, x)
@@ -107,3 +143,22 @@ class Inspector:
             self.likelihood._attach(found.output_shape)
         except ValueError as error:
             raise UnsupportedNetworkError(str(error)) from None
+
+
+def tensor_attributes(network: keras.Layer) -> list[tuple[keras.Layer, str, tf.Tensor]]:
+    """State outside variables: `Normalization.adapt`, for one, leaves its result in tensors."""
+    return [
+        (layer, name, value)
+        for layer in _private_keras.all_layers(network)
+        for name, value in vars(layer).items()
+        if isinstance(value, tf.Tensor)
+    ]
+
+
+def _refuse_stateful(network: keras.Layer) -> None:
+    for layer in _private_keras.all_layers(network):
+        if getattr(layer, "stateful", False):
+            raise UnsupportedNetworkError(
+                f"Layer '{layer.name}' has `stateful=True`, which would make a row's answer depend "
+                "on earlier batches. Pass `stateful=False`, and give each row its whole window."
+            )

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tfsvi import _arguments, _private_keras
 from tfsvi._arguments import Array
+from tfsvi._network import columns
 
 _AUTOMATIC_NAME = re.compile(r"(input_layer|keras_tensor)(_\d+)?")
 _SHAPE_REMEDY = "Pass a batch of rows of that shape; a single row is `x[None]`."
@@ -22,6 +23,8 @@ class Signature:
 
     specs: tuple[tf.TensorSpec, ...]
     layout: Any = dataclasses.field(hash=False)
+    # The names that `fit` saw, under each input's index and under "y".
+    columns: dict[str, list[str]] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
     def declared_by(cls, network: keras.Layer) -> "Signature | None":
@@ -91,11 +94,22 @@ class Signature:
 
     def arrays(self, name: str, x: Any) -> list[Array]:
         """`x` as one checked array for each input."""
-        parts = self._split(name, x)
+        parts = [
+            (label, columns.in_order(label, value, self.columns.get(str(index))))
+            for index, (label, value) in enumerate(self._split(name, x))
+        ]
         arrays = [_array(*part, spec) for part, spec in zip(parts, self.specs, strict=True)]
         for (label, _), array in zip(parts, arrays, strict=True):
             require_same_length(label, array, parts[0][0], arrays[0])
         return arrays
+
+    def targets_in_order(self, name: str, y: Any) -> Any:
+        return columns.in_order(name, y, self.columns.get("y"))
+
+    def columns_of(self, name: str, x: Any, y: Any) -> dict[str, list[str]]:
+        tables = {str(index): value for index, (_, value) in enumerate(self._split(name, x))}
+        found = {key: columns.names_of(table) for key, table in (tables | {"y": y}).items()}
+        return {key: names for key, names in found.items() if names}
 
     def tensors(self, name: str, x: Any) -> list[tf.Tensor]:
         """Like `arrays`. Tensors stay tensors, so that they can be symbolic or differentiated."""

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 from tfsvi import _private_tfp
 from tfsvi._arguments import Shape
+from tfsvi._network.graph import UnsupportedNetworkError, flat_graph, require_outputs, run
 from tfsvi._network.signature import Signature
 from tfsvi.layers._base import VariationalLayer
 from tfsvi.layers._sampling import sampling
@@ -20,18 +22,16 @@ _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv")
 _KEEPS_VALUES = {"Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "EnsureShape"}
 
 
-class UnsupportedNetworkError(ValueError):
-    """The network runs, but tfsvi could not give its uncertainty correctly."""
-
-
 @dataclasses.dataclass(frozen=True)
 class Survey:
     output_shape: Shape
     output_op: str  # the type of the op that computes the output, such as "Softmax"
-    once_per_row: frozenset[int]  # ids of the layers whose kernel meets a row as one vector, once
+    order: tuple[object, ...]  # the variational layers' keys, by their first calls
+    once_per_row: frozenset[object]  # of the layers whose kernel meets a row as one vector, once
     batch_first: bool  # whether all variational layers' inputs have the batch as their first axis
     values_per_row: int  # in the widest tensor, with an axis of unknown length counted as 1
     convolves: bool
+    loops: bool
 
     def rows_within(self, values: int, inputs: Sequence[Any], signature: Signature) -> int:
         """How many rows like `inputs` keep the widest tensor within this many values."""
@@ -43,9 +43,10 @@ class Survey:
 
 
 def survey(network: keras.Layer, signature: Signature, *, training: bool) -> Survey:
-    uses: dict[int, list[bool]] = collections.defaultdict(list)
+    uses: dict[object, list[bool]] = collections.defaultdict(list)
     leading_axes = set()
     found = {}
+    calls = flat_graph(network, signature.pack, signature.specs)
 
     def trace(*inputs: tf.Tensor) -> None:
         graph = tf.compat.v1.get_default_graph()
@@ -55,12 +56,14 @@ def survey(network: keras.Layer, signature: Signature, *, training: bool) -> Sur
             _require_reachable(layer, inner, graph)
             axes = {tuple(t.shape[:1]) for t in keras.tree.flatten(values) if tf.is_tensor(t)}
             has_rows = inner is graph and axes == {(_BATCH,)}
-            uses[id(layer)].append(has_rows and layer._takes_vectors(values))
+            uses[layer._key].append(has_rows and layer._takes_vectors(values))
             leading_axes.update(axes)
             return apply_mean_kernel(layer, values)
 
         with sampling(note):
-            found["output"] = single_output(network(signature.pack(inputs), training=training))
+            found["output"] = single_output(
+                calls.walk(inputs, functools.partial(run, training=training))
+            )
 
     specs = [tf.TensorSpec((_BATCH, *spec.shape[1:]), spec.dtype) for spec in signature.specs]
     with keras.StatelessScope():
@@ -70,10 +73,12 @@ def survey(network: keras.Layer, signature: Signature, *, training: bool) -> Sur
     return Survey(
         output_shape=(None, *output.shape[1:]),
         output_op=_producer(output),
+        order=tuple(uses),
         once_per_row=frozenset(layer for layer, calls in uses.items() if calls == [True]),
         batch_first=leading_axes == {(_BATCH,)},
         values_per_row=_values_per_row(graph),
         convolves=any(op.type.startswith(_CONVOLUTIONS) for op in graph.get_operations()),
+        loops=any(op.type.endswith("While") for op in graph.get_operations()),
     )
 
 
@@ -83,11 +88,7 @@ def apply_mean_kernel(layer: VariationalLayer, inputs: tf.Tensor) -> tf.Tensor:
 
 def single_output(outputs: Any) -> tf.Tensor:
     flat = keras.tree.flatten(outputs)
-    if len(flat) != 1:
-        raise UnsupportedNetworkError(
-            f"`network` must have one output tensor. Received {len(flat)}. Join them with "
-            "`keras.layers.Concatenate`."
-        )
+    require_outputs(len(flat))
     return flat[0]
 
 

@@ -15,10 +15,12 @@ from tfsvi.layers._estimators import safe_sqrt
 Function = Callable[[tf.Tensor], tf.Tensor]
 
 _ACROSS_UNITS = {"softmax", "log_softmax", "sparsemax", "glu"}
+# The first has its variance far out in the tail, and the others jump, which quadrature misses.
+_NOT_INTEGRABLE = {"exponential", "hard_shrink", "threshold"}
 ELEMENTWISE = [sharp_silu] + [
     function
     for name, function in vars(keras.activations).items()
-    if name not in _ACROSS_UNITS and not name.startswith("_")
+    if name not in _ACROSS_UNITS | _NOT_INTEGRABLE and not name.startswith("_")
 ]
 _QUADRATURE_WIDTH = 9.6  # in standard deviations
 _FARTHEST = 9.0  # standard deviations from the kink; past that, float32 sees a straight line
@@ -64,10 +66,11 @@ def even_nodes(count: int) -> Array:
 
 
 def by_quadrature(
-    function: Function, mean: tf.Tensor, variance: tf.Tensor, nodes: Array
+    function: Function, mean: tf.Tensor, variance: tf.Tensor, nodes: Array | tf.Tensor
 ) -> Activated:
     """`nodes` are evenly spaced along their first axis, and the others broadcast with `mean`."""
-    weights = np.exp(-(nodes**2) / 2) / np.exp(-(nodes**2) / 2).sum(axis=0)
+    density = tf.exp(-0.5 * tf.square(nodes))
+    weights = density / tf.reduce_sum(density, axis=0)
     stddev = safe_sqrt(variance)
     values = function(mean + stddev * nodes)
     average = tf.reduce_sum(weights * values, axis=0)

@@ -18,10 +18,10 @@ class BakedKernel:
         self, layer: VariationalLayer, samples: int, seed: list[int], balanced: bool
     ) -> None:
         # Computed here, not in the graph: TFLite's softplus rounds small scales to zero.
-        self.mean, self._stddev = (each.numpy().astype(np.float32) for each in layer._posterior())
+        self.mean, self._stddev = (each.numpy() for each in layer._posterior())
         self._prior, self._offset = (
             layer.prior,
-            np.asarray(layer._from_center(self.mean), np.float32),
+            np.asarray(layer._from_center(self.mean)),
         )
         self._samples, self._seed, self._balanced = samples, seed, balanced
         self.shape = self.mean.shape
@@ -47,7 +47,7 @@ class BakedKernel:
         """Local reparameterization: `[copies * batch, features]` to `[samples * batch, units]`."""
         kernel_mean, kernel_variance = self.moments
         units = kernel_mean.shape[1]
-        x = tf.cast(inputs, tf.float32)
+        x = tf.cast(inputs, kernel_mean.dtype)
         # An export's report knows the constants by these ops' names.
         mean = tf.reshape(tf.matmul(x, kernel_mean, name="mean"), [copies, -1, units])
         variance = tf.matmul(tf.square(x), kernel_variance, name="variance")

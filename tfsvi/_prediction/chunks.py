@@ -58,13 +58,16 @@ def predict_in_chunks(
     )
     gathered = _Gathered(rows)
     progress.on_predict_begin()
+    if callbacks and model is not None:  # which may have swapped the weights
+        predictor = type(predictor)(model._inspector)
     for index, chunk in enumerate(chunks):
         progress.on_predict_batch_begin(index)
         outputs = predictor._run(signature, [tf.constant(each) for each in chunk])
         gathered.add({name: tensor.numpy() for name, tensor in outputs.items()})
         progress.on_predict_batch_end(index, {"outputs": outputs})
     progress.on_predict_end()
-    return gathered.result()
+    predictor._check(result := gathered.result(), chunk)
+    return result
 
 
 class _Gathered:

@@ -10,9 +10,10 @@ import tensorflow as tf
 from keras import layers
 
 from tfsvi import _private_keras
+from tfsvi._network.graph import Graph
 from tfsvi._prediction.activated import ELEMENTWISE, Function, is_plain_relu
+from tfsvi._prediction.folding import is_random
 from tfsvi._prediction.moments.rules import VARIATIONAL_DENSE
-from tfsvi.layers._base import variational_layers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,12 +41,11 @@ class Stage:
         return values
 
 
-def dense_stack(network: keras.Layer) -> list[Stage]:
+def dense_stack(graph: Graph) -> list[Stage]:
     """Two stages or more, of which the last has no steps. Empty for any other network."""
-    graph = _private_keras.graph_of(network)
     stack: list[Stage] = []
     sources = {}
-    for call, steps in _main_line(graph) if graph else []:
+    for call, steps in _main_line(graph):
         sources[id(call.args[0])] = len(stack)
         steps = [step if callable(step) else sources.get(id(step)) for step in steps]
         if None in steps:  # it skips from somewhere else than a stage's inputs
@@ -54,20 +54,21 @@ def dense_stack(network: keras.Layer) -> list[Stage]:
     return stack if len(stack) > 1 and not stack[-1].steps else []
 
 
-def _main_line(graph: keras.Model) -> list[tuple[_private_keras.Call, list[Any]]]:
+def _main_line(graph: Graph) -> list[tuple[_private_keras.Call, list[Any]]]:
     """Each variational layer's call, with the functions and added tensors that follow it."""
-    calls = list(_private_keras.calls_in_order(graph))
+    calls = graph.calls
     places = {id(call.outputs[0]): place for place, call in enumerate(calls)}
     line: list[tuple[_private_keras.Call, list[Any]]] = []
     tensor, steps = graph.outputs[0], list[Any]()
-    count = len(variational_layers(graph))
+    dtype = getattr(calls[-1].operation, "compute_dtype", "float32")
+    count = sum(map(is_random, calls))
     while len(line) < count:
         if id(tensor) not in places or not (call := calls[places[id(tensor)]]).args:
             return []
         if terms := _terms(call):
             step, tensor = sorted(terms, key=lambda term: places.get(id(term), -1))
         else:
-            step, tensor = _function(call.operation), call.args[0]
+            step, tensor = _function(call.operation, dtype), call.args[0]
         if step is None:
             return []
         if step is not keras.activations.linear:
@@ -87,20 +88,17 @@ def _terms(call: _private_keras.Call) -> list[Any]:
     return terms if shapes == [call.outputs[0].shape] * 2 else []
 
 
-def _function(operation: Any) -> Any:
+def _function(operation: Any, dtype: str) -> Any:
     """None for an operation that has no place in a stack. Subclasses may compute anything."""
     kind = type(operation)
-    if getattr(operation, "variable_dtype", None) != "float32":
+    if getattr(operation, "compute_dtype", None) != dtype:
         return None
     if kind in (*VARIATIONAL_DENSE, layers.Activation):
-        function = operation.activation
-        # An exponential can have its variance beyond the quadrature's last node.
-        suits = function in ELEMENTWISE and function is not keras.activations.exponential
-        return function if suits else None
+        return operation.activation if operation.activation in ELEMENTWISE else None
     if kind is layers.ReLU and is_plain_relu(operation):
         return keras.activations.relu
     if kind in (layers.ReLU, layers.LeakyReLU, layers.PReLU, layers.ELU):
-        return operation.call
+        return None if getattr(operation, "threshold", 0) else operation.call
     if kind is layers.BatchNormalization and operation.axis == -1:
         return functools.partial(operation.call, training=False)
     return keras.activations.linear if kind is layers.Dropout else None

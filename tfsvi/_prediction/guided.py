@@ -47,15 +47,17 @@ class GuidedStack:
         seed: Sequence[int],
     ) -> None:
         self._stages, self._kernels, self._samples = stages, kernels, samples
-        paths = _paths(stages, samples)
+        paths, dtype = _paths(stages, samples), kernels[0].mean.dtype
         self._path_noise = [
-            constant(stratified_noise(paths, kernel.shape[-1], [*seed, 0, index]))
+            constant(stratified_noise(paths, kernel.shape[-1], [*seed, 0, index]).astype(dtype))
             for index, kernel in enumerate(kernels[:-2], start=1)
         ]
         # Each path has other nodes, so that the quadrature's error averages out.
-        self._nodes = even_nodes(_NODES_PER_PATH * paths).reshape(-1, 1, paths, 1)
+        self._nodes = even_nodes(_NODES_PER_PATH * paths).reshape(-1, 1, paths, 1).astype(dtype)
         units = [kernel.importance.sum(axis=0) for kernel in kernels[-2:]]
-        hidden_noise, output_noise = baked_noise(samples, units, seed)
+        hidden_noise, output_noise = (
+            each.astype(dtype) for each in baked_noise(samples, units, seed)
+        )
         rounds = math.ceil(samples / paths)
         self._hidden_noise = constant(np.resize(hidden_noise, (rounds, paths, len(units[0]))))
         self._output_noise = constant(output_noise)
@@ -65,7 +67,7 @@ class GuidedStack:
 
         If `moments_suffice`, they have the samples' mean and variance but not their shape.
         """
-        seen = [tf.cast(inputs, tf.float32)[:, None]]  # by each layer so far
+        seen = [tf.cast(inputs, self._output_noise.dtype)[:, None]]  # by each layer so far
         squares = [tf.square(seen[0])]
         mean, variance = self._layer(0, seen[0], squares[0])
         hidden = []
@@ -189,7 +191,7 @@ class GuidedStack:
         slopes = np.resize(last, (8 * _SLOPE_RANK, last.shape[1]))
         for transposed in reversed(inner):
             slopes = (slopes * random.integers(2, size=slopes.shape)) @ transposed
-            basis = np.linalg.svd(slopes, full_matrices=False).Vh[:_SLOPE_RANK].astype(np.float32)
+            basis = np.linalg.svd(slopes, full_matrices=False).Vh[:_SLOPE_RANK].astype(last.dtype)
             factors.append([constant(transposed @ basis.T), constant(basis)])
         return factors
 

@@ -21,7 +21,7 @@ def require_alike(members: list[Inspector]) -> None:
     first, *others = map(_description, members)
     for index, other in enumerate(others, start=1):
         for aspect, value in other.items():
-            if value != first[aspect]:
+            if value and value != first[aspect]:
                 raise ValueError(
                     f"`model[{index}]` has the {aspect} {value}, but `model[0]` has "
                     f"{first[aspect]}. Mix models with the same inputs, targets and kind of noise."
@@ -34,6 +34,7 @@ def _description(member: Inspector) -> dict[str, Any]:
     shape = member.survey(signature).output_shape
     return {
         "inputs": signature.get_config()["inputs"],
+        "columns": member.columns,
         "likelihood": likelihood._kind(),
         "output shape": (*shape[:-1], (shape[-1] or 0) // likelihood._outputs_per_target),
     }

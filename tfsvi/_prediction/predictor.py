@@ -1,10 +1,14 @@
 """Means and variances from a model's posterior."""
 
 import copy
+import functools
 import math
+import threading
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
@@ -12,7 +16,7 @@ from tfsvi import _arguments, _private_tfp
 from tfsvi._arguments import Array, Shape
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature, require_same_length
-from tfsvi._prediction import conformal
+from tfsvi._prediction import conformal, guard
 from tfsvi._prediction.chunks import in_chunks, predict_in_chunks
 from tfsvi._prediction.mixture import inspect_members, require_alike
 from tfsvi._prediction.snapshot import Snapshot
@@ -20,6 +24,8 @@ from tfsvi.likelihoods._base import Draws
 
 _VALUES_PER_CHUNK = 2**21  # in the widest tensor: 8 MB, whatever the rows and the samples
 _EAGER_CHUNKS = 8  # running this many eagerly is quicker than one trace
+_MOST_SAMPLES = 2**20
+_TRACING = threading.RLock()
 
 
 class Predictor:
@@ -52,23 +58,43 @@ class Predictor:
             self._function(signature)  # refuses now what it cannot handle
         for member in members:
             member.likelihood._warn_if_untrained()
+        if self.samples == 1 and method != "moments":
+            warnings.warn(
+                "`samples=1` has no spread, so the epistemic uncertainty will be 0. Take more "
+                'samples, or use `method="moments"`.',
+                stacklevel=2,
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_functions": {}}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Predictor":
+        return copy.copy(self)  # nothing in it ever changes
+
+    @property
+    def _inspector(self) -> Inspector:
+        return self._snapshots[0].inspector  # which speaks for all, since they are alike
+
+    @property
+    def _likelihood(self) -> Any:
+        return self._snapshots[0].likelihood
 
     def _take(
         self, members: list[Inspector], samples: int, seed: int, method: str, balanced: bool = True
     ) -> None:
         _arguments.choice("method", method, ("local", "weights", "moments"))
-        share = math.ceil(_arguments.integer("samples", samples, minimum=1) / len(members))
+        share = math.ceil(
+            _arguments.integer("samples", samples, minimum=1, maximum=_MOST_SAMPLES) / len(members)
+        )
         self._seed = _arguments.integer("seed", seed, minimum=0)
         self._method = method
-        self._inspector = members[0]  # which speaks for all, since they are alike
-        self._likelihood = members[0].likelihood
         self._snapshots = [
             Snapshot(member, samples=share, seed=[seed, index], balanced=balanced)
             for index, member in enumerate(members)
         ]
         self._level: float | None = None
         self._threshold: Array | None = None
-        self._functions: dict[Signature, Any] = {}
+        self._functions: dict[Any, Any] = {}
 
     @property
     def samples(self) -> int:
@@ -97,7 +123,11 @@ class Predictor:
             `entropy` and `mutual_information`, `[batch]`. `calibrate` adds to them.
         """
         signature = self._inspector.signature_for("x", x)
-        return _private_tfp.call_unchecked(self._function(signature), signature.tensors("x", x))
+        inputs = signature.tensors("x", x)
+        outputs = _private_tfp.call_unchecked(self._function(signature), inputs)
+        if tf.executing_eagerly():
+            self._check({name: each.numpy() for name, each in outputs.items()}, inputs)
+        return outputs
 
     def predict(self, x: Any, batch_size: int | None = None, verbose: int = 0) -> dict[str, Array]:
         """The same outputs as NumPy arrays, for any number of rows in bounded memory.
@@ -159,19 +189,45 @@ class Predictor:
         """`x` and `y` as checked arrays."""
         signature = self._inspector.signature_for("x", x)
         inputs = signature.arrays("x", x)
+        y = signature.targets_in_order("y", y)
         targets = self._likelihood._clean_targets("y", y, self._output_shape(x))
         require_same_length("y", targets, "x", inputs[0])
         return signature.pack(inputs), targets
 
     def _summarize(self, signature: Signature, inputs: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:
-        outputs = [
-            each.outputs(signature, inputs, self.method, for_summary=True)
-            for each in self._snapshots
-        ]
+        return self._summary_of(*self._raw(signature, self.method, True, *inputs))
+
+    def _raw(
+        self, signature: Signature, method: str, for_summary: bool, *inputs: tf.Tensor
+    ) -> tuple[list[tf.Tensor], tf.Tensor | None]:
+        """Each member's raw outputs, and the guard's alarm."""
+        results = [each.outputs(signature, inputs, method, for_summary) for each in self._snapshots]
+        alarm = guard.alarm(inputs, [each for _, features in results for each in features])
+        return [tf.cast(outputs, tf.float32) for outputs, _ in results], alarm
+
+    def _summary_of(
+        self, outputs: list[tf.Tensor], alarm: tf.Tensor | None
+    ) -> dict[str, tf.Tensor]:
         summary = self._likelihood._summarize(self._pooled(outputs))
+        summary = {name: guard.with_alarm(value, alarm) for name, value in summary.items()}
         if self._threshold is not None:
             summary |= self._likelihood._conformal(summary, self._threshold)
         return summary
+
+    def _check(self, summary: dict[str, Array], inputs: Sequence[Any]) -> None:
+        """Refuses rows without a finite answer, and warns if the draws never differ."""
+        guard.require_finite(list(summary.values()))
+        # Rows of zeros meet no kernel, so they say nothing about the model.
+        if (
+            self.samples > 1
+            and self._likelihood._has_no_spread(summary)
+            and any(map(np.any, inputs))
+        ):
+            warnings.warn(
+                "All of the predictor's draws are the same on these rows, so it reports no "
+                "epistemic uncertainty. Look for dead units, a tiny `init_stddev`, or `alpha=0`.",
+                stacklevel=3,
+            )
 
     def _pooled(self, outputs: list[tf.Tensor]) -> Draws:
         members = []
@@ -181,16 +237,24 @@ class Predictor:
         return self._likelihood._pool(members) if len(members) > 1 else members[0]
 
     def _function(self, signature: Signature) -> Any:
-        if signature not in self._functions:
+        def predict(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+            return self._summary_of(*self._raw_function(signature, self.method, True)(*inputs))
 
-            def predict(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-                return self._summarize(signature, inputs)
+        return self._traced(signature, predict)
 
+    def _raw_function(self, signature: Signature, method: str, for_summary: bool) -> Any:
+        for_summary = for_summary and any(s._is_guided(signature, method) for s in self._snapshots)
+        raw = functools.partial(self._raw, signature, method, for_summary)
+        return self._traced(signature, lambda *inputs: raw(*inputs), method, for_summary)
+
+    def _traced(self, signature: Signature, function: Any, *variant: Any) -> Any:
+        if (key := (signature, *variant)) not in self._functions:
             specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in signature.specs]
-            with tf.init_scope():
-                function = tf.function(predict, autograph=False)
-                self._functions[signature] = function.get_concrete_function(*specs)
-        return self._functions[signature]
+            with _TRACING, tf.init_scope():
+                if key not in self._functions:
+                    traced = tf.function(function, autograph=False)
+                    self._functions[key] = traced.get_concrete_function(*specs)
+        return self._functions[key]
 
     def _chunk_rows(
         self, signature: Signature, inputs: Sequence[Any], for_summary: bool = True
@@ -204,13 +268,18 @@ class Predictor:
         """Each member's raw outputs."""
         signature = self._inspector.signature_for("x", x)
         inputs = signature.tensors("x", x)
+        raw = self._raw_function(signature, method, False)
+
+        def outputs_of(chunk: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+            members, alarm = raw(*chunk)
+            return [guard.with_alarm(each, alarm, batch_axis=1) for each in members]
+
         if not tf.executing_eagerly():
-            return [each.outputs(signature, inputs, method) for each in self._snapshots]
-        chunks = list(in_chunks(inputs, self._chunk_rows(signature, inputs, for_summary=False)))
-        return [
-            tf.concat([each.outputs(signature, chunk, method) for chunk in chunks], axis=1)
-            for each in self._snapshots
-        ]
+            return outputs_of(inputs)
+        chunks = in_chunks(inputs, self._chunk_rows(signature, inputs, for_summary=False))
+        outputs = [tf.concat(parts, axis=1) for parts in zip(*map(outputs_of, chunks), strict=True)]
+        guard.require_finite([each.numpy() for each in outputs], batch_axis=1)
+        return outputs
 
     def _run(self, signature: Signature, inputs: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:
         return self._function(signature)(*inputs)
@@ -225,8 +294,9 @@ class PassingPredictor(Predictor):
         self._take([inspector], samples, seed, "local", balanced)
         self._chunks_run = 0
 
-    def _run(self, signature: Signature, inputs: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:
-        self._chunks_run += 1
-        if self._chunks_run <= _EAGER_CHUNKS:
-            return self._summarize(signature, inputs)
-        return super()._run(signature, inputs)
+    def _traced(self, signature: Signature, function: Any, *variant: Any) -> Any:
+        self._chunks_run += not variant
+        # Run eagerly, a recurrent layer takes about as long as a trace.
+        if self._chunks_run <= (1 if self._inspector.survey(signature).loops else _EAGER_CHUNKS):
+            return function
+        return super()._traced(signature, function, *variant)

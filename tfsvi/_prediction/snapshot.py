@@ -1,32 +1,34 @@
 """A model's posterior at one moment, with its noise drawn once."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfsvi import _private_keras
+from tfsvi._network.graph import Graph, flat_graph, run
 from tfsvi._network.inspector import Inspector
+from tfsvi._network.saving import network_config, pop_network, require_loadable
 from tfsvi._network.signature import Signature
-from tfsvi._network.survey import single_output
-from tfsvi._precision import in_float32, widened
 from tfsvi._prediction.baked_kernel import BakedKernel, constant
 from tfsvi._prediction.baked_noise import baked_noise
 from tfsvi._prediction.dense_stack import Stage, dense_stack
 from tfsvi._prediction.flipped_kernel import FlippedKernel
-from tfsvi._prediction.folding import inputs_of, run_folded
+from tfsvi._prediction.folding import run_folded
 from tfsvi._prediction.guided import GuidedStack, can_guide, factor_bytes, guided_copies
 from tfsvi._prediction.moments.walk import MOST_POINTS, outputs_by_moments
 from tfsvi.layers._base import VariationalLayer
 from tfsvi.layers._sampling import sampling
 
+_MOST_BYTES = 2**32
+
 
 class Snapshot:
-    """Runs the user's own network on copies of its weights, so its graphs hold only constants.
+    """Runs a twin of the network on copies of its weights, so its graphs hold only constants.
 
     `balanced` noise is arranged across the samples to remove much of the Monte Carlo error.
     Without it, the kernels are independent draws.
@@ -39,22 +41,23 @@ class Snapshot:
             raise ValueError(
                 "`model` has no weights yet. Call `fit`, or start its network with `keras.Input`."
             )
-        self.inspector = inspector
+        self.inspector = inspector = inspector.twin()
         self.likelihood = inspector.likelihood
         self.samples = samples
         self._seed = seed
         self._balanced = balanced
         self._kernels = {
-            id(layer): BakedKernel(layer, samples, [*seed, 1 + index], balanced)
+            layer._key: BakedKernel(layer, samples, [*seed, 1 + index], balanced)
             for index, layer in enumerate(inspector.layers)
             if layer.built
         }
         self._flipped = {
-            id(layer): FlippedKernel(layer, samples, [*seed, 1 + index])
+            layer._key: FlippedKernel(layer, samples, [*seed, 1 + index])
             for index, layer in enumerate(inspector.layers)
             if layer.built and FlippedKernel.suits(layer, samples)
         }
-        self._output_noises: dict[frozenset[int], dict[int, tf.Tensor]] = {}
+        self._output_noises: dict[frozenset[object], dict[object, tf.Tensor]] = {}
+        self._graphs: dict[Signature, Graph] = {}
         if not self.likelihood.built:
             raise ValueError(
                 "`model` has a subclassed network whose inputs are not known yet. Call `fit`, or "
@@ -62,21 +65,38 @@ class Snapshot:
             )
         variables = [*inspector.network.variables, *self.likelihood.variables]
         self._state = [(variable, tf.constant(variable.numpy())) for variable in variables]
-        attributes = tensor_attributes(inspector.network)
-        self._attributes = [(layer, name, widened(tensor)) for layer, name, tensor in attributes]
 
-    @contextlib.contextmanager
-    def frozen(self) -> Iterator[None]:
-        """Inside, the network and the likelihood have the values that were copied."""
-        current = tensor_attributes(self.inspector.network)
-        try:
-            for layer, name, tensor in self._attributes:
-                vars(layer)[name] = tensor
-            with keras.StatelessScope(self._state), in_float32(self.inspector.network):
-                yield
-        finally:
-            for layer, name, tensor in current:
-                vars(layer)[name] = tensor
+    def __getstate__(self) -> dict[str, Any]:
+        """Keras' config, and the copied values as each layer would save them."""
+        inspector, stores = self.inspector, []
+        require_loadable(inspector.network)
+        with self.frozen():
+            for layer in [*_private_keras.all_layers(inspector.network), self.likelihood]:
+                layer.save_own_variables(store := dict[str, Any]())
+                stores.append({name: np.array(value) for name, value in store.items()})
+        return {
+            **network_config(inspector.network),
+            "likelihood": keras.saving.serialize_keras_object(self.likelihood),
+            "signature": inspector.signature and inspector.signature.get_config(),
+            "columns": inspector.columns,
+            "stores": stores,
+            "options": {"samples": self.samples, "seed": self._seed, "balanced": self._balanced},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        network = pop_network(state, safe_mode=False)  # a pickle can run any code anyway
+        inspector = Inspector(network, keras.saving.deserialize_keras_object(state["likelihood"]))
+        if not inspector.signature:
+            inspector.adopt(Signature.from_config(state["signature"]))
+        inspector.columns = state["columns"]
+        layers = [*_private_keras.all_layers(network), inspector.likelihood]
+        for layer, store in zip(layers, state["stores"], strict=True):
+            layer.load_own_variables(store)
+        Snapshot.__init__(self, inspector, **state["options"])
+
+    def frozen(self) -> keras.StatelessScope:
+        """Inside, and for this thread alone, the variables have the values that were copied."""
+        return keras.StatelessScope(self._state)
 
     def outputs(
         self,
@@ -84,36 +104,64 @@ class Snapshot:
         inputs: Sequence[tf.Tensor],
         method: str,
         for_summary: bool = False,
-    ) -> tf.Tensor:
-        """The network's raw outputs, `[samples, batch, ..., width]`, in float32."""
-        survey = self.inspector.survey(signature)
-        *_, last = self._kernels
-        network, x = self.inspector.network, signature.pack(inputs)
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        """The network's raw outputs, `[samples, batch, ..., width]`, and the guard's features."""
+        self._refuse_oversized(signature, method)
+        survey, graph = self.inspector.survey(signature), self._graph(signature)
+        features: list[tf.Tensor] = []
 
         def sample(layer: VariationalLayer, values: tf.Tensor, copies: int) -> tf.Tensor:
-            baked = self._kernels[id(layer)]
-            if method == "local" and id(layer) in survey.once_per_row:
-                noise = self._output_noise(survey.once_per_row)[id(layer)]
-                return baked.draw_outputs(values, copies, noise, is_last=id(layer) == last)
-            if method == "local" and id(layer) in self._flipped:
-                return self._flipped[id(layer)].apply(values, copies)
-            return layer._apply_kernels(values, baked.draws, copies=copies)
+            key = layer._key
+            if key in survey.once_per_row and (copies == 1 or not features):
+                tiled = [copies, -1, values.shape[-1]]
+                features.append(values if copies == 1 else tf.reshape(values, tiled)[0])
+            if method == "local" and key in survey.once_per_row:
+                noise, is_last = (
+                    self._output_noise(survey.once_per_row)[key],
+                    key is survey.order[-1],
+                )
+                return self._kernels[key].draw_outputs(values, copies, noise, is_last=is_last)
+            if method == "local" and key in self._flipped:
+                return self._flipped[key].apply(values, copies)
+            return layer._apply_kernels(values, self._kernels[key].draws, copies=copies)
 
-        def moments(layer: VariationalLayer) -> list[tf.Tensor] | None:
-            return self._kernels[id(layer)].moments if id(layer) in survey.once_per_row else None
+        def moments(layer: VariationalLayer, values: Any) -> list[tf.Tensor] | None:
+            if tf.is_tensor(values) and values.shape.rank == 2:
+                features.append(values)
+            return self._kernels[layer._key].moments if layer._key in survey.once_per_row else None
 
         with self.frozen():
             if method == "moments":
-                return outputs_by_moments(network, x, moments)
+                return outputs_by_moments(graph, inputs, moments), features
             if self._is_guided(signature, method):
-                features = inputs_of(self._stack[0].layer, network, x)
+                first = next(
+                    i for i, c in enumerate(graph.calls) if c.operation is self._stack[0].layer
+                )
+                trunk = Graph(graph.inputs, graph.calls[:first], graph.calls[first].args[:1])
+                features = trunk.walk(inputs, run)
                 suffice = for_summary and self.likelihood._summarizes_by_moments
-                return self._guided.outputs(features, moments_suffice=suffice)
+                return self._guided.outputs(features[0], moments_suffice=suffice), features
             if not survey.batch_first:  # folding would hand rows to the wrong sample
-                passes = [self._one_pass(x, index) for index in range(self.samples)]
-                return tf.cast(tf.stack(passes), tf.float32)
-            folded = tf.cast(run_folded(network, x, self.samples, sample), tf.float32)
-        return tf.reshape(folded, [self.samples, -1, *keras.ops.shape(folded)[1:]])
+                return tf.stack([self._one_pass(graph, inputs, i) for i in range(self.samples)]), []
+            folded = run_folded(graph, inputs, self.samples, sample)
+        return tf.reshape(folded, [self.samples, -1, *keras.ops.shape(folded)[1:]]), features
+
+    def _graph(self, signature: Signature) -> Graph:
+        if signature not in self._graphs:
+            graph = flat_graph(self.inspector.network, signature.pack, signature.specs)
+            self._graphs.setdefault(signature, graph)
+        return self._graphs[signature]
+
+    def _refuse_oversized(self, signature: Signature, method: str) -> None:
+        row = (
+            self.copies(signature, method, False) * self.inspector.survey(signature).values_per_row
+        )
+        if (size := self.constant_bytes(signature, method) + 4 * row) > _MOST_BYTES:
+            raise ValueError(
+                f"`samples` must keep the noise and a row's values in {_MOST_BYTES >> 30} GB. "
+                f"Received: {self.samples}, which needs {size / 2**30:,.1f} GB for this network. "
+                "Take fewer samples."
+            )
 
     def _is_guided(self, signature: Signature, method: str) -> bool:
         # A classifier's error is in the tails of its logits, which two moments do not pin down.
@@ -124,19 +172,25 @@ class Snapshot:
 
     @functools.cached_property
     def _stack(self) -> list[Stage]:
-        return dense_stack(self.inspector.network)
+        signature: Any = self.inspector.signature
+        return dense_stack(self._graph(signature))
 
     @functools.cached_property
     def _guided(self) -> GuidedStack:
-        kernels = [self._kernels[id(stage.layer)] for stage in self._stack]
+        kernels = [self._kernels[stage.layer._key] for stage in self._stack]
         return GuidedStack(self._stack, kernels, self.samples, self._seed)
 
-    def _output_noise(self, layers: frozenset[int]) -> dict[int, tf.Tensor]:
+    def _output_noise(self, layers: frozenset[object]) -> dict[object, tf.Tensor]:
         """`[samples, 1, units]` for each layer, made together so that layers are uncorrelated."""
         if layers not in self._output_noises:
             kernels = {key: each for key, each in self._kernels.items() if key in layers}
             units = [k.importance.reshape(-1, 1, k.shape[-1]).sum(axis=0) for k in kernels.values()]
-            noise = map(constant, baked_noise(self.samples, units, self._seed))
+            noise = [
+                constant(each.astype(kernel.mean.dtype))
+                for each, kernel in zip(
+                    baked_noise(self.samples, units, self._seed), kernels.values(), strict=True
+                )
+            ]
             self._output_noises[layers] = dict(zip(kernels, noise, strict=True))
         return self._output_noises[layers]
 
@@ -169,19 +223,9 @@ class Snapshot:
             return guided_copies(self._stack, self.samples, moments_suffice=suffice)
         return MOST_POINTS if method == "moments" else self.samples
 
-    def _one_pass(self, x: Any, index: int) -> tf.Tensor:
+    def _one_pass(self, graph: Graph, inputs: Sequence[tf.Tensor], index: int) -> tf.Tensor:
         def sample(layer: VariationalLayer, values: tf.Tensor) -> tf.Tensor:
-            return layer._apply_kernel(values, self._kernels[id(layer)].draws[index])
+            return layer._apply_kernel(values, self._kernels[layer._key].draws[index])
 
         with sampling(sample):
-            return single_output(self.inspector.network(x, training=False))
-
-
-def tensor_attributes(network: keras.Layer) -> list[tuple[keras.Layer, str, tf.Tensor]]:
-    """State outside variables: `Normalization.adapt`, for one, leaves its result in tensors."""
-    return [
-        (layer, name, value)
-        for layer in _private_keras.all_layers(network)
-        for name, value in vars(layer).items()
-        if isinstance(value, tf.Tensor)
-    ]
+            return graph.walk(inputs, run)[0]

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import keras
 import numpy as np
@@ -9,12 +10,11 @@ import tensorflow as tf
 
 from tfsvi._arguments import Array
 from tfsvi._model import BayesianModel
-from tfsvi._prediction.baked_noise import baked_noise, importance, moment_matched
+from tfsvi._prediction import guard
 from tfsvi._tables import recipe, workers
 from tfsvi.likelihoods import _moments
 from tfsvi.likelihoods._varying_noise import positive
 
-_SAMPLES, _SEED = 64, 0  # a `Predictor`'s defaults
 _VALUES_PER_CHUNK = 2**20
 
 
@@ -31,12 +31,17 @@ class Posterior:
     x_scale: Array
     y_mean: Array | None = None  # these two are None for a classifier
     y_scale: Array | None = None
+    df: float = recipe.DEGREES_OF_FREEDOM
+
+    @property
+    def architecture(self) -> recipe.Architecture:
+        return recipe.Architecture.of(self.weights, self.y_mean is None, self.df)
 
     def mean_and_stddev(self, x: Array) -> tuple[Array, Array]:
         means, variances = [], []
         for outputs in self._outputs(x):
             location, raw = np.split(outputs, 2, axis=-1)
-            noise = positive(raw).numpy() ** 2 / (1 - 2 / recipe.DEGREES_OF_FREEDOM)
+            noise = positive(raw).numpy() ** 2 / (1 - 2 / self.df)
             means.append(location.mean(axis=0))
             variances.append(location.var(axis=0) + noise.mean(axis=0))
         mean, variance = np.concatenate(means), np.concatenate(variances)
@@ -48,7 +53,7 @@ class Posterior:
     def model(self) -> BayesianModel:
         """The same posterior in Keras, for raw rows and in the target's units."""
         _moments.require_float32("X", self.x_mean, self.x_scale)
-        architecture = recipe.Architecture.of(self.weights, classifies=self.y_mean is None)
+        architecture = self.architecture
         # Not Normalization, which treats any spread below 1e-7 as 1e-7.
         scale, offset = 1 / self.x_scale, -self.x_mean / self.x_scale
         rescaling = keras.layers.Rescaling(scale.tolist(), offset.tolist(), dtype="float32")
@@ -61,20 +66,12 @@ class Posterior:
 
     def _outputs(self, x: Array) -> Iterator[Array]:
         """Raw outputs `[samples, rows, width]`, a chunk of rows at a time."""
-        priors = recipe.Architecture.of(self.weights, self.y_mean is None).prior_scales()
-        units = [
-            importance(stddev, prior**2).sum(axis=0, keepdims=True)
-            for (_, stddev, _), prior in zip(self.weights, priors, strict=True)
-        ]
-        noise = baked_noise(_SAMPLES, units, [_SEED, 0])
-        rows = max(1, _VALUES_PER_CHUNK // max(each.size for each in noise))
+        snapshot = workers.float64_snapshot(self.architecture, self.weights)
+        signature: Any = snapshot.inspector.signature
+        copies = snapshot.copies(signature, "local", False) * max(self.architecture.widths)
+        rows = max(1, _VALUES_PER_CHUNK // copies)
         for start in range(0, len(x), rows):
-            values = (x[start : start + rows] - self.x_mean) / self.x_scale
-            for index, (mean, stddev, bias) in enumerate(self.weights):
-                inputs = recipe.ACTIVATION(values).numpy() if index else values
-                centres, variances = inputs @ mean + bias, inputs**2 @ stddev**2
-                if 0 < index == len(noise) - 1:
-                    values = moment_matched(centres, variances, noise[index].astype(float)).numpy()
-                else:
-                    values = centres + np.sqrt(variances) * noise[index]
-            yield values
+            values = tf.constant((x[start : start + rows] - self.x_mean) / self.x_scale)
+            outputs = snapshot.outputs(signature, [values], "local")[0].numpy()
+            guard.require_finite([outputs], batch_axis=1)
+            yield outputs

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+import scipy.stats
 import tensorflow as tf
 
 from tfsvi import likelihoods, priors
@@ -32,20 +33,24 @@ Weights = list[tuple[Array, Array, Array]]
 class Architecture(NamedTuple):
     widths: tuple[int, ...]  # of the inputs, each hidden layer, and the outputs
     classifies: bool
+    df: float = DEGREES_OF_FREEDOM  # of a regression's noise
 
     @classmethod
-    def of(cls, weights: Weights, classifies: bool) -> "Architecture":
-        return cls((len(weights[0][0]), *(len(bias) for *_, bias in weights)), classifies)
+    def of(cls, weights: Weights, classifies: bool, df: float) -> "Architecture":
+        return cls((len(weights[0][0]), *(len(bias) for *_, bias in weights)), classifies, df)
 
-    def network(self, *preprocessing: keras.Layer) -> keras.Sequential:
+    def network(self, *preprocessing: keras.Layer, dtype: str = "float32") -> keras.Sequential:
         features, *hidden, outputs = self.widths
         *hidden_priors, last_prior = self.prior_scales()
         return keras.Sequential(
             [
-                keras.Input((features,), dtype="float32", name="features"),
+                keras.Input((features,), dtype=dtype, name="features"),
                 *preprocessing,
-                *(_dense(*each, ACTIVATION) for each in zip(hidden, hidden_priors, strict=True)),
-                _dense(outputs, last_prior, None),
+                *(
+                    _dense(*each, ACTIVATION, dtype)
+                    for each in zip(hidden, hidden_priors, strict=True)
+                ),
+                _dense(outputs, last_prior, None, dtype),
             ]
         )
 
@@ -59,7 +64,14 @@ class Architecture(NamedTuple):
     def likelihood(self, *, standardize: bool) -> Likelihood:
         if self.classifies:
             return likelihoods.Categorical()
-        return likelihoods.HeteroscedasticStudentT(DEGREES_OF_FREEDOM, standardize=standardize)
+        if self.df == math.inf:
+            return likelihoods.HeteroscedasticGaussian(standardize=standardize)
+        return likelihoods.HeteroscedasticStudentT(self.df, standardize=standardize)
+
+    def training_likelihood(self) -> Likelihood:
+        if self.df == math.inf:
+            return _MeanSeekingGaussian(standardize=False)
+        return self.likelihood(standardize=False)
 
     def initial_weights(self, random: np.random.Generator) -> Weights:
         """A small last layer starts every row at the targets' own mean and spread."""
@@ -72,6 +84,40 @@ class Architecture(NamedTuple):
             )
             for inputs, units, gain in zip(self.widths[:-1], self.widths[1:], gains, strict=True)
         ]
+
+
+class _MeanSeekingGaussian(likelihoods.HeteroscedasticGaussian):
+    """Fits the mean by plain squared error, so that quiet rows cannot pull it their way."""
+
+    def _data_loss(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        mean, scale = self._location_and_scale(outputs)
+        typical = tf.stop_gradient(tf.reduce_mean(tf.square(scale), axis=0))
+        of_noise = -self._family(tf.stop_gradient(mean), scale).log_prob(y)
+        return tf.reduce_sum(tf.square(y - mean) / (2 * typical) + of_noise, axis=-1)
+
+
+def misses_the_mean(y: Array, fitted: Array, stddev: Array) -> bool:
+    """Whether skewed noise has drawn a fit with Student's t away from a standardised column's mean.
+
+    The residuals' average, over all rows or by quarters of the fitted values, must be both large
+    and beyond chance. Chance is judged on the part of each residual that the fit discounted.
+    """
+    df, residuals = DEGREES_OF_FREEDOM, y - fitted
+    squares = (residuals / stddev) ** 2 / (df - 2)
+    slope = np.mean((1 - squares) / (1 + squares) ** 2)
+    discounted = residuals - residuals / (1 + squares) / slope
+    for count, share in ((1, 0.1), (4, 0.15)):
+        groups = np.array_split(np.argsort(fitted), min(count, len(y)))
+        bias = np.sqrt(np.mean([residuals[rows].mean() ** 2 for rows in groups]))
+        scores = [
+            discounted[rows].sum() ** 2 / (discounted[rows] ** 2 + 1e-30).sum() for rows in groups
+        ]
+        if (
+            bias > max(share * residuals.std(), 0.02)
+            and scipy.stats.chi2.sf(sum(scores), count) < 0.02
+        ):
+            return True
+    return False
 
 
 def batch_size_and_steps(rows: int) -> tuple[int, int]:
@@ -95,6 +141,6 @@ class _Schedule(keras.optimizers.schedules.LearningRateSchedule):
         return self._of_progress(tf.cast(step, tf.float32) / self._steps)
 
 
-def _dense(units: int, prior_scale: Array, activation: Any) -> keras.Layer:
+def _dense(units: int, prior_scale: Array, activation: Any, dtype: str) -> keras.Layer:
     prior = priors.Normal(scale=prior_scale)
-    return DenseLocalReparameterization(units, activation, prior=prior, seed=0, dtype="float32")
+    return DenseLocalReparameterization(units, activation, prior=prior, seed=0, dtype=dtype)

@@ -10,6 +10,8 @@ import tensorflow as tf
 
 from tfsvi._arguments import Array
 from tfsvi._model import BayesianModel
+from tfsvi._network.inspector import Inspector
+from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._tables import recipe
 from tfsvi._tables.recipe import Architecture, Weights
 from tfsvi.layers._base import variational_layers
@@ -44,7 +46,7 @@ class _Worker:
         self._architecture = architecture
         self._steps = tf.Variable(1.0, trainable=False)
         optimizer, alpha = recipe.optimizer_and_alpha(self._steps)
-        likelihood = architecture.likelihood(standardize=False)
+        likelihood = architecture.training_likelihood()
         self.model = BayesianModel(architecture.network(), likelihood, alpha=alpha, dtype="float32")
         self.model.compile(optimizer)
 
@@ -56,6 +58,20 @@ class _Worker:
         set_weights(self.model.network, self._architecture.initial_weights(random))
         for layer in self.model.network.layers:
             layer._seeds.state.assign([random.integers(2**31), 0])
+
+
+def float64_snapshot(architecture: Architecture, weights: Weights) -> Snapshot:
+    """What a default `Predictor` would hold of these weights."""
+    lock, inspector = _float64_network(architecture)
+    with lock:
+        set_weights(inspector.network, weights)
+        return Snapshot(inspector, samples=64, seed=[0, 0], balanced=True)
+
+
+@functools.lru_cache(maxsize=16)
+def _float64_network(architecture: Architecture) -> tuple[threading.Lock, Inspector]:
+    likelihood = architecture.likelihood(standardize=False)
+    return threading.Lock(), Inspector(architecture.network(dtype="float64"), likelihood)
 
 
 _worker = functools.lru_cache(maxsize=16)(_Worker)

@@ -17,6 +17,10 @@ def watch_batches(callbacks: builtin.CallbackList) -> bool:
     )
 
 
+def terminates_on_nan(callbacks: builtin.CallbackList) -> bool:
+    return any(isinstance(each, builtin.TerminateOnNaN) for each in callbacks.callbacks)
+
+
 def need_every_batch(callbacks: builtin.CallbackList, mode: str) -> bool:
     return any(_needs_every_batch(callback, _HOOKS[mode]) for callback in callbacks.callbacks)
 

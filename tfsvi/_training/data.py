@@ -1,5 +1,6 @@
 """Checked rows, and the blocks of batches in which they reach the compiled loop."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -52,8 +53,10 @@ class Cleaner:
         signature: Signature,
         names: tuple[str, str, str],
         class_weight: dict[int, float] | None = None,
+        columns: Any = None,
     ) -> None:
-        self.signature = signature
+        self.signature = dataclasses.replace(signature, columns=columns or signature.columns)
+        self.columns: dict[str, list[str]] = {}
         self._likelihood = inspector.likelihood
         self._output_shape = inspector.survey(signature).output_shape
         self._names = names
@@ -65,14 +68,21 @@ class Cleaner:
             raise ValueError(
                 f"`{y_name}` is missing. Pass targets, or a data set of (x, y) batches."
             )
+        if not self.columns:  # later batches follow the first one's order
+            self.columns = self.signature.columns_of(x_name, x, y) | self.signature.columns
+            self.signature = dataclasses.replace(self.signature, columns=self.columns)
         inputs = self.signature.arrays(x_name, x)
+        y = self.signature.targets_in_order(y_name, y)
         targets = self._likelihood._clean_targets(y_name, y, self._output_shape)
         require_same_length(y_name, targets, x_name, inputs[0])
-        weights = self._weights(sample_weight, targets)
-        if self._class_weight is not None:
-            by_class = self._likelihood._class_weights(targets, self._class_weight)
-            weights = by_class * spread_over(weights, by_class.ndim)
-        return [*inputs, targets, weights]
+        return [*inputs, targets, self._weights(sample_weight, targets)]
+
+    def with_class_weights(self, rows: Rows) -> Rows:
+        if self._class_weight is None:
+            return rows
+        *inputs, targets, weights = rows
+        by_class = self._likelihood._class_weights(targets, self._class_weight)
+        return [*inputs, targets, by_class * spread_over(weights, by_class.ndim)]
 
     def _weights(self, sample_weight: Any, targets: Array) -> Array:
         """One for each row, or for each position of a sequence."""

@@ -1,5 +1,6 @@
 """Keras' training methods, on tfsvi's objective and loop."""
 
+import functools
 import numbers
 from typing import Any
 
@@ -7,8 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfsvi import _arguments, _precision
+from tfsvi import _arguments, _precision, _private_keras
 from tfsvi._network.inspector import Inspector
+from tfsvi._network.output_range import output_range
 from tfsvi._strategies import scope_of
 from tfsvi._streams import is_stream
 from tfsvi._training import loop, replicas
@@ -68,6 +70,9 @@ class VariationalTraining(keras.Model):
         if trainer.is_replicated:
             replicas.keep_local([self.metrics, metrics, weighted_metrics])
         trainer.xla, trainer.objective.draws = jit_compile, draws
+        if self.optimizer is not None:
+            updater, *_ = _private_keras.inner_optimizers(self.optimizer) or [self.optimizer]
+            trainer.objective.accumulate_over(updater.gradient_accumulation_steps or 1)
         trainer.forget()
 
     def get_compile_config(self) -> dict[str, Any]:
@@ -128,7 +133,9 @@ class VariationalTraining(keras.Model):
         validation: Source | None = None
         if validation_data is not None:
             size = validation_batch_size or batch_size
-            validation = self._validation_source(validation_data, size, validation_steps)
+            validation = self._validation_source(
+                validation_data, size, validation_steps, source.columns
+            )
         elif validation_split:
             if not isinstance(source, ArraySource):
                 raise ValueError(
@@ -196,7 +203,7 @@ class VariationalTraining(keras.Model):
             steps_name="steps",
             class_weight=class_weight,
         )
-        self._prepare_to_train(source, num_examples, epochs=1)
+        self._prepare_to_train(source, num_examples, epochs=1, is_one_batch=True)
         self._trainer.reset_metrics()
         trainer = self._trainer
         (block,) = trainer.cluster.checked(source.evaluation_blocks(Pace(1)), trainer.settings)
@@ -225,7 +232,9 @@ class VariationalTraining(keras.Model):
         signature = self._inspector.signature_for("x", x)
         return signature, signature.tensors("x", x), y, weights
 
-    def _validation_source(self, data: Any, batch_size: int | None, steps: int | None) -> Source:
+    def _validation_source(
+        self, data: Any, batch_size: int | None, steps: int | None, columns: Any
+    ) -> Source:
         if not is_stream(data) and not (isinstance(data, list | tuple) and len(data) in (2, 3)):
             raise ValueError(
                 "`validation_data` must be (x, y), (x, y, sample_weight) or a data set. Received "
@@ -238,9 +247,12 @@ class VariationalTraining(keras.Model):
             steps=steps,
             steps_name="validation_steps",
             names=VALIDATION_NAMES,
+            columns=columns,
         )
 
-    def _prepare_to_train(self, source: Source, num_examples: int | None, epochs: int) -> None:
+    def _prepare_to_train(
+        self, source: Source, num_examples: int | None, epochs: int, is_one_batch: bool = False
+    ) -> None:
         objective = self._trainer.objective
         rows = source.count(_arguments.optional_integer("num_examples", num_examples, minimum=1))
         if not any(np.any(batch[-1]) for batch in source.preview()):
@@ -252,11 +264,12 @@ class VariationalTraining(keras.Model):
                 "There is nothing to train: the model needs an optimizer and a trainable weight. "
                 "Pass `optimizer` to `compile`, and leave a layer trainable."
             )
-        first_step = int(objective.step.numpy())
-        objective.check_schedule(
-            [first_step, first_step + max(epochs * (source.steps or 1) - 1, 0)]
-        )
-        self._inspector.likelihood._adapt(loop.weighted_targets(source.preview()))
+        objective.check_schedule(steps_ahead=max(epochs * (source.steps or 1) - 1, 0))
+        *inputs, _, _ = next(source.preview())
+        reach = functools.partial(output_range, self.network, source.signature, inputs)
+        targets = loop.weighted_targets(source.preview())
+        self._inspector.likelihood._adapt(targets, rows, reach, is_one_batch=is_one_batch)
+        self._inspector.columns = source.columns | self._inspector.columns
         objective.set_num_examples(rows)
         self._trainer.build_optimizer()
 

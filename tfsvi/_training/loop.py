@@ -13,7 +13,7 @@ from keras.callbacks import CallbackList
 
 from tfsvi._network.signature import Signature
 from tfsvi._prediction.predictor import PassingPredictor
-from tfsvi._training.callbacks import need_every_batch, watch_batches
+from tfsvi._training.callbacks import need_every_batch, terminates_on_nan, watch_batches
 from tfsvi._training.data import Block, Pace, Rows, spread_over
 from tfsvi._training.progress import Position, find_backup
 from tfsvi._training.runner import Averages
@@ -128,8 +128,11 @@ def _train_epoch(
         run, start = trainer.runner(signature, block, training=True), time.perf_counter()
         logs = run(block, averages.rows)
         pace.took(block.batches, time.perf_counter() - start)
-        require_finite(logs, f"in epoch {epoch + 1}, within {block.batches} step(s) of step {done}")
         averages.add(block, logs)
+        if terminates_on_nan(callbacks) and not math.isfinite(logs["loss"]):
+            callbacks.on_train_batch_end(done, averages.logs)  # which stops, or raises if told to
+            break
+        require_finite(logs, f"in epoch {epoch + 1}, within {block.batches} step(s) of step {done}")
         done += block.batches
         trainer.position = Position(epoch, done)
         if is_watched:

@@ -37,20 +37,31 @@ class Objective:
         self.alpha: float | Schedule = 1.0
         self.num_examples: int | None = None
         self.draws = 1
+        self.steps_per_update = 1
+        self.alpha_offset = tf.Variable(0, dtype=tf.int64, trainable=False)
         self._constant_alpha = tf.Variable(1.0, trainable=False)
         self._num_examples = tf.Variable(1.0, trainable=False)
 
     def set_alpha(self, alpha: Any) -> None:
         if isinstance(alpha, Schedule):
             self.alpha = alpha
-            self.check_schedule([int(self.step.numpy())])
+            self.check_schedule(steps_ahead=0)
         else:
             self.alpha = _arguments.number("alpha", alpha, minimum=0)
             self._constant_alpha.assign(self.alpha)
 
-    def check_schedule(self, steps: list[int]) -> None:
+    def updates(self, steps_ahead: int = 0) -> tf.Tensor:
+        """Alpha's place in its schedule. Like a learning rate's, it counts the weights' updates."""
+        return (self.step + steps_ahead + self.alpha_offset) // self.steps_per_update
+
+    def accumulate_over(self, steps: int) -> None:
+        """From now on this many steps make an update. Alpha keeps its place."""
+        self.alpha_offset.assign(self.updates() * steps - self.step)
+        self.steps_per_update = steps
+
+    def check_schedule(self, steps_ahead: int) -> None:
         if isinstance(self.alpha, Schedule):
-            for step in steps:
+            for step in (int(self.updates()), int(self.updates(steps_ahead))):
                 value = np.asarray(self.alpha(tf.constant(step, tf.int64))).item()
                 _arguments.number(f"alpha({step})", value, minimum=0)
 
@@ -128,13 +139,15 @@ class Objective:
             if not survey.batch_first:  # the rows cannot be told apart, so they share one kernel
                 return layer._apply_one_draw(values, noise[id(layer)])
             estimate = layer._estimate_by_row if by_row else layer._estimate
-            return estimate(values, noise[id(layer)], once_per_row=id(layer) in survey.once_per_row)
+            return estimate(
+                values, noise[id(layer)], once_per_row=layer._key in survey.once_per_row
+            )
 
         with sampling(sample):
             return single_output(self.inspector.network(signature.pack(inputs), training=training))
 
     def current_alpha(self) -> tf.Tensor:
         if isinstance(self.alpha, Schedule):
-            alpha = tf.cast(self.alpha(tf.convert_to_tensor(self.step)), tf.float32)
+            alpha = tf.cast(self.alpha(self.updates()), tf.float32)
             return tf.where(alpha >= 0, alpha, np.nan)  # which ends `fit`, with its message
         return tf.convert_to_tensor(self._constant_alpha)

@@ -1,5 +1,6 @@
 """Where the rows of `fit` and `evaluate` come from: arrays in memory, or a stream of batches."""
 
+import copy
 import itertools
 import math
 from collections.abc import Iterator
@@ -11,7 +12,6 @@ import tensorflow as tf
 from tfsvi import _arguments
 from tfsvi._arguments import Array
 from tfsvi._network.inspector import Inspector
-from tfsvi._network.signature import Signature
 from tfsvi._streams import Stream, is_stream
 from tfsvi._training.data import Block, Cleaner, Pace, Rows, blocks_by_index, blocks_of_batches
 
@@ -22,11 +22,13 @@ _ROUND_ROWS = 2**16  # passes over a small table are shuffled together, up to th
 
 class ArraySource:
     def __init__(
-        self, signature: Signature, rows: Rows, batch_size: int, steps: int | None, shuffle: bool
+        self, clean: Cleaner, rows: Rows, batch_size: int, steps: int | None, shuffle: bool
     ) -> None:
-        self.signature = signature
+        self.signature = clean.signature
+        self.columns = clean.columns
+        self._clean, self._unweighted = clean, rows
         self.steps: int | None = steps or math.ceil(len(rows[0]) / batch_size)
-        self._rows = rows
+        self._rows = clean.with_class_weights(rows)
         self._batch_size = batch_size
         self._steps_given = steps
         self._shuffle = shuffle
@@ -44,10 +46,12 @@ class ArraySource:
                 f"`validation_split` of {fraction} leaves no rows on one side of the {total} "
                 "that arrived. Pass a fraction between 0 and 1, or more rows."
             )
-        first, last = ([a[part] for a in self._rows] for part in (np.s_[:kept], np.s_[kept:]))
+        first, last = ([a[part] for a in self._unweighted] for part in (np.s_[:kept], np.s_[kept:]))
+        plain = copy.copy(self._clean)
+        plain._class_weight = None
         return [
-            ArraySource(self.signature, first, self._batch_size, self._steps_given, self._shuffle),
-            ArraySource(self.signature, last, batch_size or self._batch_size, steps, False),
+            ArraySource(self._clean, first, self._batch_size, self._steps_given, self._shuffle),
+            ArraySource(plain, last, batch_size or self._batch_size, steps, False),
         ]
 
     def count(self, given: int | None) -> int:
@@ -108,6 +112,7 @@ class StreamSource:
         self._batches = stream.steps  # in one pass
         self._unending: Iterator[Rows] | None = None
         self._first = next(self.preview())
+        self.columns = clean.columns
 
     def count(self, given: int | None) -> int:
         """Reads the stream once, unless told its size, which also checks every row."""
@@ -169,7 +174,7 @@ class StreamSource:
     def _cleaned(self, batches: Iterator[tuple[Any, Any, Any]]) -> Iterator[Rows]:
         for index, batch in enumerate(batches):
             try:
-                rows = self._clean(*batch)
+                rows = self._clean.with_class_weights(self._clean(*batch))
             except ValueError as error:
                 raise ValueError(
                     f"In batch {index} of `{self._stream.name}`, which must yield batches of "
@@ -191,6 +196,7 @@ def source_of(
     names: tuple[str, str, str] = TRAINING_NAMES,
     shuffle: bool = False,
     class_weight: dict[int, float] | None = None,
+    columns: Any = None,
 ) -> Source:
     batch_size = _arguments.optional_integer("batch_size", batch_size, minimum=1)
     steps = _arguments.optional_integer(steps_name, steps, minimum=1)
@@ -201,8 +207,10 @@ def source_of(
             "the whole data set, in global batches: each replica takes its own rows."
         )
     if not is_stream(x):
-        clean = Cleaner(inspector, inspector.signature_for(names[0], x), names, class_weight)
-        return ArraySource(clean.signature, clean(*data), batch_size or 32, steps, shuffle)
+        clean = Cleaner(
+            inspector, inspector.signature_for(names[0], x), names, class_weight, columns
+        )
+        return ArraySource(clean, clean(*data), batch_size or 32, steps, shuffle)
     stream = Stream(names[0].removesuffix("[0]"), x)
     for name, value in zip(names[1:], data[1:], strict=True):
         if value is not None:
@@ -211,5 +219,5 @@ def source_of(
                 "Put it in the batches: (x, y) or (x, y, sample_weight)."
             )
     signature = inspector.signature_for(stream.name, stream.example_inputs())
-    clean = Cleaner(inspector, signature, TRAINING_NAMES, class_weight)
+    clean = Cleaner(inspector, signature, TRAINING_NAMES, class_weight, columns)
     return StreamSource(stream, clean, steps, steps_name, shuffle)

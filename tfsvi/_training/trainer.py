@@ -6,8 +6,8 @@ import keras
 import tensorflow as tf
 
 from tfsvi import _precision, _private_keras
+from tfsvi._network.inspector import tensor_attributes
 from tfsvi._network.signature import Signature
-from tfsvi._prediction.snapshot import tensor_attributes
 from tfsvi._strategies import scope_of
 from tfsvi._training import replicas
 from tfsvi._training.cluster import cluster_of
@@ -59,6 +59,10 @@ class Trainer:
         if not self.model.optimizer.built:
             with uninterrupted(), scope_of(self.strategy):
                 self.model.optimizer.build(self.model.trainable_weights)
+        # Decay pulls a raw scale toward 0, which is a standard deviation of 0.7 or 1.
+        inspector = self.objective.inspector
+        scales = [*(layer.kernel_rho for layer in inspector.layers), *inspector.likelihood.weights]
+        _private_keras.exclude_from_weight_decay(self.model.optimizer, scales)
 
     def state(self) -> list[keras.Variable]:
         """All that a training step changes, but for the metrics."""
@@ -180,6 +184,8 @@ class Trainer:
         survey = self.objective.inspector.survey(signature)
         if survey.convolves and not tf.config.list_logical_devices("GPU"):
             return False  # XLA's convolutions train several times slower on a CPU
+        if survey.loops:
+            return False  # XLA cannot compile the gradient of a recurrent layer's loop in ours
         has_text = any(spec.dtype == tf.string for spec in signature.specs)
         return not has_text and _private_keras.supports_xla(self.model) and "auto"
 

@@ -1,16 +1,23 @@
 """Export for TF Serving."""
 
+import contextlib
 import os
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
+from google.protobuf.message import DecodeError
+from tensorflow.core.protobuf import saved_model_pb2
 
-from tfsvi._files import replacing
+from tfsvi._files import replacing, staging
 from tfsvi._prediction.predictor import Predictor
 from tfsvi.export._graph import SIGNATURE_KEY, ServingGraph
 from tfsvi.export._report import Report, report_on_saved_model
-from tfsvi.export._warmup import write_warmup
+from tfsvi.export._warmup import own_warmup, write_warmup
+
+_GRAPH = "saved_model.pb"
 
 
 def saved_model(
@@ -24,8 +31,9 @@ def saved_model(
 
     Args:
         predictor: What to export. Its noise goes into the file as constants.
-        path: The folder. It appears whole or not at all, and may replace an earlier SavedModel.
-            For TF Serving, end it with a version number that is higher than the last.
+        path: The folder. It appears whole or not at all, and may replace an earlier SavedModel,
+            whose folder keeps its other files. For TF Serving, end it with a version number that
+            is higher than the last.
         sample_inputs: Rows for the comparison. Without them, rows are made up.
         warmup: Stores the first of those rows in requests that TF Serving runs while it loads
             the version. Needs the `serving` extra.
@@ -37,26 +45,57 @@ def saved_model(
         )
     _require_replaceable(Path(path))
     graph = ServingGraph(predictor, sample_inputs, batch_size=None)
-    with replacing(path) as staged:
-        graph.save(staged)
+    with tempfile.TemporaryDirectory() as folder:
+        graph.save(built := Path(folder, "model"))
         if warmup:
-            write_warmup(staged, graph.rows)
-        loaded = tf.saved_model.load(os.fspath(staged))
-        size = sum(file.stat().st_size for file in staged.rglob("*") if file.is_file())
-        return report_on_saved_model(graph, loaded.signatures[SIGNATURE_KEY], path, size)
+            write_warmup(built, graph.rows)
+        loaded = tf.saved_model.load(os.fspath(built))
+        size = sum(file.stat().st_size for file in built.rglob("*") if file.is_file())
+        report = report_on_saved_model(graph, loaded.signatures[SIGNATURE_KEY], path, size)
+        _publish(built, Path(path))
+    return report
+
+
+def _publish(built: Path, target: Path) -> None:
+    """Puts a SavedModel in place. Of a folder that holds one, only that model's files change."""
+    if not (target / _GRAPH).exists():
+        with replacing(target) as staged:
+            shutil.copytree(built, staged)
+        return
+    outdated = set(_files_of_model(target))
+    with staging(target) as staged:
+        shutil.copytree(built, staged, dirs_exist_ok=True)
+        # The graph holds the weights, so its rename is the switch to the new model.
+        for file in sorted(staged.rglob("*"), key=lambda each: each.name == _GRAPH):
+            place = target / file.relative_to(staged)
+            if file.is_file():
+                place.parent.mkdir(exist_ok=True)
+                outdated.discard(file.replace(place))
+    for file in outdated:
+        file.unlink()
+
+
+def _files_of_model(folder: Path) -> list[Path]:
+    """The files that belong to a SavedModel, and that its successor may not overwrite."""
+    saved = saved_model_pb2.SavedModel()
+    with contextlib.suppress(DecodeError):
+        saved.ParseFromString((folder / _GRAPH).read_bytes())
+    assets = {each.filename for graph in saved.meta_graphs for each in graph.asset_file_def}
+    vocabularies = [file for file in folder.glob("assets/*") if file.name in assets]
+    return [*folder.glob("variables/variables.data-*"), *vocabularies, *own_warmup(folder)]
 
 
 def _require_replaceable(path: Path) -> None:
     names = [child.name for child in path.iterdir()] if path.is_dir() else []
     if versions := [int(name) for name in names if name.isdecimal()]:
         raise FileExistsError(
-            f"`path` holds numbered versions, which the export would delete. Received: {path}. "
+            f"`path` holds numbered versions, so it is no version itself. Received: {path}. "
             f"Pass the next version's folder, {path / str(max(versions) + 1)}."
         )
     is_empty = path.is_dir() and not names
-    if path.exists() and not is_empty and not (path / "saved_model.pb").is_file():
+    if path.exists() and not is_empty and not (path / _GRAPH).is_file():
         free = path / "1" if path.is_dir() else path.with_name(f"{path.stem}_serving") / "1"
         raise FileExistsError(
-            f"`path` holds something that is not a SavedModel, which the export would delete. "
-            f"Received: {path}. Pass a new folder, such as {free}."
+            f"`path` holds something that is not a SavedModel. Received: {path}. Pass a new "
+            f"folder, such as {free}."
         )

@@ -11,6 +11,13 @@ from tfsvi.export._graph import SIGNATURE_KEY
 # TensorFlow's first run of one row is slow, and so is its first run of several. No more than two,
 # because a request past the server's `max_batch_size` would stop the version from loading.
 _BATCH_SIZES = (1, 2)
+_FILE = "assets.extra/tf_serving_warmup_requests"
+_MARK = "written-by-tfsvi"  # in a field that the server does not read
+
+
+def own_warmup(folder: Path) -> list[Path]:
+    """The folder's warm-up file, unless somebody else wrote it."""
+    return [file for file in folder.glob(_FILE) if _MARK.encode() in file.read_bytes()]
 
 
 def write_warmup(folder: Path, rows: dict[str, Array]) -> None:
@@ -21,11 +28,12 @@ def write_warmup(folder: Path, rows: dict[str, Array]) -> None:
             f"`warmup=True` needs tensorflow-serving-api, but importing it failed: {error}. "
             "Install tfsvi with its `serving` extra, or leave `warmup` out."
         ) from error
-    file = folder / "assets.extra" / "tf_serving_warmup_requests"
+    file = folder / _FILE
     file.parent.mkdir()
     with tf.io.TFRecordWriter(os.fspath(file)) as writer:
         for size in _BATCH_SIZES:
             log = prediction_log_pb2.PredictionLog()
+            log.log_metadata.model_spec.name = _MARK
             request = log.predict_log.request
             request.model_spec.signature_name = SIGNATURE_KEY
             for name, values in rows.items():

@@ -41,6 +41,7 @@ class VariationalLayer(NamedWeightsLayer):
         self.init_stddev = _arguments.number("init_stddev", init_stddev, minimum=0, inclusive=False)
         self.kl_weight = kl_weight
         self.seed = _arguments.optional_integer("seed", seed, minimum=0)
+        self._key = object()  # which a predictor's copy of the layer shares
         self._seeds = keras.random.SeedGenerator(self.seed)
         # If set before `build`, the prior is about `prior_center`: a variable, since a config of
         # millions of numbers would take minutes to save.

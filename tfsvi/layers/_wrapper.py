@@ -1,6 +1,7 @@
 """A posterior over the kernels of any Keras layer."""
 
 import inspect
+import types
 from typing import Any
 
 import keras
@@ -14,6 +15,7 @@ from tfsvi.layers._each_sample import with_mask
 
 # Shifts and scales, which have several axes in attention, a GRU, a PReLU or a normalisation.
 _NOT_KERNELS = ("bias", "alpha", "beta", "gamma", "scale")
+_SELF = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
@@ -47,12 +49,14 @@ class Variational(VariationalLayer):
             )
 
         @tf.autograph.experimental.do_not_convert
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(self: Variational, *args: Any, **kwargs: Any) -> Any:
             return self._apply_drawn_kernel((args, kwargs))
 
         # From the signature Keras learns which masks and modes to pass.
-        call.__signature__ = inspect.signature(layer.call)
-        self.call = call
+        call.__signature__ = inspect.signature(layer.call).replace(
+            parameters=[_SELF, *inspect.signature(layer.call).parameters.values()]
+        )
+        self.call = types.MethodType(call, self)
         kwargs = {"dtype": layer.variable_dtype, **kwargs, "autocast": False}
         super().__init__(
             prior=prior, init_stddev=init_stddev, kl_weight=kl_weight, seed=seed, **kwargs

@@ -63,8 +63,8 @@ class Likelihood(NamedWeightsLayer):
 
     # Training
 
-    def _adapt(self, targets: WeightedChunks) -> None:
-        """Sees the training targets before each `fit`."""
+    def _adapt(self, targets: WeightedChunks, rows: int, reach: Any, *, is_one_batch: bool) -> None:
+        """Sees the training targets before each `fit`. `reach()` is the outputs' range."""
 
     def _measure_noise(self) -> None:
         """Brings up to date any noise that is measured from `_residuals` instead of learned."""
@@ -84,6 +84,10 @@ class Likelihood(NamedWeightsLayer):
 
     def _draws(self, outputs: tf.Tensor) -> Draws:
         """`outputs` is `[samples, batch, ..., width]`."""
+        raise NotImplementedError
+
+    def _has_no_spread(self, summary: dict[str, Array]) -> bool:
+        """Whether the draws differ by no more than rounding, in every row."""
         raise NotImplementedError
 
     def _kind(self) -> str:

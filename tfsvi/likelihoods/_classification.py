@@ -64,6 +64,9 @@ class _Classification(Likelihood):
         log_total = tf.reduce_logsumexp(tf.nn.log_softmax(logits), axis=0)
         return RowCategorical(logits=log_total - math.log(logits.shape[0]))
 
+    def _has_no_spread(self, summary: dict[str, Array]) -> bool:
+        return bool((summary["mutual_information"] < 1e-6 * summary["entropy"]).all())
+
     def _error_scales(self, summary: dict[str, Array], threshold: Array | None) -> dict[str, Any]:
         scales: dict[str, Any] = dict.fromkeys(summary, 1.0)
         if threshold is not None:  # rounding may put a class at the threshold on either side

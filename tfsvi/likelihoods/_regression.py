@@ -1,6 +1,8 @@
 """What the likelihoods for real-valued targets share."""
 
+import itertools
 import math
+import warnings
 from typing import Any
 
 import keras
@@ -15,6 +17,8 @@ from tfsvi.likelihoods._base import Draws, Likelihood, WeightedChunks
 from tfsvi.likelihoods._distributions import mixture_over_draws
 
 SMALLEST_SCALE = 1e-6  # keeps the loss finite on noiseless data
+_MOST_OUTSIDE = 0.25  # of the targets; noise may take some past a bound
+_FAR, _FEWEST_ROWS = 10, 8
 
 
 class Regression(Likelihood):
@@ -31,6 +35,8 @@ class Regression(Likelihood):
         self.standardize = bool(standardize)
         self.df = df if df == math.inf else _arguments.number("df", df, minimum=2, inclusive=False)
         self._noise_variance = 1 / (1 - 2 / self.df)  # at a scale of 1
+        self._measured_rows: float = math.inf  # unless `_adapt` found the units, they are final
+        self._tally = _moments.Tally()  # of single batches
 
     def build(self, input_shape: Shape) -> None:
         super().build(input_shape)
@@ -70,9 +76,69 @@ class Regression(Likelihood):
         # Still float64, so that `_adapt` can see what float32 would lose.
         return with_shape(name, array.astype(np.float64), self._target_shape(output_shape), remedy)
 
-    def _adapt(self, targets: WeightedChunks) -> None:
-        if self.standardize and not self._adapted.numpy():
-            self._standardize_by(*_moments.mean_and_spread(targets))
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        store["measured_rows"] = np.array(self._measured_rows)
+
+    def load_own_variables(self, store: Any) -> None:
+        values = {name: store[name] for name in store.keys()}  # noqa: SIM118 (a store is no dict)
+        self._measured_rows = float(np.array(values.pop("measured_rows", math.inf)))
+        super().load_own_variables(values)
+
+    def _adapt(self, targets: WeightedChunks, rows: int, reach: Any, *, is_one_batch: bool) -> None:
+        """Measures the targets' units, and again once there are twice the rows to go by."""
+        if not self.standardize:
+            return
+        targets, is_first = iter(targets), not self._adapted.numpy()
+        first, tally = next(targets), self._tally if is_one_batch else _moments.Tally()
+        if is_first or rows >= 2 * self._measured_rows:
+            tally.add(itertools.chain([first], targets))
+        if not is_first and tally.rows < 2 * self._measured_rows:
+            return self._warn_if_far(*first)
+        mean, spread = self._units_within(*tally.mean_and_spread(), *reach(), first[0])
+        scale = np.where(spread > 0, spread, 1.0)
+        shift, ratio = (
+            (self._target_mean.numpy() - mean) / scale,
+            self._target_scale.numpy() / scale,
+        )
+        if is_first or (np.abs(shift) > 0.5).any() or (np.abs(np.log2(ratio)) > 1).any():
+            self._standardize_by(mean, spread)
+        self._measured_rows = tally.rows
+
+    def _units_within(
+        self, mean: Array, spread: Array, low: Array, high: Array, y: Array
+    ) -> tuple[Array, Array]:
+        """Units that leave the bounds of an output where they are in the target's own."""
+        count, name = self._targets, type(self).__name__
+        if np.isfinite(low[count:]).any():
+            raise ValueError(
+                f"{name} needs raw scales of any sign, but `network` keeps them above "
+                f"{low[count:].max():.3g}. Remove the activation of its last layer."
+            )
+        low, high = low[:count], high[:count]
+        is_free = np.isinf(low) & np.isinf(high)
+        ends_at_zero = (np.isinf(low) ^ np.isinf(high)) & (np.minimum(abs(low), abs(high)) < 0.5)
+        slack = 0.1 * spread + 1e-6 * np.abs(mean)
+        outside = ((y < low - slack) | (y > high + slack)).reshape(-1, count).mean(axis=0)
+        if outside[worst := outside.argmax()] > _MOST_OUTSIDE and len(y) >= _FEWEST_ROWS:
+            raise ValueError(
+                f"Output {worst} of `network` stays in [{low[worst]:.3g}, {high[worst]:.3g}], "
+                f"but {outside[worst]:.0%} of `y` lies outside that. Remove the activation of its "
+                f"last layer or, if the bound is meant, pass `{name}(standardize=False)`."
+            )
+        scale = np.select([is_free, ends_at_zero], [spread, np.hypot(mean, spread)], 1.0)
+        return np.where(is_free, mean, 0.0), scale
+
+    def _warn_if_far(self, y: Array, weights: Array) -> None:
+        mean, scale = self._target_mean.numpy(), self._target_scale.numpy()
+        distances = np.abs(y[weights > 0] - mean) / scale
+        if len(distances) >= _FEWEST_ROWS and (np.median(distances, axis=0) > _FAR).any():
+            warnings.warn(
+                f"Most of `y` is over {_FAR} spreads from the targets that this model was first "
+                f"fitted on (mean {mean}, spread {scale}), so it will fit badly. Use the same "
+                "units, or make a new model with a new likelihood.",
+                stacklevel=5,
+            )
 
     def _standardize_by(self, mean: Array, spread: Array) -> None:
         _moments.require_float32("y", mean, spread)
@@ -119,6 +185,12 @@ class Regression(Likelihood):
     def _distribution(self, draws: Draws) -> tfd.Distribution:
         loc = draws["deviation"] + draws["offset"]
         return mixture_over_draws(self._family, loc.shape.rank - 2, loc=loc, scale=draws["scale"])
+
+    def _has_no_spread(self, summary: dict[str, Array]) -> bool:
+        variance, epistemic = summary["variance"], summary["epistemic_variance"]
+        if (epistemic > 1e-10 * variance).any():
+            return False
+        return bool((epistemic <= (1e-6 * summary["mean"]) ** 2 + 1e-24 * variance).all())
 
     def _error_scales(self, summary: dict[str, Array], threshold: Array | None) -> dict[str, Any]:
         # The share of the mean allows for float32's rounding where the spread is tiny beside it.

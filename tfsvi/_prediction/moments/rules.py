@@ -27,9 +27,10 @@ def dense(
     layer: Any, x: Value, kernel: tf.Tensor, kernel_variance: tf.Tensor | None = None
 ) -> Uncertain | None:
     """A plain layer on an uncertain tensor, or a variational one on any."""
-    inputs = _mean(x)
+    inputs, kernel = _mean(x), tf.cast(kernel, tf.float32)
+    kernel_variance = None if kernel_variance is None else tf.cast(kernel_variance, tf.float32)
     mean = tf.matmul(inputs, kernel, name="mean")
-    mean = mean if layer.bias is None else mean + layer.bias
+    mean = mean if layer.bias is None else mean + tf.cast(layer.bias, tf.float32)
     if not isinstance(x, Uncertain):
         variance = tf.matmul(tf.square(inputs), kernel_variance, name="variance")
         return _activate(layer.activation, Uncertain(mean, variance, variance, [], True))
@@ -47,7 +48,7 @@ def dense(
 def _plain_dense(layer: Any, x: Uncertain) -> Uncertain | None:
     if layer.quantization_mode:
         return None
-    return dense(layer, x, tf.cast(layer.kernel, tf.float32))
+    return dense(layer, x, layer.kernel)
 
 
 def _activate(function: Any, x: Uncertain) -> Uncertain | None:
@@ -58,7 +59,9 @@ def _activate(function: Any, x: Uncertain) -> Uncertain | None:
     return activations.by_quadrature(function, x) if function in ELEMENTWISE else None
 
 
-def _relu(layer: Any, x: Uncertain) -> Uncertain:
+def _relu(layer: Any, x: Uncertain) -> Uncertain | None:
+    if layer.threshold:  # a jump
+        return None
     return activations.relu(x) if is_plain_relu(layer) else _elementwise(layer, x)
 
 
