@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import scipy.special
+import tensorflow as tf
 from posteriors import BUNDLED, score, split, trained, uci_tables
 
 import tfsvi
@@ -46,7 +47,8 @@ def independent_draws(model, x, skips):
         branch = values @ mean.numpy() + np.sqrt(values**2 @ variance.numpy()) * noise
         branch = np.asarray(layer.activation(branch + layer.bias.numpy()))
         values = values + branch if skips and layer in layers[1:-1] else branch
-    return model.likelihood._expectation(values).numpy().astype(float)
+    targets = model.likelihood.distribution(tf.constant(values))
+    return np.asarray(targets.probs_parameter() if values.shape[-1] > 1 else targets.mean(), float)
 
 
 def summary(draws):

@@ -13,7 +13,7 @@ import scipy.stats
 import uci_stock_tfp
 
 import tfsvi
-from tfsvi._files import replacing
+from tfsvi._utils.files import replacing
 from tfsvi.sklearn import BayesianRegressor
 
 FOLDERS = {

@@ -1,3 +1,9 @@
+import gc
+import os
+
+# Workers run side by side, so a pool of threads in each would only fight over the cores.
+os.environ.update(OPENBLAS_NUM_THREADS="1", TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1")
+
 import keras
 import pytest
 import tensorflow as tf
@@ -16,3 +22,8 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _autograph_raises_where_it_would_warn(monkeypatch):
     monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")
+
+
+def pytest_collection_finish():
+    """TensorFlow's import leaves millions of objects, which every full collection would visit."""
+    gc.freeze()

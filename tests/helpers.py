@@ -14,6 +14,9 @@ import pytest
 import tfsvi
 from tfsvi.layers import DenseFlipout, DenseLocalReparameterization, DenseReparameterization
 
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests/fixtures"
+QUICK_IMPORT = "import gc; gc.disable()\n"  # collections are a quarter of TensorFlow's import
 ESTIMATORS = [DenseReparameterization, DenseFlipout, DenseLocalReparameterization]
 
 
@@ -56,6 +59,11 @@ def compiled(network=None, likelihood=None, *, alpha=1.0, rate=0.01, **options):
     return model
 
 
+def eager(*parts, **options):
+    """For a few steps, which take less time than their trace."""
+    return compiled(*parts, run_eagerly=True, **options)
+
+
 def untrained(network, stddev=0.5):
     """A model that can predict without `fit`."""
     return tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian(stddev, standardize=False))
@@ -90,7 +98,7 @@ def assert_same(actual, expected, rtol=1e-5, atol=1e-6):
 def run_python(code, *arguments):
     """In a new process, which can import this module."""
     result = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        [sys.executable, "-c", QUICK_IMPORT + textwrap.dedent(code), *map(str, arguments)],
         cwd=Path(__file__).parent,
         capture_output=True,
         text=True,
@@ -101,8 +109,30 @@ def run_python(code, *arguments):
 
 def client(name):
     """A script of the top-level `export/` folder, as a module."""
-    return types.SimpleNamespace(**runpy.run_path(Path(__file__).parents[1] / f"export/{name}.py"))
+    return types.SimpleNamespace(**runpy.run_path(ROOT / f"export/{name}.py"))
 
 
 # For networks that are made certain on purpose, so that their outputs have closed forms.
 without_spread = pytest.mark.filterwarnings("ignore:.*(draws are the same|has no spread)")
+
+
+def method_of(predictor, name=None):
+    """The object that runs a predictor's only model."""
+    (method,) = predictor.ensemble.methods(predictor.ensemble.inspector.signature, name)
+    return method
+
+
+def baked_kernels(predictor):
+    """Each variational layer's kernels, by its name."""
+    method = method_of(predictor, "weights")
+    return {layer.name: method.kernels(layer) for layer in method.posteriors}
+
+
+def public_objects():
+    """Every public class and function, by its dotted name."""
+    found = {}
+    for name in [*tfsvi.__all__, "metrics", "plots", "sklearn"]:
+        value = getattr(tfsvi, name)
+        members = {f"{name}.{each}": getattr(value, each) for each in getattr(value, "__all__", ())}
+        found |= members or {name: value}
+    return {f"tfsvi.{name}": value for name, value in found.items()}

@@ -3,13 +3,14 @@
 import importlib
 from types import ModuleType
 
-from tfsvi import export, layers, likelihoods, priors
+from tfsvi import export, layers, likelihoods, posteriors, priors
 from tfsvi._conversion.bayesianize import bayesianize, mean_network
 from tfsvi._conversion.from_tfp import from_tfp
-from tfsvi._model import BayesianModel
-from tfsvi._prediction.predictor import Predictor
 from tfsvi.layers._base import kl_divergence
+from tfsvi.model import BayesianModel
+from tfsvi.predictor import Predictor
 
+__version__ = "0.2.0"
 __all__ = [
     "BayesianModel",
     "Predictor",
@@ -20,12 +21,13 @@ __all__ = [
     "layers",
     "likelihoods",
     "mean_network",
+    "posteriors",
     "priors",
 ]
 
 
 def __getattr__(name: str) -> ModuleType:
-    """These load on first use: they are slow to import, and two of them need an extra."""
+    """Imports the modules that are slow to load, or need an extra, on first use."""
     if name not in ("metrics", "plots", "sklearn"):
         raise AttributeError(f"module 'tfsvi' has no attribute {name!r}")
     try:

@@ -18,9 +18,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfsvi import export
-from tfsvi._model import BayesianModel
-from tfsvi._prediction.predictor import Predictor
 from tfsvi.export._tflite import OTHER_FORMATS
+from tfsvi.model import BayesianModel
+from tfsvi.predictor import Predictor
 
 _FAILED_CHECK, _BAD_INPUT = 1, 2
 _LEVEL = 0.9
@@ -94,10 +94,10 @@ def _parser() -> argparse.ArgumentParser:
 def _export(options: argparse.Namespace) -> export.Report:
     is_tflite = _is_tflite(options.output)
     for_tflite, for_folder = _given(options, "quantize", "batch_size"), _given(options, "warmup")
-    for name in for_folder if is_tflite else for_tflite:
+    if wrong := list(for_folder if is_tflite else for_tflite):
         remedy = "pass a folder" if is_tflite else "end OUTPUT in .tflite"
         raise ValueError(
-            f"--{name.replace('_', '-')} does not apply to the format of OUTPUT. Received: "
+            f"--{wrong[0].replace('_', '-')} does not apply to the format of OUTPUT. Received: "
             f"{options.output}. Drop that option, or {remedy}."
         )
     if options.level is not None and not options.calibration_data:
@@ -163,7 +163,7 @@ def _calibrate(
 
 def _as_inputs(predictor: Predictor, loaded: Any) -> Any:
     """Gives an archive's only array to a network's only input, whatever their names."""
-    signature = predictor._inspector.signature
+    signature = predictor.ensemble.inspector.signature
     if not (isinstance(loaded, dict) and signature and len(loaded) == len(signature.specs) == 1):
         return loaded
     (array,) = loaded.values()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tfsvi._held_out import Assessment, Columns, reliability, risk_curve
+from tfsvi._assessment import Assessment, Columns, reliability, risk_curve
 
 __all__ = ["Scores", "evaluate"]
 
@@ -65,9 +65,17 @@ def evaluate(predictor: Any, x: Any, y: Any, *, level: float | None = None) -> S
         y: Their targets.
         level: That of the intervals, 0.9 by default. A calibrated predictor is judged on its own
             intervals or sets, and any other on the central intervals of its distribution.
+
+    Returns:
+        Each score by name: a float, or `[outputs]` for several. It prints as a table.
+
+    Example:
+        ```python
+        print(tfsvi.metrics.evaluate(predictor, x_test, y_test))
+        ```
     """
-    assessment = Assessment(predictor, level)
-    columns = assessment.rows(x, y)
+    assessment = Assessment(predictor, x, y, level)
+    columns = assessment.rows()
     rows, outputs = columns["loss"].shape
     score = _regression if assessment.is_regression else _classification
     scores = [score({k: v[:, index] for k, v in columns.items()}) for index in range(outputs)]
@@ -85,8 +93,8 @@ def _regression(rows: Columns) -> dict[str, float]:
 
 
 def _classification(rows: Columns) -> dict[str, float]:
-    confidence, accuracy, counts = reliability(rows["loss"], rows["doubt"], _BINS)
-    risk = risk_curve(rows["loss"], rows["doubt"])
+    confidence, accuracy, counts = reliability(rows["loss"], rows["uncertainty"], _BINS)
+    risk = risk_curve(rows["loss"], rows["uncertainty"])
     scores = {
         "accuracy": 1 - rows["loss"].mean(),
         "log_likelihood": rows["log_likelihood"].mean(),

@@ -1,8 +1,4 @@
-"""Pictures of a predictor's uncertainty. Needs the `plots` extra.
-
-`predictor` is a `Predictor`, or a model to make one from. `output` picks one of several targets.
-Each function draws on `ax`, or on a new figure, and returns the axes.
-"""
+"""Pictures of a predictor's uncertainty. Needs the `plots` extra. Each returns its axes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,8 +9,8 @@ import scipy.stats
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from tfsvi import _arguments
-from tfsvi._held_out import Assessment, Columns, reliability, risk_curve
+from tfsvi._assessment import Assessment, Columns, reliability, risk_curve
+from tfsvi._utils import arguments
 
 __all__ = ["bands", "calibration", "history", "risk_coverage"]
 
@@ -31,16 +27,28 @@ def bands(
     output: int = 0,
     ax: Axes | None = None,
 ) -> Axes:
-    """A regression's mean, its interval, and the interval from the weights' uncertainty alone.
+    """Draws a regression's mean, its interval, and the part of that from the weights alone.
 
-    `along` gives each row's place on the horizontal axis, such as its date. Without it, that is
-    `x` itself if it has one column, and else the row's rank by predicted mean.
+    Args:
+        predictor: A `Predictor`, or a model to make one from.
+        x: The rows to draw.
+        y: Their targets, to show as points.
+        along: Each row's place on the horizontal axis, `[rows]`, such as its date. By default `x`
+            itself if it has one column, and else the row's rank by predicted mean.
+        level: That of the intervals, 0.9 by default.
+        output: Which of several targets to draw.
+        ax: Where to draw. By default on a new figure.
+
+    Example:
+        ```python
+        tfsvi.plots.bands(predictor, x_test, y_test)
+        ```
     """
-    assessment = Assessment(predictor, level)
+    assessment = Assessment(predictor, x, y, level, needs_y=False)
     if not assessment.is_regression:
         raise ValueError("`predictor` is a classifier, which has no bands. Use `calibration`.")
-    rows = _column(assessment.intervals(x), output)
-    places, label = _places(assessment, x, along, rows["mean"])
+    rows = _column(assessment.rows(), output)
+    places, label = _places(assessment, along, rows["mean"])
     order = np.argsort(places)
     half_width = (
         scipy.stats.norm.ppf(0.5 + assessment.level / 2) * rows["epistemic_variance"] ** 0.5
@@ -56,7 +64,7 @@ def bands(
         )
     ax.plot(places[order], rows["mean"][order], color="C0", label="predicted mean")
     if y is not None:
-        targets = assessment.predictor._labelled_rows(x, y)[1][:, output]
+        targets = assessment.targets[0][:, output]
         ax.scatter(places, targets, s=10, color="black", label="observed")
     ax.set(xlabel=label, ylabel="y")
     ax.legend()
@@ -64,12 +72,24 @@ def bands(
 
 
 def calibration(predictor: Any, x: Any, y: Any, *, output: int = 0, ax: Axes | None = None) -> Axes:
-    """What happened against what was promised. Below the diagonal is overconfident.
+    """Draws what happened against what was promised. Below the diagonal is overconfident.
 
     It judges the predictive distribution, which `Predictor.calibrate` does not change.
+
+    Args:
+        predictor: A `Predictor`, or a model to make one from.
+        x: Rows that training has not seen.
+        y: Their targets, `[rows]` or `[rows, outputs]`.
+        output: Which of several targets to draw.
+        ax: Where to draw. By default on a new figure.
+
+    Example:
+        ```python
+        tfsvi.plots.calibration(predictor, x_test, y_test)
+        ```
     """
-    assessment = Assessment(predictor)
-    rows = _column(assessment.rows(x, y), output)
+    assessment = Assessment(predictor, x, y)
+    rows = _column(assessment.rows(), output)
     ax = ax or _new_axes(5, 5)
     ax.plot([0, 1], [0, 1], **_REFERENCE, label="calibrated")
     chance = "within chance (95%)"
@@ -81,7 +101,7 @@ def calibration(predictor: Any, x: Any, y: Any, *, output: int = 0, ax: Axes | N
         ax.plot(promised, observed, label="observed")
         ax.set(xlabel="Level of the central interval", ylabel="Targets inside it")
     else:
-        promised, observed, counts = reliability(rows["loss"], rows["doubt"], bins=10)
+        promised, observed, counts = reliability(rows["loss"], rows["uncertainty"], bins=10)
         low, high = np.divide(scipy.stats.binom.interval(0.95, counts, promised), counts)
         ax.vlines(promised, low, high, color="grey", alpha=0.25, lw=10, label=chance)
         ax.plot(promised, observed, "o-", label="observed")
@@ -95,14 +115,27 @@ def calibration(predictor: Any, x: Any, y: Any, *, output: int = 0, ax: Axes | N
 def risk_coverage(
     predictor: Any, x: Any, y: Any, *, output: int = 0, ax: Axes | None = None
 ) -> Axes:
-    """The error that is left when the predictor answers only the rows that it is surest of."""
-    assessment = Assessment(predictor)
-    rows = _column(assessment.rows(x, y), output)
+    """Draws the error that is left when the predictor answers only its surest rows.
+
+    Args:
+        predictor: A `Predictor`, or a model to make one from.
+        x: Rows that training has not seen.
+        y: Their targets, `[rows]` or `[rows, outputs]`.
+        output: Which of several targets to draw.
+        ax: Where to draw. By default on a new figure.
+
+    Example:
+        ```python
+        tfsvi.plots.risk_coverage(predictor, x_test, y_test)
+        ```
+    """
+    assessment = Assessment(predictor, x, y)
+    rows = _column(assessment.rows(), output)
     power = 0.5 if assessment.is_regression else 1
     share = np.arange(1, len(rows["loss"]) + 1) / len(rows["loss"])
     ax = ax or _new_axes(6, 4.5)
     ax.axhline(rows["loss"].mean() ** power, **_REFERENCE, label="chosen at random")
-    ax.plot(share, risk_curve(rows["loss"], rows["doubt"]) ** power, label="surest first")
+    ax.plot(share, risk_curve(rows["loss"], rows["uncertainty"]) ** power, label="surest first")
     best = risk_curve(rows["loss"], rows["loss"]) ** power
     ax.plot(share, best, ":", color="grey", label="best possible")
     ax.set(xlabel="Rows answered", ylabel="RMSE" if assessment.is_regression else "Error rate")
@@ -114,7 +147,17 @@ def risk_coverage(
 
 
 def history(history: Any, *, ax: Sequence[Axes] | None = None) -> Sequence[Axes]:
-    """The data loss, the KL and alpha by epoch, on three axes, from what `fit` returned."""
+    """Draws the data loss, the KL and alpha by epoch.
+
+    Args:
+        history: What `fit` returned.
+        ax: Three axes to draw on. By default those of a new figure.
+
+    Example:
+        ```python
+        tfsvi.plots.history(model.fit(x, y, epochs=5, verbose=0))
+        ```
+    """
     logs = getattr(history, "history", history)
     if not isinstance(logs, Mapping) or not {"data_loss", "kl", "alpha"} <= set(logs):
         raise ValueError(
@@ -143,16 +186,16 @@ def _new_axes(width: float, height: float) -> Axes:
 
 def _column(columns: Columns, output: int) -> Columns:
     outputs = next(iter(columns.values())).shape[1]
-    _arguments.choice("output", output, range(outputs))
+    arguments.choice("output", output, range(outputs))
     return {name: values[:, output] for name, values in columns.items()}
 
 
-def _places(assessment: Assessment, x: Any, along: Any, mean: Any) -> tuple[Any, str]:
+def _places(assessment: Assessment, along: Any, mean: Any) -> tuple[Any, str]:
     """Where each row goes on the horizontal axis, and that axis' label."""
     if along is not None:
         remedy = "Pass one value for each row of `x`."
-        return _arguments.with_shape("along", np.asarray(along), mean.shape, remedy), ""
-    first, *others = assessment.predictor._inspector.signature_for("x", x).arrays("x", x)
+        return arguments.with_shape("along", np.asarray(along), mean.shape, remedy), ""
+    first, *others = assessment.inputs
     if not others and first.size == len(first):
         return first.reshape(-1), "x"
     return scipy.stats.rankdata(mean, "ordinal"), "Rows, by predicted mean"

@@ -11,62 +11,83 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 from tensorflow_probability import distributions as tfd
 
-from tfsvi import _arguments
+from tfsvi._utils import arguments
 
-__all__ = ["Normal", "ScaleMixture"]
+__all__ = ["Normal", "Prior", "ScaleMixture"]
 
 
-class _Prior(abc.ABC):
+class Prior(abc.ABC):
+    """The prior of each weight of a kernel. A subclass needs only `distribution`.
+
+    To be saved, it must be registered with Keras, and have a `get_config` if it takes arguments.
+
+    Example:
+        ```python
+        class Logistic(tfsvi.priors.Prior):
+            def distribution(self, mean, stddev):
+                return tfp.distributions.Logistic(0.0, 0.5)
+
+
+        layer = tfsvi.layers.DenseFlipout(8, prior=Logistic())
+        ```
+    """
+
     @abc.abstractmethod
-    def _kl(self, mean: tf.Tensor, stddev: tf.Tensor) -> tf.Tensor:
-        """KL(N(mean, stddev^2) || prior), summed over the kernel."""
+    def distribution(self, mean: tf.Tensor, stddev: tf.Tensor) -> tfd.Distribution:
+        """A TFP distribution of one weight, whose batch shape broadcasts to the kernel's.
 
-    @abc.abstractmethod
-    def _distribution(self, mean: tf.Tensor, stddev: tf.Tensor) -> tfd.Distribution:
-        """The prior of each weight, given the posterior that it may be learned from."""
+        Args:
+            mean: The posterior's means, in the kernel's shape, for a prior that learns from them.
+            stddev: Its standard deviations, likewise.
+        """
 
-    @abc.abstractmethod
-    def get_config(self) -> dict[str, Any]: ...
+    def kl_divergence(self, mean: tf.Tensor, stddev: tf.Tensor) -> tf.Tensor:
+        """KL(N(mean, stddev^2) || prior), summed over the kernel.
+
+        It is an integral on 48 nodes, which suits a density without narrow peaks. Override it
+        where there is a closed form.
+        """
+        cross = _expectation(self.distribution(mean, stddev).log_prob, math.inf, mean, stddev)
+        return -tf.reduce_sum(tfd.Normal(mean, stddev).entropy() + cross)
+
+    def get_config(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        return {}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(**config)
 
-    def _check_shape(self, kernel_shape: tuple[int, ...]) -> None:
-        for name, value in self.get_config().items():
-            try:
-                np.broadcast_to(value, kernel_shape)
-            except ValueError:
-                raise ValueError(
-                    f"The `prior` has a `{name}` of shape {np.shape(value)}, but the kernel has "
-                    f"shape {kernel_shape}. Pass one number, or an array that broadcasts to it."
-                ) from None
-
     def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value}" for name, value in self.get_config().items())
-        return f"{type(self).__name__}({arguments})"
+        listed = ", ".join(f"{name}={value}" for name, value in self.get_config().items())
+        return f"{type(self).__name__}({listed})"
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
-class Normal(_Prior):
+class Normal(Prior):
     """An independent N(loc, scale^2) for each weight.
 
     Args:
         loc: A number, or an array that broadcasts to the kernel.
         scale: The standard deviation, likewise. `None` learns one for each layer: at every step it
             is the value that maximises the ELBO, so it needs no variable and no learning rate.
+
+    Example:
+        ```python
+        layer = tfsvi.layers.DenseFlipout(8, prior=tfsvi.priors.Normal(scale=0.5))
+        ```
     """
 
     def __init__(self, loc: ArrayLike = 0.0, scale: ArrayLike | None = 1.0) -> None:
-        self.loc = _arguments.parameter("loc", loc)[()]
+        self.loc = arguments.parameter("loc", loc)[()]
         self.scale = None
         if scale is not None:
-            self.scale = _arguments.parameter("scale", scale, positive=True)[()]
+            self.scale = arguments.parameter("scale", scale, positive=True)[()]
 
-    def _kl(self, mean: tf.Tensor, stddev: tf.Tensor) -> tf.Tensor:
+    def kl_divergence(self, mean: tf.Tensor, stddev: tf.Tensor) -> tf.Tensor:
         return _normal_kl(mean, stddev, *self._loc_and_scale(mean, stddev))
 
-    def _distribution(self, mean: tf.Tensor, stddev: tf.Tensor) -> tfd.Distribution:
+    def distribution(self, mean: tf.Tensor, stddev: tf.Tensor) -> tfd.Distribution:
         return tfd.Normal(*self._loc_and_scale(mean, stddev))
 
     def _loc_and_scale(self, mean: tf.Tensor, stddev: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -81,7 +102,7 @@ class Normal(_Prior):
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
-class ScaleMixture(_Prior):
+class ScaleMixture(Prior):
     """Two normals about 0: a narrow one that prunes weights, and a wide one that lets a few grow.
 
     Its KL has no closed form, and takes 48 evaluations of the density for each weight.
@@ -90,14 +111,19 @@ class ScaleMixture(_Prior):
         wide: The wide normal's standard deviation.
         narrow: The narrow one's.
         wide_weight: The wide one's probability.
+
+    Example:
+        ```python
+        layer = tfsvi.layers.DenseFlipout(8, prior=tfsvi.priors.ScaleMixture(narrow=0.05))
+        ```
     """
 
     def __init__(self, wide: float = 1.0, narrow: float = 0.1, wide_weight: float = 0.5) -> None:
-        self.narrow = _arguments.number("narrow", narrow, minimum=0, inclusive=False)
-        self.wide = _arguments.number("wide", wide, minimum=self.narrow, inclusive=False)
-        self.wide_weight = _arguments.fraction("wide_weight", wide_weight)
+        self.narrow = arguments.number("narrow", narrow, minimum=0, inclusive=False)
+        self.wide = arguments.number("wide", wide, minimum=self.narrow, inclusive=False)
+        self.wide_weight = arguments.fraction("wide_weight", wide_weight)
 
-    def _kl(self, mean: tf.Tensor, stddev: tf.Tensor) -> tf.Tensor:
+    def kl_divergence(self, mean: tf.Tensor, stddev: tf.Tensor) -> tf.Tensor:
         # log p(w) = log(wide_weight * N(w; 0, wide)) + softplus(height - sharpness * w^2)
         height = math.log((1 - self.wide_weight) * self.wide / (self.wide_weight * self.narrow))
         sharpness = (self.narrow**-2 - self.wide**-2) / 2
@@ -108,22 +134,12 @@ class ScaleMixture(_Prior):
         to_wide = _normal_kl(mean, stddev, 0.0, self.wide)
         return to_wide - tf.reduce_sum(math.log(self.wide_weight) + bump)
 
-    def _distribution(self, mean: tf.Tensor, stddev: tf.Tensor) -> tfd.Distribution:
+    def distribution(self, mean: tf.Tensor, stddev: tf.Tensor) -> tfd.Distribution:
         weights = tfd.Categorical(probs=[self.wide_weight, 1 - self.wide_weight])
         return tfd.MixtureSameFamily(weights, tfd.Normal(0.0, [self.wide, self.narrow]))
 
     def get_config(self) -> dict[str, Any]:
         return {"wide": self.wide, "narrow": self.narrow, "wide_weight": self.wide_weight}
-
-
-def _checked(prior: Any) -> _Prior:
-    """A layer's `prior` argument, or the default for `None`."""
-    if prior is not None and not isinstance(prior, _Prior):
-        raise TypeError(
-            f"`prior` must come from `tfsvi.priors`. Received: {prior!r}. Pass, for example, "
-            "`tfsvi.priors.Normal(scale=0.5)`."
-        )
-    return prior or Normal()
 
 
 def _expectation(
@@ -134,15 +150,15 @@ def _expectation(
     The nodes span only where both the function and the normal matter, so the narrower one is
     always resolved. Gauss-Hermite nodes would step over a narrow bump, or be trained to sit on it.
     """
-    nodes, weights = (tf.constant(v, mean.dtype) for v in np.polynomial.legendre.leggauss(48))
-    mean, stddev = mean[..., None], stddev[..., None]
+    rule = np.reshape(np.polynomial.legendre.leggauss(48), [2, -1, *[1] * mean.shape.rank])
+    nodes, weights = tf.unstack(tf.constant(rule, mean.dtype))
     low, high = (
         tf.stop_gradient(tf.clip_by_value((edge - mean) / stddev, -6.0, 6.0))
         for edge in (-reach, reach)
     )
     z = (low + high) / 2 + (high - low) / 2 * nodes
     mass = (high - low) / 2 * weights * tf.exp(-tf.square(z) / 2) / math.sqrt(2 * math.pi)
-    return tf.reduce_sum(mass * function(mean + stddev * z), axis=-1)
+    return tf.reduce_sum(mass * function(mean + stddev * z), axis=0)
 
 
 def _normal_kl(mean: tf.Tensor, stddev: tf.Tensor, loc: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:

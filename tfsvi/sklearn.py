@@ -1,5 +1,6 @@
 """scikit-learn estimators that take raw tables and need no tuning. Needs the `sklearn` extra."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -11,13 +12,14 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from tfsvi import _arguments
-from tfsvi._arguments import Array
-from tfsvi._model import BayesianModel
+from tfsvi._network.inspector import memory_of
 from tfsvi._network.saving import FORMAT_VERSION, require_known_format
 from tfsvi._tables import recipe, workers
-from tfsvi._tables.posterior import Posterior
-from tfsvi.likelihoods._moments import mean_and_spread
+from tfsvi._tables.fitted import Fitted
+from tfsvi._utils import arguments
+from tfsvi._utils.arguments import Array
+from tfsvi.likelihoods._standardization import Tally
+from tfsvi.model import BayesianModel
 
 __all__ = ["BayesianClassifier", "BayesianRegressor"]
 
@@ -37,13 +39,6 @@ class _Estimator(BaseEstimator):
         steps: int | None = None,
         verbose: bool | int = False,
     ) -> None:
-        """
-        Args:
-            hidden: The width of each hidden layer.
-            random_state: Fixes the result, as everywhere in scikit-learn.
-            steps: The number of training steps. `None` chooses it from the number of rows.
-            verbose: Shows a progress bar.
-        """
         self.hidden = hidden
         self.random_state = random_state
         self.steps = steps
@@ -61,7 +56,7 @@ class _Estimator(BaseEstimator):
         except ValueError as error:
             raise _NoModelError(str(error)) from None
         if len(names := getattr(self, "feature_names_in_", ())) > 1:
-            model._inspector.columns = {"0": list(names)}
+            memory_of(model.network).columns = {"0": list(names)}
         return model
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -71,13 +66,13 @@ class _Estimator(BaseEstimator):
         state = {**super().__getstate__(), "format_version": FORMAT_VERSION}
         state.pop("model_", None)
         if "_posterior" in state:
-            state["_posterior"] = vars(self._posterior)
+            state["_posterior"] = dataclasses.asdict(self._posterior)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_known_format(state.pop("format_version"))
         if "_posterior" in state:
-            state["_posterior"] = Posterior(**state["_posterior"])
+            state["_posterior"] = Fitted(**state["_posterior"])
         super().__setstate__(state)
 
     def _train(
@@ -85,22 +80,22 @@ class _Estimator(BaseEstimator):
         x: Array,
         y: Array,
         outputs: int,
-        *target_units: Array,
         df: float = recipe.DEGREES_OF_FREEDOM,
+        **units: Array,
     ) -> None:
         widths = np.asarray(self.hidden, object).reshape(-1)
-        hidden = [_arguments.integer("hidden", each, minimum=1) for each in widths]
+        hidden = [arguments.integer("hidden", each, minimum=1) for each in widths]
         mean, spread = _mean_and_spread("X", x)
         scale = np.where(spread > 0, spread, 1.0)
         weights = workers.train(
-            recipe.Architecture((x.shape[1], *hidden, outputs), not target_units, df),
+            recipe.Architecture((x.shape[1], *hidden, outputs), not units, df),
             (x - mean) / scale,
             y,
-            steps=_arguments.optional_integer("steps", self.steps, minimum=1),
+            steps=arguments.optional_integer("steps", self.steps, minimum=1),
             seed=check_random_state(self.random_state).randint(2**31 - 1),
             verbose=int(bool(self.verbose)),
         )
-        self._posterior = Posterior(weights, mean, scale, *target_units, df=df)
+        self._posterior = Fitted(weights, mean, scale, df=df, **units)
         self.__dict__.pop("model_", None)
 
     def _rows(self, X: Any) -> Array:
@@ -112,37 +107,74 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
     """A Bayesian network for one target or several, with noise that varies by row.
 
     The noise has heavy tails, unless the targets are so skewed that those would bias the mean.
+
+    Args:
+        hidden: The width of each hidden layer.
+        random_state: Fixes the result, as everywhere in scikit-learn.
+        steps: The number of training steps. `None` chooses it from the number of rows.
+        verbose: Shows a progress bar.
+
+    Example:
+        ```python
+        regressor = tfsvi.sklearn.BayesianRegressor().fit(x, y[:, 0])
+        mean, stddev = regressor.predict(x_test, return_std=True)
+        ```
     """
 
     def fit(self, X: Any, y: Any) -> Self:
+        """Trains on `X`, `[rows, columns]`, and `y`, `[rows]` or `[rows, targets]`."""
         x, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, ensure_min_samples=2)
         y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
         targets = y.reshape(len(y), -1)
         mean, spread = _mean_and_spread("y", targets)
         # A constant target gets about the smallest scale that float32 can hold beside it.
         scale = np.where(spread > 0, spread, np.maximum(1e-5 * np.abs(mean), 1e-14))
-        self._train(x, standard := (targets - mean) / scale, 2 * len(mean), mean, scale)
+        standard = (targets - mean) / scale
+        self._train(x, standard, 2 * len(mean), y_mean=mean, y_scale=scale)
         rows = np.random.default_rng(0).permutation(len(x))[:_CHECKED_ROWS]
-        fitted, stddev = self._posterior.mean_and_stddev(x[rows])
-        columns = standard[rows].T, ((fitted - mean) / scale).T, (stddev / scale).T
-        if any(map(recipe.misses_the_mean, *columns)):
-            self._train(x, standard, 2 * len(mean), mean, scale, df=math.inf)
+        outputs = self._posterior.outputs(x[rows])
+        by_target = standard[rows].T, outputs["mean"].T, outputs["variance"].T
+        if any(map(recipe.misses_the_mean, *by_target)):
+            self._train(x, standard, 2 * len(mean), math.inf, y_mean=mean, y_scale=scale)
         self._target_shape = y.shape[1:]
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
-        """The mean and, on request, the standard deviation of a new target, noise included."""
+        """Estimates the mean of each row's target.
+
+        Args:
+            X: Rows, `[rows, columns]`, with the columns of `fit`.
+            return_std: Also returns the standard deviation of a new target, noise included.
+
+        Returns:
+            One array or two, each `[rows]`, or `[rows, targets]` if `y` was.
+        """
         x = self._rows(X)
-        mean, stddev = (
-            each.reshape(len(x), *self._target_shape) for each in self._posterior.mean_and_stddev(x)
-        )
+        fitted: Any = self._posterior
+        outputs, shape = fitted.outputs(x), (len(x), *self._target_shape)
+        mean = (fitted.y_mean + fitted.y_scale * outputs["mean"]).reshape(shape)
+        stddev = (fitted.y_scale * np.sqrt(outputs["variance"])).reshape(shape)
         return (mean, stddev) if return_std else mean
 
 
 class BayesianClassifier(ClassifierMixin, _Estimator):
-    """A Bayesian network for labels of any type. `model_` numbers them as in `classes_`."""
+    """A Bayesian network for labels of any type. `model_` numbers them as in `classes_`.
+
+    Args:
+        hidden: The width of each hidden layer.
+        random_state: Fixes the result, as everywhere in scikit-learn.
+        steps: The number of training steps. `None` chooses it from the number of rows.
+        verbose: Shows a progress bar.
+
+    Example:
+        ```python
+        classifier = tfsvi.sklearn.BayesianClassifier().fit(x, y[:, 0] > 0)
+        probabilities = classifier.predict_proba(x_test)
+        ```
+    """
 
     def fit(self, X: Any, y: Any) -> Self:
+        """Trains on `X`, `[rows, columns]`, and the labels `y`, `[rows]`."""
         x, y = validate_data(self, X, y, dtype=np.float64)
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
@@ -153,15 +185,17 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
         return self
 
     def predict_proba(self, X: Any) -> Array:
+        """Gives each class's probability, `[rows, classes]`, in the order of `classes_`."""
         x = self._rows(X)
-        return self._posterior.probabilities(x)
+        return self._posterior.outputs(x)["probabilities"]
 
     def predict(self, X: Any) -> Array:
+        """Gives each row's likeliest label, `[rows]`."""
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
 
 
 def _mean_and_spread(name: str, columns: Array) -> tuple[Array, Array]:
     remedy = "Drop those rows, or change the units."
-    _arguments.refuse_rows(name, columns, np.abs(columns) > 1e150, "is too large to square", remedy)
-    return mean_and_spread([(columns, np.ones(len(columns)))])
+    arguments.refuse_rows(name, columns, np.abs(columns) > 1e150, "is too large to square", remedy)
+    return Tally().add([(columns, np.ones(len(columns)))]).mean_and_spread()

@@ -43,8 +43,8 @@ def plain(widths, batch, x, y):
     import keras
     import tensorflow as tf
 
-    from tfsvi._training.data import Pace, blocks_by_index
-    from tfsvi._training.runner import Runner
+    from tfsvi._training.compiled_loop import CompiledLoop
+    from tfsvi._training.data.blocks import BlockSizer, blocks_by_index
 
     network, optimizer = stack(keras, keras.layers.Dense, widths), keras.optimizers.Adam(RATE)
     optimizer.build(network.trainable_weights)
@@ -58,11 +58,14 @@ def plain(widths, batch, x, y):
 
     specs = [tf.TensorSpec((None, *each.shape[1:]), each.dtype) for each in (x, y)]
     guarded = [*network.variables, *optimizer.variables]
-    run, pace = Runner(step, dict, specs, guarded=guarded, eager=False, xla=True), Pace()
-    pace.count = 256
+    run, sizer = (
+        CompiledLoop(step, dict, specs, guarded=guarded, eager=False, xla=True),
+        BlockSizer(),
+    )
+    sizer.count = 256
     random = np.random.default_rng(0)
     return lambda: [
-        run(b, 0) for b in blocks_by_index([x, y], random.permutation(len(x)), batch, pace)
+        run(b, 0) for b in blocks_by_index([x, y], random.permutation(len(x)), batch, sizer)
     ]
 
 

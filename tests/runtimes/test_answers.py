@@ -98,6 +98,24 @@ def test_a_runtime_gives_the_predictors_answers(runtime, name, folder):
         assert_answers(outputs, expected, case)
 
 
+def assert_only_these_rows_are_nan(outputs, rows):
+    for name, values in outputs.items():
+        is_nan = np.isnan(np.array(values, float)).reshape(len(values), -1)
+        assert is_nan[rows].all(), name
+        assert not np.delete(is_nan, rows, axis=0).any(), name
+
+
+@pytest.mark.parametrize("name", ["deep", "categorical", "moments"])
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_a_runtime_answers_a_bad_row_with_nan(runtime, name, folder):
+    is_checked = runtime in (litert, litert_on_arm, litert_js)  # their clients refuse NaN
+    bad = [1e30] if is_checked else [1e30, np.nan, np.inf, -np.inf]
+    x = predictor_and_rows(name)[1][:6].copy()
+    x[: len(bad), 2] = bad
+    for outputs in runtime(name, folder, [{"features": x.tolist()}]):
+        assert_only_these_rows_are_nan(outputs, range(len(bad)))
+
+
 def test_a_calibrated_bound_is_judged_on_the_scale_of_its_terms():
     expected = {"mean": np.array([150.0]), "lower": np.array([0.01])}
     rounding = np.spacing(np.float32(150))

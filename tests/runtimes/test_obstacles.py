@@ -9,7 +9,7 @@ from environments import python_with
 from helpers import assert_same, client
 from keras import layers, ops
 from test_answers import DRIVER
-from test_devices import ending_in_one_output as predictor_of
+from unit.export.test_devices import ending_in_one_output as predictor_of
 
 import tfsvi
 from tfsvi.layers import Conv2DFlipout, DenseFlipout
@@ -60,7 +60,7 @@ FILES = {
 def test_the_report_agrees_with_micro(name, tmp_path):
     make, quantize, runs = FILES[name]
     predictor = make()
-    (spec,) = predictor._inspector.signature.specs
+    (spec,) = predictor.ensemble.inspector.signature.specs
     x = np.random.default_rng(0).uniform(0, 3, (32, *spec.shape[1:])).astype(spec.dtype.name)
     report = tfsvi.export.tflite(
         predictor, tmp_path / "model", quantize=quantize, batch_size=1, sample_inputs=x

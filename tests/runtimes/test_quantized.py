@@ -41,3 +41,12 @@ def test_a_runtime_gives_the_checked_answers(runtime, path, monkeypatch):
     outputs, *_ = getattr(test_answers, runtime)(None, path.parent, [{"features": X.tolist()}])
     # An input on the edge between two int8 steps may fall either way.
     assert_same(outputs, client("litert_client").Model(path).predict({"features": X}), 5e-3, 1e-3)
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_a_runtime_answers_a_bad_row_with_nan(runtime, path, monkeypatch):
+    monkeypatch.setattr(test_answers, "tflite_file", lambda *_: path)
+    bad, x = [1e30, np.nan, np.inf] if runtime == "tflite_runtime" else [1e30], X[:6].copy()
+    x[: len(bad), 2] = bad
+    outputs, *_ = getattr(test_answers, runtime)(None, path.parent, [{"features": x.tolist()}])
+    test_answers.assert_only_these_rows_are_nan(outputs, range(len(bad)))

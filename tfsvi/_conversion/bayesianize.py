@@ -7,20 +7,27 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfsvi import _arguments, _private_keras, priors
-from tfsvi._arguments import Array
+from tfsvi import priors
+from tfsvi._compat import private_keras
 from tfsvi._conversion.logits import activation_owner, final_squash
 from tfsvi._conversion.rebuilding import layers_in, rebuilt, require_graph, require_same_outputs
-from tfsvi._copying import blank_copy, converted_copy, copy_state
-from tfsvi._network.survey import single_output
+from tfsvi._network.graph import require_outputs
+from tfsvi._utils import arguments
+from tfsvi._utils.arguments import Array
+from tfsvi._utils.copying import blank_copy, converted_copy, copy_state
 from tfsvi.layers import Conv1DFlipout, Conv2DFlipout, DenseLocalReparameterization, Variational
-from tfsvi.layers._base import VariationalLayer, require_variational_layers, variational_layers
+from tfsvi.layers._base import (
+    VariationalLayer,
+    checked_prior,
+    require_variational_layers,
+    variational_layers,
+)
 from tfsvi.layers._wrapper import kernels_of, obstacle_in
 
 Selection = str | Collection[str] | Callable[[keras.Layer], bool]
 
 _TWINS = {
-    each._plain_class: each for each in (DenseLocalReparameterization, Conv1DFlipout, Conv2DFlipout)
+    each.plain_class: each for each in (DenseLocalReparameterization, Conv1DFlipout, Conv2DFlipout)
 }
 # A short fit moves scales little, and a classifier's head has wide ones at the ELBO's optimum.
 _SHARE, _HEAD_SHARE = 0.1, 0.5
@@ -35,7 +42,7 @@ def bayesianize(
     layers: Selection = "last",
     freeze: bool = False,
     relative_stddev: float | None = None,
-    prior: priors._Prior | None = None,
+    prior: priors.Prior | None = None,
     center_prior: bool = False,
     logits: bool = True,
     verbose: bool = True,
@@ -55,19 +62,25 @@ def bayesianize(
         center_prior: Moves the prior from 0 to the trained weights.
         logits: Leaves out a final softmax or sigmoid, as the likelihoods for classes need.
         verbose: Prints what was converted and what was skipped.
+
+    Example:
+        ```python
+        trained = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "softmax")])
+        copy = tfsvi.bayesianize(trained, layers="last")
+        ```
     """
     graph = require_graph(
         network,
         "Start it with `keras.Input`. For a subclassed model, convert its parts, or wrap the whole "
         "in `tfsvi.layers.Variational`.",
     )
-    single_output(graph.outputs)
+    require_outputs(len(graph.outputs))
     if relative_stddev is not None:
-        relative_stddev = _arguments.number(
+        relative_stddev = arguments.number(
             "relative_stddev", relative_stddev, minimum=0, inclusive=False
         )
     options = {
-        "prior": keras.saving.serialize_keras_object(priors._checked(prior)),
+        "prior": keras.saving.serialize_keras_object(checked_prior(prior)),
         "prior_is_centered": bool(center_prior),
     }
     sources = layers_in(network)
@@ -104,6 +117,14 @@ def mean_network(network: keras.Model) -> keras.Model:
 
     It outputs what `network` does, such as logits, and loads without tfsvi. Its answer is that of
     the mean weights, which differs from the mean answer that a `Predictor` gives.
+
+    Args:
+        network: A Sequential or Functional model with layers from `tfsvi.layers`.
+
+    Example:
+        ```python
+        tfsvi.mean_network(model.network).save("plain.keras")
+        ```
     """
     require_graph(network, "Start it with `keras.Input`; of a `BayesianModel`, pass `.network`.")
     require_variational_layers(network)
@@ -116,13 +137,13 @@ def mean_network(network: keras.Model) -> keras.Model:
                 "Functional model."
             )
     twins = {
-        id(each): each._plain_twin() if isinstance(each, VariationalLayer) else blank_copy(each)
+        id(each): each.plain_twin() if isinstance(each, VariationalLayer) else blank_copy(each)
         for each in sources
     }
     copy = rebuilt(network, twins)
     for source in sources:
         if isinstance(source, VariationalLayer):
-            source._give_weights(twins[id(source)])
+            source.give_weights(twins[id(source)])
         else:
             copy_state(source, twins[id(source)])
     require_same_outputs(network, copy)
@@ -132,7 +153,7 @@ def mean_network(network: keras.Model) -> keras.Model:
 def _choose(network: keras.Model, sources: list[keras.Layer], layers: Any) -> list[keras.Layer]:
     able = [each for each in sources if not obstacle_in(each)]
     if isinstance(layers, str) and layers in ("last", "all"):
-        # The last with a kernel, not the last that can be converted, which would be a surprise.
+        # The last with a kernel, not the last that can be converted, which would be a residual.
         chosen = able if layers == "all" else _require_able(_last_with_kernel(sources))
     elif isinstance(layers, list | tuple | set) and all(isinstance(each, str) for each in layers):
         named = [layer for name in layers for layer in _layers_named(network, sources, name)]
@@ -158,8 +179,8 @@ def _last_with_kernel(sources: list[keras.Layer]) -> list[keras.Layer]:
 
 def _layers_named(network: keras.Model, sources: list[keras.Layer], name: str) -> list[keras.Layer]:
     found = _require_able([each for each in sources if each.name == name])
-    for each in _private_keras.all_layers(network):
-        if each.name == name and _private_keras.graph_of(each):
+    for each in private_keras.all_layers(network):
+        if each.name == name and private_keras.graph_of(each):
             found += layers_in(each)
     if not found:
         raise ValueError(
@@ -186,16 +207,16 @@ def _variational_twin(layer: keras.Layer, options: dict[str, Any]) -> Variationa
 
 
 def _start_posterior(source: keras.Layer, twin: VariationalLayer, share: float) -> None:
-    twin._take_weights(source)
-    mean = twin._means().numpy()
+    twin.take_weights(source)
+    mean = twin.posterior().mean.numpy()
     sizes = np.concatenate([_floored_sizes(each.numpy()).ravel() for each in kernels_of(source)])
     twin.set_kernel_posterior(mean, np.maximum(share * sizes, 1e-30).reshape(mean.shape))
-    if twin._prior_is_centered:
+    if twin.prior_is_centered:
         twin.prior_center.assign(mean)
 
 
 def _floored_sizes(kernel: Array) -> Array:
-    """A scale of 0 would have an infinite KL, and could never grow."""
+    """The weights' sizes, above 0: a scale of 0 has an infinite KL, and could never grow."""
     typical = np.sqrt(np.mean(np.square(kernel, dtype=float))) or _ZERO_KERNEL_SIZE
     return np.maximum(np.abs(kernel), _FLOOR * typical)
 

@@ -7,9 +7,10 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 import tf_keras
 
-from tfsvi import _private_tfp
+from tfsvi._compat import private_tfp
 from tfsvi._conversion import plain_layers, tfp_layers
 from tfsvi._conversion.plain_layers import refuse
+from tfsvi._network.graph import Call, Graph
 from tfsvi.layers._base import require_variational_layers
 
 
@@ -19,6 +20,14 @@ def from_tfp(layer_or_model: Any) -> keras.Layer:
     Posteriors, Normal priors and all other weights are copied, and the source is not changed. A
     `kernel_divergence_fn` is left behind, because `BayesianModel` scales the KL itself. What
     cannot be converted is refused by its layer's name.
+
+    Args:
+        layer_or_model: A layer from `tfp.layers`, or a Sequential or Functional `tf_keras` model.
+
+    Example:
+        ```python
+        layer = tfsvi.from_tfp(tfp.layers.DenseFlipout(8, activation="relu"))
+        ```
     """
     if not isinstance(layer_or_model, tf_keras.layers.Layer):
         raise TypeError(
@@ -47,7 +56,7 @@ class _Converter:
             refuse(layer, "it outputs a distribution", "Drop it, and choose a tfsvi likelihood.")
         if type(layer) is tf_keras.Sequential:
             return self._sequential(layer)
-        if isinstance(layer, tf_keras.Model) and _private_tfp.is_functional(layer):
+        if isinstance(layer, tf_keras.Model) and private_tfp.is_functional(layer):
             return self._functional(layer)
         if isinstance(layer, tf_keras.Model):
             refuse(layer, "it has a `call` of its own", "Convert its TFP layers one by one.")
@@ -69,27 +78,20 @@ class _Converter:
 
     def _functional(self, model: tf_keras.Model) -> keras.Model:
         keys = {id(v): k for k, v in model.input.items()} if isinstance(model.input, dict) else {}
-        values = {
-            id(each): _input(each, keys.get(id(each), _given_name(each))) for each in model.inputs
-        }
+        inputs = [_input(each, keys.get(id(each), _given_name(each))) for each in model.inputs]
 
-        def translated(nest: Any) -> Any:
-            def leaf(value: Any) -> Any:
-                return values.get(
-                    id(value), value.numpy() if isinstance(value, tf.Tensor) else value
-                )
+        def visit(call: Call, *arguments: Any) -> Any:
+            args, kwargs = tf.nest.map_structure(
+                lambda x: x.numpy() if isinstance(x, tf.Tensor) else x, arguments
+            )
+            if hasattr(call.operation, "symbol"):
+                return plain_layers.apply_op(call.operation, args, kwargs)
+            return self._apply(call.operation, self.twin_of(call.operation), args, kwargs)
 
-            return tf.nest.map_structure(leaf, nest)
-
-        for node in _private_tfp.nodes_in_order(model):
-            args, kwargs = translated((tuple(node.call_args), dict(node.call_kwargs)))
-            if hasattr(node.layer, "symbol"):
-                outputs = plain_layers.apply_op(node.layer, args, kwargs)
-            else:
-                outputs = self._apply(node.layer, self.twin_of(node.layer), args, kwargs)
-            pairs = zip(tf.nest.flatten(node.outputs), keras.tree.flatten(outputs), strict=True)
-            values.update((id(old), new) for old, new in pairs)
-        return keras.Model(translated(model.input), translated(model.output), name=model.name)
+        graph = Graph(model.inputs, private_tfp.calls_in_order(model), model.outputs)
+        outputs = graph.walk(inputs, visit)
+        ends = map(tf.nest.pack_sequence_as, (model.input, model.output), (inputs, outputs))
+        return keras.Model(*ends, name=model.name)
 
     def _apply(self, layer: Any, twin: keras.Layer, args: Any, kwargs: Any) -> Any:
         """Calls the twin, which builds it, so that a plain one can now be given its weights."""

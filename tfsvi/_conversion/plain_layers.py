@@ -41,11 +41,7 @@ def convert(layer: Any) -> keras.Layer:
     if not is_stock or isinstance(layer, tf_keras.layers.Lambda):
         refuse(layer, "Keras 3 has no layer like it", "Replace it with built-in layers.")
     config = _modern(layer.get_config())
-    if (
-        name == "BatchNormalization"
-        and isinstance(config["axis"], list)
-        and len(config["axis"]) == 1
-    ):
+    if name == "BatchNormalization" and np.shape(config["axis"]) == (1,):
         config["axis"] = config["axis"][0]
     if name == "LeakyReLU":
         config["negative_slope"] = float(config.pop("alpha"))

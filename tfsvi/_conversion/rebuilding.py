@@ -1,22 +1,23 @@
 """A network's graph, wired again from other layers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfsvi import _private_keras
+from tfsvi._compat import private_keras
+from tfsvi._network.graph import Graph
 from tfsvi._network.signature import Signature
-from tfsvi._network.survey import apply_mean_kernel
+from tfsvi._network.structure import apply_mean_kernel
 from tfsvi.layers._base import require_keras_3
 from tfsvi.layers._sampling import sampling
 
 
 def require_graph(network: Any, remedy: str) -> keras.Model:
     require_keras_3(network)
-    if (graph := _private_keras.graph_of(network)) is None:
+    if (graph := private_keras.graph_of(network)) is None:
         raise ValueError(
             "`network` must be a Functional model, or a Sequential one whose input is known. "
             f"Received: '{network.name}' ({type(network).__name__}). {remedy}"
@@ -24,19 +25,14 @@ def require_graph(network: Any, remedy: str) -> keras.Model:
     return graph
 
 
-def operations_in(network: keras.Model) -> Iterator[Any]:
-    """The layer or op of every call, in order, with nested models opened."""
-    for node in _private_keras.calls_in_order(_private_keras.graph_of(network)):
-        if _private_keras.graph_of(node.operation) is None:
-            yield node.operation
-        else:
-            yield from operations_in(node.operation)
+def flat_graph(network: keras.Model) -> Graph:
+    return Graph.flattened(network, private_keras.ends_of(private_keras.graph_of(network))[0])
 
 
 def layers_in(network: keras.Model) -> list[keras.Layer]:
-    """Each once, in the order of their last calls."""
-    layers = [each for each in operations_in(network) if isinstance(each, keras.Layer)]
-    layers = list({id(each): each for each in reversed(layers)}.values())[::-1]
+    """The layers of a network and its nested models, each once, by their last calls."""
+    last_first = [call.operation for call in reversed(flat_graph(network).calls)]
+    layers = list({id(x): x for x in last_first if isinstance(x, keras.Layer)}.values())[::-1]
     owners: dict[int, keras.Layer] = {}
     for layer in layers:
         for weight in layer.weights:
@@ -49,7 +45,7 @@ def layers_in(network: keras.Model) -> list[keras.Layer]:
 
 
 def rebuilt(network: keras.Model, twins: dict[int, Any]) -> keras.Model:
-    """`twins` has a layer for the id of each of `layers_in(network)`, and gains the rest."""
+    """Wires the same graph from `twins`, which has one for the id of each of `layers_in`."""
 
     def twin_of(operation: Any) -> Any:
         if id(operation) not in twins and isinstance(operation, keras.Model):
@@ -58,26 +54,21 @@ def rebuilt(network: keras.Model, twins: dict[int, Any]) -> keras.Model:
             twins[id(operation)] = type(operation).from_config(operation.get_config())
         return twins[id(operation)]
 
-    graph: Any = _private_keras.graph_of(network)
-    values = {id(each): _input_like(each) for each in graph.inputs}
+    graph = Graph.of(network)
+    inputs = [keras.Input(batch_shape=x.shape, dtype=x.dtype, name=x.name) for x in graph.inputs]
     if isinstance(network, keras.Sequential):
-        return keras.Sequential(
-            [*values.values(), *map(twin_of, network.layers)], name=network.name
-        )
-
-    def translated(nest: Any) -> Any:
-        return keras.tree.map_structure(lambda leaf: values.get(id(leaf), leaf), nest)
-
-    for node in _private_keras.calls_in_order(graph):
-        outputs = twin_of(node.operation)(*translated(node.args), **translated(node.kwargs))
-        values.update(zip(map(id, node.outputs), keras.tree.flatten(outputs), strict=True))
-    return keras.Model(*translated(_private_keras.ends_of(graph)), name=network.name)
+        return keras.Sequential([*inputs, *map(twin_of, network.layers)], name=network.name)
+    outputs = graph.walk(
+        inputs, lambda call, args, kwargs: twin_of(call.operation)(*args, **kwargs)
+    )
+    ends = map(keras.tree.pack_sequence_as, private_keras.ends_of(network), (inputs, outputs))
+    return keras.Model(*ends, name=network.name)
 
 
 def require_same_outputs(
     source: keras.Model, copy: keras.Model, finish: Callable[[tf.Tensor], tf.Tensor] = tf.identity
 ) -> None:
-    """With mean kernels, on made-up rows. `finish` is what the copy's outputs still lack."""
+    """Compares the two with mean kernels, on made-up rows. `finish` is what the copy lacks."""
     signature: Any = Signature.declared_by(source)
     rows = source.inputs[0].shape[0] or 2
 
@@ -90,7 +81,7 @@ def require_same_outputs(
         expected, again = outputs_of(source), outputs_of(source)
     except (ValueError, tf.errors.OpError):
         return  # it does not take made-up rows
-    is_coarse = any("16" in each.compute_dtype for each in _private_keras.all_layers(source))
+    is_coarse = any("16" in each.compute_dtype for each in private_keras.all_layers(source))
     for old, same, new in zip(expected, again, map(finish, outputs_of(copy)), strict=True):
         tolerance = (0.05 if is_coarse else 1e-3) * np.abs(old).max()
         difference = np.abs(new - old).max() if new.shape == old.shape else np.inf
@@ -100,7 +91,3 @@ def require_same_outputs(
                 "made-up rows. Let each layer of your own keep its arguments in `get_config`, "
                 "and its state in weights."
             )
-
-
-def _input_like(tensor: keras.KerasTensor) -> keras.KerasTensor:
-    return keras.Input(batch_shape=tensor.shape, dtype=tensor.dtype, name=tensor.name)

@@ -9,8 +9,8 @@ import tf_keras
 from tensorflow_probability import distributions as tfd
 
 from tfsvi import layers, priors
-from tfsvi._arguments import Array
 from tfsvi._conversion.plain_layers import activation_of, option_of, refuse
+from tfsvi._utils.arguments import Array
 from tfsvi.layers._base import VariationalLayer
 
 TWINS = {
@@ -98,10 +98,8 @@ def _prior(layer: Any, shape: list[int]) -> priors.Normal:
         refuse(layer, "its prior is not an independent normal", "Give it a normal prior.")
     loc, scale = _parameters(layer.kernel_prior if layer.built else prior)
     if not layer.built:
-        wider = _parameters(
-            _probe(layer.kernel_prior_fn, [*shape[:-2], shape[-2] + 1, shape[-1]])[0]
-        )
-        if not all(map(np.array_equal, wider, (loc, scale))):
+        wider, _ = _probe(layer.kernel_prior_fn, [*shape[:-2], shape[-2] + 1, shape[-1]])
+        if not all(map(np.array_equal, _parameters(wider), (loc, scale))):
             refuse(layer, "its prior depends on the number of inputs", "Build it first.")
     return priors.Normal(loc, scale)
 

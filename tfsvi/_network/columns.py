@@ -1,5 +1,6 @@
 """The column names of DataFrames, by which later tables are put in the order of `fit`'s."""
 
+import warnings
 from typing import Any
 
 
@@ -13,11 +14,25 @@ def in_order(name: str, table: Any, wanted: list[str] | None) -> Any:
     """`table` with the `wanted` columns. Anything that has no names is taken by position."""
     if not wanted or not (given := names_of(table)) or given == wanted:
         return table
-    if all(given.count(each) == wanted.count(each) == 1 for each in wanted):
+    is_named = not _are_made_up(given)
+    if is_named and all(given.count(x) == wanted.count(x) == 1 for x in wanted):
         return table[[table.columns[given.index(each)] for each in wanted]]
-    if any(names == [str(index) for index in range(len(names))] for names in (given, wanted)):
-        return table  # numbers that a DataFrame makes up are no names
+    if _are_made_up(wanted) or not (is_named or set(given) == set(wanted)):
+        return table
+    moved = [each for each in given if each in wanted and given.index(each) != wanted.index(each)]
+    if len(given) == len(wanted) and not (is_named and moved):
+        warnings.warn(
+            f"`{name}` has the columns {given}, but the model was fitted on {wanted}. They are "
+            "taken by position. If that is right, pass `.to_numpy()`.",
+            stacklevel=2,
+        )
+        return table
     raise ValueError(
         f"`{name}` must have, once each, the columns that the model was fitted on: {wanted}. "
         f"Received: {given}. Rename them, or pass `.to_numpy()` to take them by position."
     )
+
+
+def _are_made_up(names: list[str]) -> bool:
+    """Whether they are the numbers that a DataFrame gives to columns without names."""
+    return names == [str(index) for index in range(len(names))]

@@ -1,14 +1,14 @@
 """A network as a list of calls, and the one walk along it."""
 
-import collections
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 
-from tfsvi import _private_keras
-from tfsvi._private_keras import Call
+from tfsvi._compat import private_keras
+from tfsvi._compat.private_keras import Call as Call
+from tfsvi.layers._base import variational_layers
 
 # (call, args, kwargs) -> the call's outputs. The arguments hold values in place of symbols.
 Visitor = Callable[[Call, tuple[Any, ...], dict[str, Any]], Any]
@@ -19,6 +19,8 @@ class UnsupportedNetworkError(ValueError):
 
 
 class Graph(NamedTuple):
+    """Calls in an order that can be run. They pass symbols, which a walk replaces by values."""
+
     inputs: Sequence[Any]
     calls: Sequence[Call]
     outputs: Sequence[Any]
@@ -26,8 +28,30 @@ class Graph(NamedTuple):
     @classmethod
     def of(cls, model: keras.Model) -> "Graph":
         """A Functional or Sequential model's own calls. A nested model is one of them."""
-        graph: Any = _private_keras.graph_of(model)
-        return cls(graph.inputs, list(_private_keras.calls_in_order(graph)), graph.outputs)
+        graph: Any = private_keras.graph_of(model)
+        return cls(graph.inputs, list(private_keras.calls_in_order(graph)), graph.outputs)
+
+    @classmethod
+    def flattened(cls, network: keras.Layer, inputs: Any) -> "Graph":
+        """The calls that `network` makes on inputs like these, with every nested model opened.
+
+        A layer with a `call` of its own, such as a subclassed model, stays one call.
+        """
+        calls: list[Call] = []
+
+        def record(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+            if graph := private_keras.graph_of(call.operation):
+                inputs, mask = (args or [kwargs["inputs"]])[0], kwargs.get("mask")
+                if _needs_adapting(graph, inputs, mask):
+                    adapt = functools.partial(private_keras.adapted_inputs, graph)
+                    inputs = record(Call(adapt, (), {}, graph.inputs), (inputs, mask), {})
+                return cls.of(graph).walk(keras.tree.flatten(inputs), record)
+            calls.append(Call(call.operation, args, kwargs, list(map(_symbol, call.outputs))))
+            return calls[-1].outputs
+
+        symbols = keras.tree.map_structure(_symbol, inputs)
+        outputs = record(Call(network, (), {}, [keras.KerasTensor((None, None))]), (symbols,), {})
+        return cls(keras.tree.flatten(symbols), calls, outputs)
 
     def walk(self, inputs: Iterable[Any], visit: Visitor) -> list[Any]:
         """Takes a value for each input through the calls, and returns one for each output."""
@@ -41,27 +65,31 @@ class Graph(NamedTuple):
             values.update(zip(map(id, call.outputs), outputs, strict=True))
         return [values[id(each)] for each in self.outputs]
 
+    def by_depth(self) -> "Graph":
+        """Only the calls that the outputs need, in the order of a flat Keras model's layers."""
+        makers = {
+            id(y): at for at, call in enumerate(self.calls) for y in call.outputs if y is not None
+        }
 
-def flat_graph(network: keras.Layer, pack: Callable[[Any], Any], specs: Sequence[Any]) -> Graph:
-    """The calls that `network` makes on these inputs, the same however its models are nested.
+        def places(nest: Any) -> list[int]:
+            return [makers[id(leaf)] for leaf in keras.tree.flatten(nest) if id(leaf) in makers]
 
-    A layer with a `call` of its own, such as a subclassed model, stays one call.
-    """
-    calls: list[Call] = []
+        parents: dict[int, list[int]] = {}
+        pending = places(self.outputs)[::-1]
+        while pending:
+            if (at := pending.pop()) not in parents:
+                parents[at] = places((self.calls[at].args, self.calls[at].kwargs))
+                pending += parents[at][::-1]
+        depths = dict.fromkeys(parents, 0)
+        for at in sorted(parents, reverse=True):
+            for parent in parents[at]:
+                depths[parent] = max(depths[parent], depths[at] + 1)
+        deepest_first = sorted(depths, key=lambda at: -depths[at])
+        return self._replace(calls=[self.calls[at] for at in deepest_first])
 
-    def record(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        if graph := _private_keras.graph_of(call.operation):
-            inputs, mask = (args or [kwargs["inputs"]])[0], kwargs.get("mask")
-            if _needs_adapting(graph, inputs, mask):
-                adapt = functools.partial(_private_keras.adapted_inputs, graph)
-                inputs = record(Call(adapt, (), {}, graph.inputs), (inputs, mask), {})
-            return Graph.of(graph).walk(keras.tree.flatten(inputs), record)
-        calls.append(Call(call.operation, args, kwargs, list(map(_symbol, call.outputs))))
-        return calls[-1].outputs
 
-    inputs = list(map(_symbol, specs))
-    outputs = record(Call(network, (), {}, [keras.KerasTensor((None, None))]), (pack(inputs),), {})
-    return Graph(inputs, _by_depth(calls, outputs), outputs)
+def is_variational(call: Call) -> bool:
+    return isinstance(call.operation, keras.Layer) and bool(variational_layers(call.operation))
 
 
 def run(call: Call, args: Sequence[Any], kwargs: dict[str, Any], *, training: bool = False) -> Any:
@@ -92,29 +120,4 @@ def _needs_adapting(graph: keras.Model, inputs: Any, mask: Any) -> bool:
         return [sorted(nest) if isinstance(nest, dict) else None, *kinds]
 
     has_mask = any(each is not None for each in keras.tree.flatten(mask))
-    return has_mask or kinds(inputs) != kinds(_private_keras.ends_of(graph)[0])
-
-
-def _by_depth(calls: list[Call], outputs: Sequence[Any]) -> list[Call]:
-    """The calls that the outputs need, in the order that Keras gives a flat model's layers."""
-    makers = {
-        id(each): place
-        for place, call in enumerate(calls)
-        for each in call.outputs
-        if each is not None
-    }
-
-    def parents(nest: Any) -> list[int]:
-        return [makers[id(leaf)] for leaf in keras.tree.flatten(nest) if id(leaf) in makers]
-
-    found: dict[int, list[int]] = {}
-    pending = parents(outputs)[::-1]
-    while pending:
-        if (place := pending.pop()) not in found:
-            found[place] = parents((calls[place].args, calls[place].kwargs))
-            pending += found[place][::-1]
-    depths: dict[int, int] = collections.defaultdict(int)
-    for place in sorted(found, reverse=True):
-        for parent in found[place]:
-            depths[parent] = max(depths[parent], depths[place] + 1)
-    return [calls[place] for place in sorted(found, key=lambda each: -depths[each])]
+    return has_mask or kinds(inputs) != kinds(private_keras.ends_of(graph)[0])

@@ -1,4 +1,4 @@
-"""Finds a network's signature, builds the network if need be, and keeps its surveys."""
+"""A network with its heads, and what is known of its inputs and structure."""
 
 import copy
 import dataclasses
@@ -8,84 +8,114 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfsvi import _private_keras
+from tfsvi import _heads
+from tfsvi._compat import private_keras
+from tfsvi._compat.twin import twins_of
+from tfsvi._heads import Head
+from tfsvi._network.graph import UnsupportedNetworkError, require_outputs
 from tfsvi._network.signature import Signature
-from tfsvi._network.survey import Survey, UnsupportedNetworkError, apply_mean_kernel, survey
-from tfsvi._precision import in_float32, widened
-from tfsvi._strategies import current_strategy, scope_of
+from tfsvi._network.structure import Structure, apply_mean_kernel, structure_of
+from tfsvi._utils.strategies import current_strategy, scope_of
 from tfsvi.layers._base import require_keras_3, require_variational_layers, variational_layers
 from tfsvi.layers._sampling import sampling
-from tfsvi.likelihoods._base import Likelihood
+from tfsvi.likelihoods import Likelihood
 
-# A subclassed network declares no inputs, so the ones that it last took stand in for them.
-_last_taken: weakref.WeakKeyDictionary[keras.Layer, Signature] = weakref.WeakKeyDictionary()
-_columns: weakref.WeakKeyDictionary[keras.Layer, dict[str, list[str]]] = weakref.WeakKeyDictionary()
+
+@dataclasses.dataclass
+class Memory:
+    """What the data has told about a network's inputs, whichever model the network was in."""
+
+    signature: Signature | None = None  # the last one, for a network that declares none
+    columns: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+
+
+_memories: weakref.WeakKeyDictionary[keras.Layer, Memory] = weakref.WeakKeyDictionary()
+
+
+def memory_of(network: keras.Layer) -> Memory:
+    return _memories.setdefault(network, Memory())
 
 
 class Inspector:
-    """A network and its likelihood, checked against each other as soon as the inputs are known."""
+    """Checks a network against its likelihoods as soon as its inputs are known.
 
-    def __init__(self, network: keras.Layer, likelihood: Likelihood) -> None:
+    `likelihoods` has one for each output, by its head's name. A lone head's name is empty.
+    """
+
+    def __init__(self, network: keras.Layer, likelihoods: dict[str, Likelihood]) -> None:
         require_keras_3(network)
-        if not isinstance(likelihood, Likelihood):
-            raise TypeError(
-                f"`likelihood` must be an object from `tfsvi.likelihoods`. Received: "
-                f"{likelihood!r}. Pass, for example, `tfsvi.likelihoods.Gaussian()`."
-            )
         _refuse_stateful(network)
-        self.network = network
-        self.likelihood = likelihood
+        for likelihood in likelihoods.values():
+            if not isinstance(likelihood, Likelihood):
+                raise TypeError(
+                    f"`likelihood` must be an object from `tfsvi.likelihoods`. Received: "
+                    f"{likelihood!r}. Pass, for example, `tfsvi.likelihoods.Gaussian()`."
+                )
+        self.network, self.likelihoods = network, likelihoods
+        self.memory = memory_of(network)
         self.strategy = current_strategy()
         self._declared = Signature.declared_by(network)
-        self._surveys: dict[tuple[Signature, bool], Survey] = {}
+        self.structures: dict[tuple[Signature, bool], Structure] = {}
+        self._heads: dict[Signature, list[Head]] = {}
         if self._declared:
             require_variational_layers(network)
         if self.signature:
-            self.survey(self.signature)
+            self.heads(self.signature)
 
     @property
     def signature(self) -> Signature | None:
-        return self._declared or _last_taken.get(self.network)
+        return self._declared or self.memory.signature
 
     @property
     def layers(self) -> list[Any]:
         """The variational ones, in an order that nesting does not change."""
-        order = self.survey(self.signature).order if self.signature else ()
-        places = {key: place for place, key in enumerate(order)}
-        return sorted(
-            variational_layers(self.network), key=lambda x: places.get(x._key, len(order))
-        )
+        called = self.structure(self.signature).layers if self.signature else []
+        return list(dict.fromkeys([*called, *variational_layers(self.network)]))
 
-    @property
-    def columns(self) -> dict[str, list[str]]:
-        return _columns.get(self.network, {})
+    def structure(self, signature: Signature, *, training: bool = False) -> Structure:
+        if (key := (signature, training)) not in self.structures:
+            with tf.init_scope(), scope_of(self.strategy):
+                self.structures[key] = structure_of(self.network, signature, training=training)
+        return self.structures[key]
 
-    @columns.setter
-    def columns(self, columns: dict[str, list[str]]) -> None:
-        _columns[self.network] = columns
+    def heads(self, signature: Signature) -> list[Head]:
+        if signature not in self._heads:
+            outputs = self.structure(signature).outputs
+            require_outputs(len(outputs), len(self.likelihoods))
+            pairs = zip(self.likelihoods.items(), outputs, strict=True)
+            try:
+                with tf.init_scope(), scope_of(self.strategy):
+                    self._heads[signature] = [
+                        _heads.attach(*head, *output) for head, output in pairs
+                    ]
+            except ValueError as error:
+                raise UnsupportedNetworkError(str(error)) from None
+        return self._heads[signature]
 
     def twin(self) -> "Inspector":
-        """For a copy of the network that later changes do not reach, and that runs in float32."""
-        twin = copy.copy(self)
-        twin.network, twin._surveys = _private_keras.twin_of(self.network), dict(self._surveys)
-        twin.columns = self.columns
-        if self.signature:
-            _last_taken[twin.network] = self.signature
-        for layer in _private_keras.all_layers(twin.network):
-            if layer.dtype_policy.name.startswith("mixed_") and not layer.quantization_mode:
-                layer.dtype_policy = "float32"
+        """One for a copy of the network that later changes do not reach.
+
+        The copy has no mixed precision: draws often differ by less than 16 bits resolve.
+        """
+        twins, twin = twins_of(self.network), copy.copy(self)
+        twin.network, twin.memory = twins[self.network], copy.copy(self.memory)
+        twin.structures = {
+            key: each.with_layers(lambda layer: twins.get(layer, layer))
+            for key, each in self.structures.items()
+        }
+        for layer in filter(_is_mixed, twins.values()):
+            layer.dtype_policy = "float32"
         for layer, name, tensor in tensor_attributes(twin.network):
-            vars(layer)[name] = widened(tensor)
+            if tensor.dtype in (tf.float16, tf.bfloat16):
+                vars(layer)[name] = tf.cast(tensor, tf.float32)
         return twin
 
     def signature_for(self, name: str, x: Any) -> Signature:
         """The signature through which the network takes `x`, which may be data or specs."""
-        signature, columns = self._signature_for(name, x), self.columns
+        signature, columns = self._declared or self._signature_for(name, x), self.memory.columns
         return dataclasses.replace(signature, columns=columns) if columns else signature
 
     def _signature_for(self, name: str, x: Any) -> Signature:
-        if self._declared:
-            return self._declared
         guesses = Signature.guesses(name, x)
         if self.signature and self.signature.covers(guesses[0]):
             return self.signature
@@ -100,11 +130,8 @@ class Inspector:
             except (TypeError, ValueError, tf.errors.OpError) as error:
                 failures.append(error)
         shapes = [tuple(spec.shape) for spec in guesses[0].specs]
-        known = (
-            f" It last took {[tuple(s.shape) for s in self.signature.specs]}."
-            if self.signature
-            else ""
-        )
+        last = self.signature and [tuple(spec.shape) for spec in self.signature.specs]
+        known = f" It last took {last}." if last else ""
         raise ValueError(
             f"The network failed on `{name}`, of shape {shapes}.{known} Pass the columns that it "
             f"was built for, or mend the cause: {failures[-1]}"
@@ -112,51 +139,41 @@ class Inspector:
 
     def adopt(self, signature: Signature) -> Signature:
         """Builds the network for `signature`, and remembers it."""
-        with tf.init_scope(), scope_of(self.strategy), sampling(apply_mean_kernel):
-            example = [tf.constant(array) for array in signature.example(2)]
-            # A Sequential model's input takes its first layer's type, which must not be 16 bits.
-            first = self.network.layers[:1] if isinstance(self.network, keras.Sequential) else []
-            with in_float32(*first):
-                self.network(signature.pack(example), training=False)
+        # A Sequential model's input takes its first layer's type, which must not be 16 bits.
+        is_sequential = isinstance(self.network, keras.Sequential)
+        first = private_keras.all_layers(self.network.layers[0]) if is_sequential else []
+        policies = {layer: layer.dtype_policy for layer in first if _is_mixed(layer)}
+        try:
+            for layer in policies:
+                layer.dtype_policy = "float32"
+            with tf.init_scope(), scope_of(self.strategy), sampling(apply_mean_kernel):
+                example = signature.pack(list(map(tf.constant, signature.example(2))))
+                self.network(example, training=False)
+        finally:
+            for layer, policy in policies.items():
+                layer.dtype_policy = policy
         self._declared = Signature.declared_by(self.network)
-        signature = self._declared or signature
-        self.survey(signature)
-        _last_taken[self.network] = signature
+        self.heads(signature := self._declared or signature)
+        self.memory.signature = signature
         return signature
 
-    def survey(self, signature: Signature, *, training: bool = False) -> Survey:
-        if (signature, training) not in self._surveys:
-            with tf.init_scope(), scope_of(self.strategy):
-                found = survey(self.network, signature, training=training)
-                self._attach_likelihood(found)
-            self._surveys[signature, training] = found
-        return self._surveys[signature, training]
 
-    def _attach_likelihood(self, found: Survey) -> None:
-        if self.likelihood._takes_logits and found.output_op in ("Softmax", "Sigmoid"):
-            raise UnsupportedNetworkError(
-                f"{type(self.likelihood).__name__} needs logits, but `network` ends in a "
-                f"{found.output_op.lower()}. Remove that activation: predictions are "
-                "probabilities all the same."
-            )
-        try:
-            self.likelihood._attach(found.output_shape)
-        except ValueError as error:
-            raise UnsupportedNetworkError(str(error)) from None
+def _is_mixed(layer: keras.Layer) -> bool:
+    return layer.dtype_policy.name.startswith("mixed_") and not layer.quantization_mode
 
 
 def tensor_attributes(network: keras.Layer) -> list[tuple[keras.Layer, str, tf.Tensor]]:
     """State outside variables: `Normalization.adapt`, for one, leaves its result in tensors."""
     return [
         (layer, name, value)
-        for layer in _private_keras.all_layers(network)
+        for layer in private_keras.all_layers(network)
         for name, value in vars(layer).items()
         if isinstance(value, tf.Tensor)
     ]
 
 
 def _refuse_stateful(network: keras.Layer) -> None:
-    for layer in _private_keras.all_layers(network):
+    for layer in private_keras.all_layers(network):
         if getattr(layer, "stateful", False):
             raise UnsupportedNetworkError(
                 f"Layer '{layer.name}' has `stateful=True`, which would make a row's answer depend "

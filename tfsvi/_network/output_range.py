@@ -6,18 +6,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfsvi import _private_keras
-from tfsvi._arguments import Array
+from tfsvi._compat import private_keras
 from tfsvi._network.signature import Signature
-from tfsvi._network.survey import apply_mean_kernel, single_output
+from tfsvi._network.structure import apply_mean_kernel
+from tfsvi._utils.arguments import Array
 from tfsvi.layers._sampling import sampling
 
-_PUSH, _FAR = 1e4, 100.0
+_PUSH, _FAR = 1e12, 1e7
 _MOST_VARIABLES = 32
 
 
 def output_range(
-    network: keras.Layer, signature: Signature, inputs: Sequence[Array]
+    network: keras.Layer, signature: Signature, inputs: Sequence[Array], output: int
 ) -> tuple[Array, Array]:
     """The lowest and the highest value of each output, which are infinite unless it is bounded.
 
@@ -25,12 +25,12 @@ def output_range(
     """
     x, random = signature.pack([tf.constant(each[:4]) for each in inputs]), np.random.default_rng(0)
     low, high = np.array(np.inf), np.array(-np.inf)
-    for variable in _private_keras.learned_variables(network)[::-1][:_MOST_VARIABLES]:
+    for variable in private_keras.learned_variables(network)[::-1][:_MOST_VARIABLES]:
         push = random.choice([-_PUSH, _PUSH], variable.shape)
         for value in (push, -push):
             with keras.StatelessScope([(variable, value)]), sampling(apply_mean_kernel):
-                outputs = tf.cast(single_output(network(x, training=False)), tf.float32).numpy()
-            rows = outputs.reshape(-1, outputs.shape[-1])
+                outputs = keras.tree.flatten(network(x, training=False))[output]
+            rows = np.asarray(outputs, np.float32).reshape(-1, outputs.shape[-1])
             low, high = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
         if (low < -_FAR).all() and (high > _FAR).all():
             break

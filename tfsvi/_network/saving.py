@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfsvi import _private_keras
+from tfsvi._compat import private_keras
 
 FORMAT_VERSION = 2
 
@@ -17,7 +17,7 @@ def network_config(network: keras.Layer) -> dict[str, Any]:
 
     Keras reads vocabularies last, but a network cannot be built before it has them.
     """
-    lookups = _private_keras.lookups_in(network)
+    lookups = private_keras.lookups_in(network)
     vocabularies = [each.get_vocabulary(include_special_tokens=False) for each in lookups]
     return {
         "format_version": FORMAT_VERSION,
@@ -30,12 +30,12 @@ def pop_network(config: dict[str, Any], *, safe_mode: bool = True) -> keras.Laye
     """Takes those entries out of `config`, and makes the network."""
     require_known_format(config.pop("format_version"))
     network = keras.saving.deserialize_keras_object(config.pop("network"), safe_mode=safe_mode)
-    lookups = _private_keras.lookups_in(network)
+    lookups = private_keras.lookups_in(network)
     vocabularies = json.loads(config.pop("vocabularies", "[]"))
     if len(vocabularies) != len(lookups):  # format 1 has none
         vocabularies = [None] * len(lookups)
     for lookup, tokens in zip(lookups, vocabularies, strict=True):
-        _private_keras.preload_vocabulary(lookup, tokens)
+        private_keras.preload_vocabulary(lookup, tokens)
     return network
 
 
@@ -52,7 +52,7 @@ def require_loadable(network: keras.Layer) -> None:
 
     A Functional model lists a layer once, however often it calls it.
     """
-    models = filter(_private_keras.graph_of, _private_keras.all_layers(network))
+    models = filter(private_keras.graph_of, private_keras.all_layers(network))
     counts = collections.Counter(layer for model in models for layer in model.layers)
     for layer, count in counts.items():
         if count > 1 and not isinstance(layer, keras.layers.InputLayer):

@@ -9,9 +9,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfsvi import _arguments, _private_keras
-from tfsvi._arguments import Array
+from tfsvi._compat import private_keras
 from tfsvi._network import columns
+from tfsvi._network.graph import Graph
+from tfsvi._utils import arguments
+from tfsvi._utils.arguments import Array
 
 _AUTOMATIC_NAME = re.compile(r"(input_layer|keras_tensor)(_\d+)?")
 _SHAPE_REMEDY = "Pass a batch of rows of that shape; a single row is `x[None]`."
@@ -29,7 +31,7 @@ class Signature:
     @classmethod
     def declared_by(cls, network: keras.Layer) -> "Signature | None":
         """The signature of a Functional or a built Sequential model."""
-        graph = _private_keras.graph_of(network)
+        graph = private_keras.graph_of(network)
         if graph is None:
             return None
         inputs = graph.input
@@ -84,10 +86,14 @@ class Signature:
         """The inputs as the network's `call` wants them."""
         return keras.tree.map_structure(lambda index: flat[index], self.layout)
 
+    def graph(self, network: keras.Layer) -> Graph:
+        """The network's calls on these inputs, the same however its models are nested."""
+        return Graph.flattened(network, self.pack(self.specs)).by_depth()
+
     def covers(self, other: "Signature") -> bool:
         """Whether data that looks like `other` can be given to this signature without loss."""
         return self.layout == other.layout and all(
-            _arguments.fitting_shape(tuple(theirs.shape), tuple(ours.shape)) is not None
+            arguments.fitting_shape(tuple(theirs.shape), tuple(ours.shape)) is not None
             and (ours.dtype == theirs.dtype or (ours.dtype.is_floating and theirs.dtype.is_numeric))
             for ours, theirs in zip(self.specs, other.specs, strict=True)
         )
@@ -103,13 +109,13 @@ class Signature:
             require_same_length(label, array, parts[0][0], arrays[0])
         return arrays
 
-    def targets_in_order(self, name: str, y: Any) -> Any:
-        return columns.in_order(name, y, self.columns.get("y"))
-
-    def columns_of(self, name: str, x: Any, y: Any) -> dict[str, list[str]]:
+    def with_columns_of(self, name: str, x: Any, y: Any) -> "Signature":
+        """Adds the column names of any table for which none are known yet."""
         tables = {str(index): value for index, (_, value) in enumerate(self._split(name, x))}
         found = {key: columns.names_of(table) for key, table in (tables | {"y": y}).items()}
-        return {key: names for key, names in found.items() if names}
+        return dataclasses.replace(
+            self, columns={key: names for key, names in found.items() if names} | self.columns
+        )
 
     def tensors(self, name: str, x: Any) -> list[tf.Tensor]:
         """Like `arrays`. Tensors stay tensors, so that they can be symbolic or differentiated."""
@@ -145,11 +151,8 @@ class Signature:
             return [(name, x)]
         if set(names) <= set(keys):
             return [(f"{name}[{key!r}]", x[key]) for key in names]
-        if (
-            isinstance(x, list | tuple)
-            and not isinstance(self.layout, dict)
-            and len(x) == len(names)
-        ):
+        has_one_each = isinstance(x, list | tuple) and len(x) == len(names)
+        if has_one_each and not isinstance(self.layout, dict):
             return [(f"{name}[{index}]", value) for index, value in enumerate(x)]
         if not isinstance(self.layout, int) and _same_nesting(self.layout, x):
             return [(name, value) for value in keras.tree.flatten(x)]
@@ -178,8 +181,8 @@ def _same_nesting(layout: Any, x: Any) -> bool:
 
 def _describe(name: str, value: Any) -> tf.TensorSpec:
     if not (tf.is_tensor(value) or isinstance(value, tf.TensorSpec)):
-        value = np.asarray(value) if _is_text(value) else _arguments.numeric(name, value)
-        _arguments.require_rows(name, value)
+        value = np.asarray(value) if _is_text(value) else arguments.numeric(name, value)
+        arguments.require_rows(name, value)
     dtype = tf.as_dtype(value.dtype)
     narrowed = tf.float32 if dtype.is_floating else tf.int32 if dtype.is_integer else dtype
     return tf.TensorSpec((None, *value.shape[1:]), narrowed)
@@ -195,25 +198,23 @@ def _is_text(value: Any) -> bool:
 
 def _array(name: str, value: Any, spec: tf.TensorSpec) -> Array:
     if spec.dtype != tf.string:
-        array = _arguments.rows(name, value, spec.dtype.as_numpy_dtype)
+        array = arguments.rows(name, value, spec.dtype.as_numpy_dtype)
     elif _is_text(value):
         array = np.asarray(value).astype(object)
-        _arguments.require_rows(name, array)
+        arguments.require_rows(name, array)
     else:
         raise ValueError(
             f"`{name}` must hold a string in every row. Received a {type(value).__name__} with "
             "other values. Convert them, and fill missing ones."
         )
-    return _arguments.with_shape(name, array, tuple(spec.shape), _SHAPE_REMEDY)
+    return arguments.with_shape(name, array, tuple(spec.shape), _SHAPE_REMEDY)
 
 
 def _tensor(name: str, value: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
     is_ready = isinstance(value, tf.Tensor) and value.dtype == spec.dtype  # an idle cast takes time
     tensor = value if is_ready else tf.cast(tf.convert_to_tensor(value), spec.dtype)
     if tensor.shape.rank is not None:
-        shape = _arguments.require_shape(
-            name, tuple(tensor.shape), tuple(spec.shape), _SHAPE_REMEDY
-        )
+        shape = arguments.require_shape(name, tuple(tensor.shape), tuple(spec.shape), _SHAPE_REMEDY)
         if len(shape) != tensor.shape.rank:
             tensor = tensor[..., None] if len(shape) > tensor.shape.rank else tensor[..., 0]
     return tensor if tensor.shape.is_subtype_of(spec.shape) else tf.ensure_shape(tensor, spec.shape)

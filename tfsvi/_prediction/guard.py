@@ -9,11 +9,15 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._arguments import Array
+from tfsvi._utils.arguments import Array
 
 # The alarm's square overflows float32 past 1.8e19, well before the network's own sums would.
 _INPUT_FACTOR = 1e-13  # so inputs end at about 1e32
 _FEATURE_FACTOR = 1e-7  # and the values that a variational layer squares at about 1e13
+
+
+class NoFiniteAnswerError(ValueError):
+    """A row overflowed the network."""
 
 
 def alarm(inputs: Sequence[tf.Tensor], features: Sequence[tf.Tensor]) -> tf.Tensor | None:
@@ -41,7 +45,7 @@ def require_finite(outputs: Sequence[Array], batch_axis: int = 0) -> None:
     for values in outputs:
         if not (finite := np.isfinite(values)).all():
             rows = np.unique(np.nonzero(~finite)[batch_axis])
-            raise ValueError(
+            raise NoFiniteAnswerError(
                 f"`x` has values in row {rows[0]} that overflow the network, so it has no finite "
                 f"answer ({len(rows)} of {values.shape[batch_axis]} rows are affected). Drop those "
                 "rows, or scale the inputs to about unit size, as `Normalization` does."

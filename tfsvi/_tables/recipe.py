@@ -10,10 +10,9 @@ import scipy.stats
 import tensorflow as tf
 
 from tfsvi import likelihoods, priors
-from tfsvi._arguments import Array
+from tfsvi._utils.arguments import Array
 from tfsvi.layers import DenseLocalReparameterization
 from tfsvi.layers._activations import sharp_silu
-from tfsvi.likelihoods._base import Likelihood
 
 # Pickles hold only the weights, so a change to these needs a new format version.
 ACTIVATION = sharp_silu
@@ -35,46 +34,26 @@ class Architecture(NamedTuple):
     classifies: bool
     df: float = DEGREES_OF_FREEDOM  # of a regression's noise
 
-    @classmethod
-    def of(cls, weights: Weights, classifies: bool, df: float) -> "Architecture":
-        return cls((len(weights[0][0]), *(len(bias) for *_, bias in weights)), classifies, df)
-
     def network(self, *preprocessing: keras.Layer, dtype: str = "float32") -> keras.Sequential:
         features, *hidden, outputs = self.widths
-        *hidden_priors, last_prior = self.prior_scales()
-        return keras.Sequential(
-            [
-                keras.Input((features,), dtype=dtype, name="features"),
-                *preprocessing,
-                *(
-                    _dense(*each, ACTIVATION, dtype)
-                    for each in zip(hidden, hidden_priors, strict=True)
-                ),
-                _dense(outputs, last_prior, None, dtype),
-            ]
-        )
-
-    def prior_scales(self) -> list[Array]:
-        """For each layer, one for each unit. The noise varies only where the data insists."""
-        *hidden, outputs = self.widths[1:]
+        # The noise has a narrow prior, so it varies only where the data insists.
         kinds = [_LOGIT_PRIOR] if self.classifies else [_MEAN_PRIOR, _NOISE_PRIOR]
-        last = np.repeat(kinds, outputs // len(kinds))
-        return [*(np.array(_HIDDEN_PRIOR) for _ in hidden), last]
+        inputs = keras.Input((features,), dtype=dtype, name="features")
+        layers = [_dense(units, np.array(_HIDDEN_PRIOR), ACTIVATION, dtype) for units in hidden]
+        last = _dense(outputs, np.repeat(kinds, outputs // len(kinds)), None, dtype)
+        return keras.Sequential([inputs, *preprocessing, *layers, last])
 
-    def likelihood(self, *, standardize: bool) -> Likelihood:
+    def likelihood(self, *, for_training: bool = False) -> Any:
+        """Training sees targets that are standardised already."""
         if self.classifies:
             return likelihoods.Categorical()
-        if self.df == math.inf:
-            return likelihoods.HeteroscedasticGaussian(standardize=standardize)
-        return likelihoods.HeteroscedasticStudentT(self.df, standardize=standardize)
-
-    def training_likelihood(self) -> Likelihood:
-        if self.df == math.inf:
-            return _MeanSeekingGaussian(standardize=False)
-        return self.likelihood(standardize=False)
+        if self.df < math.inf:
+            return likelihoods.HeteroscedasticStudentT(self.df, standardize=not for_training)
+        kind = _MeanSeekingGaussian if for_training else likelihoods.HeteroscedasticGaussian
+        return kind(standardize=not for_training)
 
     def initial_weights(self, random: np.random.Generator) -> Weights:
-        """A small last layer starts every row at the targets' own mean and spread."""
+        """Random weights. A small last layer starts every row at the targets' mean and spread."""
         gains = [_HIDDEN_GAIN] * (len(self.widths) - 2) + [_LAST_GAIN]
         return [
             (
@@ -89,21 +68,21 @@ class Architecture(NamedTuple):
 class _MeanSeekingGaussian(likelihoods.HeteroscedasticGaussian):
     """Fits the mean by plain squared error, so that quiet rows cannot pull it their way."""
 
-    def _data_loss(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+    def data_loss(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         mean, scale = self._location_and_scale(outputs)
         typical = tf.stop_gradient(tf.reduce_mean(tf.square(scale), axis=0))
         of_noise = -self._family(tf.stop_gradient(mean), scale).log_prob(y)
-        return tf.reduce_sum(tf.square(y - mean) / (2 * typical) + of_noise, axis=-1)
+        return tf.square(y - mean) / (2 * typical) + of_noise
 
 
-def misses_the_mean(y: Array, fitted: Array, stddev: Array) -> bool:
+def misses_the_mean(y: Array, fitted: Array, variance: Array) -> bool:
     """Whether skewed noise has drawn a fit with Student's t away from a standardised column's mean.
 
     The residuals' average, over all rows or by quarters of the fitted values, must be both large
     and beyond chance. Chance is judged on the part of each residual that the fit discounted.
     """
     df, residuals = DEGREES_OF_FREEDOM, y - fitted
-    squares = (residuals / stddev) ** 2 / (df - 2)
+    squares = residuals**2 / variance / (df - 2)
     slope = np.mean((1 - squares) / (1 + squares) ** 2)
     discounted = residuals - residuals / (1 + squares) / slope
     for count, share in ((1, 0.1), (4, 0.15)):
@@ -112,10 +91,8 @@ def misses_the_mean(y: Array, fitted: Array, stddev: Array) -> bool:
         scores = [
             discounted[rows].sum() ** 2 / (discounted[rows] ** 2 + 1e-30).sum() for rows in groups
         ]
-        if (
-            bias > max(share * residuals.std(), 0.02)
-            and scipy.stats.chi2.sf(sum(scores), count) < 0.02
-        ):
+        is_beyond_chance = scipy.stats.chi2.sf(sum(scores), count) < 0.02
+        if is_beyond_chance and bias > max(share * residuals.std(), 0.02):
             return True
     return False
 
@@ -127,7 +104,7 @@ def batch_size_and_steps(rows: int) -> tuple[int, int]:
 
 
 def optimizer_and_alpha(steps: tf.Variable) -> tuple[keras.Optimizer, "_Schedule"]:
-    """Both read the length of the run from a variable, so one compiled loop serves any length."""
+    """Adam and alpha's schedule, for a length in a variable: one compiled loop serves any."""
     rate = _Schedule(steps, lambda done: _LEARNING_RATE * (1 + tf.cos(math.pi * done)) / 2)
     alpha = _Schedule(steps, lambda done: tf.minimum(done / _WARM_UP, 1.0))
     return keras.optimizers.Adam(rate, clipnorm=1.0), alpha

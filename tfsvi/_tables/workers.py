@@ -8,19 +8,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._arguments import Array
-from tfsvi._model import BayesianModel
 from tfsvi._network.inspector import Inspector
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._tables import recipe
 from tfsvi._tables.recipe import Architecture, Weights
+from tfsvi._utils.arguments import Array
 from tfsvi.layers._base import variational_layers
+from tfsvi.model import BayesianModel
 
 
 def train(
     architecture: Architecture, x: Array, y: Array, *, steps: int | None, seed: int, verbose: Any
 ) -> Weights:
-    """The result depends on the arguments alone, not on what was trained before."""
+    """Trains new weights, which depend on the arguments alone, not on earlier fits."""
     batch_size, default_steps = recipe.batch_size_and_steps(len(x))
     steps = steps or default_steps
     worker = _worker(architecture)
@@ -28,10 +28,8 @@ def train(
         worker.reset(steps, seed)
         # One long epoch has one batch shape for any number of rows.
         worker.model.fit(x, y, batch_size, steps_per_epoch=steps, verbose=verbose)
-        return [
-            (*(each.numpy() for each in layer._posterior()), layer.bias.numpy())
-            for layer in worker.model.network.layers
-        ]
+        layers = [(layer.posterior(), layer.bias) for layer in worker.model.network.layers]
+        return [(each.mean.numpy(), each.stddev.numpy(), bias.numpy()) for each, bias in layers]
 
 
 def set_weights(network: keras.Model, weights: Weights) -> None:
@@ -46,32 +44,33 @@ class _Worker:
         self._architecture = architecture
         self._steps = tf.Variable(1.0, trainable=False)
         optimizer, alpha = recipe.optimizer_and_alpha(self._steps)
-        likelihood = architecture.training_likelihood()
+        likelihood = architecture.likelihood(for_training=True)
         self.model = BayesianModel(architecture.network(), likelihood, alpha=alpha, dtype="float32")
         self.model.compile(optimizer)
 
     def reset(self, steps: int, seed: int) -> None:
         random = np.random.default_rng(seed)
         self._steps.assign(steps)
-        for variable in (self.model._step, *self.model.optimizer.variables):
+        step = [each for each in self.model.weights if each.name == "step"]
+        for variable in (*step, *self.model.optimizer.variables):
             variable.assign(np.zeros(variable.shape, variable.dtype))
         set_weights(self.model.network, self._architecture.initial_weights(random))
         for layer in self.model.network.layers:
-            layer._seeds.state.assign([random.integers(2**31), 0])
+            layer.seed_generator.state.assign([random.integers(2**31), 0])
 
 
 def float64_snapshot(architecture: Architecture, weights: Weights) -> Snapshot:
-    """What a default `Predictor` would hold of these weights."""
+    """A snapshot of a network with these weights."""
     lock, inspector = _float64_network(architecture)
     with lock:
         set_weights(inspector.network, weights)
-        return Snapshot(inspector, samples=64, seed=[0, 0], balanced=True)
+        return Snapshot(inspector)
 
 
 @functools.lru_cache(maxsize=16)
 def _float64_network(architecture: Architecture) -> tuple[threading.Lock, Inspector]:
-    likelihood = architecture.likelihood(standardize=False)
-    return threading.Lock(), Inspector(architecture.network(dtype="float64"), likelihood)
+    network = architecture.network(dtype="float64")
+    return threading.Lock(), Inspector(network, {"": architecture.likelihood()})
 
 
 _worker = functools.lru_cache(maxsize=16)(_Worker)

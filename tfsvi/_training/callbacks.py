@@ -2,7 +2,7 @@
 
 from keras import callbacks as builtin
 
-from tfsvi import _private_keras
+from tfsvi._compat import private_keras
 
 _HOOKS = {
     "train": ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end"),
@@ -30,7 +30,7 @@ def _needs_every_batch(callback: builtin.Callback, hooks: tuple[str, ...]) -> bo
     if getattr(callback, "save_freq", None) == "epoch":
         harmless += [builtin.ModelCheckpoint, builtin.BackupAndRestore]
     if isinstance(callback, builtin.TensorBoard) and callback.update_freq == "epoch":
-        harmless += [] if _private_keras.is_profiling(callback) else [builtin.TensorBoard]
+        harmless += [] if private_keras.is_profiling(callback) else [builtin.TensorBoard]
     return _overrides(callback, hooks, harmless)
 
 

@@ -1,7 +1,5 @@
 """The variational objective: data loss + alpha * KL / N."""
 
-import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -9,12 +7,11 @@ import numpy as np
 import tensorflow as tf
 from keras.optimizers.schedules import LearningRateSchedule as Schedule
 
-from tfsvi import _arguments, _private_keras
+from tfsvi._network.batch import Batch
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
-from tfsvi._network.survey import single_output
-from tfsvi._noise import Noise
-from tfsvi._training.data import spread_over
+from tfsvi._utils import arguments
+from tfsvi._utils.noise import Noise
 from tfsvi.layers._base import VariationalLayer, kl_divergence
 from tfsvi.layers._sampling import sampling
 
@@ -47,7 +44,7 @@ class Objective:
             self.alpha = alpha
             self.check_schedule(steps_ahead=0)
         else:
-            self.alpha = _arguments.number("alpha", alpha, minimum=0)
+            self.alpha = arguments.number("alpha", alpha, minimum=0)
             self._constant_alpha.assign(self.alpha)
 
     def updates(self, steps_ahead: int = 0) -> tf.Tensor:
@@ -63,21 +60,21 @@ class Objective:
         if isinstance(self.alpha, Schedule):
             for step in (int(self.updates()), int(self.updates(steps_ahead))):
                 value = np.asarray(self.alpha(tf.constant(step, tf.int64))).item()
-                _arguments.number(f"alpha({step})", value, minimum=0)
+                arguments.number(f"alpha({step})", value, minimum=0)
 
     def set_num_examples(self, rows: int) -> None:
         self.num_examples = rows
         self._num_examples.assign(rows)
 
     def terms(
-        self, signature: Signature, inputs: Any, y: Any, weights: Any, first_row: Any = 0
-    ) -> tuple[Terms, tf.Tensor]:
+        self, signature: Signature, batch: Batch, first_row: Any = 0
+    ) -> tuple[Terms, list[tf.Tensor]]:
         """The terms, as means over a step's draws, and the last draw's outputs."""
         network = self.inspector.network
         data_loss = regularizers = 0.0
         for _ in range(self.draws):
-            outputs = self.draw(signature, inputs, training=True, first_row=first_row)
-            data_loss += self.data_loss(y, outputs, weights) / self.draws
+            outputs = self.draw(signature, batch.inputs, first_row, training=True)
+            data_loss += self.data_loss(signature, batch, outputs) / self.draws
             for loss in network.losses:
                 regularizers += tf.cast(tf.reduce_sum(loss), tf.float32) / self.draws
         kl = kl_divergence(network)
@@ -85,66 +82,39 @@ class Objective:
         loss = data_loss + alpha * kl / self._num_examples + regularizers
         return Terms(loss, data_loss, kl, alpha), outputs
 
-    def data_loss(self, y: tf.Tensor, outputs: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
-        """The mean over the batch of each row's weighted loss, summed over its positions."""
-        likelihood = self.inspector.likelihood
-        losses = likelihood._data_loss(self.targets(y, outputs), tf.cast(outputs, tf.float32))
-        for factor in (weights, _private_keras.get_mask(outputs)):
-            if factor is not None:
-                losses *= spread_over(tf.cast(factor, tf.float32), losses.shape.rank)
-        return tf.reduce_sum(losses) / tf.cast(tf.shape(losses)[0], tf.float32)
-
-    def targets(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        """Reshaped, so that a `y` of the wrong size is an error and is never broadcast."""
-        likelihood = self.inspector.likelihood
-        shape = likelihood._target_shape(keras.ops.shape(outputs))
-        return tf.reshape(tf.cast(y, likelihood._target_dtype), shape)
-
-    def expectation(self, outputs: tf.Tensor) -> tf.Tensor:
-        result = self.inspector.likelihood._expectation(tf.cast(outputs, tf.float32))
-        _private_keras.set_mask(result, _private_keras.get_mask(outputs))
-        return result
+    def data_loss(self, signature: Signature, batch: Batch, outputs: list[tf.Tensor]) -> tf.Tensor:
+        parts = zip(self.inspector.heads(signature), batch.targets, outputs, strict=True)
+        return sum(head.data_loss(y, output, batch.weights) for head, y, output in parts)
 
     def draw(
-        self, signature: Signature, inputs: list[tf.Tensor], *, training: bool, first_row: Any = 0
-    ) -> tf.Tensor:
-        """The network's outputs under fresh noise, each layer by its own estimator."""
-
-        def noise_of(layer: VariationalLayer) -> Noise:
-            return dataclasses.replace(layer._fresh_noise(), first_row=first_row)
-
-        return self._run(signature, inputs, training, noise_of, False)
-
-    def fixed_draw(
-        self, signature: Signature, inputs: list[tf.Tensor], first_row: Any
-    ) -> tf.Tensor:
-        """The outputs under noise that depends only on a row's number in the data set."""
-        return self._run(
-            signature, inputs, False, lambda _: Noise.from_seed((0, 0), first_row), True
-        )
-
-    def _run(
         self,
         signature: Signature,
-        inputs: list[tf.Tensor],
-        training: bool,
-        noise_of: Callable[[VariationalLayer], Noise],
-        by_row: bool,
-    ) -> tf.Tensor:
-        survey = self.inspector.survey(signature, training=training)
+        inputs: Any,
+        first_row: Any = 0,
+        *,
+        training: bool = False,
+        fixed: bool = False,
+    ) -> list[tf.Tensor]:
+        """The network's outputs under fresh noise, each layer by its own estimator.
+
+        `fixed` noise depends only on a row's number in the data set.
+        """
+        structure = self.inspector.structure(signature, training=training)
         # Drawn once for the pass, so that every call of a shared layer meets the same kernel.
-        noise = {id(each): noise_of(each).stream(i) for i, each in enumerate(self.inspector.layers)}
+        noise = {}
+        for index, layer in enumerate(self.inspector.layers):
+            seed = (0, 0) if fixed else layer.seed_generator.next()
+            noise[layer] = Noise.from_seed(seed, first_row).stream(index)
 
         def sample(layer: VariationalLayer, values: tf.Tensor) -> tf.Tensor:
-            if not survey.batch_first:  # the rows cannot be told apart, so they share one kernel
-                return layer._apply_one_draw(values, noise[id(layer)])
-            estimate = layer._estimate_by_row if by_row else layer._estimate
-            return estimate(
-                values, noise[id(layer)], once_per_row=layer._key in survey.once_per_row
-            )
+            if not structure.batch_first:  # the rows cannot be told apart, so they share one kernel
+                return layer.apply_one_draw(values, noise[layer])
+            estimate = layer.estimate_by_row if fixed else layer.estimate
+            return estimate(values, noise[layer], once_per_row=layer in structure.once_per_row)
 
         with sampling(sample):
-            return single_output(self.inspector.network(signature.pack(inputs), training=training))
+            outputs = self.inspector.network(signature.pack(inputs), training=training)
+        return keras.tree.flatten(outputs)
 
     def current_alpha(self) -> tf.Tensor:
         if isinstance(self.alpha, Schedule):

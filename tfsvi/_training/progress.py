@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from keras.callbacks import BackupAndRestore, CallbackList
 
-from tfsvi import _private_keras
+from tfsvi._compat import private_keras
 
 
 class Position(NamedTuple):
@@ -25,7 +25,7 @@ def find_backup(callbacks: CallbackList) -> bool:
     found = False
     for callback in callbacks.callbacks:
         if isinstance(callback, BackupAndRestore):
-            weights, epoch_note = _private_keras.backup_files(callback)
+            weights, epoch_note = private_keras.backup_files(callback)
             found |= tf.io.gfile.exists(weights)
             with contextlib.suppress(tf.errors.NotFoundError):
                 tf.io.gfile.remove(epoch_note)

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from tfsvi._arguments import Array
+from tfsvi._utils.arguments import Array
 
 _OP_BYTES = 120  # what one more op, with its tensors, adds to a file
 _FLOAT16 = np.finfo(np.float16)

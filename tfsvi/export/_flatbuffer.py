@@ -10,7 +10,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 
-from tfsvi._arguments import Array
+from tfsvi._utils.arguments import Array
 
 # The first TFLite release that runs each op, and version of it, that a rewrite may add.
 _FIRST_RELEASES = {

@@ -1,6 +1,7 @@
 """The graph that both formats hold, and the rows that check it."""
 
 import collections
+import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,12 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
-from tfsvi import _private_keras, _private_tfp
-from tfsvi._arguments import Array, Shape
+from tfsvi._compat import private_keras, private_tfp
 from tfsvi._network.signature import Signature
-from tfsvi._prediction.predictor import Predictor
+from tfsvi._prediction import chunks, guard
+from tfsvi._prediction.ensemble import Ensemble
+from tfsvi._utils.arguments import Array, Shape
+from tfsvi.predictor import Predictor
 
 SIGNATURE_KEY = "serving_default"
 _FEWEST_ROWS = 7
@@ -32,28 +35,16 @@ class ServingGraph:
     """
 
     def __init__(
-        self,
-        predictor: Predictor,
-        sample_inputs: Any,
-        batch_size: int | None,
-        *,
-        most_rows: int = 64,
+        self, ensemble: Ensemble, sample_inputs: Any, batch_size: int | None, most_rows: int = 64
     ) -> None:
-        require_predictor(predictor)
-        inspector = predictor._inspector
-        if sample_inputs is not None:
-            signature = inspector.signature_for("sample_inputs", sample_inputs)
-            rows = signature.arrays("sample_inputs", sample_inputs)
-        elif inspector.signature:
-            signature = inspector.signature
+        signature: Any = ensemble.inspector.signature
+        if sample_inputs is None:
             rows = signature.example(_FEWEST_ROWS)
         else:
-            raise ValueError(
-                "A subclassed network does not declare its inputs. Pass a few rows as "
-                "`sample_inputs`."
-            )
-        _refuse_oversized(predictor, signature)
-        self.predictor = predictor
+            signature = ensemble.inspector.signature_for("sample_inputs", sample_inputs)
+            rows = signature.arrays("sample_inputs", sample_inputs)
+        _refuse_oversized(ensemble, signature)
+        self.ensemble, self.head = ensemble, ensemble.head(signature)
         self.signature = signature
         self.batch_size = batch_size
         self._specs = [
@@ -67,25 +58,35 @@ class ServingGraph:
         checked = np.linspace(0, given, min(max(given, _FEWEST_ROWS), most_rows), False, dtype=int)
         rows = [each[checked] for each in rows]
         self.rows: Tensors = {s.name: x for s, x in zip(self._specs, rows, strict=True)}
-        self.expected = predictor.predict(signature.pack(rows))
+        try:
+            self.expected = chunks.predict(ensemble, signature.pack(rows))
+        except guard.NoFiniteAnswerError:
+            raise ValueError(
+                "The predictor's outputs are not finite on the rows that check the export, so "
+                "nothing was written. Pass a few real rows as `sample_inputs`."
+            ) from None
         self._user_names = _by_argument_name(list(self.rows))
-        arguments = [
+        specs = [
             tf.TensorSpec(spec.shape, spec.dtype, name)
             for spec, name in zip(self._specs, self._user_names, strict=True)
         ]
-        self._function = tf.function(self._serve, autograph=False).get_concrete_function(*arguments)
+        self._function = tf.function(self._serve, autograph=False).get_concrete_function(*specs)
         _refuse_unservable(self._function.graph)
 
     def save(self, folder: Path) -> None:
         module = tf.Module()
         module.serve = self._function
-        networks = [each.inspector.network for each in self.predictor._snapshots]
-        layers = [layer for network in networks for layer in _private_keras.all_layers(network)]
-        module.tables = [each.lookup_table for each in layers if hasattr(each, "lookup_table")]
+        module.tables = [
+            each.lookup_table for each in self.layers() if hasattr(each, "lookup_table")
+        ]
         module.captured = list(self._function.variables)
         tf.saved_model.save(module, os.fspath(folder), signatures={SIGNATURE_KEY: self._function})
         if any(argument != name for argument, name in self._user_names.items()):
             _rename_inputs(folder / "saved_model.pb", self._user_names)
+
+    def layers(self) -> list[Any]:
+        networks = [each.inspector.network for each in self.ensemble.snapshots]
+        return [layer for network in networks for layer in private_keras.all_layers(network)]
 
     def inputs(self) -> dict[str, tuple[Shape, str]]:
         return {spec.name: (tuple(spec.shape), spec.dtype.name) for spec in self._specs}
@@ -101,31 +102,31 @@ class ServingGraph:
         return {name: names[name] for name in sorted(names.keys() - _NOT_COMPUTING)}
 
     def _serve(self, *inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        return self.predictor._summarize(self.signature, inputs)
+        return self.ensemble.summarize(self.signature, *inputs)
 
 
-def require_predictor(predictor: Any) -> None:
+def ensemble_of(predictor: Any) -> Ensemble:
     if not isinstance(predictor, Predictor):
         raise TypeError(
             f"`predictor` must be a `tfsvi.Predictor`. Received: {type(predictor).__name__}. "
             "Pass `tfsvi.Predictor(model)`."
         )
+    return dataclasses.replace(predictor.ensemble, is_kept=False)  # the export has its own trace
 
 
-def _refuse_oversized(predictor: Predictor, signature: Signature) -> None:
-    size = sum(each.constant_bytes(signature, predictor.method) for each in predictor._snapshots)
-    if size > _LARGEST_FILE:
+def _refuse_oversized(ensemble: Ensemble, signature: Signature) -> None:
+    if (size := sum(each.constant_bytes() for each in ensemble.methods(signature))) > _LARGEST_FILE:
         raise ValueError(
             f"`predictor` needs {size / 2**30:,.1f} GB of float32 constants, past the 2 GB that "
-            f'the format can hold. It has `samples={predictor.samples}` and `method="'
-            f'{predictor.method}"`. Take fewer samples or a smaller network: `method="weights"`, '
+            f'the format can hold. It has `samples={ensemble.samples}` and `method="'
+            f'{ensemble.method}"`. Take fewer samples or a smaller network: `method="weights"`, '
             "a shared layer and a layer on sequences store a kernel for each sample."
         )
 
 
 def _by_argument_name(names: list[str]) -> dict[str, str]:
-    """A function's arguments are Python identifiers, which users' names need not be."""
-    by_argument = {_private_tfp.argument_name(name): name for name in names}
+    """Users' names by the Python identifiers that a function's arguments must be."""
+    by_argument = {private_tfp.argument_name(name): name for name in names}
     if len(by_argument) < len(names) or not all(map(str.isascii, by_argument)):
         raise ValueError(
             f"TensorFlow cannot export the input names {names}. Give each `keras.Input` a `name` "

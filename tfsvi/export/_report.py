@@ -10,10 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
-
-from tfsvi._arguments import Shape
-from tfsvi.export import _errors
+from tfsvi._utils.arguments import Shape
+from tfsvi.export._errors import EXACT, Comparison, Tolerance, monte_carlo_errors
 from tfsvi.export._graph import ServingGraph, Tensors
 
 _TIMING_SECONDS = 0.02
@@ -21,7 +19,7 @@ _TIMING_SECONDS = 0.02
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Report:
-    """Print it for a summary, or keep its `to_json()`.
+    """What an export wrote and how its check went. Print it, or keep its `to_json()`.
 
     Attributes:
         path: What was written.
@@ -92,31 +90,23 @@ def checked_report(
     graph: ServingGraph,
     actual: Tensors,
     call: Callable[[], Any],
-    quantize: str | None = None,
+    tolerance: Tolerance = EXACT,
     **fields: Any,
 ) -> Report:
     """Raises if `actual`, a file's outputs for `graph.rows`, is out of tolerance."""
-    _errors.require_within_tolerance(graph, actual, quantize)
-    expected = _errors.expected_of(graph, actual, quantize)
+    comparison = Comparison(graph, actual, tolerance)
+    comparison.require_within_tolerance()
     return Report(
         inputs=graph.inputs(),
         outputs=graph.outputs(),
         latency=_best_seconds(call),
         real_rows=graph.real_rows,
-        errors=_errors.worst_errors(graph.predictor, expected, actual),
-        moment_errors=_errors.moment_errors(graph.predictor, expected, actual),
-        monte_carlo_errors=_errors.monte_carlo_errors(graph),
-        method=graph.predictor.method,
+        errors=comparison.worst,
+        moment_errors=comparison.moments,
+        monte_carlo_errors=monte_carlo_errors(graph),
+        method=graph.ensemble.method,
         **fields,
     )
-
-
-def report_on_saved_model(graph: ServingGraph, serve: Any, path: Any, size: int) -> Report:
-    rows = {name: tf.constant(values) for name, values in graph.rows.items()}
-    first = {name: values[:1] for name, values in rows.items()}
-    actual = {name: tensor.numpy() for name, tensor in serve(**rows).items()}
-    fields = {"path": Path(path), "size": size, "ops": graph.count_ops()}
-    return checked_report(graph, actual, lambda: serve(**first), None, **fields)
 
 
 def _best_seconds(call: Callable[[], Any]) -> float:

@@ -1,9 +1,11 @@
 """Export for TF Serving."""
 
 import contextlib
+import functools
 import os
 import shutil
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,11 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
 
-from tfsvi._files import replacing, staging
-from tfsvi._prediction.predictor import Predictor
-from tfsvi.export._graph import SIGNATURE_KEY, ServingGraph
-from tfsvi.export._report import Report, report_on_saved_model
+from tfsvi._utils.files import replacing, staging
+from tfsvi.export._graph import SIGNATURE_KEY, ServingGraph, ensemble_of
+from tfsvi.export._report import Report, checked_report
 from tfsvi.export._warmup import own_warmup, write_warmup
+from tfsvi.predictor import Predictor
 
 _GRAPH = "saved_model.pb"
 
@@ -37,6 +39,11 @@ def saved_model(
         sample_inputs: Rows for the comparison. Without them, rows are made up.
         warmup: Stores the first of those rows in requests that TF Serving runs while it loads
             the version. Needs the `serving` extra.
+
+    Example:
+        ```python
+        print(tfsvi.export.saved_model(predictor, "serving/model/1", sample_inputs=x_test))
+        ```
     """
     if not isinstance(warmup, bool):
         raise TypeError(
@@ -44,14 +51,20 @@ def saved_model(
             "`sample_inputs`."
         )
     _require_replaceable(Path(path))
-    graph = ServingGraph(predictor, sample_inputs, batch_size=None)
+    graph = ServingGraph(ensemble_of(predictor), sample_inputs, batch_size=None)
     with tempfile.TemporaryDirectory() as folder:
         graph.save(built := Path(folder, "model"))
         if warmup:
             write_warmup(built, graph.rows)
         loaded = tf.saved_model.load(os.fspath(built))
+        serve = loaded.signatures[SIGNATURE_KEY]
+        rows = tf.nest.map_structure(tf.constant, graph.rows)
+        actual = {name: tensor.numpy() for name, tensor in serve(**rows).items()}
+        one_row = functools.partial(serve, **{name: values[:1] for name, values in rows.items()})
         size = sum(file.stat().st_size for file in built.rglob("*") if file.is_file())
-        report = report_on_saved_model(graph, loaded.signatures[SIGNATURE_KEY], path, size)
+        report = checked_report(
+            graph, actual, one_row, path=Path(path), size=size, ops=graph.count_ops()
+        )
         _publish(built, Path(path))
     return report
 
@@ -86,6 +99,12 @@ def _files_of_model(folder: Path) -> list[Path]:
 
 
 def _require_replaceable(path: Path) -> None:
+    if path.suffix.lower() == ".tflite" and not path.exists():
+        warnings.warn(
+            f"`path` is named like a TFLite file, but a SavedModel is a folder. Received: {path}. "
+            "For a file, call `tfsvi.export.tflite`.",
+            stacklevel=3,
+        )
     names = [child.name for child in path.iterdir()] if path.is_dir() else []
     if versions := [int(name) for name in names if name.isdecimal()]:
         raise FileExistsError(

@@ -1,5 +1,6 @@
 """Export for LiteRT, the runtime of TFLite files."""
 
+import functools
 import os
 import re
 import tempfile
@@ -8,17 +9,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfsvi import _arguments, _private_keras
-from tfsvi._files import replacing
 from tfsvi._prediction import conformal
-from tfsvi._prediction.predictor import Predictor
-from tfsvi.export import _litert, _quantization
+from tfsvi._prediction.ensemble import Ensemble
+from tfsvi._utils import arguments
+from tfsvi._utils.files import replacing
+from tfsvi.export import _litert
 from tfsvi.export._devices import find_obstacles
-from tfsvi.export._errors import TOLERANCES
 from tfsvi.export._flatbuffer import Flatbuffer
-from tfsvi.export._graph import SIGNATURE_KEY, ServingGraph, Tensors, require_predictor
+from tfsvi.export._graph import SIGNATURE_KEY, ServingGraph, Tensors, ensemble_of
+from tfsvi.export._quantizers import QUANTIZERS
 from tfsvi.export._report import Report, checked_report
-from tfsvi.export._weights import rewrite
+from tfsvi.predictor import Predictor
 
 # Suffixes of models and data, which no TFLite file is expected to have.
 OTHER_FORMATS = {
@@ -49,36 +50,39 @@ def tflite(
             them, those of `calibration_data` serve, or else rows are made up.
         calibration_data: Held-out `(x, y)`, on which a calibrated predictor's threshold is found
             again from the file's own outputs. Quantising such a predictor needs it.
-    """
-    _arguments.choice("quantize", quantize, list(TOLERANCES))
-    batch_size = _arguments.optional_integer("batch_size", batch_size, minimum=1)
-    _require_replaceable(Path(path))
-    require_predictor(predictor)
-    held_out = _checked_calibration_data(predictor, quantize, calibration_data)
-    if sample_inputs is None and held_out:
-        sample_inputs = held_out[0]
-    options = {"most_rows": _quantization.CHECKED_ROWS} if quantize else {}
 
-    graph = ServingGraph(predictor, sample_inputs, batch_size, **options)
-    original = _convert(graph)
-    plan = _quantization.choose_encodings(graph, original, quantize) if quantize else {}
-    content = rewrite(original, plan) if plan else original
-    if held_out:
-        calibrated = _calibrated_on(content, graph, *held_out)
-        graph = ServingGraph(calibrated, sample_inputs, batch_size, **options)
-        original = _convert(graph)
-        content = rewrite(original, plan) if plan else original
+    Example:
+        ```python
+        print(tfsvi.export.tflite(predictor, "model.tflite", sample_inputs=x_test))
+        ```
+    """
+    arguments.choice("quantize", quantize, list(QUANTIZERS))
+    batch_size = arguments.optional_integer("batch_size", batch_size, minimum=1)
+    _require_replaceable(Path(path))
+    ensemble, kind = ensemble_of(predictor), QUANTIZERS[quantize]
+    _check_calibration_data(ensemble, quantize, calibration_data)
+    if sample_inputs is None and calibration_data:
+        sample_inputs = calibration_data[0]
+
+    graph = ServingGraph(ensemble, sample_inputs, batch_size, kind.checked_rows)
+    quantizer = kind(graph, original := _convert(graph))
+    content = quantizer.apply(original)
+    if calibration_data and ensemble.level:
+        predict = functools.partial(_outputs_of, content, graph)
+        calibrated = conformal.calibrated(ensemble, *calibration_data, ensemble.level, predict)
+        graph = ServingGraph(calibrated, sample_inputs, batch_size, kind.checked_rows)
+        content = quantizer.apply(original := _convert(graph))
 
     file = Flatbuffer(content)
     report = checked_report(
         graph,
         _litert.run(content, graph.rows, batch_size),
         _litert.one_call(content, graph.rows, batch_size),
-        quantize,
+        kind.tolerance,
         path=Path(path),
         size=len(content),
         ops=file.count_ops(),
-        weights=_quantization.describe(original, plan) if quantize else {},
+        weights=quantizer.describe(original),
         obstacles=find_obstacles(file),
     )
     with replacing(path) as staged:
@@ -98,19 +102,16 @@ def _require_replaceable(path: Path) -> None:
                 )
 
 
-def _checked_calibration_data(
-    predictor: Predictor, quantize: str | None, data: Any
-) -> tuple[Any, Any, float] | None:
-    """The rows, their targets and the level."""
+def _check_calibration_data(ensemble: Ensemble, quantize: str | None, data: Any) -> None:
     if data is None:
-        if quantize and predictor.level:
+        if quantize and ensemble.level:
             raise ValueError(
                 f'`quantize="{quantize}"` moves the outputs that `predictor` was calibrated on, '
                 "so its threshold must be found again. Pass the held-out rows as "
                 "`calibration_data=(x, y)`."
             )
-        return None
-    if predictor.level is None:
+        return
+    if ensemble.level is None:
         raise ValueError(
             "`calibration_data` was given, but `predictor` is not calibrated. Pass "
             "`predictor.calibrate(x, y)` for intervals or sets, or pass the rows as "
@@ -122,19 +123,14 @@ def _checked_calibration_data(
             "Pass held-out rows and their targets as `(x, y)`."
         )
     try:
-        x, y = predictor._labelled_rows(*data)
-        conformal.require_calibratable(predictor._output_shape(x), len(y), predictor.level)
+        conformal.calibrated(ensemble, data[0], data[1], ensemble.level)
     except ValueError as error:
         raise ValueError(f"In `calibration_data=(x, y)`: {error}") from None
-    return x, y, predictor.level
 
 
-def _calibrated_on(content: bytes, graph: ServingGraph, x: Any, y: Any, level: float) -> Predictor:
-    def predict(inputs: Any) -> Tensors:
-        rows = dict(zip(graph.rows, graph.signature.arrays("x", inputs), strict=True))
-        return _litert.run(content, rows, graph.batch_size)
-
-    return graph.predictor._calibrated(x, y, level, predict)
+def _outputs_of(content: bytes, graph: ServingGraph, x: Any) -> Tensors:
+    rows = dict(zip(graph.rows, graph.signature.arrays("x", x), strict=True))
+    return _litert.run(content, rows, graph.batch_size)
 
 
 def _convert(graph: ServingGraph) -> bytes:
@@ -152,10 +148,8 @@ def _why_unconverted(graph: ServingGraph, said: str) -> str:
     """An error message for what the converter `said`, which lists the ops that it has left."""
     left = re.findall(r"^\ttf\.(\w+)(\(.*)", said, re.MULTILINE)
     if in_float64 := sorted({op for op, types in left if "f64>" in types}):
-        networks = [each.inspector.network for each in graph.predictor._snapshots]
-        layers = [layer for each in networks for layer in _private_keras.all_layers(each)]
         names = [spec.name for spec in graph.signature.specs if spec.dtype == tf.float64]
-        names += [layer.name for layer in layers if layer.compute_dtype == "float64"]
+        names += [layer.name for layer in graph.layers() if layer.compute_dtype == "float64"]
         return (
             f"`predictor` has a network that computes in float64, for which TFLite has no "
             f"{', '.join(in_float64)}. Received these inputs and layers in float64: "

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from tfsvi._arguments import Array
+from tfsvi._utils.arguments import Array
 from tfsvi.export._graph import SIGNATURE_KEY
 
 # TensorFlow's first run of one row is slow, and so is its first run of several. No more than two,

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from tfsvi._arguments import Array
+from tfsvi._utils.arguments import Array
 from tfsvi.export import _encodings
 from tfsvi.export._encodings import Encoding
 from tfsvi.export._flatbuffer import Flatbuffer
@@ -32,12 +32,16 @@ _TABLE_READERS = {"ADD", "SUB", "MUL", "GATHER"}
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """Equal to itself in another conversion of the same network."""
+    """A large constant, which equals itself in another conversion of the network."""
 
     digest: bytes
     encoder: _Encoder | None
     name: str = dataclasses.field(compare=False)
     values: Array = dataclasses.field(compare=False)
+
+    def encodings(self) -> list[Encoding]:
+        """From the smallest and quickest to the most exact."""
+        return self.encoder(self.values) if self.encoder else []
 
 
 def find_weights(content: bytes) -> list[Weight]:

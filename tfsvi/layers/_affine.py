@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from tfsvi._copying import converted_copy
+from tfsvi._utils.copying import converted_copy
 from tfsvi.layers._base import VariationalLayer
 
 _OWN_OPTIONS = ("prior", "init_stddev", "kl_weight", "seed", "prior_is_centered")
@@ -14,7 +14,7 @@ _OWN_OPTIONS = ("prior", "init_stddev", "kl_weight", "seed", "prior_is_centered"
 class AffineLayer(VariationalLayer):
     """The twin of a plain Keras layer, whose arguments it takes."""
 
-    _plain_class: ClassVar[type]
+    plain_class: ClassVar[type]
 
     def __init__(
         self,
@@ -88,15 +88,15 @@ class AffineLayer(VariationalLayer):
     def _mean_variables(self) -> list[keras.Variable]:
         return [self.kernel_mean]
 
-    def _plain_twin(self) -> keras.Layer:
-        return converted_copy(self, self._plain_class, _OWN_OPTIONS)
+    def plain_twin(self) -> keras.Layer:
+        return converted_copy(self, self.plain_class, _OWN_OPTIONS)
 
-    def _take_weights(self, plain: keras.Layer) -> None:
+    def take_weights(self, plain: keras.Layer) -> None:
         self.kernel_mean.assign(plain.kernel)
         if self.bias is not None:
             self.bias.assign(plain.bias)
 
-    def _give_weights(self, plain: keras.Layer) -> None:
+    def give_weights(self, plain: keras.Layer) -> None:
         plain.set_weights([each for each in (self.kernel_mean, self.bias) if each is not None])
 
 

@@ -9,12 +9,15 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 from numpy.typing import ArrayLike
 
-from tfsvi import _arguments, _private_keras, priors
-from tfsvi._named_weights import NamedWeightsLayer
-from tfsvi._noise import Noise
+from tfsvi import priors
+from tfsvi._compat import private_keras
+from tfsvi._utils import arguments
+from tfsvi._utils.named_weights import NamedWeightsLayer
+from tfsvi._utils.noise import Noise
+from tfsvi._utils.numerics import inverse_softplus, softplus
 from tfsvi.layers._each_sample import apply_each
 from tfsvi.layers._sampling import current_sampler
-from tfsvi.layers._softplus import inverse_softplus, softplus
+from tfsvi.posteriors import MeanField
 
 DEFAULT_INIT_STDDEV = 0.02
 
@@ -22,55 +25,65 @@ DEFAULT_INIT_STDDEV = 0.02
 class VariationalLayer(NamedWeightsLayer):
     """A layer whose kernel has the posterior N(kernel_mean, softplus(kernel_rho)^2).
 
-    A subclass says how a kernel meets the inputs, and which estimator it trains with.
+    A subclass says how a kernel meets the inputs, and which estimator it trains with. The methods
+    after `set_kernel_posterior` are for that, and for tfsvi's own samplers.
     """
 
     def __init__(
         self,
         *,
-        prior: priors._Prior | None = None,
+        prior: priors.Prior | None = None,
         init_stddev: float = DEFAULT_INIT_STDDEV,
         kl_weight: float | None = None,
         seed: int | None = None,
+        prior_is_centered: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         if kl_weight is not None:
-            kl_weight = _arguments.number("kl_weight", kl_weight, minimum=0)
-        self.prior = priors._checked(prior)
-        self.init_stddev = _arguments.number("init_stddev", init_stddev, minimum=0, inclusive=False)
+            kl_weight = arguments.number("kl_weight", kl_weight, minimum=0)
+        self.prior = checked_prior(prior)
+        self.init_stddev = arguments.number("init_stddev", init_stddev, minimum=0, inclusive=False)
         self.kl_weight = kl_weight
-        self.seed = _arguments.optional_integer("seed", seed, minimum=0)
-        self._key = object()  # which a predictor's copy of the layer shares
-        self._seeds = keras.random.SeedGenerator(self.seed)
-        # If set before `build`, the prior is about `prior_center`: a variable, since a config of
-        # millions of numbers would take minutes to save.
-        self._prior_is_centered = False
+        self.seed = arguments.optional_integer("seed", seed, minimum=0)
+        self.seed_generator = keras.random.SeedGenerator(self.seed)
+        # The prior is then about `prior_center`: a variable, since a config of millions of numbers
+        # would take minutes to save.
+        self.prior_is_centered = prior_is_centered
 
     @property
     def kernel_posterior(self) -> tfp.distributions.Distribution:
-        """The posterior as it is now. One event is a whole kernel."""
-        mean, stddev = self._posterior()
-        return tfp.distributions.Independent(
-            tfp.distributions.Normal(mean, stddev), mean.shape.rank
-        )
+        """The posterior as a TFP distribution. One event is a whole kernel."""
+        return self.posterior().distribution()
 
     @property
     def kernel_prior(self) -> tfp.distributions.Distribution:
         """The prior, with any scale that it has learned. One event is a whole kernel."""
-        mean, stddev = self._posterior()
-        each = self.prior._distribution(self._from_center(mean), stddev)
-        each = tfp.distributions.BatchBroadcast(each, mean.shape)
-        if self._prior_is_centered:
-            each = tfp.bijectors.Shift(tf.convert_to_tensor(self.prior_center))(each)
-        return tfp.distributions.Independent(each, mean.shape.rank)
+        return self.posterior().prior_distribution()
+
+    def posterior(self) -> MeanField:
+        """The kernel's posterior as it is now. Gradients reach the layer's variables."""
+        self._require_built()
+        center = tf.convert_to_tensor(self.prior_center) if self.prior_is_centered else None
+        stddev = softplus(tf.convert_to_tensor(self.kernel_rho))
+        return MeanField(self.mean_kernel(), stddev, self.prior, center)
 
     def set_kernel_posterior(self, mean: ArrayLike, stddev: ArrayLike) -> None:
-        """Writes the posterior. Each argument is one number, or has the kernel's shape."""
+        """Writes the posterior.
+
+        Args:
+            mean: One number, or an array in the kernel's shape.
+            stddev: Likewise, and above 0.
+
+        Example:
+            ```python
+            network.layers[0].set_kernel_posterior(mean=0.0, stddev=0.1)
+            ```
+        """
         self._require_built()
         shape = tuple(self.kernel_rho.shape)
-        means = _arguments.parameter("mean", mean)
-        stddevs = _arguments.parameter("stddev", stddev, positive=True)
+        means = arguments.parameter("mean", mean)
+        stddevs = arguments.parameter("stddev", stddev, positive=True)
         for name, value in (("mean", means), ("stddev", stddevs)):
             if value.shape not in ((), shape):
                 raise ValueError(
@@ -88,20 +101,24 @@ class VariationalLayer(NamedWeightsLayer):
             "init_stddev": self.init_stddev,
             "kl_weight": self.kl_weight,
             "seed": self.seed,
-            **({"prior_is_centered": True} if self._prior_is_centered else {}),
+            **({"prior_is_centered": True} if self.prior_is_centered else {}),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "VariationalLayer":
-        config = {**config, "prior": keras.saving.deserialize_keras_object(config["prior"])}
-        is_centered = config.pop("prior_is_centered", False)
-        layer = cls(**config)
-        layer._prior_is_centered = is_centered
-        return layer
+        return cls(**{**config, "prior": keras.saving.deserialize_keras_object(config["prior"])})
 
     def _add_scales(self, shape: tuple[int, ...]) -> None:
-        self.prior._check_shape(shape)
-        if self._prior_is_centered:
+        for name in ("loc", "scale"):
+            value = self.prior.get_config().get(name, 0.0)
+            try:
+                np.broadcast_to(value, shape)
+            except ValueError:
+                raise ValueError(
+                    f"The `prior` has a `{name}` of shape {np.shape(value)}, but the kernel has "
+                    f"shape {shape}. Pass one number, or an array that broadcasts to it."
+                ) from None
+        if self.prior_is_centered:
             self.prior_center = self.add_weight(
                 name="prior_center",
                 shape=shape,
@@ -117,54 +134,38 @@ class VariationalLayer(NamedWeightsLayer):
             autocast=False,
         )
 
-    def _posterior(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """The kernel's means and standard deviations."""
-        self._require_built()
-        return self._means(), softplus(tf.convert_to_tensor(self.kernel_rho))
-
-    def _means(self) -> tf.Tensor:
+    def mean_kernel(self) -> tf.Tensor:
         """Those of one variable in its shape, or those of several as one vector."""
         values = map(tf.convert_to_tensor, self._mean_variables())
         parts = [tf.cast(each, self.variable_dtype) for each in values]
         return parts[0] if len(parts) == 1 else tf.concat([tf.reshape(p, [-1]) for p in parts], 0)
 
     def _split_over_variables(self, kernel: Any) -> list[tuple[keras.Variable, tf.Tensor]]:
-        """Each variable of the means, with its part of something shaped like `_means()`."""
+        """Each variable of the means, with its part of something shaped like `mean_kernel()`."""
         variables = self._mean_variables()
         sizes = [each.shape.num_elements() for each in variables]
         parts = tf.split(kernel, sizes) if len(sizes) > 1 else [kernel]
         return [(v, tf.reshape(part, v.shape)) for v, part in zip(variables, parts, strict=True)]
 
-    def _from_center(self, mean: tf.Tensor) -> tf.Tensor:
-        return mean - self.prior_center if self._prior_is_centered else mean
-
-    def _kl(self) -> tf.Tensor:
-        mean, stddev = self._posterior()
-        return self.prior._kl(self._from_center(mean), stddev)
-
     def _apply_drawn_kernel(self, inputs: Any) -> Any:
         if sampler := current_sampler():
             return sampler(self, inputs)
-        if self.kl_weight is None and self.trainable and _private_keras.inside_plain_fit():
+        if self.kl_weight is None and self.trainable and private_keras.inside_plain_fit():
             warnings.warn(
                 f"Layer '{self.name}' is being trained without its KL term, so its uncertainty "
                 "will be wrong. Wrap the network in `tfsvi.BayesianModel`, or give the layer "
                 "`kl_weight=1 / N` for N training rows (0 if you add the KL yourself).",
                 stacklevel=2,
             )
-        return self._estimate(inputs, self._fresh_noise(), once_per_row=self._takes_vectors(inputs))
+        noise = Noise.from_seed(self.seed_generator.next())
+        return self.estimate(inputs, noise, once_per_row=self.takes_vectors(inputs))
 
-    def _apply_one_draw(self, inputs: Any, noise: Noise) -> Any:
-        mean, stddev = self._posterior()
-        return self._apply_kernel(
-            inputs, mean + stddev * tf.cast(noise.normal(mean.shape), mean.dtype)
-        )
-
-    def _fresh_noise(self) -> Noise:
-        return Noise.from_seed(self._seeds.next())
+    def apply_one_draw(self, inputs: Any, noise: Noise) -> Any:
+        posterior = self.posterior()
+        return self.apply_kernel(inputs, posterior.draw(noise.normal(posterior.mean.shape)))
 
     def _saved_variables(self) -> dict[str, keras.Variable]:
-        return {**super()._saved_variables(), "noise_state": self._seeds.state}
+        return {**super()._saved_variables(), "noise_state": self.seed_generator.state}
 
     def _require_built(self) -> None:
         if not self.built:
@@ -176,45 +177,45 @@ class VariationalLayer(NamedWeightsLayer):
     def _mean_variables(self) -> list[keras.Variable]:
         raise NotImplementedError
 
-    def _plain_twin(self) -> keras.Layer:
+    def plain_twin(self) -> keras.Layer:
         """A new Keras layer that computes the same from fixed kernels."""
         raise NotImplementedError
 
-    def _take_weights(self, plain: keras.Layer) -> None:
+    def take_weights(self, plain: keras.Layer) -> None:
         """Sets the means and the point estimates to the weights of such a twin."""
         raise NotImplementedError
 
-    def _give_weights(self, plain: keras.Layer) -> None:
+    def give_weights(self, plain: keras.Layer) -> None:
         raise NotImplementedError
 
-    def _takes_vectors(self, inputs: Any) -> bool:
+    def takes_vectors(self, inputs: Any) -> bool:
         """Whether this call multiplies one vector for each row by the kernel."""
         return inputs.shape.rank == 2
 
-    def _most_sharing_samples(self) -> int:
+    def samples_per_perturbation(self) -> int:
         """How many of a predictor's samples may flip the signs of one perturbation."""
         return 1
 
-    def _estimate(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
-        """The inputs times a kernel drawn by this layer's estimator.
+    def estimate(self, inputs: Any, noise: Noise, *, once_per_row: bool) -> Any:
+        """The inputs times a kernel drawn by this layer's estimator: by default one for all rows.
 
         `once_per_row` says that a row meets the kernel as one vector, in one call.
         """
+        return self.apply_one_draw(inputs, noise)
+
+    def estimate_by_row(self, inputs: Any, noise: Noise, *, once_per_row: bool) -> Any:
+        """Like `estimate`, with each row's draw as independent of the others as it can be."""
+        return self.apply_one_draw(inputs, noise)
+
+    def apply_kernel(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         raise NotImplementedError
 
-    def _estimate_by_row(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
-        """Like `_estimate`, with each row's draw as independent of the others as it can be."""
-        raise NotImplementedError
-
-    def _apply_kernel(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        raise NotImplementedError
-
-    def _apply_kernels(self, inputs: tf.Tensor, kernels: tf.Tensor, *, copies: int) -> tf.Tensor:
+    def apply_kernels(self, inputs: tf.Tensor, kernels: tf.Tensor, *, copies: int) -> tf.Tensor:
         """`[copies * batch, ...]` through `[samples, ...]` kernels to `[samples * batch, ...]`.
 
         `copies` is 1 or `samples`.
         """
-        return apply_each(self._apply_kernel, inputs, kernels, copies)
+        return apply_each(self.apply_kernel, inputs, kernels, copies)
 
 
 class _WeightedKL(keras.regularizers.Regularizer):
@@ -224,12 +225,12 @@ class _WeightedKL(keras.regularizers.Regularizer):
         self.layer = layer
 
     def __call__(self, _: tf.Tensor) -> tf.Tensor:
-        return self.layer.kl_weight * self.layer._kl()
+        return self.layer.kl_weight * self.layer.posterior().kl_divergence()
 
 
 def variational_layers(network: keras.Layer) -> list[VariationalLayer]:
     return [
-        layer for layer in _private_keras.all_layers(network) if isinstance(layer, VariationalLayer)
+        layer for layer in private_keras.all_layers(network) if isinstance(layer, VariationalLayer)
     ]
 
 
@@ -254,10 +255,30 @@ def require_keras_3(network: Any) -> None:
 def kl_divergence(network: keras.Layer) -> tf.Tensor:
     """KL(posterior || prior), summed over every variational layer of a model or layer.
 
-    It comes from the variables, not from a forward pass, and counts a shared layer once. In a loop
-    of your own, add `kl_divergence(network) / N` to the mean data loss, for N training rows.
+    It comes from the variables, not from a forward pass, and counts a shared layer once.
+
+    Args:
+        network: A Keras model or layer that holds layers from `tfsvi.layers`.
+
+    Returns:
+        A float32 scalar. In a loop of your own, add it to the mean data loss, divided by the
+        number of training rows.
+
+    Example:
+        ```python
+        penalty = tfsvi.kl_divergence(network) / len(x)
+        ```
     """
     require_keras_3(network)
-    return tf.add_n(
-        [tf.cast(each._kl(), tf.float32) for each in require_variational_layers(network)]
-    )
+    terms = [layer.posterior().kl_divergence() for layer in require_variational_layers(network)]
+    return tf.add_n([tf.cast(each, tf.float32) for each in terms])
+
+
+def checked_prior(prior: Any) -> priors.Prior:
+    """A layer's `prior` argument, or the default for `None`."""
+    if prior is not None and not isinstance(prior, priors.Prior):
+        raise TypeError(
+            f"`prior` must come from `tfsvi.priors`. Received: {prior!r}. Pass, for example, "
+            "`tfsvi.priors.Normal(scale=0.5)`."
+        )
+    return prior or priors.Normal()

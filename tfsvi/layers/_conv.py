@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from tfsvi import _arguments
-from tfsvi._arguments import Shape
-from tfsvi._noise import Noise
+from tfsvi._utils import arguments
+from tfsvi._utils.arguments import Shape
+from tfsvi._utils.noise import Noise
 from tfsvi.layers import _estimators
 from tfsvi.layers._affine import AffineLayer
 
@@ -43,12 +43,13 @@ class _Conv(AffineLayer):
     ) -> None:
         """Takes the arguments of Keras' convolution; those for the kernel apply to its mean.
 
+        Inputs are `[batch, *positions, channels]`, and outputs `[batch, *positions, filters]`.
         `prior`, `init_stddev`, `kl_weight` and `seed` are as for `DenseFlipout`.
         """
         super().__init__(activation=activation, use_bias=use_bias, **kwargs)
-        self.filters = _arguments.integer("filters", filters, minimum=1)
-        self.groups = _arguments.integer("groups", groups, minimum=1)
-        checked = self._plain_class(
+        self.filters = arguments.integer("filters", filters, minimum=1)
+        self.groups = arguments.integer("groups", groups, minimum=1)
+        checked = self.plain_class(
             filters, kernel_size, strides, padding, data_format, dilation_rate, groups, name="check"
         )
         self.kernel_size, self.strides = checked.kernel_size, checked.strides
@@ -80,7 +81,7 @@ class _Conv(AffineLayer):
         return self.activation(keras.ops.moveaxis(outputs, -1, 1) if is_transposed else outputs)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return self._plain_class(**self._geometry(), name="check").compute_output_shape(input_shape)
+        return self.plain_class(**self._geometry(), name="check").compute_output_shape(input_shape)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **self._geometry()}
@@ -88,13 +89,13 @@ class _Conv(AffineLayer):
     def _geometry(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _GEOMETRY}
 
-    def _most_sharing_samples(self) -> int:
+    def samples_per_perturbation(self) -> int:
         return min(self.kernel_mean.shape[-2], self.filters // self.groups)
 
-    def _estimate_by_row(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
-        return _estimators.flipout_by(self._apply_kernel, inputs, *self._posterior(), noise)
+    def estimate_by_row(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
+        return _estimators.flipout_by(self.apply_kernel, inputs, self.posterior(), noise)
 
-    def _apply_kernel(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    def apply_kernel(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         kernel = tf.cast(kernel, inputs.dtype)
         if inputs.shape.rank == 2:
             return tf.matmul(inputs, tf.reshape(kernel, kernel.shape[-2:]))
@@ -115,39 +116,61 @@ class _Conv(AffineLayer):
         return tf.concat(list(map(convolve, *parts)), axis=-1)
 
 
-class _Reparameterization(_Conv):
-    def _estimate(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
-        return self._apply_one_draw(inputs, noise)
-
-
 class _Flipout(_Conv):
-    def _estimate(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
-        return self._estimate_by_row(inputs, noise, once_per_row=once_per_row)
+    def estimate(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
+        return self.estimate_by_row(inputs, noise, once_per_row=once_per_row)
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
-class Conv1DReparameterization(_Reparameterization):
-    """`keras.layers.Conv1D` with one kernel drawn for the whole batch."""
+class Conv1DReparameterization(_Conv):
+    """`keras.layers.Conv1D` with one kernel drawn for the whole batch.
 
-    rank, _plain_class = 1, keras.layers.Conv1D
+    Example:
+        ```python
+        maps = tfsvi.layers.Conv1DReparameterization(4, 3)(np.ones((2, 8, 1)))
+        ```
+    """
+
+    rank, plain_class = 1, keras.layers.Conv1D
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
-class Conv2DReparameterization(_Reparameterization):
-    """`keras.layers.Conv2D` with one kernel drawn for the whole batch."""
+class Conv2DReparameterization(_Conv):
+    """`keras.layers.Conv2D` with one kernel drawn for the whole batch.
 
-    rank, _plain_class = 2, keras.layers.Conv2D
+    Example:
+        ```python
+        maps = tfsvi.layers.Conv2DReparameterization(4, 3)(np.ones((2, 8, 8, 1)))
+        ```
+    """
+
+    rank, plain_class = 2, keras.layers.Conv2D
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
 class Conv1DFlipout(_Flipout):
-    """`keras.layers.Conv1D` with a kernel for each row, for the price of a second convolution."""
+    """`keras.layers.Conv1D` with a kernel for each row, for the price of a second convolution.
 
-    rank, _plain_class = 1, keras.layers.Conv1D
+    Example:
+        ```python
+        maps = tfsvi.layers.Conv1DFlipout(4, 3, padding="causal")(np.ones((2, 8, 1)))
+        ```
+    """
+
+    rank, plain_class = 1, keras.layers.Conv1D
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
 class Conv2DFlipout(_Flipout):
-    """`keras.layers.Conv2D` with a kernel for each row, for the price of a second convolution."""
+    """`keras.layers.Conv2D` with a kernel for each row, for the price of a second convolution.
 
-    rank, _plain_class = 2, keras.layers.Conv2D
+    Example:
+        ```python
+        maps = tfsvi.layers.Conv2DFlipout(4, 3, activation="relu")(np.ones((2, 8, 8, 1)))
+        ```
+    """
+
+    rank, plain_class = 2, keras.layers.Conv2D
+
+
+CONVOLUTIONS = (Conv1DFlipout, Conv1DReparameterization, Conv2DFlipout, Conv2DReparameterization)

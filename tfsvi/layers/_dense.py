@@ -5,15 +5,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfsvi import _arguments, priors
-from tfsvi._noise import Noise
+from tfsvi import priors
+from tfsvi._utils import arguments
+from tfsvi._utils.noise import Noise
 from tfsvi.layers import _estimators
 from tfsvi.layers._affine import AffineLayer
 from tfsvi.layers._base import DEFAULT_INIT_STDDEV
 
 
 class _Dense(AffineLayer):
-    _plain_class = keras.layers.Dense
+    plain_class = keras.layers.Dense
 
     def __init__(
         self,
@@ -28,13 +29,15 @@ class _Dense(AffineLayer):
         kernel_constraint: Any = None,
         bias_constraint: Any = None,
         *,
-        prior: priors._Prior | None = None,
+        prior: priors.Prior | None = None,
         init_stddev: float = DEFAULT_INIT_STDDEV,
         kl_weight: float | None = None,
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
         """Takes `keras.layers.Dense`'s arguments; those for the kernel apply to its mean.
+
+        Inputs are `[batch, ..., features]`, and outputs `[batch, ..., units]`.
 
         Args:
             prior: The kernel's prior, `priors.Normal()` by default. The bias is a point estimate.
@@ -59,7 +62,7 @@ class _Dense(AffineLayer):
             activity_regularizer=activity_regularizer,
             **kwargs,
         )
-        self.units = _arguments.integer("units", units, minimum=1)
+        self.units = arguments.integer("units", units, minimum=1)
         self.input_spec = keras.InputSpec(min_ndim=2)
         self.supports_masking = True
 
@@ -77,17 +80,17 @@ class _Dense(AffineLayer):
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "units": self.units}
 
-    def _estimate_by_row(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
+    def estimate_by_row(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
         estimator = _estimators.local_reparameterization if once_per_row else _estimators.flipout
-        return estimator(inputs, *self._posterior(), noise)
+        return estimator(inputs, self.posterior(), noise)
 
-    def _apply_kernel(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    def apply_kernel(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         return tf.matmul(inputs, tf.cast(kernel, inputs.dtype))
 
-    def _apply_kernels(self, inputs: tf.Tensor, kernels: tf.Tensor, *, copies: int) -> tf.Tensor:
+    def apply_kernels(self, inputs: tf.Tensor, kernels: tf.Tensor, *, copies: int) -> tf.Tensor:
         vectors = tf.reshape(inputs, [copies, -1, inputs.shape[-1]])
         positions = keras.ops.shape(inputs)[1:-1]
-        return tf.reshape(self._apply_kernel(vectors, kernels), [-1, *positions, self.units])
+        return tf.reshape(self.apply_kernel(vectors, kernels), [-1, *positions, self.units])
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
@@ -95,10 +98,15 @@ class DenseReparameterization(_Dense):
     """A dense layer that draws one kernel for the whole batch, run by TFP's layer of this name.
 
     The cheapest estimator and the noisiest: a larger batch does not average the kernel's noise.
+
+    Example:
+        ```python
+        one_draw = tfsvi.layers.DenseReparameterization(16, activation="relu")(x)
+        ```
     """
 
-    def _estimate(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
-        return _estimators.reparameterization(inputs, *self._posterior(), noise)
+    def estimate(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
+        return _estimators.reparameterization(inputs, self.posterior(), noise)
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
@@ -107,10 +115,15 @@ class DenseFlipout(_Dense):
 
     Rows share one perturbation and flip its signs, which leaves their noise uncorrelated for the
     price of a second matrix product. All positions of a row see the same kernel.
+
+    Example:
+        ```python
+        one_draw = tfsvi.layers.DenseFlipout(16, activation="relu")(x)
+        ```
     """
 
-    def _estimate(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
-        return _estimators.flipout(inputs, *self._posterior(), noise)
+    def estimate(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
+        return _estimators.flipout(inputs, self.posterior(), noise)
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
@@ -119,7 +132,15 @@ class DenseLocalReparameterization(_Dense):
 
     That equals a kernel draw only where a row meets the kernel once. On inputs of rank 3 or more,
     or shared within a `BayesianModel`, the layer therefore uses Flipout.
+
+    Example:
+        ```python
+        one_draw = tfsvi.layers.DenseLocalReparameterization(16, activation="relu")(x)
+        ```
     """
 
-    def _estimate(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
-        return self._estimate_by_row(inputs, noise, once_per_row=once_per_row)
+    def estimate(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
+        return self.estimate_by_row(inputs, noise, once_per_row=once_per_row)
+
+
+DENSE_LAYERS = (DenseFlipout, DenseLocalReparameterization, DenseReparameterization)

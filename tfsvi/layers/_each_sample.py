@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfsvi import _private_keras
+from tfsvi._compat import private_keras
 
 
 def apply_each(
@@ -18,7 +18,7 @@ def apply_each(
     outputs = [apply(parts[i % copies], kernel) for i, kernel in enumerate(tf.unstack(kernels))]
 
     def joined(*tensors: tf.Tensor) -> tf.Tensor:
-        masks = [_private_keras.get_mask(each) for each in tensors[:copies]]
+        masks = [private_keras.get_mask(each) for each in tensors[:copies]]
         mask = None if masks[0] is None else tf.concat(masks, axis=0)
         return with_mask(tf.concat(tensors, axis=0), mask)
 
@@ -27,14 +27,14 @@ def apply_each(
 
 def with_mask(tensor: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
     if mask is not None:
-        _private_keras.set_mask(tensor, mask)
+        private_keras.set_mask(tensor, mask)
     return tensor
 
 
 def _split(value: Any, copies: int) -> list[Any]:
     if copies == 1 or not tf.is_tensor(value):
         return [value] * copies
-    masks = _split(_private_keras.get_mask(value), copies)
+    masks = _split(private_keras.get_mask(value), copies)
     # TFLite cannot split booleans.
     parts = tf.split(tf.cast(value, tf.int32) if value.dtype == tf.bool else value, copies)
     return [with_mask(tf.cast(part, value.dtype), m) for part, m in zip(parts, masks, strict=True)]

@@ -1,4 +1,4 @@
-"""Three unbiased estimators of `inputs @ kernel` for a kernel drawn from N(mean, stddev^2)."""
+"""Three unbiased estimators of `inputs @ kernel`, for a kernel drawn from its posterior."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,49 +6,37 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfsvi._noise import Noise
-from tfsvi._private_tfp import FlipoutWithSigns
+from tfsvi._compat.private_tfp import FlipoutWithSigns
+from tfsvi._utils.noise import Noise
+from tfsvi._utils.numerics import safe_sqrt
+from tfsvi.posteriors import MeanField
 
 
-def reparameterization(
-    inputs: tf.Tensor, mean: tf.Tensor, stddev: tf.Tensor, noise: Noise
-) -> tf.Tensor:
-    """One kernel, mean + stddev * eps, for the whole batch."""
-    return _run_tfp_layer(tfp.layers.DenseReparameterization, inputs, mean, stddev, noise)
+def reparameterization(inputs: tf.Tensor, posterior: MeanField, noise: Noise) -> tf.Tensor:
+    """One kernel for the whole batch."""
+    return _run_tfp_layer(tfp.layers.DenseReparameterization, inputs, posterior, noise)
 
 
-def flipout(inputs: tf.Tensor, mean: tf.Tensor, stddev: tf.Tensor, noise: Noise) -> tf.Tensor:
-    """For row n the kernel is mean + (stddev * eps) * outer(r_n, s_n), with random signs r, s."""
-    both = _signs(inputs, mean.shape[-1], noise)
-    return _run_tfp_layer(FlipoutWithSigns, inputs, mean, stddev, noise, signs=both)
+def flipout(inputs: tf.Tensor, posterior: MeanField, noise: Noise) -> tf.Tensor:
+    """For row n the kernel is mean + perturbation * outer(r_n, s_n), with random signs r, s."""
+    signs = _signs(inputs, posterior.mean.shape[-1], noise)
+    return _run_tfp_layer(FlipoutWithSigns, inputs, posterior, noise, signs=signs)
 
 
 def flipout_by(
-    apply: Callable[[tf.Tensor, tf.Tensor], tf.Tensor],
-    inputs: tf.Tensor,
-    mean: tf.Tensor,
-    stddev: tf.Tensor,
-    noise: Noise,
+    apply: Callable[..., tf.Tensor], inputs: tf.Tensor, posterior: MeanField, noise: Noise
 ) -> tf.Tensor:
     """Flipout for any linear `apply(inputs, kernel)` that keeps channels on the last axis."""
-    input_signs, output_signs = _signs(inputs, mean.shape[-1], noise)
-    perturbation = stddev * tf.cast(noise.normal(mean.shape), stddev.dtype)
-    return apply(inputs, mean) + apply(inputs * input_signs, perturbation) * output_signs
+    input_signs, output_signs = _signs(inputs, posterior.mean.shape[-1], noise)
+    perturbation = posterior.perturbation(noise.normal(posterior.mean.shape))
+    return apply(inputs, posterior.mean) + apply(inputs * input_signs, perturbation) * output_signs
 
 
-def local_reparameterization(
-    inputs: tf.Tensor, mean: tf.Tensor, stddev: tf.Tensor, noise: Noise
-) -> tf.Tensor:
+def local_reparameterization(inputs: tf.Tensor, posterior: MeanField, noise: Noise) -> tf.Tensor:
     """Each row's outputs, drawn from the normal that the posterior gives them. Rank 2 only."""
-    output_mean = tf.matmul(inputs, tf.cast(mean, inputs.dtype))
-    output_variance = tf.matmul(tf.square(tf.cast(inputs, stddev.dtype)), tf.square(stddev))
-    eps = tf.cast(noise.normal_for_rows(tf.shape(inputs)[0], mean.shape[1]), stddev.dtype)
-    return output_mean + tf.cast(safe_sqrt(output_variance) * eps, inputs.dtype)
-
-
-def safe_sqrt(variance: tf.Tensor) -> tf.Tensor:
-    """A square root whose gradient is finite at 0, where a row of dead ReLUs puts it."""
-    return tf.sqrt(variance + 1e-30)
+    variance = posterior.output_variance(tf.square(tf.cast(inputs, posterior.mean.dtype)))
+    eps = tf.cast(noise.normal_for_rows(tf.shape(inputs)[0], variance.shape[1]), variance.dtype)
+    return posterior.output_mean(inputs) + tf.cast(safe_sqrt(variance) * eps, inputs.dtype)
 
 
 def _signs(inputs: tf.Tensor, units: int, noise: Noise) -> tuple[tf.Tensor, tf.Tensor]:
@@ -63,23 +51,17 @@ def _signs(inputs: tf.Tensor, units: int, noise: Noise) -> tuple[tf.Tensor, tf.T
 
 
 def _run_tfp_layer(
-    layer_class: type,
-    inputs: tf.Tensor,
-    mean: tf.Tensor,
-    stddev: tf.Tensor,
-    noise: Noise,
-    **options: Any,
+    layer_class: type, inputs: tf.Tensor, posterior: MeanField, noise: Noise, **options: Any
 ) -> tf.Tensor:
     """The forward pass of a TFP layer that has our posterior and noise, and no prior or bias.
 
     TFP's layers belong to Keras 2. One that lives only for this call stays out of Keras 3's
     tracking and saving, holds on to no graph tensor, and costs nothing once traced.
     """
-    normal = tfp.distributions.Normal(tf.cast(mean, inputs.dtype), tf.cast(stddev, inputs.dtype))
-    eps = tf.cast(noise.normal(mean.shape), inputs.dtype)
+    eps = tf.cast(noise.normal(posterior.mean.shape), inputs.dtype)
     layer = layer_class(
-        mean.shape[1],
-        kernel_posterior_fn=lambda *_: tfp.distributions.Independent(normal, 2),
+        posterior.mean.shape[1],
+        kernel_posterior_fn=lambda *_: posterior.distribution(inputs.dtype),
         kernel_posterior_tensor_fn=lambda q: q.mean() + q.stddev() * eps,
         kernel_prior_fn=None,
         kernel_divergence_fn=None,

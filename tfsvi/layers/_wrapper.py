@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfsvi import _private_keras, priors
-from tfsvi._copying import blank_copy, copy_state
-from tfsvi._noise import Noise
+from tfsvi import priors
+from tfsvi._compat import private_keras
+from tfsvi._utils.copying import blank_copy, copy_state
 from tfsvi.layers._base import DEFAULT_INIT_STDDEV, VariationalLayer, variational_layers
 from tfsvi.layers._each_sample import with_mask
 
@@ -29,14 +29,19 @@ class Variational(VariationalLayer):
     Args:
         layer: A layer such as `Embedding`, `LSTM`, `DepthwiseConv2D` or `MultiHeadAttention`. Its
             kernels are its weights with two or more axes, other than biases and scales.
-        prior, init_stddev, kl_weight, seed: As for `DenseFlipout`.
+        prior: The kernels' prior. This and the other arguments are as for `DenseFlipout`.
+
+    Example:
+        ```python
+        states = tfsvi.layers.Variational(keras.layers.GRU(8))(np.ones((2, 5, 3), "float32"))
+        ```
     """
 
     def __init__(
         self,
         layer: keras.Layer,
         *,
-        prior: priors._Prior | None = None,
+        prior: priors.Prior | None = None,
         init_stddev: float = DEFAULT_INIT_STDDEV,
         kl_weight: float | None = None,
         seed: int | None = None,
@@ -80,7 +85,7 @@ class Variational(VariationalLayer):
                 f"`layer` cannot be given a posterior, because it {obstacle}. Received: "
                 f"'{self.layer.name}' ({type(self.layer).__name__}). Use it without the wrapper."
             )
-        self._add_scales(tuple(self._means().shape))
+        self._add_scales(tuple(self.mean_kernel().shape))
 
     def get_build_config(self) -> dict[str, Any] | None:
         return {"built": True} if self.built else None
@@ -112,29 +117,24 @@ class Variational(VariationalLayer):
     def _saved_variables(self) -> dict[str, keras.Variable]:
         inner = set(map(id, self.layer.weights))  # which the layer saves itself
         own = {each.name: each for each in self.weights if id(each) not in inner}
-        return {**own, "noise_state": self._seeds.state}
+        return {**own, "noise_state": self.seed_generator.state}
 
     def _mean_variables(self) -> list[keras.Variable]:
         return kernels_of(self.layer)
 
-    def _plain_twin(self) -> keras.Layer:
+    def plain_twin(self) -> keras.Layer:
         return blank_copy(self.layer, name=self.name)
 
-    def _take_weights(self, plain: keras.Layer) -> None:
+    def take_weights(self, plain: keras.Layer) -> None:
         copy_state(plain, self.layer)
 
-    def _give_weights(self, plain: keras.Layer) -> None:
+    def give_weights(self, plain: keras.Layer) -> None:
         copy_state(self.layer, plain)
 
-    def _takes_vectors(self, inputs: Any) -> bool:
+    def takes_vectors(self, inputs: Any) -> bool:
         return False
 
-    def _estimate(self, inputs: Any, noise: Noise, *, once_per_row: bool) -> Any:
-        return self._apply_one_draw(inputs, noise)
-
-    _estimate_by_row = _estimate
-
-    def _apply_kernel(self, inputs: Any, kernel: tf.Tensor) -> Any:
+    def apply_kernel(self, inputs: Any, kernel: tf.Tensor) -> Any:
         """The layer's outputs for `inputs`, an (args, kwargs) pair, with these kernels."""
         variables = self.layer.variables
         drawn = {id(variable): part for variable, part in self._split_over_variables(kernel)}
@@ -154,7 +154,7 @@ class Variational(VariationalLayer):
 
 
 def kernels_of(layer: keras.Layer) -> list[keras.Variable]:
-    learned = set(map(id, _private_keras.learned_variables(layer)))
+    learned = set(map(id, private_keras.learned_variables(layer)))
     return [
         each
         for each in layer.weights
@@ -166,7 +166,7 @@ def obstacle_in(layer: keras.Layer) -> str | None:
     """Why a built layer cannot be given a posterior."""
     if variational_layers(layer):
         return "is variational already"
-    parts = _private_keras.all_layers(layer)
+    parts = private_keras.all_layers(layer)
     if any(each.quantization_mode or each.lora_enabled for each in parts):
         return "is quantised or has LoRA weights"
     if any(getattr(each, "stateful", False) for each in parts):
@@ -183,4 +183,4 @@ def _symbolic(value: Any) -> Any:
 def _alias(value: Any) -> Any:
     if not tf.is_tensor(value):
         return value
-    return with_mask(tf.identity(value), _private_keras.get_mask(value))
+    return with_mask(tf.identity(value), private_keras.get_mask(value))

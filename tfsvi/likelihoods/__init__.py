@@ -1,5 +1,6 @@
 """How targets arise from a network's outputs."""
 
+from tfsvi.likelihoods._base import Likelihood
 from tfsvi.likelihoods._classification import Bernoulli, Categorical
 from tfsvi.likelihoods._constant_noise import Gaussian, SquaredError, StudentT
 from tfsvi.likelihoods._varying_noise import HeteroscedasticGaussian, HeteroscedasticStudentT
@@ -10,6 +11,7 @@ __all__ = [
     "Gaussian",
     "HeteroscedasticGaussian",
     "HeteroscedasticStudentT",
+    "Likelihood",
     "SquaredError",
     "StudentT",
 ]

@@ -1,7 +1,9 @@
 """Regression with noise that is the same for every row."""
 
+import contextlib
 import math
 import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -9,25 +11,26 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from tfsvi import _arguments
-from tfsvi._arguments import Array, Shape
-from tfsvi.likelihoods import _moments
-from tfsvi.likelihoods._regression import SMALLEST_SCALE, Regression
+from tfsvi._utils import arguments
+from tfsvi._utils.arguments import Array, Shape
+from tfsvi.likelihoods._base import TrainingTargets, WeightedChunks
+from tfsvi.likelihoods._regression import SMALLEST_SCALE, LocationScale
+from tfsvi.likelihoods._standardization import SPREAD_RANGE, Tally
 
 _INITIAL_LOG_SCALE = np.float32(math.log(0.5))
 
 
-class _ConstantNoise(Regression):
+class _ConstantNoise(LocationScale):
     """Noise with one scale for each target, which is either given or found from the data."""
 
+    has_additive_noise = True
     _learns_noise = True
-    _summarizes_by_moments = True
 
     def __init__(self, stddev: ArrayLike | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._given_stddev = None
+        self._given_stddev: Any = None
         if stddev is not None:
-            self._given_stddev = _arguments.parameter("stddev", stddev, positive=True)
+            self._given_stddev = arguments.parameter("stddev", stddev, positive=True)
 
     @property
     def stddev(self) -> Array:
@@ -38,12 +41,9 @@ class _ConstantNoise(Regression):
         return (self._scale() * self._target_scale * math.sqrt(self._noise_variance)).numpy()
 
     def build(self, input_shape: Shape) -> None:
-        if self._given_stddev is not None and self._given_stddev.shape not in [
-            (),
-            (input_shape[-1],),
-        ]:
+        if np.shape(self._given_stddev) not in [(), (input_shape[-1],)]:
             raise ValueError(
-                f"`stddev` has shape {self._given_stddev.shape}, but the network has "
+                f"`stddev` has shape {np.shape(self._given_stddev)}, but the network has "
                 f"{input_shape[-1]} outputs. Pass one number, or one for each output."
             )
         super().build(input_shape)
@@ -63,7 +63,11 @@ class _ConstantNoise(Regression):
     def _stddev_config(self) -> dict[str, Any]:
         return {"stddev": None if self._given_stddev is None else self._given_stddev.tolist()}
 
-    def _warn_if_untrained(self) -> None:
+    def _measure_noise(self) -> None:
+        """Brings up to date a noise that is measured instead of learned."""
+
+    def prepare_to_predict(self) -> None:
+        self._measure_noise()
         if self._given_stddev is None and (self._log_scale.numpy() == _INITIAL_LOG_SCALE).all():
             warnings.warn(
                 f"{type(self).__name__} has not seen any data, so `aleatoric_variance` is a "
@@ -75,13 +79,18 @@ class _ConstantNoise(Regression):
 
 @keras.saving.register_keras_serializable(package="tfsvi")
 class Gaussian(_ConstantNoise):
-    """Normal noise of constant size around the network's outputs.
+    """Normal noise of constant size around the network's outputs, `[batch, k]` for k targets.
 
     Args:
         stddev: The noise in the target's units, as one number or one for each output. `None`
             learns it for each output.
         standardize: Lets the network work on targets of mean 0 and spread 1, as measured by the
             first `fit`. Turn it off for a network that already predicts in the target's units.
+
+    Example:
+        ```python
+        model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian())
+        ```
     """
 
     def __init__(
@@ -102,12 +111,18 @@ class SquaredError(_ConstantNoise):
     Args:
         stddev: The noise that predictions report; training ignores it. `None` takes the root mean
             square of the training residuals.
+
+    Example:
+        ```python
+        model = tfsvi.BayesianModel(network, tfsvi.likelihoods.SquaredError(), alpha=0.02)
+        ```
     """
 
     _learns_noise = False
 
     def __init__(self, stddev: ArrayLike | None = None, **kwargs: Any) -> None:
         super().__init__(stddev, standardize=False, **kwargs)
+        self._residuals: Callable[[], WeightedChunks] | None = None
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **self._stddev_config()}
@@ -116,13 +131,26 @@ class SquaredError(_ConstantNoise):
         self._measure_noise()  # a checkpoint taken during `fit` needs the noise of its own weights
         super().save_own_variables(store)
 
-    def _data_loss(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(tf.square(y - outputs), axis=-1)
+    def data_loss(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        return tf.square(y - outputs)
+
+    @contextlib.contextmanager
+    def fitting(self, targets: TrainingTargets) -> Iterator[None]:
+        """Keeps the data at hand, and measures the noise at the end, after Ctrl-C too."""
+        self._residuals = None if targets.is_one_batch else targets.residuals
+        try:
+            yield
+            self._measure_noise()
+        except KeyboardInterrupt:
+            self._measure_noise()
+            raise
+        finally:
+            self._residuals = None
 
     def _measure_noise(self) -> None:
         if self._given_stddev is None and self._residuals is not None:
-            root_mean_square = np.hypot(*_moments.mean_and_spread(self._residuals()))
-            self._log_scale.assign(np.log(np.clip(root_mean_square, *_moments.SPREAD_RANGE)))
+            root_mean_square = np.hypot(*Tally().add(self._residuals()).mean_and_spread())
+            self._log_scale.assign(np.log(np.clip(root_mean_square, *SPREAD_RANGE)))
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
@@ -132,7 +160,12 @@ class StudentT(_ConstantNoise):
     Args:
         df: The degrees of freedom: the fewer, the heavier the tails. Above 2, so that the noise
             has a variance.
-        standardize: As for `Gaussian`.
+        standardize: As for `Gaussian`, as are the shapes.
+
+    Example:
+        ```python
+        model = tfsvi.BayesianModel(network, tfsvi.likelihoods.StudentT(df=3))
+        ```
     """
 
     def __init__(self, df: float = 4.0, *, standardize: bool = True, **kwargs: Any) -> None:

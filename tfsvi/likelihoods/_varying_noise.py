@@ -6,39 +6,33 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfsvi._arguments import Shape
-from tfsvi.likelihoods._regression import SMALLEST_SCALE, Regression
+from tfsvi.likelihoods._regression import SMALLEST_SCALE, LocationScale
 
 
-class _VaryingNoise(Regression):
-    _outputs_per_target = 2
-
-    def build(self, input_shape: Shape) -> None:
-        if (input_shape[-1] or 1) % 2:
-            raise ValueError(
-                f"{type(self).__name__} needs k means and then k raw scales, but `network` has "
-                f"{input_shape[-1]} output(s). Give its last layer two units for each target."
-            )
-        super().build(input_shape)
+class _VaryingNoise(LocationScale):
+    outputs_per_target = 2
 
     def _location_and_scale(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         location, raw = tf.split(outputs, 2, axis=-1)
-        return location, positive(raw)
-
-
-def positive(raw: tf.Tensor) -> tf.Tensor:
-    """exp(raw) below 0 and 1 + raw above. TFLite's softplus rounds small scales, and overflows."""
-    return tf.exp(tf.minimum(raw, 0.0)) + tf.nn.relu(raw) + SMALLEST_SCALE
+        # exp(raw) below 0 and 1 + raw above. TFLite's softplus rounds small scales, and overflows.
+        return location, tf.exp(tf.minimum(raw, 0.0)) + tf.nn.relu(raw) + SMALLEST_SCALE
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
 class HeteroscedasticGaussian(_VaryingNoise):
     """Normal noise whose size depends on the inputs.
 
-    For k targets the network outputs k means and then k raw scales, with no activation.
+    For k targets the network outputs k means and then k raw scales, `[batch, 2 * k]`, with no
+    activation.
 
     Args:
         standardize: As for `Gaussian`.
+
+    Example:
+        ```python
+        both = keras.Sequential([keras.Input((1,)), tfsvi.layers.DenseFlipout(2)])
+        model = tfsvi.BayesianModel(both, tfsvi.likelihoods.HeteroscedasticGaussian())
+        ```
     """
 
     def __init__(self, *, standardize: bool = True, **kwargs: Any) -> None:
@@ -53,6 +47,12 @@ class HeteroscedasticStudentT(_VaryingNoise):
     """Heavy-tailed noise whose size depends on the inputs, which `BayesianRegressor` uses.
 
     The network's outputs are as for `HeteroscedasticGaussian`, and the arguments as for `StudentT`.
+
+    Example:
+        ```python
+        both = keras.Sequential([keras.Input((1,)), tfsvi.layers.DenseFlipout(2)])
+        model = tfsvi.BayesianModel(both, tfsvi.likelihoods.HeteroscedasticStudentT(df=7))
+        ```
     """
 
     def __init__(self, df: float = 4.0, *, standardize: bool = True, **kwargs: Any) -> None:

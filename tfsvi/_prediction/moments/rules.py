@@ -12,61 +12,55 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from tfsvi import _private_keras
-from tfsvi._prediction.activated import ELEMENTWISE, is_plain_relu
-from tfsvi._prediction.moments import activations
+from tfsvi._compat import private_keras
+from tfsvi._prediction import activations
 from tfsvi._prediction.moments.uncertain import Pull, Uncertain
-from tfsvi.layers import DenseFlipout, DenseLocalReparameterization, DenseReparameterization
+from tfsvi._utils.numerics import safe_sqrt
 
 Value: TypeAlias = Uncertain | tf.Tensor
 
-VARIATIONAL_DENSE = (DenseFlipout, DenseLocalReparameterization, DenseReparameterization)
 
-
-def dense(
-    layer: Any, x: Value, kernel: tf.Tensor, kernel_variance: tf.Tensor | None = None
-) -> Uncertain | None:
-    """A plain layer on an uncertain tensor, or a variational one on any."""
-    inputs, kernel = _mean(x), tf.cast(kernel, tf.float32)
-    kernel_variance = None if kernel_variance is None else tf.cast(kernel_variance, tf.float32)
+def dense(layer: Any, x: Value, kernel: tf.Tensor, output_variance: Any = None) -> Uncertain | None:
+    """A plain layer on an uncertain tensor or, given its posterior's method, a variational one."""
+    inputs = _mean(x)
     mean = tf.matmul(inputs, kernel, name="mean")
     mean = mean if layer.bias is None else mean + tf.cast(layer.bias, tf.float32)
     if not isinstance(x, Uncertain):
-        variance = tf.matmul(tf.square(inputs), kernel_variance, name="variance")
-        return _activate(layer.activation, Uncertain(mean, variance, variance, [], True))
-    variance, fresh = tf.matmul(x.variance, tf.square(kernel), name="squared_mean"), None
-    if kernel_variance is not None:
-        fresh = tf.matmul(tf.square(inputs) + x.variance, kernel_variance, name="variance")
-        variance += fresh
+        variance = output_variance(tf.square(inputs))
+        return activate(
+            layer.activation, Uncertain(mean, variance, variance, has_independent_units=True)
+        )
+    variance = tf.matmul(x.variance, tf.square(kernel), name="squared_mean")
+    fresh = output_variance(tf.square(inputs) + x.variance) if output_variance else None
+    variance = variance if fresh is None else variance + fresh
 
     def pull(slopes: tf.Tensor) -> tf.Tensor:
         return tf.tensordot(slopes, tf.transpose(kernel), 1, name=f"{layer.name}_backward")
 
-    return _activate(layer.activation, Uncertain(mean, variance, fresh, [(x, pull)], False))
+    return activate(layer.activation, Uncertain(mean, variance, fresh, [(x, pull)]))
 
 
 def _plain_dense(layer: Any, x: Uncertain) -> Uncertain | None:
-    if layer.quantization_mode:
-        return None
-    return dense(layer, x, layer.kernel)
+    return None if layer.quantization_mode else dense(layer, x, tf.cast(layer.kernel, tf.float32))
 
 
-def _activate(function: Any, x: Uncertain) -> Uncertain | None:
+def activate(function: Any, x: Uncertain) -> Uncertain | None:
+    """An elementwise function of a normal variable, as its best linear fit and a remainder."""
     if function is keras.activations.linear:
         return x
     if function is keras.activations.relu:
-        return activations.relu(x)
-    return activations.by_quadrature(function, x) if function in ELEMENTWISE else None
-
-
-def _relu(layer: Any, x: Uncertain) -> Uncertain | None:
-    if layer.threshold:  # a jump
+        units = activations.rectified(x.mean, x.variance)
+    elif activations.is_integrable(function):
+        # The nodes lie evenly about 0, where a wide normal sees a step in tanh and its like.
+        grid = activations.even_nodes(48)[:, None, None]
+        spacing = float(grid[1, 0, 0] - grid[0, 0, 0])
+        cells = tf.clip_by_value(-x.mean / safe_sqrt(x.variance), -5.0, 5.0) / spacing
+        nodes = grid + spacing * tf.stop_gradient(cells - tf.floor(cells + 0.5))
+        units = activations.by_quadrature(function, x.mean, x.variance, nodes)
+    else:
         return None
-    return activations.relu(x) if is_plain_relu(layer) else _elementwise(layer, x)
-
-
-def _elementwise(layer: Any, x: Uncertain) -> Uncertain:
-    return activations.by_quadrature(layer.call, x)
+    remainder = tf.nn.relu(units.variance - tf.square(units.slope) * x.variance)
+    return x.scaled(units.mean, units.slope, remainder)
 
 
 def _affine(layer: Any, x: Uncertain) -> Uncertain | None:
@@ -90,8 +84,8 @@ def _rms_normalization(layer: Any, x: Uncertain) -> Uncertain | None:
     return _normalize(x, layer.epsilon, layer.scale, None, centres=False)
 
 
-def _normalize(x: Uncertain, epsilon: float, gamma: Any, beta: Any, centres: bool) -> Uncertain:
-    """To first order, about the expected square of the norm."""
+def _normalize(x: Uncertain, epsilon: float, gamma: Any, beta: Any, *, centres: bool) -> Uncertain:
+    """Normalises each row, to first order about the expected square of the norm."""
     average = functools.partial(tf.reduce_mean, axis=-1, keepdims=True)
     centre = (lambda values: values - average(values)) if centres else tf.identity
     kept = 1 - centres / x.mean.shape[-1]
@@ -104,7 +98,7 @@ def _normalize(x: Uncertain, epsilon: float, gamma: Any, beta: Any, centres: boo
         return centre(scaled) - unit * average(scaled * unit)
 
     mean = unit * gamma if beta is None else unit * gamma + beta
-    return Uncertain(mean, x.variance * tf.square(factor * gamma), None, [(x, pull)], False)
+    return Uncertain(mean, x.variance * tf.square(factor * gamma), None, [(x, pull)])
 
 
 def _weighted_sum(terms: Sequence[Any], factors: Sequence[float]) -> Uncertain | None:
@@ -117,7 +111,7 @@ def _weighted_sum(terms: Sequence[Any], factors: Sequence[float]) -> Uncertain |
     variance = sum(factor**2 * term.variance for term, factor in uncertain)
     parents = [(term, functools.partial(tf.multiply, factor)) for term, factor in uncertain]
     is_independent = len(parents) == 1 and parents[0][0].has_independent_units
-    return Uncertain(mean, variance, None, parents, is_independent)
+    return Uncertain(mean, variance, None, parents, has_independent_units=is_independent)
 
 
 def _concatenate(layer: Any, parts: Sequence[Value]) -> Uncertain | None:
@@ -132,7 +126,7 @@ def _concatenate(layer: Any, parts: Sequence[Value]) -> Uncertain | None:
             parents.append((part, functools.partial(_columns, start, stop)))
         # Not `0.0 * mean`, from which TFLite's converter makes a file that fails on an open batch.
         variances.append(part.variance if isinstance(part, Uncertain) else tf.zeros_like(mean))
-    return Uncertain(tf.concat(means, -1), tf.concat(variances, -1), None, parents, False)
+    return Uncertain(tf.concat(means, -1), tf.concat(variances, -1), None, parents)
 
 
 def _columns(start: int, stop: int, slopes: tf.Tensor) -> tf.Tensor:
@@ -149,9 +143,9 @@ _INERT += [layers.Identity, layers.ActivityRegularization, layers.Flatten, layer
 # By exact type, since a subclass may compute anything.
 RULES: dict[type, Callable[..., Uncertain | None]] = {
     layers.Dense: _plain_dense,
-    layers.Activation: lambda layer, x: _activate(layer.activation, x),
-    layers.ReLU: _relu,
-    **dict.fromkeys([layers.LeakyReLU, layers.PReLU, layers.ELU], _elementwise),
+    **dict.fromkeys(
+        activations.LAYERS, lambda layer, x: activate(activations.function_of(layer), x)
+    ),
     **dict.fromkeys([layers.BatchNormalization, layers.Normalization, layers.Rescaling], _affine),
     layers.LayerNormalization: _layer_normalization,
     layers.RMSNormalization: _rms_normalization,
@@ -159,7 +153,7 @@ RULES: dict[type, Callable[..., Uncertain | None]] = {
     layers.Average: lambda _, terms: _weighted_sum(terms, [1 / len(terms)] * len(terms)),
     layers.Subtract: lambda _, terms: _weighted_sum(terms, [1.0, -1.0]),
     layers.Concatenate: _concatenate,
-    _private_keras.Plus: lambda _, *terms: _weighted_sum(terms, [1.0, 1.0]),
-    _private_keras.Minus: lambda _, *terms: _weighted_sum(terms, [1.0, -1.0]),
+    private_keras.Plus: lambda _, *terms: _weighted_sum(terms, [1.0, 1.0]),
+    private_keras.Minus: lambda _, *terms: _weighted_sum(terms, [1.0, -1.0]),
     **dict.fromkeys(_INERT, lambda _, x: x),
 }

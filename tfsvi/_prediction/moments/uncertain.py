@@ -21,8 +21,8 @@ class Uncertain:
     mean: tf.Tensor  # `[batch, width]`, as are the variances
     variance: tf.Tensor
     fresh_variance: tf.Tensor | None  # of the noise that enters here, apart from the parents'
-    parents: Sequence[tuple["Uncertain", Pull]]
-    has_independent_units: bool
+    parents: Sequence[tuple["Uncertain", Pull]] = ()
+    has_independent_units: bool = False
     order: int = dataclasses.field(default_factory=itertools.count().__next__)
 
     def scaled(self, mean: tf.Tensor, slope: tf.Tensor, fresh: tf.Tensor | None) -> "Uncertain":
@@ -68,7 +68,7 @@ def _noises(output: Uncertain, identity: tf.Tensor) -> list[tuple[tf.Tensor, tf.
 
 
 def _cholesky(covariance: tf.Tensor) -> tf.Tensor:
-    """TFLite has no such op. This one also takes a singular matrix."""
+    """The Cholesky factor, of a singular matrix too. TFLite has no such op."""
     rest, columns = covariance, []
     for index in range(covariance.shape[-1]):
         at = slice(index, index + 1)

@@ -1,0 +1,217 @@
+import functools
+import gc
+import json
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import FIXTURES, assert_same, classification_data, regression_data
+from sklearn.datasets import load_diabetes
+from sklearn.linear_model import BayesianRidge
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import RobustScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+import tfsvi
+from tfsvi._tables import workers
+from tfsvi._training.compiled_loop import CompiledLoop
+from tfsvi._training.trainer import Trainer
+from tfsvi.sklearn import BayesianClassifier, BayesianRegressor
+
+X, Y = (each.astype("float64") for each in regression_data())
+Y = Y[:, 0]
+NAMES = np.array(["ash", "beech", "cedar"])[classification_data()[1]]
+
+
+def regressor(**options):
+    return BayesianRegressor(**{"random_state": 0, "steps": 1000, **options})
+
+
+def classifier():
+    return BayesianClassifier(random_state=0, steps=1000)
+
+
+@pytest.mark.parametrize("make", [regressor, classifier])
+def test_scikit_learns_own_checks(make, monkeypatch):
+    # They use many shapes of table, each too briefly for XLA to pay.
+    monkeypatch.setattr(Trainer, "xla_for", lambda *_: False)
+    monkeypatch.setattr(workers, "_worker", functools.cache(workers._Worker))
+    check_estimator(make().set_params(steps=300), on_skip=None)
+
+
+def test_the_defaults_are_accurate_and_calibrated_on_a_real_table():
+    x, y = load_diabetes(return_X_y=True, scaled=False)
+    estimator = BayesianRegressor(random_state=0).fit(x[:250], y[:250])
+    scores = tfsvi.metrics.evaluate(estimator.model_, x[250:], y[250:])
+    linear = make_pipeline(RobustScaler(), BayesianRidge()).fit(x[:250], y[:250])
+    assert scores["rmse"] < 1.05 * np.sqrt(np.mean((linear.predict(x[250:]) - y[250:]) ** 2))
+    assert 0.84 < scores["coverage"] < 0.96
+
+
+def test_the_keras_model_gives_the_estimators_answers_after_saving_and_export(tmp_path):
+    x = X * [1e-9, 1, 1e6] + [0, 100, 0]
+    estimator = regressor().fit(x, Y)
+    estimator.model_.save(tmp_path / "model.keras")
+    predictor = tfsvi.Predictor(keras.saving.load_model(tmp_path / "model.keras"))
+    outputs = {name: value[:, 0] for name, value in predictor.predict(x).items()}
+    expected = list(estimator.predict(x, return_std=True))
+    assert_same([outputs["mean"], np.sqrt(outputs["variance"])], expected, rtol=1e-4)
+    for each in (predictor, tfsvi.Predictor(estimator.model_, method="moments")):
+        report = tfsvi.export.tflite(each, tmp_path / "model.tflite", sample_inputs=x)
+        assert max(report.errors.values()) < 1e-3
+
+
+def test_string_labels():
+    estimator = classifier().fit(X, NAMES)
+    assert estimator.score(X, NAMES) > 0.9
+    assert_same(estimator.model_.predict(X, verbose=0)["probabilities"], estimator.predict_proba(X))
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1e9, 0), (1e-9, 0), (1, 1e9), (1e-12, 1e-9)])
+def test_the_targets_units_do_not_matter(scale, offset):
+    mean, stddev = regressor().fit(X, Y).predict(X, return_std=True)
+    ours, spread = regressor().fit(X, Y * scale + offset).predict(X, return_std=True)
+    assert_same([(ours - offset) / scale, spread / scale], [mean, stddev], rtol=0.01)
+
+
+def test_a_model_that_float32_cannot_carry_is_refused():
+    for x, y, name in [(X, Y + 1e9, "y"), (X + 1e9, Y, "X")]:
+        with pytest.raises(ValueError, match=f"Column 0 of `{name}`.*float32 cannot carry"):
+            _ = regressor().fit(x, y).model_
+
+
+def test_constant_columns():
+    x = np.column_stack([X[:, :2], np.full(96, 0.1)])
+    estimator = regressor().fit(x, Y)
+    assert estimator.score(x, Y) > 0.95
+    # The data says nothing about another value there.
+    assert estimator.predict([[0, 0, 9]], True)[1] > 2 * estimator.predict([[0, 0, 0.1]], True)[1]
+    mean, stddev = regressor().fit(x, np.full(96, 1e-9)).predict(x, return_std=True)
+    assert_same(mean, np.full(96, 1e-9), atol=0)
+    assert stddev.max() < 1e-14
+
+
+def test_reordered_columns_are_refused():
+    frame = pd.DataFrame(X, columns=list("abc"))
+    estimator = regressor().fit(frame, pd.Series(Y))
+    assert_same(estimator.predict(frame), regressor().fit(X.tolist(), Y).predict(X))
+    with pytest.raises(ValueError, match="same order"):
+        estimator.predict(frame[list("bac")])
+
+
+def test_a_grid_search_over_a_pipeline():
+    pipeline = make_pipeline(RobustScaler(), regressor())
+    search = GridSearchCV(pipeline, {"bayesianregressor__steps": [1, None]}, cv=2).fit(X, Y)
+    assert search.best_params_ == {"bayesianregressor__steps": None}
+    assert search.best_estimator_.predict(X, return_std=True)[1].mean() == pytest.approx(0.5, 0.3)
+
+
+def test_fits_share_one_compiled_model_and_nothing_else(monkeypatch):
+    expected = regressor().fit(X, Y).predict(X)
+    monkeypatch.setattr(CompiledLoop, "_trace", lambda *_, **__: pytest.fail("compiled again"))
+
+    def fit(rows):
+        return regressor(steps=1000 if rows == 96 else rows).fit(X[:rows], Y[:rows]).predict(X)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert_same(list(pool.map(fit, [7, 50, 96, 65]))[2], expected, 0, 0)
+    gc.collect()
+    objects = len(gc.get_objects())
+    for rows in range(30, 80):
+        fit(rows)
+    gc.collect()
+    assert len(gc.get_objects()) < objects + 50
+
+
+def test_the_progress_bar_and_bad_options(capsys):
+    regressor().fit(X, Y)
+    assert not capsys.readouterr().out
+    regressor(verbose=True).fit(X, Y)
+    assert "1000/1000" in capsys.readouterr().out
+    for name, value in [("hidden", (50, 0)), ("hidden", "50"), ("steps", 0.5)]:
+        with pytest.raises(ValueError, match=f"`{name}` must be an integer of at least 1"):
+            regressor(**{name: value}).fit(X, Y)
+
+
+def test_a_refit_replaces_the_model_and_a_pickle_leaves_it_out():
+    estimator = regressor().fit(X, Y)
+    first = estimator.model_
+    assert estimator.fit(X, -Y).model_ is not first
+    pickled = pickle.dumps(estimator)
+    assert b"keras" not in pickled
+    assert_same(pickle.loads(pickled).predict(X), estimator.predict(X), 0, 0)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_pickles_of_format_version_1_open_whole():
+    saved = pickle.loads((FIXTURES / "format_1.pickle").read_bytes())
+    released = json.loads((FIXTURES / "format_1_pickle.json").read_text())  # by d1ecb75
+    predictions = saved["regressor"].predict(saved["x"], return_std=True)
+    assert_same(list(predictions), released["mean_and_stddev"])
+    assert_same(saved["classifier"].predict_proba(saved["x"]), released["probabilities"])
+    assert saved["classifier"].classes_.tolist() == ["ash", "beech", "cedar"]
+
+
+@pytest.mark.parametrize("hidden", [(50,), (20, 20)])
+def test_the_estimator_and_its_model_agree_and_take_columns_by_name(hidden):
+    frame = pd.DataFrame(X, columns=list("abc"))
+    estimator = regressor(hidden=hidden).fit(frame, Y)
+    outputs = tfsvi.Predictor(estimator.model_).predict(frame[list("cab")])
+    expected = list(estimator.predict(frame, return_std=True))
+    assert_same([outputs["mean"][:, 0], np.sqrt(outputs["variance"][:, 0])], expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda random, mean: random.poisson(0.1 * mean) * 10,
+        lambda random, mean: random.exponential(mean),
+        lambda random, mean: mean * random.lognormal(-0.5, 1, len(mean)),
+    ],
+)
+def test_predict_is_the_mean_of_skewed_targets(draw):
+    random = np.random.default_rng(5)
+    x = random.normal(size=(3000, 3))
+    y = draw(random, mean := np.exp(0.4 * x[:, 0]))
+    estimator = regressor(steps=4000).fit(x, y)
+    predicted = estimator.predict(x)
+    assert predicted.mean() == pytest.approx(y.mean(), rel=0.03)
+    assert np.corrcoef(predicted, mean)[0, 1] > 0.85
+    copy = pickle.loads(pickle.dumps(estimator))
+    assert_same(
+        copy.model_.predict(x[:9], verbose=0)["variance"][:, 0] ** 0.5,
+        estimator.predict(x[:9], True)[1],
+        1e-4,
+    )
+
+
+def test_predict_is_the_mean_where_skews_of_both_signs_cancel():
+    random = np.random.default_rng(5)
+    x = random.normal(size=(3000, 3))
+    chance = 1 / (1 + np.exp(-2 * x[:, 0]))
+    predicted = regressor(steps=4000).fit(x, random.random(3000) < chance).predict(x)
+    assert np.sqrt(np.mean((predicted - chance) ** 2)) < 0.05
+
+
+def test_a_few_wild_targets_still_do_not_move_the_fit():
+    y = Y + 100 * (np.arange(96) < 2)
+    assert np.median(np.abs(regressor().fit(X, y).predict(X) - Y)) < 0.6
+
+
+def test_an_estimator_without_a_model_can_be_listed_and_displayed():
+    estimator = regressor().fit(X + np.array([1.7e12, 0, 0]), Y)
+    assert "predict" in dir(estimator)
+    assert not hasattr(estimator, "model_")
+    assert "BayesianRegressor" in estimator._repr_html_()
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_pickles_of_format_version_2_open_whole():
+    saved = pickle.loads((FIXTURES / "format_2.pickle").read_bytes())
+    assert_same(
+        list(saved["regressor"].predict(saved["x"], return_std=True)), saved["mean_and_stddev"]
+    )

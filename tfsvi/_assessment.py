@@ -1,0 +1,133 @@
+"""How a predictor did on each held-out row: what `metrics` sums up and `plots` draws.
+
+Every array is `[rows, outputs]`.
+"""
+
+from typing import Any
+
+import numpy as np
+import scipy.special
+import scipy.stats
+import scoringrules
+import tensorflow as tf
+
+from tfsvi._network.batch import read_batch
+from tfsvi._utils import arguments
+from tfsvi._utils.arguments import Array
+from tfsvi._utils.streams import in_chunks
+from tfsvi.predictor import Predictor
+
+Columns = dict[str, Array]
+
+_POINTS = 4096  # stand in for a row's predictive distribution, where it has no closed form
+_VALUES_PER_CHUNK = 2**21
+
+
+class Assessment:
+    """A predictor on some rows, with their targets if there are any."""
+
+    def __init__(
+        self, predictor: Any, x: Any, y: Any, level: float | None = None, *, needs_y: bool = True
+    ) -> None:
+        self.predictor = predictor if isinstance(predictor, Predictor) else Predictor(predictor)
+        calibrated, ensemble = self.predictor.level, self.predictor.ensemble
+        self.level = arguments.fraction("level", (calibrated or 0.9) if level is None else level)
+        if calibrated not in (None, self.level):
+            raise ValueError(
+                f"`level` is {level}, but the predictor was calibrated for {calibrated}. Leave it "
+                "out, or calibrate again."
+            )
+        self._signature = ensemble.inspector.signature_for("x", x)
+        self._head: Any = ensemble.head(self._signature)
+        self.is_regression = not self._head.classifies
+        if len(shape := self._head.output_shape) != 2:
+            raise ValueError(
+                f"Metrics and plots need outputs of shape (rows, width), but the network gives "
+                f"{shape}. For sequences, use `predictor.distribution(x).log_prob(y)`."
+            )
+        self.inputs = self._signature.arrays("x", x)
+        has_y = needs_y or y is not None
+        self.targets = read_batch(self._signature, [self._head], x, y).targets if has_y else []
+
+    def rows(self) -> Columns:
+        """Each row's outputs and scores, with its `loss` and the `uncertainty` to rank by."""
+        score: Any = self._regression if self.is_regression else self._classification
+        points = max(self.predictor.samples, _POINTS * self.is_regression)
+        rows = max(1, _VALUES_PER_CHUNK // (points * self._head.output_shape[-1]))
+        chunks = [
+            score(self._signature.pack(chunk), *chunk[len(self.inputs) :])
+            for chunk in in_chunks([*self.inputs, *self.targets], rows)
+        ]
+        return {name: np.concatenate([each[name] for each in chunks]) for name in chunks[0]}
+
+    def _regression(self, x: Any, y: Array | None = None) -> Columns:
+        outputs = self.predictor.predict(x)
+        members = self.predictor.ensemble.distributions(x, precise=True)
+        points = np.sort(np.dstack([_points(each, _POINTS // len(members)) for each in members]))
+        tail = int(points.shape[-1] * (1 - self.level) / 2)
+        columns = {"lower": points[..., tail], "upper": points[..., -1 - tail], **outputs}
+        if y is None:
+            return columns
+        densities = [each.log_prob(tf.cast(y[:, None], each.dtype)) for each in members]
+        return columns | {
+            "log_likelihood": _log_mean([_log_mean(each, axis=1) for each in densities], axis=0),
+            "crps": scoringrules.crps_ensemble(y, points, sorted_ensemble=True),
+            "quantile": np.mean(points <= y[..., None], axis=-1),
+            "covered": (columns["lower"] <= y) & (y <= columns["upper"]),
+            "loss": (y - outputs["mean"]) ** 2,
+            "uncertainty": outputs["variance"],
+        }
+
+    def _classification(self, x: Any, y: Array) -> Columns:
+        members = self.predictor.ensemble.distributions(x, precise=True)
+        labels, shape = y.reshape(len(y), -1, 1), (len(y), -1, self._head.classes)
+        log_probabilities = self._head.log_probabilities(members).numpy().reshape(shape)
+        probabilities = np.exp(log_probabilities)
+        is_label = labels == np.arange(probabilities.shape[-1])
+        columns = {
+            "log_likelihood": np.take_along_axis(log_probabilities, labels, -1)[..., 0],
+            "brier_score": np.sum((probabilities - is_label) ** 2, axis=-1),
+            "loss": (probabilities.argmax(axis=-1) != labels[..., 0]).astype(float),
+            "uncertainty": 1 - probabilities.max(axis=-1),
+        }
+        if self.predictor.level:
+            sets = self.predictor.predict(x)["prediction_set"].reshape(is_label.shape)
+            columns |= {"covered": (sets & is_label).any(axis=-1), "set_size": sets.sum(axis=-1)}
+        return columns
+
+
+def _points(distribution: Any, count: int) -> Array:
+    """At least `count` equally likely values of each row and output, `[rows, outputs, points]`.
+
+    They are evenly spaced quantiles, dealt out to the draws in turn, or else random values.
+    """
+    rows, draws, outputs = distribution.batch_shape
+    rounds = -(-count // draws)
+    levels = ((np.arange(rounds * draws) + 0.5) / (rounds * draws)).reshape(rounds, 1, draws, 1)
+    try:
+        values = distribution.quantile(levels.astype(distribution.dtype.as_numpy_dtype))
+    except NotImplementedError:
+        values = distribution.sample(rounds, seed=(0, 0))
+    return np.asarray(values, float).transpose(1, 3, 0, 2).reshape(rows, outputs, -1)
+
+
+def _log_mean(logs: Any, axis: int) -> Array:
+    logs = np.asarray(logs, float)
+    return scipy.special.logsumexp(logs, axis) - np.log(logs.shape[axis])
+
+
+def risk_curve(loss: Array, uncertainty: Array) -> Array:
+    """The mean loss of the 1, 2, ... surest rows. Rows of equal uncertainty share their loss."""
+    _, group, sizes = np.unique(uncertainty, return_inverse=True, return_counts=True)
+    ordered = np.repeat(np.bincount(group, loss) / sizes, sizes)
+    return np.cumsum(ordered) / np.arange(1, len(loss) + 1)
+
+
+def reliability(loss: Array, uncertainty: Array, bins: int) -> tuple[Array, Array, Array]:
+    """For each filled bin of confidence: its mean confidence, its accuracy and its rows."""
+    means = scipy.stats.binned_statistic(
+        np.clip(1 - uncertainty, 0, 1), [1 - uncertainty, 1 - loss], bins=bins, range=(0, 1)
+    )
+    rows = np.bincount(means.binnumber - 1, minlength=bins)
+    confidence, accuracy = means.statistic[:, rows > 0]
+    return confidence, accuracy, rows[rows > 0]

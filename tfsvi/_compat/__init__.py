@@ -1,0 +1,1 @@
+"""The only package that uses private names of Keras, TFP and TensorFlow."""

@@ -1,0 +1,150 @@
+"""The heads for class labels."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_probability as tfp
+from tensorflow_probability import distributions as tfd
+
+from tfsvi._heads.base import Head, Summary
+from tfsvi._heads.distributions import RowCategorical, mixture
+from tfsvi._utils import arguments
+from tfsvi._utils.arguments import Array
+from tfsvi._utils.numerics import average
+
+
+class CategoricalHead(Head):
+    """One label, from 0 to `classes` - 1, at each position."""
+
+    target_dtype = tf.int32
+    classifies = True
+    _shape_remedy = "Pass integer labels; for one-hot rows, pass `y.argmax(axis=-1)`."
+
+    @property
+    def classes(self) -> int:
+        return self.output_shape[-1] or 0
+
+    def logits(self, distribution: tfd.Distribution) -> tf.Tensor:
+        """`[..., classes]`."""
+        return distribution.logits_parameter()
+
+    def target_shape(self, output_shape: Any = None) -> Any:
+        return super().target_shape(output_shape)[:-1]
+
+    def require_suitable(self, example: tfd.Distribution, output_op: str) -> None:
+        kind = type(self.likelihood).__name__
+        if output_op in ("Softmax", "Sigmoid") and example.logits is not None:
+            raise ValueError(
+                f"{kind} needs logits, but `network` ends in a {output_op.lower()}. Remove that "
+                "activation: predictions are probabilities all the same."
+            )
+        if self.classes < 2:
+            raise ValueError(
+                f"{kind} needs a logit for each class, but `network` has {self.classes} output. "
+                "Give its last layer as many units as there are classes."
+            )
+
+    def checked_targets(self, name: str, y: Any) -> Array:
+        labels = arguments.rows(name, y, np.int32)
+        labels = arguments.with_shape(name, labels, self.target_shape(), self._shape_remedy)
+        problem = f"is not a label from 0 to {self.classes - 1}"
+        remedy = "Number the classes from 0, and give the last layer a logit for each."
+        is_unknown = (labels < 0) | (labels >= self.classes)
+        arguments.refuse_rows(name, labels, is_unknown, problem, remedy)
+        return labels
+
+    def class_weights(self, y: Array, class_weight: dict[int, float]) -> Array:
+        table = np.ones(self.classes, np.float32)
+        for label, weight in class_weight.items():
+            if not isinstance(label, numbers.Real) or label not in range(self.classes):
+                raise ValueError(
+                    f"`class_weight` has the key {label!r}, which is not a label from 0 to "
+                    f"{self.classes - 1}. Key it by the integers in `y`."
+                )
+            table[int(label)] = arguments.number(f"class_weight[{label}]", weight, minimum=0)
+        return table[y]
+
+    def expectation(self, outputs: tf.Tensor) -> tf.Tensor:
+        return self.likelihood.distribution(outputs).probs_parameter()
+
+    def statistics(self, draws: tf.Tensor) -> tf.Tensor:
+        return tf.nn.softmax(self.logits(self.likelihood.distribution(draws)))
+
+    def summarize(self, members: Sequence[Any]) -> Summary:
+        mean = average([tf.reduce_mean(each, axis=0) for each in members])
+        # The mean KL(draw || mean) equals entropy - mean entropy, without the cancellation.
+        divergences = [tf.reduce_sum(each * (_log(each) - _log(mean)), axis=-1) for each in members]
+        information = average([tf.reduce_mean(each, axis=0) for each in divergences])
+        return {
+            "probabilities": mean,
+            "entropy": tf.nn.relu(-tf.reduce_sum(mean * _log(mean), axis=-1)),
+            "mutual_information": tf.nn.relu(information),
+        }
+
+    def predictive(self, members: Sequence[tfd.Distribution]) -> tfd.Distribution:
+        logits = list(map(self.logits, members))
+        if positions := logits[0].shape.rank - 3:
+            return mixture([tfd.Categorical(each) for each in logits], positions)
+        return RowCategorical(logits=self.log_probabilities(members))
+
+    def log_probabilities(self, members: Sequence[tfd.Distribution]) -> tf.Tensor:
+        """The mixture's, `[batch, ..., classes]`, with the digits of the smallest ones."""
+        by_draw = [tf.nn.log_softmax(self.logits(each)) for each in members]
+        by_member = [tfp.math.reduce_logmeanexp(each, axis=1) for each in by_draw]
+        return tfp.math.reduce_logmeanexp(tf.stack(by_member), axis=0)
+
+    def has_no_spread(self, summary: Summary) -> bool:
+        information, entropy = summary["mutual_information"], summary["entropy"]
+        is_open = entropy > 0.01  # where one class is certain, sound draws agree too
+        return bool(is_open.any() and (information[is_open] < 1e-6 * entropy[is_open]).all())
+
+    def nonconformity(self, y: Array, summary: Summary) -> Array:
+        probabilities = summary["probabilities"]
+        labels = y.reshape(*probabilities.shape[:-1], 1)
+        # Not 1 - p, in which float32 would lose a small p.
+        return -np.take_along_axis(probabilities, labels, axis=-1)[..., 0]
+
+    def conformal(self, summary: Summary, threshold: Array) -> Summary:
+        return {"prediction_set": summary["probabilities"] >= -threshold[..., None]}
+
+    def error_scales(self, summary: Summary, threshold: Array | None) -> Summary:
+        scales: Summary = dict.fromkeys(summary, 1.0)
+        if threshold is not None:  # rounding may put a class at the threshold on either side
+            borderline = np.abs(summary["probabilities"] + threshold[..., None]) < 1e-4
+            scales["prediction_set"] = np.where(borderline, np.inf, 1.0)
+        return scales
+
+    def checked_moments(self, summary: Summary) -> tuple[Array, Array, Array]:
+        # Where draws are close, mutual information is a weighted sum of their variances.
+        p = summary["probabilities"]
+        return p, p * (1 - p) + 1e-3, summary["mutual_information"] + 1e-4
+
+
+class BernoulliHead(CategoricalHead):
+    """A label of 0 or 1 for each logit."""
+
+    classes = 2
+    target_shape = Head.target_shape
+    _shape_remedy = (
+        "Pass a column of 0 and 1 for each logit; for one class of many use Categorical."
+    )
+
+    def logits(self, distribution: tfd.Distribution) -> tf.Tensor:
+        logit = distribution.logits_parameter()
+        return (logit if logit.shape[-1] == 1 else logit[..., None]) * [-0.5, 0.5]
+
+    def class_weights(self, y: Array, class_weight: dict[int, float]) -> Array:
+        if y.shape[-1] != 1:
+            raise ValueError(
+                f"`class_weight` needs one label for each row, but `y` has {y.shape[-1]}. Use "
+                "`sample_weight`."
+            )
+        return super().class_weights(y[..., 0], class_weight)
+
+
+def _log(probabilities: tf.Tensor) -> tf.Tensor:
+    """A logarithm that is finite at 0, so that 0 * log(0) is 0."""
+    return tf.math.log(tf.maximum(probabilities, 1e-30))

@@ -1,0 +1,213 @@
+"""The one prediction code, behind `Predictor`, `model.predict`, the estimators and the exports."""
+
+import dataclasses
+import functools
+import math
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow_probability import distributions as tfd
+
+from tfsvi._heads import Head
+from tfsvi._heads.base import Summary
+from tfsvi._network.inspector import Inspector
+from tfsvi._network.signature import Signature
+from tfsvi._prediction import guard
+from tfsvi._prediction.guided.method import GuidedSamples
+from tfsvi._prediction.local import LocalNoise
+from tfsvi._prediction.method import Method, Sampling
+from tfsvi._prediction.moments.method import Moments
+from tfsvi._prediction.snapshot import Snapshot
+from tfsvi._prediction.weights import SeparatePasses, WeightDraws
+from tfsvi._utils import arguments
+from tfsvi._utils.arguments import Array
+from tfsvi._utils.streams import in_chunks
+
+# Under each name, the first that suits a network runs it.
+METHODS: dict[str, list[type[Method]]] = {
+    "local": [GuidedSamples, LocalNoise, SeparatePasses],
+    "weights": [WeightDraws, SeparatePasses],
+    "moments": [Moments],
+}
+_MOST_SAMPLES, _MOST_BYTES = 2**20, 2**32
+_VALUES_PER_CHUNK = 2**21  # in the widest tensor: 8 MB, whatever the rows and the samples
+_EAGER_CALLS = 8  # running this many eagerly is quicker than one trace
+_TRACING = threading.RLock()
+
+
+@dataclasses.dataclass(eq=False)
+class Ensemble:
+    """The equal mixture of one or more snapshots, with the noise and the graphs that run them."""
+
+    snapshots: Sequence[Snapshot]
+    samples: int = 64
+    seed: int = 0
+    method: str = "local"
+    balanced: bool = True
+    is_kept: bool = False  # if not, it traces only for a large job
+    dtype: tf.DType = tf.float32
+    level: float | None = None
+    threshold: Array | None = None
+
+    def __post_init__(self) -> None:
+        arguments.choice("method", self.method, METHODS)
+        samples = arguments.integer("samples", self.samples, minimum=1, maximum=_MOST_SAMPLES)
+        self.samples = math.ceil(samples / len(self.snapshots)) * len(self.snapshots)
+        self.seed = arguments.integer("seed", self.seed, minimum=0)
+        self._methods: dict[Any, list[Method]] = {}
+        self._functions: dict[Any, Any] = {}
+        self._calls = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_methods": {}, "_functions": {}}
+
+    @property
+    def inspector(self) -> Inspector:
+        return self.snapshots[0].inspector  # which speaks for all, since they are alike
+
+    def head(self, signature: Signature) -> Head:
+        (only,) = self.inspector.heads(signature)
+        return only
+
+    def methods(self, signature: Signature, name: str | None = None) -> list[Method]:
+        """One for each snapshot."""
+        if (key := (signature, name or self.method)) not in self._methods:
+            share, chosen = self.samples // len(self.snapshots), []
+            for index, snapshot in enumerate(self.snapshots):
+                sampling = Sampling(share, [self.seed, index], self.balanced)
+                options = (each(snapshot, signature, sampling) for each in METHODS[key[1]])
+                chosen.append(next(each for each in options if each.suits()))
+            self._methods.setdefault(key, chosen)
+        return self._methods[key]
+
+    def summarize(self, signature: Signature, *inputs: tf.Tensor) -> Summary:
+        """The predictor's outputs, computed or traced in place."""
+        members, alarm = self._draws(self.methods(signature), *inputs, for_summary=True)
+        return self._summary(signature, members, alarm)
+
+    def function(self, signature: Signature) -> Any:
+        """`summarize` as a function of the inputs alone, traced if that pays."""
+        self._calls += 1
+        # Run eagerly, a recurrent layer takes about as long as a trace, so `draws` shares that.
+        loops = self.inspector.structure(signature).loops
+        if not self.is_kept and self._calls <= (1 if loops else _EAGER_CALLS):
+            return functools.partial(self.summarize, signature)
+
+        def summarize(*inputs: tf.Tensor) -> Summary:
+            if not loops:
+                return self.summarize(signature, *inputs)
+            return self._summary(signature, *self._traced_draws(signature, self.method)(*inputs))
+
+        return self._traced(signature, summarize, "summary")
+
+    def draws(self, x: Any, method: str | None = None) -> list[tf.Tensor]:
+        """Each snapshot's draws of the network's output, `[draws, batch, ..., width]`."""
+        signature = self.inspector.signature_for("x", x)
+        inputs = signature.tensors("x", x)
+        function = functools.partial(self._draws, self.methods(signature, method))
+        if self.is_kept and self.inspector.structure(signature).loops:
+            function = self._traced_draws(signature, method or self.method)
+
+        def guarded(chunk: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+            members, alarm = function(*chunk)
+            return [guard.with_alarm(only, alarm, batch_axis=1) for (only,) in members]
+
+        if not tf.executing_eagerly():
+            return guarded(inputs)
+        chunks = in_chunks(inputs, self.chunk_rows(signature, inputs, method, for_summary=False))
+        members = [tf.concat(parts, axis=1) for parts in zip(*map(guarded, chunks), strict=True)]
+        guard.require_finite([each.numpy() for each in members], batch_axis=1)
+        return members
+
+    def by_member(
+        self, x: Any, function: Callable[[Head, tf.Tensor], Any], method: str | None = None
+    ) -> list[Any]:
+        """`function` of each snapshot's head and draws, with its likelihood's copied weights."""
+        signature, results = self.inspector.signature_for("x", x), []
+        for snapshot, draws in zip(self.snapshots, self.draws(x, method), strict=True):
+            with snapshot.frozen():
+                results.append(function(snapshot.inspector.heads(signature)[0], draws))
+        return results
+
+    def expectations(self, x: Any) -> tf.Tensor:
+        """The mean or the probabilities under each draw of the weights."""
+        members = self.by_member(x, lambda head, draws: head.expectation(draws), "weights")
+        return tf.concat(members, axis=0)
+
+    def distributions(self, x: Any, *, precise: bool = False) -> list[tfd.Distribution]:
+        """Each snapshot's likelihood at its draws, of batch shape `[batch, draws, ...]`."""
+
+        def distribution(head: Head, draws: tf.Tensor) -> Any:
+            is_wide = precise and head.likelihood.accepts_float64
+            outputs = tf.cast(draws, tf.float64) if is_wide else draws
+            return head.likelihood.distribution(tf.experimental.numpy.swapaxes(outputs, 0, 1))
+
+        return self.by_member(x, distribution)
+
+    def chunk_rows(
+        self,
+        signature: Signature,
+        inputs: Sequence[Any],
+        method: str | None = None,
+        *,
+        for_summary: bool = True,
+    ) -> int:
+        methods = self.methods(signature, method)
+        values = _VALUES_PER_CHUNK // sum(each.copies(for_summary=for_summary) for each in methods)
+        return min(each.structure.rows_within(values, inputs, signature) for each in methods)
+
+    def check(self, signature: Signature, summary: Summary, inputs: Sequence[Any]) -> None:
+        """Refuses rows without a finite answer, and warns if the draws never differ."""
+        guard.require_finite(list(summary.values()))
+        is_flat = self.samples > 1 and self.head(signature).has_no_spread(summary)
+        if is_flat and any(map(np.any, inputs)):  # rows of zeros meet no kernel
+            warnings.warn(
+                "All of the predictor's draws are the same on these rows, so it reports no "
+                "epistemic uncertainty. Look for dead units, a tiny `init_stddev`, or `alpha=0`.",
+                stacklevel=4,
+            )
+
+    def _draws(self, methods: list[Method], *inputs: tf.Tensor, for_summary: bool = False) -> Any:
+        """For each snapshot a list of each output's draws, and the guard's alarm."""
+        size = sum(x.row_bytes(for_summary=for_summary) + x.constant_bytes() for x in methods)
+        if size > _MOST_BYTES:
+            raise ValueError(
+                f"`samples` must keep the noise and a row's values in {_MOST_BYTES >> 30} GB. "
+                f"Received: {self.samples}, which needs {size / 2**30:,.1f} GB for this network. "
+                "Take fewer samples."
+            )
+        results = [each.draws(inputs, for_summary=for_summary) for each in methods]
+        members, features = zip(*results, strict=True)
+        alarm = guard.alarm(inputs, tf.nest.flatten(features))
+        return [[tf.cast(each, self.dtype) for each in outputs] for outputs in members], alarm
+
+    def _summary(self, signature: Signature, members: list[list[tf.Tensor]], alarm: Any) -> Summary:
+        outputs: Summary = {}
+        for index, head in enumerate(self.inspector.heads(signature)):
+            statistics = []
+            for snapshot, draws in zip(self.snapshots, members, strict=True):
+                own_head = snapshot.inspector.heads(signature)[index]
+                with snapshot.frozen():
+                    statistics.append(own_head.statistics(draws[index]))
+            summary = {k: guard.with_alarm(v, alarm) for k, v in head.summarize(statistics).items()}
+            if self.threshold is not None:
+                summary |= head.conformal(summary, self.threshold)
+            outputs |= {head.label(name): value for name, value in summary.items()}
+        return outputs
+
+    def _traced_draws(self, signature: Signature, name: str) -> Any:
+        methods = self.methods(signature, name)
+        return self._traced(signature, lambda *inputs: self._draws(methods, *inputs), name)
+
+    def _traced(self, signature: Signature, function: Any, name: str) -> Any:
+        if (key := (signature, name)) not in self._functions:
+            specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in signature.specs]
+            with _TRACING, tf.init_scope():
+                if key not in self._functions:
+                    traced = tf.function(function, autograph=False)
+                    self._functions[key] = traced.get_concrete_function(*specs)
+        return self._functions[key]

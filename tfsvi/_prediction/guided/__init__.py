@@ -1,0 +1,1 @@
+"""Sampling that integrates most of the noise of a stack of dense layers."""

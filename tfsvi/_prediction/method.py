@@ -1,0 +1,93 @@
+"""A prediction method says what a call does to values that depend on the weights."""
+
+import abc
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tfsvi._network.graph import Call, is_variational, run
+from tfsvi._network.signature import Signature
+from tfsvi._prediction.snapshot import Snapshot
+from tfsvi.layers._base import VariationalLayer
+
+
+class Sampling(NamedTuple):
+    samples: int
+    seed: Sequence[int]
+    balanced: bool  # whether the noise is arranged to cut the error, or independent
+
+
+class Draws(NamedTuple):
+    outputs: list[tf.Tensor]  # each `[draws, batch, ...]`
+    features: list[tf.Tensor]  # what the first variational dense layers took, for the guard
+
+
+class Method(abc.ABC):
+    """Takes a batch through a snapshot's graph. Calls that no kernel's noise reaches run as ever.
+
+    Making one is cheap: it draws its noise when it first runs.
+    """
+
+    def __init__(self, snapshot: Snapshot, signature: Signature, sampling: Sampling) -> None:
+        self.snapshot, self.posteriors = snapshot, snapshot.posteriors
+        self.samples, self.seed, self.balanced = sampling
+        self.graph = signature.graph(snapshot.inspector.network)
+        self.structure = snapshot.inspector.structure(signature).with_layers(snapshot.own)
+        self.heads = snapshot.inspector.heads(signature)
+        self.uncertain: dict[int, Any] = {}  # by id, the symbols that depend on the weights
+        for call in self.graph.calls:
+            if is_variational(call) or self.takes_uncertain(call):
+                self.uncertain |= {id(each): each for each in call.outputs if each is not None}
+
+    def suits(self) -> bool:
+        """Whether it can run this network. If not, the next method of its name is tried."""
+        return True
+
+    @abc.abstractmethod
+    def apply(self, call: Call, args: Any, kwargs: Any, features: list[tf.Tensor]) -> Any:
+        """The outputs of a call that is variational or has an uncertain input."""
+
+    @abc.abstractmethod
+    def finish(self, output: Any) -> tf.Tensor:
+        """Turns the value of one of the network's outputs into draws, `[draws, batch, ...]`."""
+
+    @abc.abstractmethod
+    def extra_values(self, layer: VariationalLayer) -> int:
+        """About how many constants a graph holds for a layer, beyond its means and scales."""
+
+    def copies(self, *, for_summary: bool) -> int:
+        """The most values held at once for each value of a plain pass."""
+        return self.samples
+
+    def draws(self, inputs: Sequence[tf.Tensor], *, for_summary: bool) -> Draws:
+        """Runs a batch. `for_summary` says that the draws serve only the predictor's outputs."""
+        features = []
+
+        def visit(call: Call, args: Any, kwargs: Any) -> Any:
+            if id(call.outputs[0]) not in self.uncertain:
+                return run(call, args, kwargs)
+            if call.operation in self.structure.once_per_row and not self.takes_uncertain(call):
+                features.extend(keras.tree.flatten(args or kwargs["inputs"]))
+            return self.apply(call, args, kwargs, features)
+
+        with self.snapshot.frozen():
+            return Draws(list(map(self.finish, self.graph.walk(inputs, visit))), features)
+
+    def takes_uncertain(self, call: Call) -> bool:
+        return any(id(x) in self.uncertain for x in keras.tree.flatten((call.args, call.kwargs)))
+
+    def row_bytes(self, *, for_summary: bool) -> int:
+        """About what one row takes in the widest tensor that depends on the weights."""
+        widest = max(math.prod(n or 1 for n in x.shape[1:]) for x in self.uncertain.values())
+        return 4 * widest * self.copies(for_summary=for_summary)
+
+    def constant_bytes(self) -> int:
+        """About what a graph of `draws` holds, found before any noise is drawn."""
+        copied = sum(math.prod(value.shape) * value.dtype.size for _, value in self.snapshot.state)
+        return copied + 4 * sum(map(self.extra_values, self.posteriors))
+
+    def seed_of(self, layer: VariationalLayer) -> list[int]:
+        return [*self.seed, 1 + list(self.posteriors).index(layer)]

@@ -1,0 +1,74 @@
+"""The noise that a predictor draws once, and that its exports hold as constants."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import scipy.stats
+import tensorflow as tf
+
+from tfsvi._utils.arguments import Array
+from tfsvi._utils.numerics import safe_sqrt
+
+_ROUNDS = 4
+_MOST_WORK = 2**28  # in one decomposition; with so many samples there is little to gain
+
+
+def baked_noise(samples: int, importances: Sequence[Array], seed: Sequence[int]) -> list[Array]:
+    """Noise `[samples, *shape]` for each array of importances, with mean 0 across the samples.
+
+    The sources that matter also get variance 1, and are as nearly uncorrelated as their number
+    allows. So many small ones would only lose their tails by that, which are where a unit that
+    rarely fires has its variance. The last array gets variance 1 throughout.
+    """
+    weights = np.concatenate([each.ravel() for each in importances])
+    noise = independent_noise(samples, weights.shape, seed)
+    if samples > 1:
+        noise -= noise.mean(axis=0)
+        noise *= math.sqrt(samples / (samples - 1))
+        if (major := (weights > weights.sum() / (8 * samples)) | (len(weights) < samples)).any():
+            noise[:, major] = _decorrelated(noise[:, major], weights[major])
+        _standardize(noise[:, -importances[-1].size :])
+    parts = np.split(noise, np.cumsum([each.size for each in importances[:-1]], dtype=int), axis=1)
+    return [part.reshape(-1, *each.shape) for part, each in zip(parts, importances, strict=True)]
+
+
+def moment_matched(mean: tf.Tensor, variance: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
+    """Draws from normals `[samples, ...]`, with exactly the mean and variance of their mixture."""
+    centre = tf.reduce_mean(mean, axis=0)
+    spread = mean - centre
+    wanted = tf.reduce_mean(tf.square(spread) + variance, axis=0)
+    draws = spread + tf.multiply(safe_sqrt(variance), noise, name="noise")
+    return centre + rescaled(draws, wanted, axis=0)
+
+
+def rescaled(draws: tf.Tensor, variance: tf.Tensor, axis: int) -> tf.Tensor:
+    """With mean 0 and this variance along `axis`."""
+    deviations = draws - tf.reduce_mean(draws, axis, keepdims=True)
+    found = tf.reduce_mean(tf.square(deviations), axis, keepdims=True)
+    return deviations * (safe_sqrt(variance) / safe_sqrt(found))
+
+
+def stratified_noise(samples: int, sources: int, seed: Sequence[int]) -> Array:
+    """Each source has one value in each of `samples` equally likely intervals."""
+    shares = scipy.stats.qmc.LatinHypercube(sources, seed=np.random.default_rng(seed))
+    return scipy.stats.norm.ppf(shares.random(samples)).astype(np.float32)
+
+
+def independent_noise(samples: int, shape: tuple[int, ...], seed: Sequence[int]) -> Array:
+    return np.random.default_rng(seed).standard_normal((samples, *shape), np.float32)
+
+
+def _decorrelated(noise: Array, weights: Array) -> Array:
+    """Exactly so for fewer sources than samples; of more, the heaviest come closest."""
+    rank = len(noise) - 1
+    for _ in range(_ROUNDS if min(noise.shape) * noise.size <= _MOST_WORK else 0):
+        left, _, right = np.linalg.svd(_standardize(noise) * weights, full_matrices=False)
+        noise = left[:, :rank] @ right[:rank]
+    return _standardize(noise)
+
+
+def _standardize(noise: Array) -> Array:
+    noise -= noise.mean(axis=0)
+    noise /= np.maximum(noise.std(axis=0), 1e-12)
+    return noise

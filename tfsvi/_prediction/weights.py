@@ -1,0 +1,106 @@
+"""`method="weights"`: each sample is a pass through the network with kernels of its own."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfsvi._compat import private_keras
+from tfsvi._network.graph import Call, run
+from tfsvi._prediction.method import Draws, Method
+from tfsvi._prediction.noise import baked_noise, independent_noise
+from tfsvi.layers._base import VariationalLayer
+from tfsvi.layers._sampling import sampling
+
+
+class WeightDraws(Method):
+    """Runs all samples at once, by folding them into the batch axis.
+
+    An uncertain tensor is `[samples * batch, ...]`. Any other is tiled only where it meets one, so
+    a deterministic trunk runs once.
+    """
+
+    def suits(self) -> bool:
+        return self.structure.batch_first  # or folding would hand rows to the wrong sample
+
+    def product(self, layer: VariationalLayer, inputs: Any, copies: int) -> Any:
+        """`[copies * batch, ...]` times each sample's kernel, for 1 or `samples` copies."""
+        return layer.apply_kernels(inputs, self.kernels(layer), copies=copies)
+
+    def kernels(self, layer: VariationalLayer) -> tf.Tensor:
+        """`[samples, *kernel shape]`. Every row shares them, so answers repeat."""
+        if layer not in self._kernels:
+            posterior, seed = self.posteriors[layer], self.seed_of(layer)
+            with tf.init_scope():
+                if self.balanced:
+                    (noise,) = baked_noise(self.samples, [posterior.importance()], seed)
+                else:
+                    noise = independent_noise(self.samples, posterior.mean.shape, seed)
+                self._kernels[layer] = posterior.draw(noise)
+        return self._kernels[layer]
+
+    def apply(self, call: Call, args: Any, kwargs: Any, features: list[tf.Tensor]) -> Any:
+        # What a layer of the user's own does with its variational layers cannot be seen.
+        is_tiled = self.takes_uncertain(call) or not isinstance(call.operation, VariationalLayer)
+        copies = self.samples if is_tiled else 1
+        if is_tiled:
+            symbols, values = map(keras.tree.flatten, [(call.args, call.kwargs), (args, kwargs)])
+            tiled = map(self._for_each_sample, symbols, values)
+            args, kwargs = keras.tree.pack_sequence_as((args, kwargs), list(tiled))
+
+        def product(layer: VariationalLayer, inputs: Any) -> Any:
+            layer = self.snapshot.own(layer)
+            if not features and layer in self.structure.once_per_row:
+                features.append(tf.reshape(inputs, [copies, -1, inputs.shape[-1]])[0])
+            return self.product(layer, inputs, copies)
+
+        with sampling(product):
+            outputs = keras.tree.flatten(run(call, args, kwargs))
+        return outputs if is_tiled else [self._with_tiled_mask(each, each) for each in outputs]
+
+    def finish(self, output: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(output, [self.samples, -1, *keras.ops.shape(output)[1:]])
+
+    def extra_values(self, layer: VariationalLayer) -> int:
+        return (self.samples - 2) * math.prod(self.posteriors[layer].mean.shape)
+
+    @functools.cached_property
+    def _kernels(self) -> dict[VariationalLayer, tf.Tensor]:
+        return {}
+
+    def _for_each_sample(self, symbol: Any, value: Any) -> Any:
+        if not isinstance(symbol, keras.KerasTensor) or id(symbol) in self.uncertain:
+            return value
+        has_rows = symbol.ndim and symbol.shape[0] in (None, self.graph.outputs[0].shape[0])
+        return self._tile(value) if has_rows else value
+
+    def _tile(self, tensor: tf.Tensor) -> tf.Tensor:
+        # On a new axis: TFLite's converter takes a tile of the batch axis for a broadcast.
+        copies = tf.tile(tensor[None], [self.samples] + [1] * tensor.shape.rank)
+        return self._with_tiled_mask(tf.reshape(copies, [-1, *keras.ops.shape(tensor)[1:]]), tensor)
+
+    def _with_tiled_mask(self, target: tf.Tensor, source: tf.Tensor) -> tf.Tensor:
+        if (mask := private_keras.get_mask(source)) is not None:
+            private_keras.set_mask(target, self._tile(mask))
+        return target
+
+
+class SeparatePasses(WeightDraws):
+    """One pass for each sample, for a network that moves its batch axis."""
+
+    def suits(self) -> bool:
+        return True
+
+    def draws(self, inputs: Sequence[tf.Tensor], *, for_summary: bool) -> Draws:
+        def one_pass(index: int) -> list[tf.Tensor]:
+            def product(layer: VariationalLayer, x: Any) -> Any:
+                return layer.apply_kernel(x, self.kernels(self.snapshot.own(layer))[index])
+
+            with self.snapshot.frozen(), sampling(product):
+                return self.graph.walk(inputs, run)
+
+        passes = map(one_pass, range(self.samples))
+        return Draws(list(map(tf.stack, zip(*passes, strict=True))), features=[])

@@ -1,0 +1,188 @@
+"""Runs a block of batches in one call. For a small network, calls cost more than arithmetic."""
+
+import collections
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfsvi._compat import private_tfp
+from tfsvi._training.data.blocks import Block
+from tfsvi._utils.interrupts import uninterrupted
+
+# XLA takes seconds for each shape, so data of ever new sizes must not be compiled again and again.
+_ODD_SHAPES = 3
+_REGULAR_SHAPES = 8
+_STEPS_TO_EARN_IT = 1000  # beyond those, a regular shape is compiled once it has run this often
+_MEANS = ("loss", "data_loss", "kl")  # other logs keep their last value
+
+# (one batch of each array, the number of its first row) -> logs
+Step = Callable[[list[tf.Tensor], tf.Tensor], dict[str, tf.Tensor]]
+
+
+class CompiledLoop:
+    """Traces `step` once for all shapes, and compiles the loop around it for a few.
+
+    If a block makes its loss or one of `guarded` infinite or NaN, they go back to how they were.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        results: Callable[[], dict[str, tf.Tensor]],
+        specs: Sequence[tf.TensorSpec],
+        *,
+        guarded: Sequence[keras.Variable],
+        eager: bool,
+        xla: bool | str,
+    ) -> None:
+        self._results = results
+        self._dtypes = [spec.dtype.as_numpy_dtype for spec in specs]
+        self._guarded = list(guarded)
+        self._xla = xla
+        self._eager = eager
+        self._odd_shapes: set[Any] = set()
+        self._regular_shapes: set[Any] = set()
+        self._steps_by_shape: collections.Counter[Any] = collections.Counter()
+        self._compiled: Any = None
+        blocks = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in specs]
+        self._block_specs = [*blocks, tf.TensorSpec([2], tf.int32)]
+        self._step: Any = step if eager else self._prepared(step, specs)
+
+    def _prepared(self, step: Step, specs: Sequence[tf.TensorSpec]) -> Any:
+        function = tf.function(step, autograph=False)
+        return function.get_concrete_function(list(specs), tf.TensorSpec((), tf.int32))
+
+    def _zero_logs(self) -> dict[str, tf.Tensor]:
+        outputs = self._step.structured_outputs
+        return tf.nest.map_structure(lambda each: tf.zeros(each.shape, each.dtype), outputs)
+
+    def __call__(self, block: Block, first_row: int) -> dict[str, Any]:
+        """The logs. Those in `_MEANS` are means over the block's batches."""
+        arrays = [
+            tf.constant(array.astype(dtype, copy=False))
+            for array, dtype in zip(block.arrays, self._dtypes, strict=True)
+        ]
+        arguments = (*arrays, tf.constant(np.array([block.batches, first_row % 2**31], np.int32)))
+        if self._eager:
+            with uninterrupted():  # a graph's call cannot be cut short anyway
+                logs = self._run(*arguments)
+        elif self._xla and self._is_worth_compiling(block):
+            logs = self._run_compiled(*arguments)
+        else:
+            logs = self._graph(*arguments)
+        return {name: _plain(logs[name]) for name in sorted(logs, key=_log_order)}
+
+    def _is_worth_compiling(self, block: Block) -> bool:
+        shapes = tuple(array.shape for array in block.arrays)
+        if not block.is_regular and len(self._odd_shapes) < _ODD_SHAPES:
+            self._odd_shapes.add(shapes)
+        if block.is_regular and shapes not in self._regular_shapes:
+            self._steps_by_shape[shapes] += block.batches
+            has_room = len(self._regular_shapes) < _REGULAR_SHAPES
+            if has_room or self._steps_by_shape[shapes] > _STEPS_TO_EARN_IT:
+                self._regular_shapes.add(shapes)
+        return shapes in self._regular_shapes or shapes in self._odd_shapes
+
+    @functools.cached_property
+    def _graph(self) -> Any:
+        return self._trace(xla=False)
+
+    def _run_compiled(self, *arguments: tf.Tensor) -> dict[str, tf.Tensor]:
+        if self._compiled is not None:
+            return private_tfp.call_unchecked(self._compiled, arguments)
+        compiled = self._trace(xla=True)
+        try:
+            logs = compiled(*arguments)
+        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
+            if self._xla != "auto":
+                raise
+            logs = self._graph(*arguments)  # raises again if the fault is not XLA's
+            self._xla = False
+            warnings.warn(
+                "XLA cannot compile this model, so it runs as an ordinary graph, which is slower. "
+                f"Pass `jit_compile=False` to `compile` to skip the attempt. {error.message[:400]}",
+                stacklevel=2,
+            )
+            return logs
+        self._compiled = compiled
+        return logs
+
+    def _trace(self, *, xla: bool) -> Any:
+        function = tf.function(self._run, autograph=False, jit_compile=xla)
+        with uninterrupted():
+            return function.get_concrete_function(*self._block_specs)
+
+    def _run(self, *arguments: tf.Tensor) -> Any:
+        *arrays, numbers = arguments
+        count, first_row = tf.unstack(numbers)
+        before = [tf.identity(variable.value) for variable in self._guarded]
+        rows = tf.shape(arrays[0])[1]
+
+        def take_step(index: tf.Tensor, totals: dict[str, tf.Tensor]) -> Any:
+            logs = self._step([array[index] for array in arrays], first_row + index * rows)
+            sums = {name: totals.get(name, 0.0) + logs[name] for name in _MEANS if name in logs}
+            return index + 1, {**logs, **sums}
+
+        if self._eager:
+            logs: dict[str, tf.Tensor] = {}
+            for index in tf.range(count):
+                logs = take_step(index, logs)[1]
+        else:
+            zeros = self._zero_logs()
+            logs = tf.while_loop(
+                lambda index, _: index < count, take_step, (0, zeros), parallel_iterations=1
+            )[1]
+        logs |= {name: logs[name] / tf.cast(count, tf.float32) for name in _MEANS if name in logs}
+        if self._guarded:
+            logs["loss"] = self._guard(logs.get("loss", tf.constant(0.0)), before)
+        return {**self._results(), **logs}
+
+    def _guard(self, loss: tf.Tensor, before: list[tf.Tensor]) -> tf.Tensor:
+        """The loss, or NaN after undoing the block."""
+        sound = [
+            tf.reduce_all(tf.math.is_finite(variable.value) | ~tf.math.is_finite(old))
+            for variable, old in zip(self._guarded, before, strict=True)
+            if old.dtype.is_floating
+        ]
+        finite = tf.reduce_all([tf.math.is_finite(loss), *sound])
+        for variable, old in zip(self._guarded, before, strict=True):
+            variable.assign(tf.where(finite, variable.value, old))
+        return tf.where(finite, loss, np.nan)
+
+
+def _log_order(name: str) -> int:
+    own = (*_MEANS, "alpha")
+    return own.index(name) if name in own else len(own)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _plain(each) for name, each in value.items()}
+    array = value.numpy()
+    return array if array.ndim else float(array)
+
+
+class Averages:
+    """Combines the logs of blocks into those of an epoch."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.steps = 0
+        self.logs: dict[str, Any] = {}
+
+    def add(self, block: Block, logs: dict[str, Any]) -> None:
+        rows = block.batches * block.arrays[0].shape[1]
+        self.rows += rows
+        self.steps += block.batches
+        share = rows / self.rows
+        means = {
+            name: (1 - share) * self.logs.get(name, 0.0) + share * logs[name]
+            for name in _MEANS
+            if name in logs
+        }
+        self.logs = logs | means

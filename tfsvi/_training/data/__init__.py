@@ -1,0 +1,1 @@
+"""The way from the arguments of `fit` to blocks of checked batches."""

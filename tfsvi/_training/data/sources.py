@@ -1,0 +1,245 @@
+"""The rows of `fit` and `evaluate`, checked once: arrays in memory, or a stream of batches."""
+
+import abc
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfsvi._heads import Head
+from tfsvi._network.batch import Batch, Names, read_batch
+from tfsvi._network.inspector import Inspector
+from tfsvi._network.signature import Signature
+from tfsvi._training.data.blocks import Block, BlockSizer, blocks_by_index, blocks_of_batches
+from tfsvi._utils import arguments
+from tfsvi._utils.arguments import Array
+from tfsvi._utils.numerics import spread_over
+from tfsvi._utils.streams import Stream, is_stream
+
+_ROUND_ROWS = 2**16  # passes over a small table are shuffled together, up to this many rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Batching:
+    """The arguments that say how rows are served, and what messages call the data."""
+
+    batch_size: int | None
+    steps: int | None = None
+    steps_name: str = "steps"
+    names: Names = ("x", "y", "sample_weight")
+    shuffle: bool = False
+    class_weight: dict[int, float] | None = None
+
+    def __post_init__(self) -> None:
+        arguments.optional_integer("batch_size", self.batch_size, minimum=1)
+        arguments.optional_integer(self.steps_name, self.steps, minimum=1)
+
+
+class Data(abc.ABC):
+    """Checked batches, in the shapes that `signature` and `heads` take."""
+
+    first: Batch
+    steps: int | None  # in an epoch, if that is known
+
+    def __init__(self, signature: Signature, heads: list[Head], batching: Batching) -> None:
+        self.signature, self.heads, self.batching = signature, heads, batching
+
+    @abc.abstractmethod
+    def count(self, given: int | None) -> int:
+        """N, the number of rows, unless it is given."""
+
+    @abc.abstractmethod
+    def preview(self) -> Iterator[Batch]:
+        """The rows, without using any up."""
+
+    @abc.abstractmethod
+    def training_blocks(
+        self, seed: int, step: int, done: int, sizer: BlockSizer
+    ) -> Iterator[Block]:
+        """The epoch that starts at `step`, less the batches that are `done`.
+
+        The order depends on these numbers alone, so a loaded model goes on where it stopped. With
+        `steps_per_epoch`, epochs are consecutive parts of one endless series of passes.
+        """
+
+    @abc.abstractmethod
+    def evaluation_blocks(self, sizer: BlockSizer) -> Iterator[Block]: ...
+
+    def _weighted(self, batch: Batch) -> Batch:
+        if self.batching.class_weight is None:
+            return batch
+        by_class = self.heads[0].class_weights(batch.targets[0], dict(self.batching.class_weight))
+        return batch._replace(weights=by_class * spread_over(batch.weights, by_class.ndim))
+
+
+class ArrayData(Data):
+    def __init__(
+        self, signature: Signature, heads: list[Head], batching: Batching, batch: Batch
+    ) -> None:
+        super().__init__(signature, heads, batching)
+        self._unweighted, self.first = batch, self._weighted(batch)
+        self._rows, self._size = len(batch.weights), int(batching.batch_size or 32)
+        self.steps = batching.steps or math.ceil(self._rows / self._size)
+        self._round = functools.lru_cache(1)(self._passes)
+
+    def split(self, fraction: Any, validation: Batching) -> list[Data]:
+        """The first rows, and the last `fraction` of them for validation, as in Keras."""
+        fraction = arguments.number("validation_split", fraction, minimum=0)
+        if not 0 < (kept := math.floor(self._rows * (1 - fraction))) < self._rows:
+            raise ValueError(
+                f"`validation_split` of {fraction} leaves no rows on one side of the {self._rows} "
+                "that arrived. Pass a fraction between 0 and 1, or more rows."
+            )
+        part, rows = functools.partial(ArrayData, self.signature, self.heads), self._unweighted
+        first, last = rows.map(lambda x: x[:kept]), rows.map(lambda x: x[kept:])
+        return [part(self.batching, first), part(validation, last)]
+
+    def count(self, given: int | None) -> int:
+        return given or self._rows
+
+    def preview(self) -> Iterator[Batch]:
+        yield self.first
+
+    def training_blocks(
+        self, seed: int, step: int, done: int, sizer: BlockSizer
+    ) -> Iterator[Block]:
+        if self.batching.steps is None:
+            order = self._passes(1, seed, step)
+        else:
+            passes = math.ceil(_ROUND_ROWS / self._rows)
+            first, start = divmod(step * self._size, passes * self._rows)
+            stop = start + self.batching.steps * self._size
+            rounds = range(first, first + math.ceil(stop / (passes * self._rows)))
+            parts = [self._round(passes, seed, number, 1) for number in rounds]
+            order = (parts[0] if len(parts) == 1 else np.concatenate(parts))[start:stop]
+        return blocks_by_index(self.first.flat(), order[done * self._size :], self._size, sizer)
+
+    def evaluation_blocks(self, sizer: BlockSizer) -> Iterator[Block]:
+        order = np.arange(self._rows)[: (self.steps or 0) * self._size]
+        return blocks_by_index(self.first.flat(), order, self._size, sizer)
+
+    def _passes(self, count: int, *seed: int) -> Array:
+        order = np.arange(self._rows)[None].repeat(count, axis=0)
+        if self.batching.shuffle:
+            np.random.default_rng(seed).permuted(order, axis=1, out=order)
+        return order.ravel()
+
+
+class StreamData(Data):
+    def __init__(
+        self, signature: Signature, heads: list[Head], batching: Batching, stream: Stream
+    ) -> None:
+        super().__init__(signature, heads, batching)
+        if stream.is_endless and batching.steps is None:
+            raise ValueError(
+                f"`{stream.name}` is an endless data set. Pass `{batching.steps_name}`, or a "
+                "finite one."
+            )
+        self.steps = batching.steps or stream.steps
+        self._stream = stream
+        self._rows: float = math.inf
+        self._batches = stream.steps  # in one pass
+        self._unending: Iterator[Batch] | None = None
+        (self.first,) = self._checked([stream.first])
+
+    def count(self, given: int | None) -> int:
+        """Reads the stream once, unless told its size, which also checks every row."""
+        self._rows = rows = given or self._count_rows()
+        return rows
+
+    def preview(self) -> Iterator[Batch]:
+        seen = 0
+        for batch in self._checked(self._stream.preview()):
+            yield batch
+            if (seen := seen + len(batch.weights)) >= self._rows:
+                return
+
+    def training_blocks(
+        self, seed: int, step: int, done: int, sizer: BlockSizer
+    ) -> Iterator[Block]:
+        if self.batching.steps is None:
+            batches = itertools.islice(self._pass([seed, step]), done, None)
+        else:
+            self._unending = self._unending or self._repeated(seed, step + done)
+            batches = itertools.islice(self._unending, max(self.batching.steps - done, 0))
+        return blocks_of_batches(map(Batch.flat, batches), self.first.flat(), sizer)
+
+    def evaluation_blocks(self, sizer: BlockSizer) -> Iterator[Block]:
+        batches = self._checked(itertools.islice(self._stream, self.batching.steps))
+        return blocks_of_batches(map(Batch.flat, batches), self.first.flat(), sizer)
+
+    def _count_rows(self) -> int:
+        stream, steps = self._stream, self.batching.steps
+        if not (stream.is_endless or stream.is_generator):
+            # A data set of unknown size that comes with `steps_per_epoch` may never end.
+            limit = max(10 * steps, 1000) if stream.steps is None and steps else None
+            sizes = [len(batch.weights) for batch in itertools.islice(self.preview(), limit)]
+            if len(sizes) != limit:
+                self._batches, self.steps = len(sizes), steps or len(sizes)
+                return sum(sizes)
+        raise ValueError(
+            f"The rows of `{stream.name}` cannot be counted, because it is endless or a generator, "
+            "and the KL term is divided by their number. Pass `num_examples=N`, for N distinct "
+            "training rows."
+        )
+
+    def _pass(self, seed: list[int]) -> Iterator[Batch]:
+        return self._checked(self._stream.epoch(seed if self.batching.shuffle else None))
+
+    def _repeated(self, seed: int, step: int) -> Iterator[Batch]:
+        """Endless passes, from the batch that `step` has reached if they have a known length."""
+        first, skipped = divmod(step, self._batches) if self._batches else (0, 0)
+        for number in itertools.count(first):
+            index = -1
+            for index, batch in enumerate(self._pass([seed, number, 1])):
+                if number > first or index >= skipped:
+                    yield batch
+            if index < 0:
+                return
+
+    def _checked(self, batches: Any) -> Iterator[Batch]:
+        for index, each in enumerate(batches):
+            try:
+                batch = self._weighted(read_batch(self.signature, self.heads, *each))
+            except ValueError as error:
+                raise ValueError(
+                    f"In batch {index} of `{self._stream.name}`, which must yield batches of "
+                    f"(x, y) or (x, y, sample_weight): {error}"
+                ) from None
+            yield batch
+
+
+def read_data(
+    inspector: Inspector,
+    data: tuple[Any, Any, Any],
+    batching: Batching,
+    *,
+    like: Data | None = None,
+) -> Data:
+    """The door through which (x, y, sample_weight) enter. Columns follow those of `like`."""
+    (x, y, weights), names = data, batching.names
+    if isinstance(x, tf.distribute.DistributedDataset):
+        raise TypeError(
+            f"`{names[0]}` must not be distributed already. Received a {type(x).__name__}. Pass "
+            "the whole data set, in global batches: each replica takes its own rows."
+        )
+    stream = Stream(names[0].removesuffix("[0]"), x) if is_stream(x) else None
+    for name, value in zip(names[1:], (y, weights), strict=True):
+        if stream and value is not None:
+            raise ValueError(
+                f"`{name}` cannot be given beside a data set. Received a {type(value).__name__}. "
+                "Put it in the batches: (x, y) or (x, y, sample_weight)."
+            )
+    signature = inspector.signature_for(names[0], stream.example_inputs() if stream else x)
+    if like:
+        signature = dataclasses.replace(signature, columns=like.signature.columns)
+    signature = signature.with_columns_of(names[0], *(stream.first if stream else data)[:2])
+    heads = inspector.heads(signature)
+    if stream:
+        return StreamData(signature, heads, batching, stream)
+    return ArrayData(signature, heads, batching, read_batch(signature, heads, x, y, weights, names))

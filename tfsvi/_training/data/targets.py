@@ -1,0 +1,41 @@
+"""The training data as a likelihood sees it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tfsvi._network.batch import Batch
+from tfsvi._network.inspector import Inspector
+from tfsvi._network.output_range import output_range
+from tfsvi._prediction import chunks
+from tfsvi._prediction.ensemble import Ensemble
+from tfsvi._prediction.snapshot import Snapshot
+from tfsvi._training.data.sources import Data
+from tfsvi._utils.arguments import Array
+from tfsvi._utils.numerics import spread_over
+from tfsvi.likelihoods._base import TrainingTargets
+
+
+def training_targets(
+    inspector: Inspector, data: Data, head: int, rows: int, *, is_one_batch: bool
+) -> TrainingTargets:
+    def weighted(batch: Batch, less: Array | float = 0.0) -> tuple[Array, Array]:
+        positions = batch.targets[head].shape[:-1]
+        weights = np.broadcast_to(spread_over(batch.weights, len(positions)), positions)
+        return batch.targets[head] - less, weights
+
+    def residuals() -> Iterator[tuple[Array, Array]]:
+        ensemble, name = Ensemble([Snapshot(inspector)], samples=32), data.heads[head].label("mean")
+        for batch in data.preview():
+            yield weighted(batch, chunks.predict(ensemble, data.signature.pack(batch.inputs))[name])
+
+    return TrainingTargets(
+        rows,
+        is_one_batch,
+        first=lambda: weighted(data.first),
+        read=lambda: map(weighted, data.preview()),
+        residuals=residuals,
+        output_range=lambda: output_range(
+            inspector.network, data.signature, data.first.inputs, head
+        ),
+    )

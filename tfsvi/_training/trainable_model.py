@@ -1,0 +1,313 @@
+"""Keras' training methods, on tfsvi's objective and loop."""
+
+import contextlib
+import itertools
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfsvi._compat import private_keras
+from tfsvi._network.batch import Batch
+from tfsvi._network.inspector import Inspector
+from tfsvi._network.signature import Signature
+from tfsvi._training import epochs as run
+from tfsvi._training.data.blocks import BlockSizer
+from tfsvi._training.data.sources import ArrayData, Batching, Data, read_data
+from tfsvi._training.data.targets import training_targets
+from tfsvi._training.distributed import replicas
+from tfsvi._training.precision import with_loss_scaling
+from tfsvi._training.trainer import Trainer, standard
+from tfsvi._utils import arguments
+from tfsvi._utils.strategies import scope_of
+from tfsvi._utils.streams import is_stream
+
+_ALL_ROWS = 2**31
+_VALIDATION_NAMES = ("validation_data[0]", "validation_data[1]", "validation_data[2]")
+
+
+class TrainableModel(keras.Model):
+    """The part of `BayesianModel` that trains. Arguments not described are as in Keras."""
+
+    _inspector: Inspector
+    _trainer: Trainer
+
+    def compile(
+        self,
+        optimizer: Any = "rmsprop",
+        loss: Any = None,
+        loss_weights: Any = None,
+        metrics: Any = None,
+        weighted_metrics: Any = None,
+        run_eagerly: bool = False,
+        steps_per_execution: int = 1,
+        jit_compile: bool | str = "auto",
+        auto_scale_loss: bool = True,
+        *,
+        draws_per_step: int = 1,
+    ) -> None:
+        """Chooses the optimizer and the metrics. The likelihood is the loss.
+
+        `jit_compile="auto"` uses XLA wherever the model allows it; on a CPU too, unless the network
+        convolves or recurs. Other arguments are as in Keras, and `loss` must be left out.
+
+        Args:
+            draws_per_step: A step averages the data loss over this many draws of the weights. That
+                divides the variance which they add to the gradient, for as many passes.
+
+        Example:
+            ```python
+            model.compile(keras.optimizers.Adam(0.003), metrics=["mae"])
+            ```
+        """
+        if loss is not None or loss_weights is not None:
+            raise ValueError(
+                f"`loss` cannot be set: the likelihood is the loss. Received: "
+                f"{loss or loss_weights!r}. Leave it out, and choose one of `tfsvi.likelihoods`."
+            )
+        draws = arguments.integer("draws_per_step", draws_per_step, minimum=1)
+        steps = arguments.integer("steps_per_execution", steps_per_execution, minimum=1)
+        trainer, network = self._trainer, self._inspector.network
+        with scope_of(trainer.strategy):
+            if auto_scale_loss:
+                optimizer = with_loss_scaling(optimizer, network)
+            super().compile(
+                optimizer=optimizer,
+                metrics=metrics,
+                weighted_metrics=weighted_metrics,
+                run_eagerly=run_eagerly,
+                steps_per_execution=steps,
+                jit_compile=False if trainer.is_replicated else jit_compile,  # Keras would warn
+            )
+        if trainer.is_replicated:
+            replicas.keep_local([self.metrics, metrics, weighted_metrics])
+        trainer.xla, trainer.objective.draws = jit_compile, draws
+        if self.optimizer is not None:
+            updater, *_ = private_keras.inner_optimizers(self.optimizer) or [self.optimizer]
+            trainer.objective.accumulate_over(updater.gradient_accumulation_steps or 1)
+        trainer.loops.clear()
+
+    def get_compile_config(self) -> dict[str, Any]:
+        config = super().get_compile_config()
+        return config and {
+            **config,
+            "jit_compile": self._trainer.xla,
+            "auto_scale_loss": False,  # the optimizer has its wrapper, if it was to get one
+            "draws_per_step": self._trainer.objective.draws,
+        }
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.built and self.optimizer is not None:
+            self._trainer.build_optimizer()
+
+    def fit(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: Any = "auto",
+        callbacks: Any = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: bool = True,
+        class_weight: dict[int, float] | None = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: int | list[int] = 1,
+        *,
+        num_examples: int | None = None,
+    ) -> keras.callbacks.History:
+        """Minimises `data_loss + alpha * kl / N`, and logs each of those terms.
+
+        Args:
+            x: The network's inputs, `[rows, ...]`: arrays, lists, a DataFrame or a dict of those.
+                Or a `tf.data.Dataset`, a `PyDataset` or a generator of (x, y) batches.
+            y: The targets, `[rows]` or `[rows, targets]`.
+            num_examples: N, the number of distinct training rows. It is counted unless `x` is
+                endless or a generator. The other arguments are as in Keras.
+
+        Example:
+            ```python
+            history = model.fit(x, y, epochs=5, validation_split=0.1, verbose=0)
+            ```
+        """
+        self._require_compiled("fit")
+        first_epoch = arguments.integer("initial_epoch", initial_epoch, minimum=0)
+        epochs = arguments.integer("epochs", epochs, minimum=0)
+        if isinstance(validation_freq, numbers.Number):
+            validation_freq = arguments.integer("validation_freq", validation_freq, minimum=1)
+        options: Any = {"shuffle": bool(shuffle), "class_weight": class_weight}
+        batching = Batching(batch_size, steps_per_epoch, "steps_per_epoch", **options)
+        size = validation_batch_size or batch_size
+        data, validation = self._with_validation(
+            read_data(self._inspector, (x, y, sample_weight), batching),
+            validation_data,
+            validation_split,
+            Batching(size, validation_steps, "validation_steps", _VALIDATION_NAMES),
+        )
+        to_run = range(first_epoch, epochs)
+        with self._training_on(data, num_examples, epochs=len(to_run)):
+            callbacks = run.callback_list(
+                self._trainer, callbacks, verbose, add_history=True, epochs=epochs, steps=data.steps
+            )
+            run.fit(self._trainer, data, validation, callbacks, to_run, validation_freq)
+        return self.history
+
+    def evaluate(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        sample_weight: Any = None,
+        steps: int | None = None,
+        callbacks: Any = None,
+        return_dict: bool = False,
+    ) -> Any:
+        """Gives the data loss without KL, and the metrics, under noise that never changes.
+
+        The arguments are as for `fit`.
+
+        Example:
+            ```python
+            loss = model.evaluate(x_test, y_test, verbose=0)
+            ```
+        """
+        self._require_compiled("evaluate")
+        data = read_data(self._inspector, (x, y, sample_weight), Batching(batch_size, steps))
+        self._finish_building()
+        self._trainer.prepare()
+        callbacks = run.callback_list(self._trainer, callbacks, verbose, epochs=1, steps=data.steps)
+        return _report(run.evaluate(self._trainer, data, callbacks), as_dict=return_dict)
+
+    def train_on_batch(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        class_weight: dict[int, float] | None = None,
+        return_dict: bool = False,
+        *,
+        num_examples: int | None = None,
+    ) -> Any:
+        """Takes one step. The arguments are as for `fit`.
+
+        Args:
+            num_examples: N. Without it, the last N that the model was given holds.
+
+        Example:
+            ```python
+            loss = model.train_on_batch(x[:32], y[:32], num_examples=len(x))
+            ```
+        """
+        self._require_compiled("train_on_batch")
+        trainer, rows = self._trainer, self._require_num_examples(num_examples)
+        batching = Batching(_ALL_ROWS, class_weight=class_weight)
+        data = read_data(self._inspector, (x, y, sample_weight), batching)
+        with self._training_on(data, rows, is_one_batch=True):
+            trainer.reset_metrics()
+            blocks = data.evaluation_blocks(BlockSizer(1))
+            (block,) = trainer.cluster.checked(blocks, trainer.settings)
+            logs = trainer.loop(data.signature, block, training=True)(block, 0)
+        run.require_finite(logs, "in this step")
+        return _report(logs, as_dict=return_dict)
+
+    def test_on_batch(
+        self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
+    ) -> Any:
+        """`evaluate` on one batch."""
+        return self.evaluate(x, y, _ALL_ROWS, 0, sample_weight, return_dict=return_dict)
+
+    @standard
+    @tf.autograph.experimental.do_not_convert
+    def train_step(self, data: Any) -> dict[str, tf.Tensor]:
+        self._require_num_examples(None)
+        return self._trainer.steps.train(*self._unpack(data)) | self._trainer.steps.metric_results()
+
+    @standard
+    @tf.autograph.experimental.do_not_convert
+    def test_step(self, data: Any) -> dict[str, tf.Tensor]:
+        return self._trainer.steps.test(*self._unpack(data)) | self._trainer.steps.metric_results()
+
+    def _unpack(self, data: Any) -> tuple[Signature, Batch]:
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+        signature = self._inspector.signature_for("x", x)
+        return signature, Batch(signature.tensors("x", x), [y], weights)
+
+    def _with_validation(self, data: Data, given: Any, split: float, batching: Batching) -> Any:
+        """The rows to train on, and those to validate on or None."""
+        if given is not None:
+            is_arrays = isinstance(given, list | tuple) and len(given) in (2, 3)
+            if not (is_arrays or is_stream(given)):
+                raise ValueError(
+                    "`validation_data` must be (x, y), (x, y, sample_weight) or a data set. "
+                    f"Received a {type(given).__name__}."
+                )
+            parts = keras.utils.unpack_x_y_sample_weight(tuple(given) if is_arrays else (given,))
+            return data, read_data(self._inspector, parts, batching, like=data)
+        if not split:
+            return data, None
+        if not isinstance(data, ArrayData):
+            raise ValueError(
+                "`validation_split` needs arrays. Received a data set. Split it yourself, and pass "
+                "`validation_data`."
+            )
+        return data.split(split, batching)
+
+    @contextlib.contextmanager
+    def _training_on(
+        self, data: Data, num_examples: int | None, *, epochs: int = 1, is_one_batch: bool = False
+    ) -> Iterator[None]:
+        """Makes the last checks, and then readies the likelihoods and the optimizer."""
+        objective = self._trainer.objective
+        rows = data.count(arguments.optional_integer("num_examples", num_examples, minimum=1))
+        if not any(np.any(each.weights) for each in itertools.chain([data.first], data.preview())):
+            raise ValueError("`sample_weight` is 0 for every row. Give some row a weight above 0.")
+        self._finish_building()
+        self._trainer.prepare()
+        if self.optimizer is None or not self.trainable_weights:
+            raise ValueError(
+                "There is nothing to train: the model needs an optimizer and a trainable weight. "
+                "Pass `optimizer` to `compile`, and leave a layer trainable."
+            )
+        objective.check_schedule(steps_ahead=max(epochs * (data.steps or 1) - 1, 0))
+        with contextlib.ExitStack() as stack:
+            for index, head in enumerate(data.heads):
+                targets = training_targets(
+                    self._inspector, data, index, rows, is_one_batch=is_one_batch
+                )
+                stack.enter_context(head.likelihood.fitting(targets))
+            self._inspector.memory.columns = data.signature.columns
+            objective.set_num_examples(rows)
+            self._trainer.build_optimizer()
+            yield
+
+    def _require_compiled(self, method: str) -> None:
+        if not self.compiled:
+            raise ValueError(f"Call `model.compile(optimizer=...)` before `model.{method}`.")
+
+    def _require_num_examples(self, given: int | None) -> int:
+        if (rows := self._trainer.objective.num_examples if given is None else given) is None:
+            raise ValueError(
+                "The KL term is divided by the number of training rows, which one batch does not "
+                "tell. Call `train_on_batch(x, y, num_examples=N)`, or `fit`."
+            )
+        return rows
+
+    def _finish_building(self) -> None:
+        raise NotImplementedError
+
+
+def _report(logs: dict[str, Any], *, as_dict: bool) -> Any:
+    if as_dict:
+        return logs
+    values = [value for name, value in logs.items() if name not in ("data_loss", "kl", "alpha")]
+    return values[0] if len(values) == 1 else values

@@ -1,0 +1,1 @@
+"""Argument checks, files, noise and other plumbing."""

@@ -1,0 +1,160 @@
+"""Data that arrives in batches: a `tf.data.Dataset`, a `PyDataset` or a generator."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfsvi._compat import private_keras
+
+_KEPT_BATCHES = 64  # of a generator, which cannot be read twice
+_BUNDLE, _SMALL_ROW_BYTES = 32, 1024
+
+
+def is_stream(x: Any) -> bool:
+    return isinstance(x, tf.data.Dataset | keras.utils.PyDataset | Iterator)
+
+
+class Stream:
+    """Yields each batch as (x, y, sample_weight), with None for the parts that it lacks."""
+
+    def __init__(self, name: str, source: Any) -> None:
+        self.name = name
+        self._source = source
+        self.steps: int | None = None
+        self.is_endless = False
+        self.is_generator = False
+        if isinstance(source, tf.data.Dataset):
+            cardinality = int(source.cardinality())
+            self.steps = cardinality if cardinality >= 0 else None
+            self.is_endless = cardinality == tf.data.INFINITE_CARDINALITY
+            self._reader = _reader_of(source)
+        elif isinstance(source, keras.utils.PyDataset):
+            self.steps = source.num_batches
+            self.is_endless = self.steps is None
+            self._reordered = _Reordered(source)
+            self._epoch = private_keras.epochs_of(self._reordered)
+        else:
+            self.is_generator = True
+            self._kept: list[Any] = []
+            self._kept_and_used = 0
+
+    def __iter__(self) -> Iterator[tuple[Any, Any, Any]]:
+        return self.epoch(None)
+
+    def epoch(self, shuffle_seed: list[int] | None) -> Iterator[tuple[Any, Any, Any]]:
+        """A generator goes on from where it stopped. Only a `PyDataset` can be shuffled."""
+        if self.is_generator:
+            return _unpacked(self._continue_generator())
+        if isinstance(self._source, keras.utils.PyDataset):
+            self._reordered.seed = shuffle_seed
+            return _unpacked(self._epoch())
+        return _unpacked(self._reader())
+
+    def preview(self) -> Iterator[tuple[Any, Any, Any]]:
+        """The batches, without using any up. Of a generator, only the first few."""
+        if self.is_generator:
+            return _unpacked(self._preview_generator())
+        if isinstance(self._source, keras.utils.PyDataset):
+            indices = itertools.count() if self.steps is None else range(self.steps)
+            return _unpacked(self._source[index] for index in indices)
+        return iter(self)
+
+    @functools.cached_property
+    def first(self) -> tuple[Any, Any, Any]:
+        if (first := next(self.preview(), None)) is None:
+            raise ValueError(f"`{self.name}` has no rows. Received an empty data set.")
+        return first
+
+    def example_inputs(self) -> Any:
+        """The first batch's x or, where they also show which lengths vary, its specs."""
+        first = self.first
+        if isinstance(self._source, tf.data.Dataset):
+            specs = keras.utils.unpack_x_y_sample_weight(self._source.element_spec)[0]
+            if all(spec.shape.rank and spec.shape[-1] for spec in keras.tree.flatten(specs)):
+                return specs
+        return first[0]
+
+    def _preview_generator(self) -> Iterator[Any]:
+        yield from self._kept
+        for batch in itertools.islice(self._source, _KEPT_BATCHES - len(self._kept)):
+            self._kept.append(_copied(batch))
+            yield batch
+
+    def _continue_generator(self) -> Iterator[Any]:
+        while self._kept_and_used < len(self._kept):
+            self._kept_and_used += 1
+            yield self._kept[self._kept_and_used - 1]
+        yield from itertools.islice(self._source, None)  # which shields it from being closed
+
+
+class _Reordered(keras.utils.PyDataset):
+    """Shuffles by a seed. Keras would use Python's global state, which no other worker shares."""
+
+    def __init__(self, source: keras.utils.PyDataset) -> None:
+        super().__init__(source.workers, source.use_multiprocessing, source.max_queue_size)
+        self.seed: list[int] | None = None
+        self._source = source
+        self._order: list[int] = []
+
+    @property
+    def num_batches(self) -> int | None:
+        return self._source.num_batches
+
+    def __getitem__(self, index: int) -> Any:
+        return self._source[self._order[index] if self._order else index]
+
+    def on_epoch_begin(self) -> None:
+        self._source.on_epoch_begin()
+        count = 0 if self.seed is None else self.num_batches or 0
+        self._order = np.random.default_rng(self.seed).permutation(count).tolist()
+
+    def on_epoch_end(self) -> None:
+        self._source.on_epoch_end()
+
+
+def _reader_of(dataset: tf.data.Dataset) -> Callable[[], Iterator[Any]]:
+    """Fetches small rows many batches at a time: a fetch costs several of a small model's steps."""
+    layout = dataset.element_spec
+    if sum(map(_row_bytes, tf.nest.flatten(layout))) > _SMALL_ROW_BYTES:
+        return dataset.as_numpy_iterator
+
+    @tf.autograph.experimental.do_not_convert
+    def with_lengths(*batch: Any) -> Any:
+        parts = tuple(tf.nest.flatten(batch))
+        return parts, tf.stack([tf.shape(part)[0] for part in parts])
+
+    bundles = dataset.map(with_lengths).padded_batch(_BUNDLE)
+
+    def read() -> Iterator[Any]:
+        for parts, lengths in bundles.as_numpy_iterator():
+            for index, each in enumerate(lengths):
+                batch = [part[index, :length] for part, length in zip(parts, each, strict=True)]
+                yield tf.nest.pack_sequence_as(layout, batch)
+
+    return read
+
+
+def _row_bytes(spec: Any) -> float:
+    if isinstance(spec, tf.TensorSpec) and spec.shape.rank and spec.dtype.is_numeric:
+        return (spec.shape[1:].num_elements() or math.inf) * spec.dtype.size
+    return math.inf
+
+
+def _unpacked(batches: Iterator[Any]) -> Iterator[tuple[Any, Any, Any]]:
+    return map(keras.utils.unpack_x_y_sample_weight, batches)
+
+
+def _copied(batch: Any) -> Any:
+    """Copies a batch. A generator may fill the same arrays again for its next batch."""
+    return keras.tree.map_structure(lambda x: x.copy() if hasattr(x, "copy") else x, batch)
+
+
+def in_chunks(arrays: Sequence[Any], rows: int) -> Iterator[list[Any]]:
+    for start in range(0, len(arrays[0]), rows):
+        yield [each[start : start + rows] for each in arrays]

@@ -1,0 +1,244 @@
+"""A network and a likelihood, as one Keras model."""
+
+import json
+import os
+import random
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfsvi._network.inspector import Inspector
+from tfsvi._network.saving import network_config, pop_network, require_loadable
+from tfsvi._network.signature import Signature
+from tfsvi._prediction import chunks
+from tfsvi._prediction.ensemble import Ensemble
+from tfsvi._prediction.snapshot import Snapshot
+from tfsvi._training import progress
+from tfsvi._training.objective import Objective, Schedule
+from tfsvi._training.precision import require_full_posteriors
+from tfsvi._training.trainable_model import TrainableModel
+from tfsvi._training.trainer import Trainer
+from tfsvi._utils.arguments import Array
+from tfsvi._utils.files import replacing
+from tfsvi._utils.streams import Stream, is_stream
+from tfsvi.likelihoods._base import Likelihood
+
+__all__ = ["BayesianModel"]
+
+
+@keras.saving.register_keras_serializable(package="tfsvi")
+class BayesianModel(TrainableModel):
+    """Trains a network's posterior by minimising `data loss + alpha * KL / N`, for N rows.
+
+    Args:
+        network: A Sequential, Functional or subclassed model with at least one layer from
+            `tfsvi.layers`, and one output.
+        likelihood: An object from `tfsvi.likelihoods`.
+        alpha: The KL term's weight: a number, or a Keras schedule over the training steps. With a
+            negative log-likelihood as the data loss, 1 gives the evidence lower bound.
+
+    Example:
+        ```python
+        model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian())
+        model.compile("adam", jit_compile=False)
+        model.fit(x, y, verbose=0)
+        ```
+    """
+
+    def __init__(
+        self,
+        network: keras.Layer,
+        likelihood: Likelihood,
+        *,
+        alpha: float | Schedule = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        # Under a mixed policy of its own, it would round the likelihood's variables.
+        super().__init__(**{**kwargs, "autocast": False, "dtype": "float32"})
+        self._inspector = Inspector(network, {"": likelihood})
+        self.network = network
+        self.likelihood = likelihood
+        self._step = self.add_weight(
+            name="step", shape=(), dtype="int64", initializer="zeros", trainable=False
+        )
+        self._trainer = Trainer(self, Objective(self._inspector, self._step))
+        self.alpha = alpha
+        self._refuse_second_kl()
+        if self._inspector.signature:
+            self._finish_building()
+
+    @property
+    def alpha(self) -> float | Schedule:
+        """The KL term's weight. It can be set at any time, also from a callback."""
+        return self._trainer.objective.alpha
+
+    @alpha.setter
+    def alpha(self, alpha: float | Schedule) -> None:
+        if isinstance(alpha, Schedule) or isinstance(self.alpha, Schedule):
+            self._trainer.loops.clear()
+        self._trainer.objective.set_alpha(alpha)
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not any(isinstance(each, keras.KerasTensor) for each in keras.tree.flatten(inputs)):
+            signature = self._inspector.signature_for("x", inputs)
+            inputs = signature.pack(signature.tensors("x", inputs))
+            self._finish_building()
+        return super().__call__(inputs, *args, **kwargs)
+
+    def call(self, inputs: Any, training: bool = False) -> tf.Tensor:
+        """One draw of the mean or the probabilities."""
+        signature = self._inspector.signature_for("x", inputs)
+        flat = signature.tensors("x", inputs)
+        (outputs,) = self._trainer.objective.draw(signature, flat, training=bool(training))
+        return self._trainer.steps.prediction(signature, outputs)
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        steps: int | None = None,
+        callbacks: Any = None,
+    ) -> dict[str, Array]:
+        """Gives what `Predictor(model).predict(x)` does, from the current weights.
+
+        The arguments are as in Keras.
+
+        Returns:
+            The [predictor's outputs][tfsvi.Predictor.__call__] by name, each `[rows, ...]`.
+
+        Example:
+            ```python
+            mean = model.predict(x, verbose=0)["mean"]
+            ```
+        """
+        self._build_for(x)
+        self.likelihood.prepare_to_predict()
+        live = self._inspector if callbacks else None  # which may swap the weights
+        progress = {"callbacks": callbacks, "verbose": verbose, "model": self}
+        ensemble = Ensemble([Snapshot(self._inspector)])
+        return chunks.predict(ensemble, x, batch_size, steps, live=live, **progress)
+
+    def predict_on_batch(self, x: Any) -> dict[str, Array]:
+        return self.predict(x, verbose=0)
+
+    @tf.autograph.experimental.do_not_convert
+    def draws(self, x: Any, samples: int = 1, seed: int | None = None) -> tf.Tensor:
+        """Evaluates independent functions from the current posterior. Nothing is traced.
+
+        Args:
+            x: One batch of the network's inputs.
+            samples: How many functions to draw.
+            seed: One seed gives the same functions for any `x`. `None` gives new ones.
+
+        Returns:
+            Means or probabilities, `[samples, batch, outputs]`.
+
+        Example:
+            ```python
+            best = np.argmax(model.draws(x)[0])  # Thompson sampling
+            ```
+        """
+        self._build_for(x)
+        seed = random.getrandbits(63) if seed is None else seed
+        return Ensemble([Snapshot(self._inspector)], samples, seed, balanced=False).expectations(x)
+
+    def export(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        """Raises, because Keras would write a single draw."""
+        raise NotImplementedError(
+            "`model.export` would write one random draw, with no uncertainty. Use "
+            "`tfsvi.export.saved_model(tfsvi.Predictor(model), path)` or `tfsvi.export.tflite`."
+        )
+
+    def save(
+        self, filepath: Any, overwrite: bool = True, zipped: Any = None, **kwargs: Any
+    ) -> None:
+        """Saves as in Keras, except that a failure leaves a local file that was there unharmed."""
+        if str(filepath).endswith((".h5", ".hdf5")):
+            raise ValueError(f"`filepath` must end in `.keras`. Received: {filepath}.")
+        require_loadable(self.network)
+        if not _is_one_local_file(filepath, overwrite) or zipped is False:
+            return super().save(filepath, overwrite, zipped, **kwargs)
+        with replacing(filepath) as staged:
+            return super().save(staged, **kwargs)
+
+    def save_weights(
+        self, filepath: Any, overwrite: bool = True, max_shard_size: Any = None
+    ) -> None:
+        if not _is_one_local_file(filepath, overwrite) or max_shard_size is not None:
+            return super().save_weights(filepath, overwrite, max_shard_size)
+        with replacing(filepath) as staged:
+            return super().save_weights(staged)
+
+    def save_own_variables(self, store: Any) -> None:
+        store["step"] = self._step
+        store["position"] = np.array(self._trainer.position)
+        store["alpha_offset"] = self._trainer.objective.alpha_offset.numpy()
+        columns = json.dumps(self._inspector.memory.columns)
+        store["columns"] = np.frombuffer(columns.encode(), np.uint8)
+        progress.save_seeds(self.network, store)
+
+    def load_own_variables(self, store: Any) -> None:
+        self._step.assign(store["step"])
+        if "position" in store.keys():  # noqa: SIM118 (a store is no dict)
+            self._trainer.position = progress.Position(*map(int, store["position"]))
+            progress.load_seeds(self.network, store)
+        if "columns" in store.keys():  # noqa: SIM118
+            self._trainer.objective.alpha_offset.assign(store["alpha_offset"])
+            self._inspector.memory.columns = json.loads(bytes(np.array(store["columns"])))
+
+    def get_config(self) -> dict[str, Any]:
+        config = {"name": self.name, "trainable": self.trainable, **network_config(self.network)}
+        objects = {"likelihood": self.likelihood, "alpha": self.alpha}
+        return config | keras.saving.serialize_keras_object(objects)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "BayesianModel":
+        config = dict(config)
+        network = pop_network(config)
+        return cls(network=network, **keras.saving.deserialize_keras_object(config))
+
+    def build(self, input_shape: Any) -> None:
+        if not self._inspector.signature:
+            specs = keras.tree.map_shape_structure(tf.TensorSpec, input_shape)
+            self._inspector.signature_for("input_shape", specs)
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        signature = self._inspector.signature
+        return signature and {"signature": signature.get_config()}  # type: ignore[return-value]
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        if not self._inspector.signature:
+            self._inspector.adopt(Signature.from_config(config["signature"]))
+        self._finish_building()
+
+    def _build_for(self, x: Any) -> None:
+        if not self.built:
+            if is_stream(x):
+                if (stream := Stream("x", x)).is_generator:  # a look at it would use a batch up
+                    raise ValueError("`model` has no weights yet. Call `fit` first.")
+                x = stream.example_inputs()
+            self._inspector.signature_for("x", x)
+            self._finish_building()
+
+    def _finish_building(self) -> None:
+        self._refuse_second_kl()
+        require_full_posteriors(self.network)
+        self.built = True
+
+    def _refuse_second_kl(self) -> None:
+        for layer in self._inspector.layers:
+            if layer.kl_weight:
+                raise ValueError(
+                    f"Layer '{layer.name}' has `kl_weight={layer.kl_weight}`, and a BayesianModel "
+                    "adds the KL itself, so it would count twice. Remove `kl_weight`, and use "
+                    "`alpha` to weigh the KL."
+                )
+
+
+def _is_one_local_file(filepath: Any, overwrite: bool) -> bool:
+    is_path = isinstance(filepath, str | os.PathLike) and "://" not in str(filepath)
+    return is_path and (overwrite or not os.path.exists(filepath))
