@@ -3,16 +3,16 @@ BIN := .venv/bin
 BENCHMARKS := fit_speed predict_speed predict_memory scaling predictor_error other_tables \
 	tflite_size tflite_latency quantization mobilenet
 
-.PHONY: demo test test-slow test-runtimes lint benchmarks benchmark-peers
+.PHONY: demo test test-unit test-runtimes lint docs benchmarks benchmark-peers
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed
-	$(BIN)/pytest -q -n 2 -m "not slow"
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
-test-slow: .venv/installed
-	$(BIN)/pytest -q -n 2 -m slow
+test-unit: .venv/installed
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/unit -m "not slow"
 
 test-runtimes: .venv/installed
 	$(BIN)/pytest -q tests/runtimes
@@ -22,6 +22,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy export
+
+docs: .venv/installed
+	$(BIN)/mkdocs build --strict
 
 benchmarks: .venv/installed
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done

@@ -1,0 +1,30 @@
+site_name: tfsvi
+use_directory_urls: false
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            inherited_members: true
+            merge_init_into_class: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+            docstring_options:
+              warn_unknown_params: false
+              warn_missing_types: false
+            filters: ["!^_", "^__call__$"]
+nav:
+  - index.md
+  - Guide: [training.md, prediction.md, trust.md, tables.md, existing-networks.md, distributed.md, extending.md]
+  - Shipping: [export.md, serving.md, devices.md]
+  - reference.md
+  - Background: [method.md, architecture.md]
+  - Benchmarks: [benchmarks-accuracy.md, benchmarks.md, benchmarks-export.md]
