@@ -1,8 +1,11 @@
 """A network and a likelihood, as one Keras model."""
 
+import contextlib
 import json
 import os
 import random
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -15,9 +18,15 @@ from tfsvi._network.signature import Signature
 from tfsvi._prediction import chunks
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
+from tfsvi._refinement.state import state_of
 from tfsvi._training import progress
+from tfsvi._training.data.sources import Batching, Data, read_data
 from tfsvi._training.objective import Objective, Schedule
 from tfsvi._training.precision import require_full_posteriors
+from tfsvi._training.refining.refine import checked_rank, refine
+from tfsvi._training.refining.report import Report
+from tfsvi._training.refining.rows import reading
+from tfsvi._training.refining.update import update
 from tfsvi._training.trainable_model import TrainableModel
 from tfsvi._training.trainer import Trainer
 from tfsvi._utils.arguments import Array
@@ -95,6 +104,73 @@ class BayesianModel(TrainableModel):
         (outputs,) = self._trainer.objective.draw(signature, flat, training=bool(training))
         return self._trainer.steps.prediction(signature, outputs)
 
+    def refine(
+        self,
+        x: Any,
+        y: Any = None,
+        rank: int | None = None,
+        *,
+        sample_weight: Any = None,
+        num_examples: int | None = None,
+        verbose: Any = "auto",
+    ) -> Report:
+        """Makes a trained model unsure away from its data, and adds `novelty` to its outputs.
+
+        It works in place, with no training, and leaves the network's weights as they are. From then
+        on `fit` ends by refining again on its rows.
+
+        Args:
+            x: The training rows, in any form that `fit` takes, as are `y`, `sample_weight` and
+                `num_examples`.
+            y: Their targets.
+            rank: The most features for each output, from 8 to 4096. The added size and time grow
+                with its square. `None` chooses.
+            verbose: Shows a progress bar; `"auto"` does so once the work turns out to be long.
+
+        Returns:
+            What it chose, and what that costs. It prints as a table.
+
+        Example:
+            ```python
+            print(model.refine(x, y))
+            is_unfamiliar = model.predict(x_test, verbose=0)["novelty"] > 0.95
+            ```
+        """
+        rank = checked_rank(rank)
+        data = read_data(self._inspector, (x, y, sample_weight), Batching(None))
+        self._finish_building()
+        self.likelihood.prepare_to_predict()
+        return self._refine(data, rank, num_examples, verbose)
+
+    def update(
+        self, x: Any, y: Any = None, *, sample_weight: Any = None, num_examples: int | None = None
+    ) -> None:
+        """Conditions a refined model on more rows, with no training.
+
+        The network, the noise and the kernel's lengths stay as they are, so call `fit` or `refine`
+        on all the rows now and then. Those forget any row that they are not given.
+
+        Args:
+            x: New rows only, since each counts again. The arguments are as for `refine`.
+            y: Their targets.
+
+        Example:
+            ```python
+            model.refine(x, y)
+            model.update([[4.0]], [0.7])
+            ```
+        """
+        state = state_of(self)
+        if not (refinement := state.valid(self)):
+            cause = "its weights have changed since" if state.is_wanted else "this one is not"
+            raise ValueError(
+                f"`update` needs a refined model, but {cause}. Call `model.refine(x, y)` on the "
+                "training rows first."
+            )
+        data = read_data(self._inspector, (x, y, sample_weight), Batching(None))
+        with reading(Snapshot(self._inspector), data, num_examples, "auto") as reader:
+            state.refinement = update(reader, refinement)
+
     def predict(
         self,
         x: Any,
@@ -117,9 +193,9 @@ class BayesianModel(TrainableModel):
         """
         self._build_for(x)
         self.likelihood.prepare_to_predict()
-        live = self._inspector if callbacks else None  # which may swap the weights
+        live = self._snapshot if callbacks else None  # which may swap the weights
         progress = {"callbacks": callbacks, "verbose": verbose, "model": self}
-        ensemble = Ensemble([Snapshot(self._inspector)])
+        ensemble = Ensemble([self._snapshot()])
         return chunks.predict(ensemble, x, batch_size, steps, live=live, **progress)
 
     def predict_on_batch(self, x: Any) -> dict[str, Array]:
@@ -144,7 +220,7 @@ class BayesianModel(TrainableModel):
         """
         self._build_for(x)
         seed = random.getrandbits(63) if seed is None else seed
-        return Ensemble([Snapshot(self._inspector)], samples, seed, balanced=False).expectations(x)
+        return Ensemble([self._snapshot()], samples, seed, balanced=False).expectations(x)
 
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         """Raises, because Keras would write a single draw."""
@@ -180,9 +256,11 @@ class BayesianModel(TrainableModel):
         columns = json.dumps(self._inspector.memory.columns)
         store["columns"] = np.frombuffer(columns.encode(), np.uint8)
         progress.save_seeds(self.network, store)
+        state_of(self).save(self, store)
 
     def load_own_variables(self, store: Any) -> None:
         self._step.assign(store["step"])
+        state_of(self).load(store)
         if "position" in store.keys():  # noqa: SIM118 (a store is no dict)
             self._trainer.position = progress.Position(*map(int, store["position"]))
             progress.load_seeds(self.network, store)
@@ -214,6 +292,34 @@ class BayesianModel(TrainableModel):
         if not self._inspector.signature:
             self._inspector.adopt(Signature.from_config(config["signature"]))
         self._finish_building()
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self._inspector).refined(state_of(self).for_prediction(self))
+
+    def _refine(
+        self, data: Data, rank: int | None, num_examples: int | None, verbose: Any
+    ) -> Report:
+        with reading(Snapshot(self._inspector), data, num_examples, verbose) as reader:
+            refinement, report = refine(reader, rank)
+        self._inspector.memory.columns = data.signature.columns
+        state_of(self).adopt(self, refinement, rank)
+        return report
+
+    @contextlib.contextmanager
+    def _staying_refined(
+        self, data: Data, num_examples: int | None, verbose: Any
+    ) -> Iterator[None]:
+        state = state_of(self)
+        state.is_training = True
+        try:
+            yield
+        finally:
+            state.is_training = False
+        if state.is_wanted:
+            try:
+                self._refine(data, state.rank, num_examples, verbose and "auto")
+            except ValueError as error:  # the training itself is sound, and must not be lost
+                warnings.warn(f"`fit` could not refine the model again: {error}", stacklevel=4)
 
     def _build_for(self, x: Any) -> None:
         if not self.built:

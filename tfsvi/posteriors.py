@@ -81,6 +81,10 @@ class MeanField:
             prior_variance = self.prior.distribution(self._offset, self.stddev).variance().numpy()
         return np.fmax(1 - np.square(self.stddev.numpy(), dtype=float) / prior_variance, 0.01)
 
+    def without_spread(self) -> "MeanField":
+        """A copy whose every draw is the mean."""
+        return dataclasses.replace(self, stddev=tf.zeros_like(self.stddev)).frozen()
+
     def frozen(self, dtype: tf.DType | None = None) -> "MeanField":
         """A copy whose products hold only constants, even when they are traced.
 

@@ -13,6 +13,7 @@ from tfsvi._network.inspector import Inspector
 from tfsvi._prediction import chunks, conformal
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
+from tfsvi._refinement.state import state_of
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 
@@ -101,7 +102,8 @@ class Predictor:
         Returns:
             For regression `mean`, `variance`, `epistemic_variance` and `aleatoric_variance`, each
             `[batch, outputs]`. For classification `probabilities`, `[batch, classes]`, and
-            `entropy` and `mutual_information`, `[batch]`. `calibrate` adds to them.
+            `entropy` and `mutual_information`, `[batch]`. A refined model adds `novelty`,
+            `[batch]`: the share of familiar rows that are less novel. `calibrate` adds more.
 
         Example:
             ```python
@@ -196,7 +198,7 @@ def _snapshot(model: Any) -> Snapshot:
     inspector = Inspector(model.network, {"": model.likelihood})
     if inspector.signature:
         model.likelihood.prepare_to_predict()
-    return Snapshot(inspector)
+    return Snapshot(inspector).refined(state_of(model).for_prediction(model))
 
 
 def _require_alike(snapshots: list[Snapshot]) -> None:
@@ -208,6 +210,7 @@ def _require_alike(snapshots: list[Snapshot]) -> None:
             "inputs": signature.get_config()["inputs"],
             "columns": snapshot.inspector.memory.columns,
             "likelihood": head.family,
+            "state": "refined" if snapshot.refinement else "not refined",
             "output shape": (*positions, (width or 0) // head.likelihood.outputs_per_target),
         }
 
@@ -217,5 +220,6 @@ def _require_alike(snapshots: list[Snapshot]) -> None:
             if value != first[aspect]:
                 raise ValueError(
                     f"`model[{index}]` has the {aspect} {value}, but `model[0]` has "
-                    f"{first[aspect]}. Mix models with the same inputs, targets and kind of noise."
+                    f"{first[aspect]}. Mix models with the same inputs, targets and kind of noise, "
+                    "and refine all of them or none."
                 )

@@ -10,12 +10,14 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
 from tfsvi._network.inspector import memory_of
 from tfsvi._network.saving import FORMAT_VERSION, require_known_format
+from tfsvi._refinement.refinement import Refinement
 from tfsvi._tables import recipe, workers
 from tfsvi._tables.fitted import Fitted
+from tfsvi._training.refining.refine import checked_rank
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi.likelihoods._standardization import Tally
@@ -24,6 +26,7 @@ from tfsvi.model import BayesianModel
 __all__ = ["BayesianClassifier", "BayesianRegressor"]
 
 _CHECKED_ROWS = 20_000
+_LEAST_NOISE = 1e-4  # of the targets' spread
 
 
 class _NoModelError(ValueError, AttributeError):
@@ -38,11 +41,23 @@ class _Estimator(BaseEstimator):
         *,
         steps: int | None = None,
         verbose: bool | int = False,
+        refine: bool = True,
+        rank: int | None = None,
     ) -> None:
         self.hidden = hidden
         self.random_state = random_state
         self.steps = steps
         self.verbose = verbose
+        self.refine = refine
+        self.rank = rank
+
+    def novelty(self, X: Any) -> Array:
+        """Gives for each row, `[rows]`, the share of familiar rows that are less novel.
+
+        About 5% of fresh rows like the training rows are above 0.95.
+        """
+        x = self._rows(X)
+        return self._refined("novelty").outputs(x)["novelty"]
 
     @functools.cached_property
     def model_(self) -> BayesianModel:
@@ -66,14 +81,21 @@ class _Estimator(BaseEstimator):
         state = {**super().__getstate__(), "format_version": FORMAT_VERSION}
         state.pop("model_", None)
         if "_posterior" in state:
-            state["_posterior"] = dataclasses.asdict(self._posterior)
+            fields = (each.name for each in dataclasses.fields(Fitted))
+            state["_posterior"] = {name: getattr(self._posterior, name) for name in fields}
+            if refinement := self._posterior.refinement:
+                state["_posterior"]["refinement"] = refinement.to_bytes()
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_known_format(state.pop("format_version"))
         if "_posterior" in state:
-            state["_posterior"] = Fitted(**state["_posterior"])
-        super().__setstate__(state)
+            fields = dict(state["_posterior"])
+            if content := fields.get("refinement"):
+                fields["refinement"] = Refinement.from_bytes(content)
+            state["_posterior"] = Fitted(**fields)
+        # Before format 3 nothing was refined, and there were no arguments for it.
+        super().__setstate__(type(self)(refine=False).get_params() | state)
 
     def _train(
         self,
@@ -82,7 +104,9 @@ class _Estimator(BaseEstimator):
         outputs: int,
         df: float = recipe.DEGREES_OF_FREEDOM,
         **units: Array,
-    ) -> None:
+    ) -> Fitted:
+        checked_rank(self.rank)
+        arguments.choice("refine", self.refine, [True, False])
         widths = np.asarray(self.hidden, object).reshape(-1)
         hidden = [arguments.integer("hidden", each, minimum=1) for each in widths]
         mean, spread = _mean_and_spread("X", x)
@@ -95,8 +119,22 @@ class _Estimator(BaseEstimator):
             seed=check_random_state(self.random_state).randint(2**31 - 1),
             verbose=int(bool(self.verbose)),
         )
-        self._posterior = Fitted(weights, mean, scale, df=df, **units)
+        return Fitted(weights, mean, scale, df=df, **units)
+
+    def _finish(self, fitted: Fitted, x: Array, y: Array) -> None:
+        self._keep(fitted.refined(x, y, self.rank, self.verbose) if self.refine else fitted)
+
+    def _keep(self, fitted: Fitted) -> None:
+        self._posterior = fitted
         self.__dict__.pop("model_", None)
+
+    def _refined(self, method: str) -> Fitted:
+        if not self._posterior.refinement:
+            raise ValueError(
+                f"`{method}` needs a refined estimator, but this one was fitted with "
+                "`refine=False`. Set `refine=True`, and fit again."
+            )
+        return self._posterior
 
     def _rows(self, X: Any) -> Array:
         check_is_fitted(self)
@@ -113,6 +151,11 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         random_state: Fixes the result, as everywhere in scikit-learn.
         steps: The number of training steps. `None` chooses it from the number of rows.
         verbose: Shows a progress bar.
+        refine: Ends `fit` with [`refine`][tfsvi.BayesianModel.refine], which makes it unsure away
+            from its data, and which `novelty` and `update` need.
+        rank: As for that.
+        noise: Fixes the noise as normal with this standard deviation, in the target's units: one
+            number, or one for each target. 0 is for exact values. `None` learns it.
 
     Example:
         ```python
@@ -120,6 +163,22 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         mean, stddev = regressor.predict(x_test, return_std=True)
         ```
     """
+
+    def __init__(
+        self,
+        hidden: int | Sequence[int] = (50,),
+        random_state: Any = None,
+        *,
+        steps: int | None = None,
+        verbose: bool | int = False,
+        refine: bool = True,
+        rank: int | None = None,
+        noise: Any = None,
+    ) -> None:
+        super().__init__(
+            hidden, random_state, steps=steps, verbose=verbose, refine=refine, rank=rank
+        )
+        self.noise = noise
 
     def fit(self, X: Any, y: Any) -> Self:
         """Trains on `X`, `[rows, columns]`, and `y`, `[rows]` or `[rows, targets]`."""
@@ -130,21 +189,35 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         # A constant target gets about the smallest scale that float32 can hold beside it.
         scale = np.where(spread > 0, spread, np.maximum(1e-5 * np.abs(mean), 1e-14))
         standard = (targets - mean) / scale
-        self._train(x, standard, 2 * len(mean), y_mean=mean, y_scale=scale)
+        noise = None if self.noise is None else _standard_noise(self.noise, scale)
+        fitted = self._train(x, standard, 2 * len(mean), y_mean=mean, y_scale=scale)
         rows = np.random.default_rng(0).permutation(len(x))[:_CHECKED_ROWS]
-        outputs = self._posterior.outputs(x[rows])
+        outputs = fitted.outputs(x[rows])
         by_target = standard[rows].T, outputs["mean"].T, outputs["variance"].T
         if any(map(recipe.misses_the_mean, *by_target)):
-            self._train(x, standard, 2 * len(mean), math.inf, y_mean=mean, y_scale=scale)
+            fitted = self._train(x, standard, 2 * len(mean), math.inf, y_mean=mean, y_scale=scale)
+        self._finish(fitted if noise is None else fitted.with_fixed_noise(noise), x, standard)
         self._target_shape = y.shape[1:]
         return self
 
-    def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
+    def update(self, X: Any, y: Any) -> Self:
+        """Conditions on new rows with no training, as [`update`][tfsvi.BayesianModel.update] does."""
+        x = self._rows(X)
+        fitted: Any = self._refined("update")
+        y = arguments.numeric("y", y).astype(np.float64)
+        y = arguments.with_shape("y", y, (None, len(fitted.y_mean)), "Pass the targets of `fit`.")
+        self._keep(fitted.updated(x, (y - fitted.y_mean) / fitted.y_scale))
+        return self
+
+    def predict(
+        self, X: Any, return_std: bool = False, *, include_noise: bool = True
+    ) -> Array | tuple[Array, Array]:
         """Estimates the mean of each row's target.
 
         Args:
             X: Rows, `[rows, columns]`, with the columns of `fit`.
             return_std: Also returns the standard deviation of a new target, noise included.
+            include_noise: Without it, that is the epistemic deviation: of the mean alone.
 
         Returns:
             One array or two, each `[rows]`, or `[rows, targets]` if `y` was.
@@ -153,7 +226,8 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         fitted: Any = self._posterior
         outputs, shape = fitted.outputs(x), (len(x), *self._target_shape)
         mean = (fitted.y_mean + fitted.y_scale * outputs["mean"]).reshape(shape)
-        stddev = (fitted.y_scale * np.sqrt(outputs["variance"])).reshape(shape)
+        variance = outputs["variance" if include_noise else "epistemic_variance"]
+        stddev = (fitted.y_scale * np.sqrt(variance)).reshape(shape)
         return (mean, stddev) if return_std else mean
 
 
@@ -165,6 +239,7 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
         random_state: Fixes the result, as everywhere in scikit-learn.
         steps: The number of training steps. `None` chooses it from the number of rows.
         verbose: Shows a progress bar.
+        refine: As for `BayesianRegressor`, as is `rank`.
 
     Example:
         ```python
@@ -180,8 +255,20 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
         classes, labels = np.unique(y, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"`y` has only one class, {classes[0]}. Pass rows of at least two.")
-        self._train(x, labels, len(classes))
+        self._finish(self._train(x, labels, len(classes)), x, labels)
         self.classes_ = classes
+        return self
+
+    def update(self, X: Any, y: Any) -> Self:
+        """Conditions on new rows with no training, as [`update`][tfsvi.BayesianModel.update] does."""
+        x, y = self._rows(X), column_or_1d(y)
+        is_class = y[:, None].astype(object) == self.classes_.astype(object)
+        if not is_class.any(axis=1).all():
+            raise ValueError(
+                f"`y` has the label {y[~is_class.any(axis=1)].tolist()[0]!r}, which `fit` never "
+                "saw. Call `fit` on all the rows to add a class."
+            )
+        self._keep(self._refined("update").updated(x, is_class.argmax(axis=1)))
         return self
 
     def predict_proba(self, X: Any) -> Array:
@@ -193,6 +280,16 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
         """Gives each row's likeliest label, `[rows]`."""
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
+
+
+def _standard_noise(noise: Any, scale: Array) -> Array:
+    stddev = arguments.parameter("noise", noise)
+    if stddev.shape not in ((), scale.shape) or (stddev < 0).any():
+        raise ValueError(
+            f"`noise` must be a standard deviation, or one for each of the {len(scale)} target(s). "
+            f"Received: {noise}. Pass 0 for exact values, or `None` to learn it."
+        )
+    return np.maximum(stddev / scale, _LEAST_NOISE)
 
 
 def _mean_and_spread(name: str, columns: Array) -> tuple[Array, Array]:

@@ -70,6 +70,10 @@ class CategoricalHead(Head):
     def expectation(self, outputs: tf.Tensor) -> tf.Tensor:
         return self.likelihood.distribution(outputs).probs_parameter()
 
+    def curvature(self, probabilities: Array) -> Array:
+        """Of the loss along a logit, averaged over the directions that matter, from `expectation`."""
+        return np.sum(probabilities * (1 - probabilities), axis=-1) / (self.classes - 1)
+
     def statistics(self, draws: tf.Tensor) -> tf.Tensor:
         return tf.nn.softmax(self.logits(self.likelihood.distribution(draws)))
 
@@ -135,6 +139,9 @@ class BernoulliHead(CategoricalHead):
     def logits(self, distribution: tfd.Distribution) -> tf.Tensor:
         logit = distribution.logits_parameter()
         return (logit if logit.shape[-1] == 1 else logit[..., None]) * [-0.5, 0.5]
+
+    def curvature(self, probabilities: Array) -> Array:
+        return probabilities * (1 - probabilities)
 
     def class_weights(self, y: Array, class_weight: dict[int, float]) -> Array:
         if y.shape[-1] != 1:

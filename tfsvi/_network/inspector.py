@@ -15,6 +15,7 @@ from tfsvi._heads import Head
 from tfsvi._network.graph import UnsupportedNetworkError, require_outputs
 from tfsvi._network.signature import Signature
 from tfsvi._network.structure import Structure, apply_mean_kernel, structure_of
+from tfsvi._utils.arguments import Array
 from tfsvi._utils.strategies import current_strategy, scope_of
 from tfsvi.layers._base import require_keras_3, require_variational_layers, variational_layers
 from tfsvi.layers._sampling import sampling
@@ -72,6 +73,11 @@ class Inspector:
         called = self.structure(self.signature).layers if self.signature else []
         return list(dict.fromkeys([*called, *variational_layers(self.network)]))
 
+    @property
+    def owners(self) -> list[keras.Layer]:
+        """All that has weights."""
+        return [self.network, *self.likelihoods.values()]
+
     def structure(self, signature: Signature, *, training: bool = False) -> Structure:
         if (key := (signature, training)) not in self.structures:
             with tf.init_scope(), scope_of(self.strategy):
@@ -109,6 +115,18 @@ class Inspector:
             if tensor.dtype in (tf.float16, tf.bfloat16):
                 vars(layer)[name] = tf.cast(tensor, tf.float32)
         return twin
+
+    def with_noise_scaled(self, factors: Array) -> "Inspector":
+        """A copy whose lone likelihood has this many times its noise's variance."""
+        other, ((name, likelihood),) = copy.copy(self), self.likelihoods.items()
+        scaled = twins_of(likelihood)[likelihood]
+        vars(scaled)["noise_factors"] = factors
+        heads = {
+            signature: [dataclasses.replace(head, likelihood=scaled)]
+            for signature, (head,) in self._heads.items()
+        }
+        vars(other).update(likelihoods={name: scaled}, _heads=heads)
+        return other
 
     def signature_for(self, name: str, x: Any) -> Signature:
         """The signature through which the network takes `x`, which may be data or specs."""

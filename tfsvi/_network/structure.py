@@ -26,6 +26,7 @@ _KEEPS_VALUES = {"Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "Ensure
 class Structure:
     outputs: list[tuple[Shape, str]]  # each one's shape, and the op that computes it
     layers: list[VariationalLayer]  # in the order of their first calls
+    once_per_batch: list[VariationalLayer]  # those that are called once, outside any loop
     once_per_row: list[VariationalLayer]  # those whose kernel meets a row as one vector, once
     batch_first: bool  # whether all variational layers' inputs have the batch as their first axis
     values_per_row: int  # in the widest tensor, with an axis of unknown length counted as 1
@@ -33,8 +34,9 @@ class Structure:
     loops: bool
 
     def with_layers(self, replace: Callable[[Any], Any]) -> "Structure":
-        layers, once = ([*map(replace, each)] for each in (self.layers, self.once_per_row))
-        return dataclasses.replace(self, layers=layers, once_per_row=once)
+        names = "layers", "once_per_batch", "once_per_row"
+        changes: Any = {name: [*map(replace, getattr(self, name))] for name in names}
+        return dataclasses.replace(self, **changes)
 
     def rows_within(self, values: int, inputs: Sequence[Any], signature: Signature) -> int:
         """How many rows like `inputs` keep the widest tensor within this many values."""
@@ -46,7 +48,7 @@ class Structure:
 
 
 def structure_of(network: keras.Layer, signature: Signature, *, training: bool) -> Structure:
-    uses: dict[VariationalLayer, list[bool]] = collections.defaultdict(list)
+    uses: dict[VariationalLayer, list[str]] = collections.defaultdict(list)
     leading_axes, outputs = set(), []
 
     def trace(*inputs: tf.Tensor) -> None:
@@ -57,7 +59,8 @@ def structure_of(network: keras.Layer, signature: Signature, *, training: bool) 
             _require_reachable(layer, inner, graph)
             axes = {tuple(t.shape[:1]) for t in keras.tree.flatten(values) if tf.is_tensor(t)}
             has_rows = inner is graph and axes == {(_BATCH,)}
-            uses[layer].append(has_rows and layer.takes_vectors(values))
+            kind = "vectors" if layer.takes_vectors(values) else "rows"
+            uses[layer].append(kind if has_rows else "other")
             leading_axes.update(axes)
             return apply_mean_kernel(layer, values)
 
@@ -73,7 +76,8 @@ def structure_of(network: keras.Layer, signature: Signature, *, training: bool) 
     return Structure(
         outputs=[((None, *each.shape[1:]), _producer(each)) for each in outputs],
         layers=list(uses),
-        once_per_row=[layer for layer, calls in uses.items() if calls == [True]],
+        once_per_batch=[layer for layer, calls in uses.items() if calls in (["rows"], ["vectors"])],
+        once_per_row=[layer for layer, calls in uses.items() if calls == ["vectors"]],
         batch_first=leading_axes == {(_BATCH,)},
         values_per_row=_values_per_row(graph),
         convolves=any(op.type.startswith(_CONVOLUTIONS) for op in graph.get_operations()),

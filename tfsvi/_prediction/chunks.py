@@ -4,14 +4,13 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._network.inspector import Inspector
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._utils import arguments
@@ -25,12 +24,12 @@ def predict(
     batch_size: int | None = None,
     steps: int | None = None,
     *,
-    live: Inspector | None = None,
+    live: Callable[[], Snapshot] | None = None,
     **progress: Any,
 ) -> dict[str, Array]:
     """The ensemble's outputs as arrays. `progress` goes to Keras' `CallbackList`.
 
-    Given the `live` model, its weights are copied again once the callbacks have begun.
+    `live` copies the weights again once the callbacks have begun.
     """
     batch_size = arguments.optional_integer("batch_size", batch_size, minimum=1)
     steps = arguments.optional_integer("steps", steps, minimum=1)
@@ -58,7 +57,7 @@ def predict(
     )
     callbacks.on_predict_begin()
     if live:
-        ensemble = dataclasses.replace(ensemble, snapshots=[Snapshot(live)])
+        ensemble = dataclasses.replace(ensemble, snapshots=[live()])
     parts = collections.defaultdict(list)
     for index, chunk in enumerate(chunks):
         callbacks.on_predict_batch_begin(index)

@@ -19,12 +19,15 @@ from tfsvi._network.signature import Signature
 from tfsvi._prediction import guard
 from tfsvi._prediction.guided.method import GuidedSamples
 from tfsvi._prediction.local import LocalNoise
+from tfsvi._prediction.mean_pass import MeanPass
 from tfsvi._prediction.method import Method, Sampling
 from tfsvi._prediction.moments.method import Moments
+from tfsvi._prediction.refined import Refined
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._prediction.weights import SeparatePasses, WeightDraws
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
+from tfsvi._utils.numerics import average
 from tfsvi._utils.streams import in_chunks
 
 # Under each name, the first that suits a network runs it.
@@ -36,6 +39,7 @@ METHODS: dict[str, list[type[Method]]] = {
 _MOST_SAMPLES, _MOST_BYTES = 2**20, 2**32
 _VALUES_PER_CHUNK = 2**21  # in the widest tensor: 8 MB, whatever the rows and the samples
 _EAGER_CALLS = 8  # running this many eagerly is quicker than one trace
+_MOMENT_POINTS = 64
 _TRACING = threading.RLock()
 
 
@@ -50,6 +54,7 @@ class Ensemble:
     balanced: bool = True
     is_kept: bool = False  # if not, it traces only for a large job
     dtype: tf.DType = tf.float32
+    is_precise: bool = False  # whether a refinement runs in float64, whatever the `dtype`
     level: float | None = None
     threshold: Array | None = None
 
@@ -58,7 +63,7 @@ class Ensemble:
         samples = arguments.integer("samples", self.samples, minimum=1, maximum=_MOST_SAMPLES)
         self.samples = math.ceil(samples / len(self.snapshots)) * len(self.snapshots)
         self.seed = arguments.integer("seed", self.seed, minimum=0)
-        self._methods: dict[Any, list[Method]] = {}
+        self._methods: dict[Any, list[Method | Refined]] = {}
         self._functions: dict[Any, Any] = {}
         self._calls = 0
 
@@ -73,21 +78,17 @@ class Ensemble:
         (only,) = self.inspector.heads(signature)
         return only
 
-    def methods(self, signature: Signature, name: str | None = None) -> list[Method]:
+    def methods(self, signature: Signature, name: str | None = None) -> list[Method | Refined]:
         """One for each snapshot."""
         if (key := (signature, name or self.method)) not in self._methods:
-            share, chosen = self.samples // len(self.snapshots), []
-            for index, snapshot in enumerate(self.snapshots):
-                sampling = Sampling(share, [self.seed, index], self.balanced)
-                options = (each(snapshot, signature, sampling) for each in METHODS[key[1]])
-                chosen.append(next(each for each in options if each.suits()))
+            chosen = [self._method(index, *key) for index in range(len(self.snapshots))]
             self._methods.setdefault(key, chosen)
         return self._methods[key]
 
     def summarize(self, signature: Signature, *inputs: tf.Tensor) -> Summary:
         """The predictor's outputs, computed or traced in place."""
-        members, alarm = self._draws(self.methods(signature), *inputs, for_summary=True)
-        return self._summary(signature, members, alarm)
+        draws = self._draws(self.methods(signature), *inputs, for_summary=True)
+        return self._summary(signature, *draws)
 
     def function(self, signature: Signature) -> Any:
         """`summarize` as a function of the inputs alone, traced if that pays."""
@@ -113,7 +114,7 @@ class Ensemble:
             function = self._traced_draws(signature, method or self.method)
 
         def guarded(chunk: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-            members, alarm = function(*chunk)
+            members, alarm, _ = function(*chunk)
             return [guard.with_alarm(only, alarm, batch_axis=1) for (only,) in members]
 
         if not tf.executing_eagerly():
@@ -144,7 +145,10 @@ class Ensemble:
         def distribution(head: Head, draws: tf.Tensor) -> Any:
             is_wide = precise and head.likelihood.accepts_float64
             outputs = tf.cast(draws, tf.float64) if is_wide else draws
-            return head.likelihood.distribution(tf.experimental.numpy.swapaxes(outputs, 0, 1))
+            likelihood: Any = head.likelihood
+            pools = self.snapshots[0].refinement and likelihood.has_location_and_scale
+            of_draws = likelihood.pooled if pools else likelihood.distribution
+            return of_draws(tf.experimental.numpy.swapaxes(outputs, 0, 1))
 
         return self.by_member(x, distribution)
 
@@ -171,8 +175,22 @@ class Ensemble:
                 stacklevel=4,
             )
 
-    def _draws(self, methods: list[Method], *inputs: tf.Tensor, for_summary: bool = False) -> Any:
-        """For each snapshot a list of each output's draws, and the guard's alarm."""
+    def _method(self, index: int, signature: Signature, name: str) -> Method | Refined:
+        snapshot = self.snapshots[index]
+        sampling = Sampling(self.samples // len(self.snapshots), [self.seed, index], self.balanced)
+        options = (each(snapshot, signature, sampling) for each in METHODS[name])
+        method = next(each for each in options if each.suits())
+        if snapshot.refinement is None:
+            return method
+        mean_pass = MeanPass(snapshot, signature, tf.float64 if self.is_precise else self.dtype)
+        is_whole = len(snapshot.refinement.held) == len(method.structure.layers)
+        if name == "moments":  # which takes no notice of the samples and the seed
+            sampling = Sampling(_MOMENT_POINTS, [0], balanced=True)
+        rest = None if is_whole else method
+        return Refined(mean_pass, rest, sampling, draws_functions=name == "weights")
+
+    def _draws(self, methods: list[Any], *inputs: tf.Tensor, for_summary: bool = False) -> Any:
+        """For each snapshot a list of each output's draws, the guard's alarm, and any novelties."""
         size = sum(x.row_bytes(for_summary=for_summary) + x.constant_bytes() for x in methods)
         if size > _MOST_BYTES:
             raise ValueError(
@@ -181,11 +199,14 @@ class Ensemble:
                 "Take fewer samples."
             )
         results = [each.draws(inputs, for_summary=for_summary) for each in methods]
-        members, features = zip(*results, strict=True)
+        members, features, novelties = zip(*results, strict=True)
         alarm = guard.alarm(inputs, tf.nest.flatten(features))
-        return [[tf.cast(each, self.dtype) for each in outputs] for outputs in members], alarm
+        draws = [[tf.cast(each, self.dtype) for each in outputs] for outputs in members]
+        return draws, alarm, [tf.cast(each, self.dtype) for each in novelties if each is not None]
 
-    def _summary(self, signature: Signature, members: list[list[tf.Tensor]], alarm: Any) -> Summary:
+    def _summary(
+        self, signature: Signature, members: list[Any], alarm: Any, novelties: list[tf.Tensor]
+    ) -> Summary:
         outputs: Summary = {}
         for index, head in enumerate(self.inspector.heads(signature)):
             statistics = []
@@ -197,6 +218,8 @@ class Ensemble:
             if self.threshold is not None:
                 summary |= head.conformal(summary, self.threshold)
             outputs |= {head.label(name): value for name, value in summary.items()}
+        if novelties:
+            outputs["novelty"] = guard.with_alarm(average(novelties), alarm)
         return outputs
 
     def _traced_draws(self, signature: Signature, name: str) -> Any:

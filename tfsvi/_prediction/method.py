@@ -23,6 +23,7 @@ class Sampling(NamedTuple):
 class Draws(NamedTuple):
     outputs: list[tf.Tensor]  # each `[draws, batch, ...]`
     features: list[tf.Tensor]  # what the first variational dense layers took, for the guard
+    novelty: tf.Tensor | None = None  # `[batch]`, of a refined model
 
 
 class Method(abc.ABC):
@@ -86,8 +87,7 @@ class Method(abc.ABC):
 
     def constant_bytes(self) -> int:
         """About what a graph of `draws` holds, found before any noise is drawn."""
-        copied = sum(math.prod(value.shape) * value.dtype.size for _, value in self.snapshot.state)
-        return copied + 4 * sum(map(self.extra_values, self.posteriors))
+        return self.snapshot.state_bytes + 4 * sum(map(self.extra_values, self.posteriors))
 
     def seed_of(self, layer: VariationalLayer) -> list[int]:
         return [*self.seed, 1 + list(self.posteriors).index(layer)]

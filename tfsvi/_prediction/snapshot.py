@@ -1,5 +1,6 @@
 """A model's posterior at one moment."""
 
+import math
 from typing import Any
 
 import keras
@@ -10,10 +11,13 @@ from tfsvi._compat import private_keras
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.saving import network_config, pop_network, require_loadable
 from tfsvi._network.signature import Signature
+from tfsvi._refinement.refinement import Refinement
 
 
 class Snapshot:
     """A twin of a network with copies of its weights, so that its graphs hold only constants."""
+
+    refinement: Refinement | None = None
 
     def __init__(self, inspector: Inspector) -> None:
         if not inspector.signature:
@@ -25,10 +29,21 @@ class Snapshot:
         self.posteriors = {
             each: each.posterior().frozen() for each in inspector.layers if each.built
         }
-        owners = [inspector.network, *inspector.likelihoods.values()]
-        self.state = [
-            (each, tf.constant(each.numpy())) for owner in owners for each in owner.variables
-        ]
+        variables = (each for owner in inspector.owners for each in owner.variables)
+        self.state = [(each, tf.constant(each.numpy())) for each in variables]
+        self.state_bytes = sum(math.prod(x.shape) * x.dtype.size for _, x in self.state)
+
+    def refined(self, refinement: Refinement | None) -> "Snapshot":
+        """A copy that predicts with `refinement`, which must belong to these weights."""
+        if refinement is None:
+            return self
+        vars(snapshot := object.__new__(Snapshot)).update(vars(self), refinement=refinement)
+        layers = self.inspector.layers
+        held = {layers[at]: self.posteriors[layers[at]].without_spread() for at in refinement.held}
+        snapshot.posteriors = self.posteriors | held
+        if refinement.noise is not None:
+            snapshot.inspector = self.inspector.with_noise_scaled(refinement.noise)
+        return snapshot
 
     def own(self, layer: Any) -> Any:
         """The twin of a variational layer. A closure in the network still calls the original."""
@@ -52,6 +67,7 @@ class Snapshot:
             "signature": inspector.signature and inspector.signature.get_config(),
             "columns": inspector.memory.columns,
             "stores": stores,
+            "refinement": self.refinement,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -62,9 +78,8 @@ class Snapshot:
         inspector.memory.columns = state["columns"]
         for layer, store in zip(_layers(inspector), state["stores"], strict=True):
             layer.load_own_variables(store)
-        Snapshot.__init__(self, inspector)
+        vars(self).update(vars(Snapshot(inspector).refined(state.get("refinement"))))
 
 
 def _layers(inspector: Inspector) -> list[keras.Layer]:
-    owners = [inspector.network, *inspector.likelihoods.values()]
-    return [layer for owner in owners for layer in private_keras.all_layers(owner)]
+    return [layer for owner in inspector.owners for layer in private_keras.all_layers(owner)]

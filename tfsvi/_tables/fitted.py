@@ -2,13 +2,21 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tfsvi._prediction import chunks
 from tfsvi._prediction.ensemble import Ensemble
+from tfsvi._prediction.snapshot import Snapshot
+from tfsvi._refinement.refinement import Refinement
+from tfsvi._refinement.state import state_of
 from tfsvi._tables import recipe, workers
+from tfsvi._training.data.sources import Batching, read_data
+from tfsvi._training.refining.refine import default_rank, refine
+from tfsvi._training.refining.rows import reading
+from tfsvi._training.refining.update import update
 from tfsvi._utils.arguments import Array
 from tfsvi.likelihoods._standardization import require_float32
 from tfsvi.model import BayesianModel
@@ -28,10 +36,28 @@ class Fitted:
     y_mean: Array | None = None  # these two are None for a classifier
     y_scale: Array | None = None
     df: float = recipe.DEGREES_OF_FREEDOM
+    noise: tuple[float, ...] | None = None  # if it is fixed, in standardised units
+    refinement: Refinement | None = None
 
     def outputs(self, x: Array) -> dict[str, Array]:
         """The predictor's, for standardised targets."""
         return chunks.predict(self._ensemble, (x - self.x_mean) / self.x_scale)
+
+    def with_fixed_noise(self, noise: Array) -> "Fitted":
+        """Drops the outputs that predict the noise."""
+        *hidden, last = self.weights
+        means: Any = tuple(each[..., : len(noise)] for each in last)
+        return dataclasses.replace(self, weights=[*hidden, means], noise=tuple(noise.tolist()))
+
+    def refined(self, x: Array, y: Array, rank: int | None, verbose: Any) -> "Fitted":
+        """`y` is standardised, here and in `updated`."""
+        with self._reading(x, y, verbose) as reader:
+            return self._with(refine(reader, rank)[0])
+
+    def updated(self, x: Array, y: Array) -> "Fitted":
+        assert self.refinement
+        with self._reading(x, y, verbose=0) as reader:
+            return self._with(update(reader, self.refinement))
 
     def model(self) -> BayesianModel:
         """The same posterior in Keras, for raw rows and in the target's units."""
@@ -39,19 +65,38 @@ class Fitted:
         # Not Normalization, which treats any spread below 1e-7 as 1e-7.
         scale, offset = 1 / self.x_scale, -self.x_mean / self.x_scale
         rescaling = keras.layers.Rescaling(scale.tolist(), offset.tolist(), dtype="float32")
-        network, likelihood = self._architecture.network(rescaling), self._architecture.likelihood()
+        network = self._architecture.network(rescaling)
+        likelihood = self._architecture.likelihood(unit=self.y_scale)
         model = BayesianModel(network, likelihood, dtype="float32")
         workers.set_weights(network, self.weights)
         if self.y_mean is not None:
             likelihood.set_units(self.y_mean, self.y_scale)
+        if self.refinement:
+            is_default = self.refinement.rank == default_rank(len(self.refinement.terms))
+            state_of(model).adopt(
+                model, self.refinement, None if is_default else self.refinement.rank
+            )
         return model
+
+    def _reading(self, x: Array, y: Array, verbose: Any) -> Any:
+        rows = (x - self.x_mean) / self.x_scale, y, None
+        data = read_data(self._snapshot.inspector, rows, Batching(None, names=("X", "y", "")))
+        return reading(self._snapshot, data, verbose=verbose)
+
+    def _with(self, refinement: Refinement) -> "Fitted":
+        other = dataclasses.replace(self, refinement=refinement)
+        vars(other)["_snapshot"] = self._snapshot
+        return other
 
     @property
     def _architecture(self) -> recipe.Architecture:
         widths = len(self.x_mean), *(len(bias) for *_, bias in self.weights)
-        return recipe.Architecture(widths, self.y_mean is None, self.df)
+        return recipe.Architecture(widths, self.y_mean is None, self.df, self.noise)
+
+    @functools.cached_property
+    def _snapshot(self) -> Snapshot:
+        return workers.float64_snapshot(self._architecture, self.weights)
 
     @functools.cached_property
     def _ensemble(self) -> Ensemble:
-        snapshot = workers.float64_snapshot(self._architecture, self.weights)
-        return Ensemble([snapshot], dtype=tf.float64)
+        return Ensemble([self._snapshot.refined(self.refinement)], dtype=tf.float64)

@@ -33,20 +33,24 @@ class Architecture(NamedTuple):
     widths: tuple[int, ...]  # of the inputs, each hidden layer, and the outputs
     classifies: bool
     df: float = DEGREES_OF_FREEDOM  # of a regression's noise
+    noise: tuple[float, ...] | None = None  # its deviations, if they are fixed and not outputs
 
     def network(self, *preprocessing: keras.Layer, dtype: str = "float32") -> keras.Sequential:
         features, *hidden, outputs = self.widths
         # The noise has a narrow prior, so it varies only where the data insists.
         kinds = [_LOGIT_PRIOR] if self.classifies else [_MEAN_PRIOR, _NOISE_PRIOR]
+        kinds = kinds[:1] if self.noise else kinds
         inputs = keras.Input((features,), dtype=dtype, name="features")
         layers = [_dense(units, np.array(_HIDDEN_PRIOR), ACTIVATION, dtype) for units in hidden]
         last = _dense(outputs, np.repeat(kinds, outputs // len(kinds)), None, dtype)
         return keras.Sequential([inputs, *preprocessing, *layers, last])
 
-    def likelihood(self, *, for_training: bool = False) -> Any:
-        """Training sees targets that are standardised already."""
+    def likelihood(self, *, for_training: bool = False, unit: Any = 1.0) -> Any:
+        """Training sees targets that are standardised already. `unit` is the targets' spread."""
         if self.classifies:
             return likelihoods.Categorical()
+        if self.noise:
+            return likelihoods.Gaussian(np.multiply(self.noise, unit))
         if self.df < math.inf:
             return likelihoods.HeteroscedasticStudentT(self.df, standardize=not for_training)
         kind = _MeanSeekingGaussian if for_training else likelihoods.HeteroscedasticGaussian

@@ -154,7 +154,10 @@ class TrainableModel(keras.Model):
             Batching(size, validation_steps, "validation_steps", _VALIDATION_NAMES),
         )
         to_run = range(first_epoch, epochs)
-        with self._training_on(data, num_examples, epochs=len(to_run)):
+        with (
+            self._staying_refined(data, num_examples, verbose),
+            self._training_on(data, num_examples, epochs=len(to_run)),
+        ):
             callbacks = run.callback_list(
                 self._trainer, callbacks, verbose, add_history=True, epochs=epochs, steps=data.steps
             )
@@ -301,6 +304,11 @@ class TrainableModel(keras.Model):
                 "tell. Call `train_on_batch(x, y, num_examples=N)`, or `fit`."
             )
         return rows
+
+    def _staying_refined(
+        self, data: Data, num_examples: int | None, verbose: Any
+    ) -> contextlib.AbstractContextManager[None]:
+        raise NotImplementedError
 
     def _finish_building(self) -> None:
         raise NotImplementedError

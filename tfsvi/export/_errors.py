@@ -13,6 +13,7 @@ from tfsvi._utils.arguments import Array
 from tfsvi.export._graph import ServingGraph, Tensors
 
 _OTHER_SEEDS = 4
+_ROUNDINGS = 4  # a file rounds as the predictor does, but on other rows and the other way
 
 
 class Tolerance(NamedTuple):
@@ -41,9 +42,9 @@ class Comparison:
             # A quantised file's intervals and sets follow from its own means or probabilities.
             own = graph.head.conformal(tf.nest.map_structure(tf.constant, actual), threshold)
             expected = expected | {name: value.numpy() for name, value in own.items()}
-        scales = graph.head.error_scales(expected, threshold)
+        scales = graph.head.error_scales(expected, threshold) | {"novelty": 1.0}
         self.worst = {
-            name: _largest_error(actual[name], value, scales[name])
+            name: _largest_error(actual[name], value, scales[name], graph.rounding.get(name, 0.0))
             for name, value in expected.items()
         }
         found = [(f"`{name}`", error, tolerance.worst) for name, error in self.worst.items()]
@@ -76,10 +77,11 @@ def monte_carlo_errors(graph: ServingGraph) -> dict[str, float]:
     return {name: error / math.sqrt(1 + 1 / _OTHER_SEEDS) for name, error in errors.items()}
 
 
-def _largest_error(actual: Array, expected: Array, scale: Array) -> float:
+def _largest_error(actual: Array, expected: Array, scale: Array, rounding: float) -> float:
     if actual.shape != expected.shape:
         return math.inf
-    error = np.max(np.abs(np.subtract(actual, expected, dtype=float)) / scale)
+    error = np.abs(np.subtract(actual, expected, dtype=float))
+    error = np.max(np.maximum(error - _ROUNDINGS * rounding, 0) / scale)
     return math.inf if np.isnan(error) else float(error)
 
 

@@ -32,6 +32,7 @@ class ServingGraph:
         rows: Up to `most_rows` of `sample_inputs`, or made-up ones, by input name.
         real_rows: How many of them the user gave.
         expected: The predictor's outputs for them.
+        rounding: The most that float32 moves each of those in a refinement, whose sums cancel.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class ServingGraph:
                 "The predictor's outputs are not finite on the rows that check the export, so "
                 "nothing was written. Pass a few real rows as `sample_inputs`."
             ) from None
+        self.rounding = _rounding(ensemble, signature.pack(rows), self.expected)
         self._user_names = _by_argument_name(list(self.rows))
         specs = [
             tf.TensorSpec(spec.shape, spec.dtype, name)
@@ -112,6 +114,13 @@ def ensemble_of(predictor: Any) -> Ensemble:
             "Pass `tfsvi.Predictor(model)`."
         )
     return dataclasses.replace(predictor.ensemble, is_kept=False)  # the export has its own trace
+
+
+def _rounding(ensemble: Ensemble, x: Any, outputs: Tensors) -> dict[str, float]:
+    if not ensemble.snapshots[0].refinement:
+        return {}
+    precise = chunks.predict(dataclasses.replace(ensemble, is_precise=True), x)
+    return {k: np.abs(v - precise[k]).max() for k, v in outputs.items() if v.dtype.kind == "f"}
 
 
 def _refuse_oversized(ensemble: Ensemble, signature: Signature) -> None:

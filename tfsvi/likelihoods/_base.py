@@ -48,12 +48,14 @@ class Likelihood(NamedWeightsLayer):
     outputs_per_target: ClassVar[int] = 1
     accepts_float64: ClassVar[bool] = False  # in which metrics then run
     has_additive_noise: ClassVar[bool] = False  # a linear mean and a constant variance
+    has_location_and_scale: ClassVar[bool] = False  # and is a `LocationScale`
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Drops the shortcuts of a built-in likelihood whose distribution a user replaces."""
         super().__init_subclass__(**kwargs)
         if "distribution" in vars(cls):
-            for name in ("data_loss", "moments", "accepts_float64", "has_additive_noise"):
+            flags = "accepts_float64", "has_additive_noise", "has_location_and_scale"
+            for name in ("data_loss", "moments", *flags):
                 owner = next(each for each in cls.__mro__ if name in vars(each))
                 if owner is not cls and owner.__module__.startswith("tfsvi."):
                     setattr(cls, name, vars(Likelihood)[name])

@@ -31,6 +31,7 @@ class _ConstantNoise(LocationScale):
         self._given_stddev: Any = None
         if stddev is not None:
             self._given_stddev = arguments.parameter("stddev", stddev, positive=True)
+        self.noise_is_free = stddev is None
 
     @property
     def stddev(self) -> Array:

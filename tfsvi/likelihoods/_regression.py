@@ -27,6 +27,9 @@ class LocationScale(Likelihood):
     """
 
     accepts_float64 = True
+    has_location_and_scale = True
+    noise_is_free = True  # or the user has fixed it
+    noise_factors: Array | None = None  # of its variance, in a refined predictor's copy
 
     def __init__(self, *, standardize: bool, df: float = math.inf, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -47,6 +50,16 @@ class LocationScale(Likelihood):
     def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
         deviation, scale, offset = self._in_target_units(outputs)
         return self._family(offset + deviation, scale)
+
+    def pooled(self, draws: tf.Tensor) -> tfd.Distribution:
+        """One distribution with the mean and the variance of all `[batch, draws, ...]`.
+
+        Where draws spread far wider than the noise, their mixture would be a comb.
+        """
+        deviations, scales, offset = self._in_target_units(draws)
+        deviation, spread = tf.nn.moments(deviations, [1], keepdims=True)
+        squares = tf.reduce_mean(tf.square(scales) + 0 * deviations, axis=1, keepdims=True)
+        return self._family(offset + deviation, tf.sqrt(squares + spread / self._noise_variance))
 
     def data_loss(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         standardized = (y - self._target_mean) / self._target_scale
@@ -86,6 +99,8 @@ class LocationScale(Likelihood):
         """The location less the targets' mean, the scale, and that mean."""
         parts = *self._location_and_scale(outputs), self._target_scale, self._target_mean
         location, scale, unit, mean = (tf.cast(each, outputs.dtype) for each in parts)
+        if self.noise_factors is not None:
+            scale *= tf.constant(np.sqrt(self.noise_factors), scale.dtype)
         return [location * unit, scale * unit, mean]
 
     def _family(self, loc: tf.Tensor, scale: tf.Tensor) -> tfd.Distribution:

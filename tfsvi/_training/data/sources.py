@@ -45,6 +45,7 @@ class Data(abc.ABC):
 
     first: Batch
     steps: int | None  # in an epoch, if that is known
+    is_repeatable = True  # whether `rows` gives the same rows again
 
     def __init__(self, signature: Signature, heads: list[Head], batching: Batching) -> None:
         self.signature, self.heads, self.batching = signature, heads, batching
@@ -56,6 +57,10 @@ class Data(abc.ABC):
     @abc.abstractmethod
     def preview(self) -> Iterator[Batch]:
         """The rows, without using any up."""
+
+    def rows(self) -> Iterator[Batch]:
+        """All N rows, even if that uses them up."""
+        return self.preview()
 
     @abc.abstractmethod
     def training_blocks(
@@ -141,7 +146,7 @@ class StreamData(Data):
                 "finite one."
             )
         self.steps = batching.steps or stream.steps
-        self._stream = stream
+        self._stream, self.is_repeatable = stream, not stream.is_generator
         self._rows: float = math.inf
         self._batches = stream.steps  # in one pass
         self._unending: Iterator[Batch] | None = None
@@ -153,11 +158,10 @@ class StreamData(Data):
         return rows
 
     def preview(self) -> Iterator[Batch]:
-        seen = 0
-        for batch in self._checked(self._stream.preview()):
-            yield batch
-            if (seen := seen + len(batch.weights)) >= self._rows:
-                return
+        return self._one_pass(self._stream.preview())
+
+    def rows(self) -> Iterator[Batch]:
+        return self.preview() if self.is_repeatable else self._one_pass(self._stream)
 
     def training_blocks(
         self, seed: int, step: int, done: int, sizer: BlockSizer
@@ -172,6 +176,13 @@ class StreamData(Data):
     def evaluation_blocks(self, sizer: BlockSizer) -> Iterator[Block]:
         batches = self._checked(itertools.islice(self._stream, self.batching.steps))
         return blocks_of_batches(map(Batch.flat, batches), self.first.flat(), sizer)
+
+    def _one_pass(self, batches: Any) -> Iterator[Batch]:
+        seen = 0
+        for batch in self._checked(batches):
+            yield batch
+            if (seen := seen + len(batch.weights)) >= self._rows:
+                return
 
     def _count_rows(self) -> int:
         stream, steps = self._stream, self.batching.steps

@@ -1,0 +1,84 @@
+"""Intervals where the data has a hole, or ends, on eight UCI regression sets.
+
+For each input in turn, a gap split holds out the middle third of the rows along it (Foong et al.,
+2019), and an extrapolation split the top fifth. DATA_DIR is as for `uci.py`. Each split's scores
+are kept as they come, so a run that is stopped goes on where it was.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+import scipy.stats
+from gaussian_process import GaussianProcess
+from uci import FOLDERS, SAMPLES
+
+import tfsvi
+from tfsvi._utils.files import replacing
+from tfsvi.sklearn import BayesianRegressor
+
+SETS = [name for name in FOLDERS if name != "protein"]
+HELD_OUT = {"gap": (1 / 3, 2 / 3), "extrapolation": (4 / 5, 1)}
+METHODS = {
+    "refined": "tfsvi",
+    "unrefined": "Unrefined",
+    "ensemble": "Five unrefined",
+    "process": "Gaussian process",
+}
+
+
+def scores(method, seed, train, test):
+    if method == "process":
+        mean, _, stddev = GaussianProcess(*train).predict(test[0])
+        return {
+            "log_likelihood": scipy.stats.norm.logpdf(test[1], mean, stddev).mean(),
+            "coverage": np.mean(np.abs(test[1] - mean) < scipy.stats.norm.ppf(0.95) * stddev),
+        }
+    seeds = range(seed, seed + (500 if method == "ensemble" else 1), 100)
+    fits = [
+        BayesianRegressor(random_state=s, refine=method == "refined").fit(*train) for s in seeds
+    ]
+    predictor = tfsvi.Predictor([each.model_ for each in fits], samples=SAMPLES)
+    return dict(tfsvi.metrics.evaluate(predictor, *test))
+
+
+def all_splits(kind, method, name, options):
+    root = options.data / "uci" if (options.data / "uci").is_dir() else options.data
+    data = root / FOLDERS[name] / "data"
+    table = np.loadtxt(data / "data.txt")
+    x, y = (table[:, np.loadtxt(data / f"index_{c}.txt", int)] for c in ("features", "target"))
+    for column in np.flatnonzero(np.ptp(x, axis=0)):
+        if not (file := options.results / kind / method / f"{name}-{column}.json").exists():
+            start, stop = (int(share * len(x)) for share in HELD_OUT[kind])
+            test = np.argsort(x[:, column], kind="stable")[start:stop]
+            train = np.delete(np.arange(len(x)), test)
+            found = scores(method, int(column), (x[train], y[train]), (x[test], y[test]))
+            with replacing(file) as staged:
+                staged.write_text(json.dumps(found))
+        yield json.loads(file.read_text())
+
+
+def cell(splits):
+    density, coverage = np.mean([[s["log_likelihood"], s["coverage"]] for s in splits], axis=0)
+    return f"{density:.2f} / {100 * coverage:.0f}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", metavar="DATA_DIR", type=Path)
+    parser.add_argument("--results", type=Path, default="output/gaps", help="delete to start anew")
+    parser.add_argument("--kinds", nargs="+", choices=HELD_OUT, default=list(HELD_OUT))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
+    options = parser.parse_args()
+    for kind in options.kinds:
+        header = [kind, *(METHODS[each] for each in options.methods)]
+        print(f"\n| {' | '.join(header)} |\n{'|---' * len(header)}|")
+        for name in options.sets:
+            cells = [cell(all_splits(kind, method, name, options)) for method in options.methods]
+            print(f"| {' | '.join([name, *cells])} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What `refine` adds to a trained network, and how that predicts. `docs/method.md` has why."""

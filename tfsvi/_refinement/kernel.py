@@ -1,0 +1,88 @@
+"""The kernel term: a sparse Gaussian process, which is unsure wherever rows are missing."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import tensorflow as tf
+from scipy.spatial.distance import cdist
+
+from tfsvi._utils.arguments import Array
+from tfsvi._utils.numerics import constant, safe_sqrt
+
+JITTER = 1e-6  # about what float32 resolves of a correlation
+WAVES = 256  # that stand in for what the inducing points miss, in a draw of a whole function
+
+
+def matern(distance: Any, smoothness: float, exp: Any = np.exp) -> Any:
+    """Matérn 3/2 at a `smoothness` of 0, Matérn 5/2 at 1, and their mixture between."""
+    return (1 + distance + smoothness / 3 * distance * distance) * exp(-distance)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernel:
+    """A correlation of rows, as features whose weights are independent standard normals."""
+
+    center: Array
+    projection: Array  # from a row's location to coordinates in units of the lengths
+    smoothness: float
+    points: Array  # the inducing points, in those coordinates
+
+    def features(self, location: tf.Tensor) -> tf.Tensor:
+        """`[rows, points]`. The squares of a row sum to the share of its variance that they hold."""
+        # Not |a|² - 2ab + |b|², which float32 would round by more than the jitter.
+        offsets = self._coordinates(location)[:, None] - constant(self.points, location.dtype)
+        distance = safe_sqrt(tf.reduce_sum(tf.square(offsets), axis=-1))
+        whitening = constant(self._whitening, location.dtype)
+        return tf.matmul(matern(distance, self.smoothness, tf.exp), whitening, name="kernel_term")
+
+    def feature_array(self, location: Array) -> Array:
+        """The same in NumPy, which is quicker for many rows."""
+        return self._correlation((location - self.center) @ self.projection) @ self._whitening
+
+    def grown(self, location: Array, most: int) -> "Kernel":
+        """Adds the rows that it explains least as inducing points, one by one, up to `most`."""
+        rows, known = (location - self.center) @ self.projection, len(self.points)
+        features = np.zeros((max(known, min(most, known + len(rows))), len(rows)))
+        features[:known] = self.feature_array(location).T
+        missed, chosen = 1 - np.sum(features**2, axis=0), []
+        for count in range(known, len(features)):
+            if missed[row := missed.argmax()] < 2 * JITTER:
+                break
+            correlation = matern(cdist(rows[[row]], rows)[0], self.smoothness)
+            rest = correlation - features[:count, row] @ features[:count]
+            features[count] = rest / np.sqrt(missed[row] + JITTER)
+            missed -= features[count] ** 2
+            chosen.append(row)
+        return dataclasses.replace(self, points=np.concatenate([self.points, rows[chosen]]))
+
+    def missed_directions(self, location: tf.Tensor, features: tf.Tensor, seed: Any) -> tf.Tensor:
+        """Unit vectors `[rows, WAVES]`, which correlate about as the part that `features` miss.
+
+        They are random Fourier features, less their interpolation from the inducing points.
+        """
+        random, dtype = np.random.default_rng(seed), location.dtype
+        df = np.where(random.random(WAVES) < self.smoothness, 5, 3)
+        frequencies = random.normal(size=(self.points.shape[1], WAVES))
+        frequencies /= np.sqrt(random.chisquare(df))
+        phases = random.uniform(0, 2 * np.pi, WAVES)
+        at_points = self._whitening.T @ np.cos(self.points @ frequencies + phases)
+        angles = self._coordinates(location) @ constant(frequencies, dtype)
+        rest = tf.cos(angles + constant(phases, dtype)) - features @ constant(at_points, dtype)
+        return rest / safe_sqrt(tf.reduce_sum(tf.square(rest), axis=-1, keepdims=True))
+
+    def _coordinates(self, location: tf.Tensor) -> tf.Tensor:
+        centered = location - constant(self.center, location.dtype)
+        return centered @ constant(self.projection, location.dtype)
+
+    def _correlation(self, coordinates: Array) -> Array:
+        return matern(cdist(coordinates, self.points), self.smoothness)
+
+    @functools.cached_property
+    def _whitening(self) -> Array:
+        """Upper triangular, so a further point leaves the earlier features as they are."""
+        identity = np.eye(len(self.points))
+        root = scipy.linalg.cholesky(self._correlation(self.points) + JITTER * identity)
+        return scipy.linalg.solve_triangular(root, identity)

@@ -1,0 +1,99 @@
+"""A Gaussian change to some of a network's outputs."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.linalg
+import tensorflow as tf
+
+from tfsvi._refinement.kernel import WAVES, Kernel
+from tfsvi._refinement.linearization import Linearization
+from tfsvi._refinement.readings import Readings
+from tfsvi._utils.arguments import Array
+from tfsvi._utils.numerics import constant, safe_sqrt
+
+
+class Change(NamedTuple):
+    """Each is `[rows, columns]`, or broadcasts to it."""
+
+    mean: tf.Tensor | None  # None for 0
+    variance: tf.Tensor
+    deviations: tf.Tensor | None = None  # of whole functions, with an axis of samples in front
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Term:
+    """change = scales * ([1, features] @ coefficients + what the inducing points miss).
+
+    Each column's coefficients are normal, with a mean of its own and one precision for all.
+    """
+
+    columns: Array  # of the latent outputs
+    scales: Array  # the unit of each
+    linearization: Linearization
+    kernel: Kernel | None
+    mean: Array  # `[1 + features, columns]`
+    precision: Array
+    amplitude: float = 0.0  # the kernel term's prior variance
+    noise: float = 1.0  # the share of the likelihood's variance that a row was solved with
+    familiar_variance: float | None = None  # past which the variance is widened
+
+    def change(self, readings: Readings, noise: Array | None = None, seed: Any = None) -> Change:
+        """Given `noise`, `[samples, sources, columns]`, it also draws whole functions."""
+        dtype, blocks = readings.latent.dtype, self.linearization.features(readings)
+        if self.kernel:
+            blocks.append(self.kernel.features(readings.location))
+        features = tf.concat(blocks, axis=-1)
+
+        def product(matrix: Array, name: str) -> tf.Tensor:
+            rest, first = constant(matrix[1:], dtype), constant(matrix[0], dtype)
+            return tf.matmul(features, rest, name=name) + first
+
+        spread = product(self.factor, "covariance")
+        variance = modelled = _squared_length(spread)
+        if self.kernel:
+            missed = self.amplitude * tf.nn.relu(1 - _squared_length(blocks[-1]))
+            variance = modelled = variance + missed
+        if self.familiar_variance:
+            variance *= tf.sqrt(tf.sqrt(tf.maximum(variance / self.familiar_variance, 1)))
+        mean = product(self.mean * self.scales, "shift") if self.mean.any() else None
+        deviations = None
+        if noise is not None:
+            if self.kernel:
+                directions = self.kernel.missed_directions(readings.location, blocks[-1], seed)
+                spread = tf.concat([spread, safe_sqrt(missed) * directions], axis=-1)
+            spread *= safe_sqrt(variance) / safe_sqrt(modelled)
+            table = np.moveaxis(noise * self.scales, 0, 1).reshape(self.sources, -1)
+            drawn = tf.reshape(spread @ constant(table, dtype), [-1, *noise.shape[::2]])
+            deviations = tf.transpose(drawn, [1, 0, 2])
+        if (self.scales != 1).any():
+            variance *= constant(self.scales**2, dtype)
+        return Change(mean, variance, deviations)
+
+    def design(self, readings: Readings) -> Array:
+        """[1, features] of arrays, in float64."""
+        return design(self.linearization, self.kernel, readings)
+
+    @property
+    def sources(self) -> int:
+        """How many normal numbers a draw of one column takes."""
+        return len(self.mean) + WAVES * bool(self.kernel)
+
+    @functools.cached_property
+    def factor(self) -> Array:
+        """F, with F @ F.T the covariance, so that a variance is a sum of squares."""
+        return scipy.linalg.lapack.dtrtri(scipy.linalg.cholesky(self.precision))[0]
+
+
+def design(linearization: Linearization, kernel: Kernel | None, readings: Readings) -> Array:
+    tensors = tf.nest.map_structure(lambda each: tf.constant(each, tf.float64), readings)
+    blocks = [each.numpy() for each in linearization.features(tensors)]
+    if kernel:
+        blocks.append(kernel.feature_array(readings.location))
+    return np.concatenate([np.ones((len(readings.latent), 1)), *blocks], axis=-1)
+
+
+def _squared_length(rows: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.square(rows), axis=-1, keepdims=True)

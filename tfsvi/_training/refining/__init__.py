@@ -1,0 +1,1 @@
+"""How `refine` and `update` find a refinement from rows."""

@@ -1,0 +1,98 @@
+"""The kernel term's amplitude and the noise, from how well each row is predicted by the others."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+import scipy.special
+
+from tfsvi._utils.arguments import Array
+
+_LEVEL, _MOST_COVERAGE = 0.9, 0.92
+_NOISES = np.geomspace(1e-7, 100, 91)
+
+
+class Problem(NamedTuple):
+    """A linear model whose coefficients have prior mean 0. The kernel's features come last."""
+
+    gram: Array  # of all the rows' features, weighted by their precisions
+    moments: Array  # likewise of the features with the targets, `[features, columns]`
+    prior_precisions: Array  # of the features before the kernel's
+    rows: int
+    # The rest are of the rows that are judged.
+    design: Array
+    targets: Array  # `[rows, columns]`
+    precisions: Array
+    variances: Array  # of their noise, as the likelihood has it
+    weights: Array
+
+
+class Choice(NamedTuple):
+    amplitude: float
+    noise: float  # for predictions, as a share of the likelihood's variance
+    scatter: float  # likewise, with what the inducing points miss, which the solve sees as noise
+    log_likelihood: float
+    coverage: float
+    variances: Array  # of the function, at each row that was left out
+
+
+def choose(
+    problem: Problem, amplitudes: Array, noise: float, *, df: float, is_free: bool, optimism: float
+) -> Choice:
+    """The largest amplitude that predicts about as well as the best, if solved with this `noise`.
+
+    Rows inside the data say little about it, and it sets the width outside, so this leans wide.
+
+    Args:
+        df: Of the likelihood's Student's t.
+        is_free: Whether the noise is to be chosen too.
+        optimism: The factor by which squared errors fall short of those of new rows.
+    """
+    count = len(problem.prior_precisions)
+    gram, moments = problem.gram / noise, problem.moments / noise
+    # Take out the weights' term, and turn the kernel's features so that they are independent.
+    root = scipy.linalg.cholesky(gram[:count, :count] + np.diag(problem.prior_precisions))
+    rest = gram[:count, count:], moments[:count], problem.design[:, :count].T
+    shared, fit, spread = (scipy.linalg.solve_triangular(root, x, trans="T") for x in rest)
+    strengths, axes = np.linalg.eigh(gram[count:, count:] - shared.T @ shared)
+    turned = (problem.design[:, count:] - spread.T @ shared) @ axes
+    pulls = axes.T @ (moments[count:] - shared.T @ fit)
+    residuals, by_weights = problem.targets - spread.T @ fit, np.sum(spread**2, axis=0)
+    missed = np.maximum(1 - np.sum(problem.design[:, count:] ** 2, axis=1), 0)
+    squared = turned**2
+
+    def judged(amplitude: float) -> Choice:
+        gains = amplitude / (1 + amplitude * np.maximum(strengths, 0))
+        variances = by_weights + squared @ gains
+        kept = 1 - variances * problem.precisions / noise
+        kept[kept <= 0] = 1  # a stream that changes between passes has left this row out already
+        errors = (residuals - turned @ (gains[:, None] * pulls)) / kept[:, None]
+        variances = variances / kept + amplitude * missed
+        noises = _NOISES if is_free else np.ones(1)
+        share, *scores = _best_noise(optimism * errors**2, variances, noises, problem, df)
+        scatter = share + amplitude * np.mean(missed / problem.variances)
+        return Choice(amplitude, share, scatter, *scores, variances)
+
+    choices = list(map(judged, amplitudes))
+    best = max(choices, key=lambda each: each.log_likelihood)
+    enough = best.log_likelihood - min(0.1, 2 / np.sqrt(problem.rows))
+    good = [x for x in choices if x.log_likelihood >= enough and x.coverage <= _MOST_COVERAGE]
+    return max([best, *good], key=lambda each: each.amplitude)
+
+
+def _best_noise(
+    squares: Array, variances: Array, noises: Array, problem: Problem, df: float
+) -> tuple[float, float, float]:
+    """The noise with the highest log-likelihood; that, up to a constant; and the coverage."""
+    df = min(df, 1e6)
+
+    def log_likelihood(noise: float) -> float:
+        total = (variances + noise * problem.variances)[:, None]
+        by_row = np.log(total) + (df + 1) * np.log1p(squares / total / (df - 2))
+        return -np.average(by_row.mean(axis=1), weights=problem.weights) / 2
+
+    coarse = int(np.argmax(list(map(log_likelihood, noises[::5])))) * 5
+    noise = max(noises[max(coarse - 4, 0) : coarse + 5], key=log_likelihood)
+    bound = scipy.special.stdtrit(df, (1 + _LEVEL) / 2) ** 2 * (df - 2) / df
+    covered = squares <= bound * (variances + noise * problem.variances)[:, None]
+    return noise, log_likelihood(noise), np.average(covered.mean(axis=1), weights=problem.weights)

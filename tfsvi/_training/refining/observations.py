@@ -1,0 +1,82 @@
+"""Any likelihood, seen as normal observations of the latent outputs near their present values."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfsvi._prediction.mean_pass import MeanPass
+from tfsvi._refinement.readings import Stage
+from tfsvi._utils.arguments import Array
+
+_MOST_WEIGHT = 4.0  # of a row, beside its variance's inverse; Laplace noise would give any
+
+
+class Observations(NamedTuple):
+    """Each is `[rows, columns]`, for the columns that are refined."""
+
+    residuals: Array
+    precisions: Array  # low for an outlier of a heavy-tailed likelihood
+    variances: Array  # of the noise
+
+
+class Observer:
+    """The working response of iteratively reweighted least squares, for the model's likelihood."""
+
+    def __init__(self, mean_pass: MeanPass, stages: Sequence[Stage], width: int) -> None:
+        self._pass, self._stages, self._width = mean_pass, stages, width
+        self._head: Any = mean_pass.head
+        self._dtype = tf.float64 if self._head.likelihood.accepts_float64 else tf.float32
+
+    @functools.cached_property
+    def columns(self) -> Array:
+        """The latent outputs that are refined: for each target, the one that most moves its mean."""
+        width, likelihood = self._head.output_shape[-1], self._head.likelihood
+        if self._head.classifies or likelihood.outputs_per_target == 1:
+            return np.arange(self._width)
+        with self._pass.snapshot.frozen():
+            moved, same = (likelihood.moments(1 + step * tf.eye(width))[0] for step in (0.1, 0))
+        own = np.abs(moved - same).argmax(axis=0)
+        return (np.arange(0, self._width, width)[:, None] + own).ravel()
+
+    def log_likelihood(self, latent: Any, targets: Array) -> tf.Tensor:
+        """`[rows, n]`."""
+        outputs, y = self._outputs(latent), targets.reshape(-1)
+        with self._pass.snapshot.frozen():
+            distribution = self._head.likelihood.distribution(outputs)
+            y = tf.cast(tf.reshape(y, distribution.batch_shape), distribution.dtype)
+            return tf.reshape(distribution.log_prob(y), targets.shape)
+
+    def __call__(self, latent: Array, targets: Array) -> Observations:
+        values = tf.constant(latent, self._dtype)
+        with tf.GradientTape(persistent=True) as tape, self._pass.snapshot.frozen():
+            tape.watch(values)
+            log_likelihood = self.log_likelihood(values, targets)
+            if self._head.classifies:
+                mean, variance, offset = self._head.expectation(self._outputs(values)), 0.0, 0.0
+            else:
+                mean, variance, offset = self._head.likelihood.moments(self._outputs(values))
+                offset = tf.convert_to_tensor(offset)
+        score = np.float64(tape.gradient(log_likelihood, values))[:, self.columns]
+        if self._head.classifies:
+            curvature = self._head.curvature(np.float64(mean)).reshape(len(latent), -1).mean(axis=1)
+            precisions = np.broadcast_to(np.maximum(curvature, 1e-6)[:, None], score.shape)
+            return Observations(score / precisions, precisions, 1 / precisions)
+        slope = np.float64(tape.gradient(mean, values))[:, self.columns]
+        slope = np.where(np.abs(slope) > 1e-30, slope, 1e-30)
+        errors = targets.reshape(mean.shape) - np.float64(offset) - np.float64(mean)
+        residuals = errors.reshape(slope.shape) / slope
+        variances = (
+            np.broadcast_to(np.float64(variance), mean.shape).reshape(slope.shape) / slope**2
+        )
+        # Skewed noise can pull the other way than the residual; then it is Fisher's scoring.
+        agrees = (score * residuals > 0) & (residuals**2 > 1e-8 * variances)
+        secant = np.minimum(score / np.where(agrees, residuals, 1), _MOST_WEIGHT / variances)
+        precisions = np.where(agrees, secant, 1 / variances)
+        return Observations(np.where(agrees, residuals, score * variances), precisions, variances)
+
+    def _outputs(self, latent: Any) -> tf.Tensor:
+        latent = tf.cast(latent, self._dtype)
+        return self._pass.outputs(self._stages, latent, self._head.output_shape[-1:])

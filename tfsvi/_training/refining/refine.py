@@ -1,0 +1,106 @@
+"""The steps of `refine`."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tfsvi._compat import private_keras
+from tfsvi._refinement.refinement import Refinement
+from tfsvi._training.refining.familiarity import fitted_novelty
+from tfsvi._training.refining.observations import Observer
+from tfsvi._training.refining.report import Report, report_on
+from tfsvi._training.refining.rows import Reader, Rows
+from tfsvi._training.refining.terms import TermSolver
+from tfsvi._training.refining.weights import included_weights
+from tfsvi._utils import arguments
+
+_RANK, _POINTS = 1024, 384
+_MOST_TERMS = 4  # more targets than this share one
+
+
+def refine(reader: Reader, asked_rank: int | None) -> tuple[Refinement, Report]:
+    try:
+        return _refine(reader, asked_rank)
+    except np.linalg.LinAlgError as error:
+        raise ValueError(
+            f"`refine` could not solve for the posterior ({error}), so the model is as it was. "
+            "Scale the inputs to about unit size, train for longer, or pass a lower `rank`."
+        ) from error
+
+
+def default_rank(terms: int) -> int:
+    """With which any number of terms have the same size in all."""
+    return int(_RANK / math.sqrt(terms))
+
+
+def checked_rank(rank: Any) -> int | None:
+    return rank if rank is None else arguments.integer("rank", rank, minimum=8, maximum=4096)
+
+
+def _refine(reader: Reader, asked_rank: int | None) -> tuple[Refinement, Report]:
+    mean_pass, head = reader.mean_pass, reader.mean_pass.head
+    stages = reader.stages()[: 1 if head.classifies else None]
+    rows, views, is_everything = reader.sample(stages)
+    if len(views[0].values) < 2:
+        raise ValueError("`refine` needs at least 2 rows of weight above 0. Received 1.")
+    observe = Observer(mean_pass, stages, rows.readings.latent.shape[1])
+    places = np.arange(len(observe.columns))
+    groups = [places] if head.classifies or len(places) > _MOST_TERMS else list(places[:, None])
+    rank = asked_rank or default_rank(len(groups))
+
+    solvers, observations = [], observe(rows.readings.latent, rows.targets)
+    for group in groups:
+        columns, budget = observe.columns[group], rank if head.classifies else rank // 2
+        included = included_weights(mean_pass, stages, rows.readings, columns, budget)
+        # An eighth is left for `update`.
+        points = min(rank * 7 // 8 - len(included.prior_means), max(_POINTS, rank * 3 // 8))
+        points = 0 if head.classifies else points
+        solvers.append(TermSolver(included, columns, group, (rows, observations), points))
+    for chunk in [rows] if is_everything else (each for each, _ in reader.chunks(stages)):
+        observed = observations if is_everything else observe(chunk.readings.latent, chunk.targets)
+        for solver in solvers:
+            solver.add(chunk, observed)
+
+    held = sorted(set.intersection(*(set(each.included.layers) for each in solvers)))
+    likelihood: Any = head.likelihood
+    is_free = likelihood.has_location_and_scale and likelihood.noise_is_free
+    df = likelihood.df if likelihood.has_location_and_scale else math.inf
+    layers = [mean_pass.snapshot.inspector.network, *(mean_pass.structure.layers[i] for i in held)]
+    everything, *covered = (set(map(id, private_keras.learned_variables(x))) for x in layers)
+    is_whole = not everything.difference(*covered)
+    solved = [each.solve(df=df, is_free=is_free, is_whole=is_whole) for each in solvers]
+    terms, choices = [term for term, _ in solved], [x for _, x in solved if x]
+
+    noise = None
+    if is_free:
+        factors = np.repeat([each.noise for each in choices], list(map(len, groups)))
+        noise = factors.reshape(-1, head.target_shape()[-1]).mean(axis=0)
+    depth = 1 + max(len(term.linearization.units) for term in terms)
+    novelty = fitted_novelty(views, rank)
+    refinement = Refinement(stages[:depth], held, terms, novelty, noise, rank)
+    _require_sound(
+        refinement,
+        observe,
+        rows,
+        is_linear=likelihood.has_location_and_scale and mean_pass.is_linear(stages),
+    )
+    return refinement, report_on(refinement, mean_pass, reader.count, choices)
+
+
+def _require_sound(
+    refinement: Refinement, observe: Observer, rows: Rows, *, is_linear: bool
+) -> None:
+    """One Gauss-Newton step is exact for a linear mean. For any other it can overshoot."""
+    if not all(
+        np.isfinite(term.factor).all() and np.isfinite(term.mean).all() for term in refinement.terms
+    ):
+        raise np.linalg.LinAlgError("it is not finite")
+    if is_linear:
+        return
+    before, after = rows.readings.latent, rows.readings.latent.copy()
+    for term in refinement.terms:
+        after[:, term.columns] += term.design(rows.readings) @ term.mean * term.scales
+    old, new = (np.mean(observe.log_likelihood(each, rows.targets)) for each in (before, after))
+    if not new > old - 1:
+        raise np.linalg.LinAlgError("its mean fits the rows much worse than the network does")

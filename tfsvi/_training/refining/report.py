@@ -1,0 +1,74 @@
+"""What `refine` chose, and what that costs."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfsvi._prediction.mean_pass import MeanPass
+from tfsvi._refinement.refinement import Refinement
+from tfsvi._training.refining.leave_one_out import Choice
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """What `BayesianModel.refine` returns. It prints as a table.
+
+    Attributes:
+        rows: How many it read.
+        rank: The most features that an output's refinement may have.
+        weights: The features that are changes of the network's weights.
+        inducing_points: Those of the kernel term.
+        refined_layers: The layers whose mean-field noise the refinement replaces.
+        sampled_layers: The other variational layers, which a predictor samples as before.
+        noise_scale: For each target, the factor on the standard deviation of the trained noise.
+        coverage: Of 90% intervals, on rows that were left out in turn. None for a classifier.
+        size: About the bytes that it adds to a float32 export.
+        multiplications: About how many it adds for each row.
+    """
+
+    rows: int
+    rank: int
+    weights: int
+    inducing_points: int
+    refined_layers: tuple[str, ...]
+    sampled_layers: tuple[str, ...]
+    noise_scale: tuple[float, ...]
+    coverage: float | None
+    size: int
+    multiplications: int
+
+    def __repr__(self) -> str:
+        lines = {
+            "rank": f"{self.weights} weights and {self.inducing_points} inducing points, of at "
+            f"most {self.rank} in all",
+            "refined layers": ", ".join(self.refined_layers) or "none",
+            "sampled layers": ", ".join(self.sampled_layers),
+            "noise": ", ".join(f"{each:.2g}" for each in self.noise_scale[:8])
+            + " times the trained one" * bool(self.noise_scale),
+            "90% intervals": self.coverage
+            and f"cover {self.coverage:.0%} of rows left out in turn",
+            "adds": f"{self.size / 1e3:,.0f} kB, and {self.multiplications:,} multiplications a row",
+        }
+        table = [f"  {name:<16}{text}" for name, text in lines.items() if text]
+        return "\n".join([f"Refined on {self.rows:,} rows", *table])
+
+
+def report_on(
+    refinement: Refinement, mean_pass: MeanPass, rows: int, choices: Sequence[Choice]
+) -> Report:
+    largest = max(refinement.terms, key=lambda term: len(term.mean))
+    points = len(largest.kernel.points) if largest.kernel else 0
+    names = [layer.name for layer in mean_pass.structure.layers]
+    return Report(
+        rows,
+        refinement.rank,
+        weights=len(largest.mean) - points,
+        inducing_points=points,
+        refined_layers=tuple(name for at, name in enumerate(names) if at in refinement.held),
+        sampled_layers=tuple(name for at, name in enumerate(names) if at not in refinement.held),
+        noise_scale=() if refinement.noise is None else tuple(np.sqrt(refinement.noise).tolist()),
+        coverage=float(np.mean([each.coverage for each in choices])) if choices else None,
+        size=4 * refinement.values,
+        multiplications=refinement.values,
+    )

@@ -1,0 +1,118 @@
+"""Solves for one term: chooses its features on a sample, and sums over all the rows."""
+
+import math
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from tfsvi._refinement.kernel import Kernel
+from tfsvi._refinement.term import Term, design
+from tfsvi._training.refining import leave_one_out
+from tfsvi._training.refining.lengths import fitted_kernel
+from tfsvi._training.refining.observations import Observations
+from tfsvi._training.refining.rows import Rows
+from tfsvi._training.refining.weights import Included
+from tfsvi._utils.arguments import Array
+
+_JUDGED_ROWS = 2048
+_MOST_AMPLITUDE = 20.0  # beside the targets' variance
+_FAMILIAR = 0.75  # the share of familiar rows whose variance is not widened
+_ROUNDS = 4  # of choosing the noise, and solving with it
+_MOST_OPTIMISM = 2.0
+
+
+class TermSolver:
+    """With no inducing `points`, it solves for a covariance alone, and leaves the mean as it is."""
+
+    def __init__(
+        self, included: Included, columns: Array, places: Array, sample: Any, points: int
+    ) -> None:
+        """`places` are those of `columns` in the observations, and `sample` is rows with those."""
+        self.included, self._columns, self._places = included, columns, places
+        self._rows, observations = sample
+        self._scales = np.ones(len(columns))
+        self.kernel: Kernel | None = None
+        if points:
+            self._scales = np.sqrt(np.median(observations.variances[:, places], axis=0))
+        self._observations = self._own(observations)
+        if points:
+            residuals, precisions, variances = self._observations
+            latent = self._rows.readings.latent[:, columns] / self._scales
+            self._targets = latent + residuals * np.minimum(2 * precisions * variances, 1)
+            location = self._rows.readings.location
+            kernel, self._signal, self._noise = fitted_kernel(location, self._targets)
+            self.kernel = kernel.grown(location[:_JUDGED_ROWS], points)
+        size = len(included.prior_means) + (len(self.kernel.points) if self.kernel else 0)
+        self._prior_means = np.zeros((size, len(columns)))
+        self._prior_means[: len(included.prior_means)] = included.prior_means / self._scales
+        self._prior_precisions = 1 / np.mean(included.prior_variances / self._scales**2, axis=1)
+        self._gram, self._moments, self._count = np.zeros((size, size)), 0 * self._prior_means, 0
+
+    def add(self, rows: Rows, observations: Observations) -> None:
+        residuals, precisions, _ = self._own(observations)
+        roots = np.sqrt(precisions * rows.weights[:, None])
+        features = design(self.included.linearization, self.kernel, rows.readings)
+        features *= roots
+        self._gram += features.T @ features
+        self._moments += features.T @ (roots * residuals)
+        self._count += len(features)
+
+    def solve(
+        self, *, df: float, is_free: bool, is_whole: bool
+    ) -> tuple[Term, leave_one_out.Choice | None]:
+        """`is_whole` says that the weights' term includes all that the network has learned."""
+        parts = self._columns, self._scales, self.included.linearization, self.kernel
+        if self.kernel is None:
+            precision = self._gram + np.diag(self._prior_precisions)
+            return Term(*parts, 0 * self._prior_means, precision), None
+        problem, (residuals, _, variances) = self._problem(), self._observations
+        # The other layers have seen each row. By how much shows in the noise that they learned.
+        optimism = np.mean(variances) / (np.mean(residuals**2) + 1e-30)
+        optimism = 1.0 if is_whole else np.clip(optimism, 1, _MOST_OPTIMISM)
+        most = max(_MOST_AMPLITUDE * self._targets.var(axis=0).mean(), 2 * self._signal)
+        amplitudes = np.geomspace(1e-5, 1, 26) * most
+        noise = min(1.0, self._noise) if is_free else 1.0
+        for done in range(1, _ROUNDS + 1):
+            options: Any = {"df": df, "is_free": is_free, "optimism": optimism}
+            choice = leave_one_out.choose(problem, amplitudes, noise, **options)
+            if done == _ROUNDS or not is_free or abs(math.log(choice.scatter / noise)) < 0.4:
+                break
+            noise = choice.scatter
+        points = np.full(len(self.kernel.points), 1 / choice.amplitude)
+        precision = self._gram / noise + np.diag([*self._prior_precisions, *points])
+        change = scipy.linalg.cho_solve(scipy.linalg.cho_factor(precision), problem.moments / noise)
+        familiar = float(np.quantile(choice.variances, _FAMILIAR))
+        term = Term(
+            *parts, self._prior_means + change, precision, choice.amplitude, noise, familiar
+        )
+        return term, choice
+
+    def _problem(self) -> leave_one_out.Problem:
+        rows = self._rows.take(slice(_JUDGED_ROWS))
+        residuals, precisions, variances = (each[:_JUDGED_ROWS] for each in self._observations)
+        features = design(self.included.linearization, self.kernel, rows.readings)
+        return leave_one_out.Problem(
+            self._gram,
+            self._moments - self._gram @ self._prior_means,
+            self._prior_precisions,
+            self._count,
+            features,
+            residuals - features @ self._prior_means,
+            precisions[:, 0] * rows.weights,
+            variances[:, 0],
+            rows.weights,
+        )
+
+    def _own(self, observations: Observations) -> Observations:
+        return in_units(observations, self._places, self._scales)
+
+
+def in_units(observations: Observations, places: Array, scales: Array) -> Observations:
+    """A term's columns in its units, with one precision and one variance for each row."""
+    residuals, precisions, variances = (each[:, places] for each in observations)
+    precisions = precisions * scales**2
+    shared = precisions.mean(axis=1, keepdims=True)
+    # An outlier in one column must not get the weight of the others.
+    residuals = residuals / scales * np.minimum(2 * precisions / shared, 1)
+    return Observations(residuals, shared, np.mean(variances / scales**2, axis=1, keepdims=True))

@@ -1,0 +1,98 @@
+"""Conditions a refinement on more rows, with its features and its scales as they are."""
+
+import dataclasses
+import warnings
+
+import numpy as np
+import scipy.linalg
+
+from tfsvi._refinement.refinement import Refinement
+from tfsvi._refinement.term import Term
+from tfsvi._training.refining.familiarity import with_familiar_rows
+from tfsvi._training.refining.observations import Observer
+from tfsvi._training.refining.rows import Reader, Rows
+from tfsvi._training.refining.terms import in_units
+from tfsvi._utils.arguments import Array
+
+_ROWS_AT_ONCE = 512
+_STEPS, _HALVINGS = 50, 30
+_CLOSE_ENOUGH = 1e-4  # nats that a further step would gain
+
+
+def update(reader: Reader, refinement: Refinement) -> Refinement:
+    terms, novelty, is_full = list(refinement.terms), refinement.novelty, False
+    for rows, views in reader.chunks(refinement.stages):
+        observe = Observer(reader.mean_pass, refinement.stages, rows.readings.latent.shape[1])
+        novelty, has_room = with_familiar_rows(novelty, views, refinement.rank)
+        is_full |= not has_room
+        for index, term in enumerate(terms):
+            term = _grown(term, rows, refinement.rank)
+            for start in range(0, len(rows.weights), _ROWS_AT_ONCE):
+                part = rows.take(slice(start, start + _ROWS_AT_ONCE))
+                term, missed = _conditioned(term, part, observe)
+                is_full |= len(term.mean) >= refinement.rank and missed > 4 * (
+                    term.familiar_variance or 0
+                )
+            terms[index] = term
+    if is_full:
+        warnings.warn(
+            f"The refinement has no room left in its `rank` of {refinement.rank}, so some of these "
+            "rows still count as unfamiliar. Call `refine` or `fit` on all the rows.",
+            stacklevel=4,
+        )
+    return dataclasses.replace(refinement, terms=terms, novelty=novelty)
+
+
+def _grown(term: Term, rows: Rows, rank: int) -> Term:
+    """With inducing points at those of `rows` that need one, each at its prior."""
+    if term.kernel is None:
+        return term
+    known = len(term.kernel.points)
+    kernel = term.kernel.grown(rows.readings.location, known + rank - len(term.mean))
+    prior = np.eye(added := len(kernel.points) - known) / term.amplitude
+    mean = np.pad(term.mean, [(0, added), (0, 0)])
+    precision = scipy.linalg.block_diag(term.precision, prior)
+    return dataclasses.replace(term, kernel=kernel, mean=mean, precision=precision)
+
+
+def _conditioned(term: Term, rows: Rows, observe: Observer) -> tuple[Term, float]:
+    """Newton's method on the rows' own latent values. Also gives the most that the points miss."""
+    features, places = term.design(rows.readings), np.searchsorted(observe.columns, term.columns)
+    spread = features @ term.factor
+    covariance, start = spread @ spread.T, features @ term.mean
+    by_kernel = features[:, features.shape[1] - len(term.kernel.points if term.kernel else ()) :]
+    missed = term.amplitude * np.maximum(1 - np.sum(by_kernel**2, axis=1, keepdims=True), 0)
+
+    def latent(pulls: Array) -> Array:
+        values = rows.readings.latent.copy()
+        values[:, term.columns] += (start + covariance @ pulls) * term.scales
+        return values
+
+    def objective(pulls: Array) -> float:
+        by_target = observe.log_likelihood(latent(pulls), rows.targets).numpy()
+        own = by_target[:, places] if term.kernel else by_target
+        return np.sum(weights * own) - np.vdot(pulls, covariance @ pulls) / 2
+
+    pulls = np.zeros_like(start)
+    for step in range(_STEPS):
+        observed = in_units(observe(latent(pulls), rows.targets), places, term.scales)
+        if step == 0:  # what the inducing points miss of a row is noise to them
+            weights = rows.weights[:, None] / np.maximum(term.noise, missed / observed.variances)
+            value = objective(pulls)
+        precisions = weights * observed.precisions
+        wanted = covariance @ pulls + observed.residuals
+        root = scipy.linalg.cho_factor(covariance + np.diag(1 / precisions[:, 0]))
+        direction = scipy.linalg.cho_solve(root, wanted) - pulls
+        slope = covariance @ (precisions * observed.residuals - pulls)
+        if np.vdot(slope, direction) < _CLOSE_ENOUGH and step:
+            break
+        for length in 0.5 ** np.arange(_HALVINGS):
+            if (tried := objective(pulls + length * direction)) > value:
+                pulls, value = pulls + length * direction, tried
+                break
+        else:
+            break
+    mean = term.mean + term.factor @ (spread.T @ pulls)
+    weighted = features * np.sqrt(precisions)
+    precision = term.precision + weighted.T @ weighted
+    return dataclasses.replace(term, mean=mean, precision=precision), missed.max()
