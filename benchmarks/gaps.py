@@ -6,11 +6,13 @@ are kept as they come, so a run that is stopped goes on where it was.
 """
 
 import argparse
+import itertools
 import json
 from pathlib import Path
 
 import numpy as np
-import scipy.stats
+import tensorflow as tf
+import tensorflow_probability as tfp
 from gaussian_process import GaussianProcess
 from uci import FOLDERS, SAMPLES
 
@@ -28,19 +30,33 @@ METHODS = {
 }
 
 
+def unrefined_models(seed, train):
+    """Fits that share the first one's kind of noise, as a mixture needs."""
+    kinds = []
+    for each in itertools.count(seed, 100):
+        model = BayesianRegressor(random_state=each, refine=False).fit(*train).model_
+        kinds.append(type(model.likelihood))
+        if kinds[-1] is kinds[0]:
+            yield model
+
+
 def scores(method, seed, train, test):
+    x, y = test
     if method == "process":
-        mean, _, stddev = GaussianProcess(*train).predict(test[0])
-        return {
-            "log_likelihood": scipy.stats.norm.logpdf(test[1], mean, stddev).mean(),
-            "coverage": np.mean(np.abs(test[1] - mean) < scipy.stats.norm.ppf(0.95) * stddev),
-        }
-    seeds = range(seed, seed + (500 if method == "ensemble" else 1), 100)
-    fits = [
-        BayesianRegressor(random_state=s, refine=method == "refined").fit(*train) for s in seeds
-    ]
-    predictor = tfsvi.Predictor([each.model_ for each in fits], samples=SAMPLES)
-    return dict(tfsvi.metrics.evaluate(predictor, *test))
+        mean, _, stddev = GaussianProcess(*train).predict(x)
+        distribution = tfp.distributions.Normal(mean[:, None], stddev[:, None])
+    else:
+        if method == "refined":
+            models = [BayesianRegressor(random_state=seed).fit(*train).model_]
+        else:
+            count = 5 if method == "ensemble" else 1
+            models = list(itertools.islice(unrefined_models(seed, train), count))
+        distribution = tfsvi.Predictor(models, samples=SAMPLES).distribution(x)
+    y = tf.constant(y[:, None], distribution.dtype)
+    return {
+        "log_likelihood": float(np.mean(distribution.log_prob(y))),
+        "coverage": float(np.mean(np.abs(2 * distribution.cdf(y) - 1) < 0.9)),
+    }
 
 
 def all_splits(kind, method, name, options):

@@ -37,15 +37,21 @@ PUBLISHED = {
     "rmse": {"MC dropout": [2.90, 4.82, 0.54, 0.08, 0.00, 4.01, 4.27, 0.62, 0.67]},
     "coverage": {},
 }
-METHODS = {"default": "tfsvi", "stock": "Stock TFP", "mixture": "tfsvi, mixture of 4"}
+METHODS = {
+    "default": "tfsvi",
+    "unrefined": "Unrefined",
+    "mixture": "Four unrefined",
+    "stock": "Stock TFP",
+}
 SAMPLES = 256
 
 
 def scores(method, units, split, train, test):
     if method == "stock":
         return uci_stock_tfp.scores(units, split, train, test, SAMPLES)
-    seeds = [split] if method == "default" else [100 * member + split for member in range(1, 5)]
-    models = [BayesianRegressor((units,), seed).fit(*train).model_ for seed in seeds]
+    seeds = [100 * member + split for member in range(1, 5)] if method == "mixture" else [split]
+    estimators = [BayesianRegressor((units,), seed, refine=method == "default") for seed in seeds]
+    models = [each.fit(*train).model_ for each in estimators]
     return dict(tfsvi.metrics.evaluate(tfsvi.Predictor(models, samples=SAMPLES), *test))
 
 

@@ -201,7 +201,7 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         return self
 
     def update(self, X: Any, y: Any) -> Self:
-        """Conditions on new rows with no training, as [`update`][tfsvi.BayesianModel.update] does."""
+        """Takes in new rows with no training, as [`update`][tfsvi.BayesianModel.update] does."""
         x = self._rows(X)
         fitted: Any = self._refined("update")
         y = arguments.numeric("y", y).astype(np.float64)
@@ -260,7 +260,7 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
         return self
 
     def update(self, X: Any, y: Any) -> Self:
-        """Conditions on new rows with no training, as [`update`][tfsvi.BayesianModel.update] does."""
+        """Takes in new rows with no training, as [`update`][tfsvi.BayesianModel.update] does."""
         x, y = self._rows(X), column_or_1d(y)
         is_class = y[:, None].astype(object) == self.classes_.astype(object)
         if not is_class.any(axis=1).all():

@@ -71,7 +71,7 @@ class CategoricalHead(Head):
         return self.likelihood.distribution(outputs).probs_parameter()
 
     def curvature(self, probabilities: Array) -> Array:
-        """Of the loss along a logit, averaged over the directions that matter, from `expectation`."""
+        """Of the loss along a logit, averaged over the directions that change `probabilities`."""
         return np.sum(probabilities * (1 - probabilities), axis=-1) / (self.classes - 1)
 
     def statistics(self, draws: tf.Tensor) -> tf.Tensor:

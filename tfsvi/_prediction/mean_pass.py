@@ -177,8 +177,9 @@ class MeanPass:
     def _flattened_outputs(self, outputs: tf.Tensor) -> tf.Tensor:
         if None in self.head.output_shape[1:]:
             raise UnsupportedNetworkError(
-                f"`refine` needs features for each position of the outputs, {self.head.output_shape}"
-                ". End the network with a dense variational layer, or give it a fixed length."
+                "`refine` needs features for each position of the outputs, of shape "
+                f"{self.head.output_shape}. End the network with a dense variational layer, or "
+                "give it a fixed length."
             )
         return tf.reshape(outputs, [-1, math.prod(outputs.shape[1:])])
 

@@ -12,7 +12,6 @@ from scipy.spatial.distance import cdist
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant, safe_sqrt
 
-JITTER = 1e-6  # about what float32 resolves of a correlation
 WAVES = 256  # that stand in for what the inducing points miss, in a draw of a whole function
 
 
@@ -28,19 +27,28 @@ class Kernel:
     center: Array
     projection: Array  # from a row's location to coordinates in units of the lengths
     smoothness: float
+    jitter: float  # added to the points' own correlations, so that float32 can resolve the features
     points: Array  # the inducing points, in those coordinates
 
     def features(self, location: tf.Tensor) -> tf.Tensor:
-        """`[rows, points]`. The squares of a row sum to the share of its variance that they hold."""
+        """`[rows, points]`. A row's squares sum to the share of its variance that they hold."""
         # Not |a|² - 2ab + |b|², which float32 would round by more than the jitter.
         offsets = self._coordinates(location)[:, None] - constant(self.points, location.dtype)
         distance = safe_sqrt(tf.reduce_sum(tf.square(offsets), axis=-1))
-        whitening = constant(self._whitening, location.dtype)
-        return tf.matmul(matern(distance, self.smoothness, tf.exp), whitening, name="kernel_term")
+        # Less the typical correlations, the sums cancel less.
+        typical = np.float32(self._correlation(self.points).mean(axis=0))
+        rest = matern(distance, self.smoothness, tf.exp) - constant(typical, location.dtype)
+        product = tf.matmul(rest, constant(self._whitening, rest.dtype), name="kernel_term")
+        return product + constant(typical @ self._whitening, rest.dtype)
 
     def feature_array(self, location: Array) -> Array:
         """The same in NumPy, which is quicker for many rows."""
         return self._correlation((location - self.center) @ self.projection) @ self._whitening
+
+    def missed(self, design: Array) -> Array:
+        """The share of each row's variance that the features, which end `design`, do not hold."""
+        features = design[:, design.shape[1] - len(self.points) :]
+        return np.maximum(1 - np.sum(features**2, axis=1), 0)
 
     def grown(self, location: Array, most: int) -> "Kernel":
         """Adds the rows that it explains least as inducing points, one by one, up to `most`."""
@@ -49,11 +57,11 @@ class Kernel:
         features[:known] = self.feature_array(location).T
         missed, chosen = 1 - np.sum(features**2, axis=0), []
         for count in range(known, len(features)):
-            if missed[row := missed.argmax()] < 2 * JITTER:
+            if missed[row := missed.argmax()] < 2 * self.jitter:
                 break
             correlation = matern(cdist(rows[[row]], rows)[0], self.smoothness)
             rest = correlation - features[:count, row] @ features[:count]
-            features[count] = rest / np.sqrt(missed[row] + JITTER)
+            features[count] = rest / np.sqrt(missed[row] + self.jitter)
             missed -= features[count] ** 2
             chosen.append(row)
         return dataclasses.replace(self, points=np.concatenate([self.points, rows[chosen]]))
@@ -84,5 +92,5 @@ class Kernel:
     def _whitening(self) -> Array:
         """Upper triangular, so a further point leaves the earlier features as they are."""
         identity = np.eye(len(self.points))
-        root = scipy.linalg.cholesky(self._correlation(self.points) + JITTER * identity)
+        root = scipy.linalg.cholesky(self._correlation(self.points) + self.jitter * identity)
         return scipy.linalg.solve_triangular(root, identity)

@@ -38,7 +38,8 @@ class Term:
     precision: Array
     amplitude: float = 0.0  # the kernel term's prior variance
     noise: float = 1.0  # the share of the likelihood's variance that a row was solved with
-    familiar_variance: float | None = None  # past which the variance is widened
+    familiar_variance: float = 0.0  # past which the variance is widened,
+    most_widening: float = 0.0  # by up to this much
 
     def change(self, readings: Readings, noise: Array | None = None, seed: Any = None) -> Change:
         """Given `noise`, `[samples, sources, columns]`, it also draws whole functions."""
@@ -56,8 +57,9 @@ class Term:
         if self.kernel:
             missed = self.amplitude * tf.nn.relu(1 - _squared_length(blocks[-1]))
             variance = modelled = variance + missed
-        if self.familiar_variance:
-            variance *= tf.sqrt(tf.sqrt(tf.maximum(variance / self.familiar_variance, 1)))
+        if self.most_widening:
+            excess = tf.sqrt(tf.maximum(variance / self.familiar_variance, 1)) - 1
+            variance += tf.minimum(excess * variance, self.most_widening)
         mean = product(self.mean * self.scales, "shift") if self.mean.any() else None
         deviations = None
         if noise is not None:

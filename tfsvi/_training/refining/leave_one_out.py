@@ -9,6 +9,7 @@ import scipy.special
 from tfsvi._utils.arguments import Array
 
 _LEVEL, _MOST_COVERAGE = 0.9, 0.92
+_NATS = 2.0  # over all rows, a difference that is too small to go by
 _NOISES = np.geomspace(1e-7, 100, 91)
 
 
@@ -22,6 +23,7 @@ class Problem(NamedTuple):
     # The rest are of the rows that are judged.
     design: Array
     targets: Array  # `[rows, columns]`
+    missed: Array  # the share of the kernel's variance that the inducing points miss
     precisions: Array
     variances: Array  # of their noise, as the likelihood has it
     weights: Array
@@ -58,8 +60,7 @@ def choose(
     turned = (problem.design[:, count:] - spread.T @ shared) @ axes
     pulls = axes.T @ (moments[count:] - shared.T @ fit)
     residuals, by_weights = problem.targets - spread.T @ fit, np.sum(spread**2, axis=0)
-    missed = np.maximum(1 - np.sum(problem.design[:, count:] ** 2, axis=1), 0)
-    squared = turned**2
+    squared, missed = turned**2, problem.missed
 
     def judged(amplitude: float) -> Choice:
         gains = amplitude / (1 + amplitude * np.maximum(strengths, 0))
@@ -75,8 +76,9 @@ def choose(
 
     choices = list(map(judged, amplitudes))
     best = max(choices, key=lambda each: each.log_likelihood)
-    enough = best.log_likelihood - min(0.1, 2 / np.sqrt(problem.rows))
-    good = [x for x in choices if x.log_likelihood >= enough and x.coverage <= _MOST_COVERAGE]
+    enough = best.log_likelihood - max(min(0.1, 2 / np.sqrt(problem.rows)), _NATS / problem.rows)
+    most = _MOST_COVERAGE + 1 / problem.rows
+    good = [x for x in choices if x.log_likelihood >= enough and x.coverage <= most]
     return max([best, *good], key=lambda each: each.amplitude)
 
 

@@ -5,15 +5,16 @@ import scipy.linalg
 import scipy.optimize
 from scipy.spatial.distance import cdist
 
-from tfsvi._refinement.kernel import JITTER, Kernel, matern
+from tfsvi._refinement.kernel import Kernel, matern
 from tfsvi._refinement.readings import column_scales, principal_axes
 from tfsvi._utils.arguments import Array
 
 _ROWS = 300
+_ROUNDING = 2e-8  # that each inducing point adds to a sum of correlations in float32
 _MOST_COORDINATES, _PRINCIPAL_AXES = 64, 32
 
 
-def fitted_kernel(location: Array, targets: Array) -> tuple[Kernel, float, float]:
+def fitted_kernel(location: Array, targets: Array, points: int) -> tuple[Kernel, float, float]:
     """A kernel with no points yet, and the variances of the signal and the noise that suit it.
 
     The lengths are fitted to the targets, not to the network's residuals: those are mostly noise,
@@ -27,7 +28,7 @@ def fitted_kernel(location: Array, targets: Array) -> tuple[Kernel, float, float
     x, y = (location[:_ROWS] - center) @ projection, targets[:_ROWS] - targets.mean(axis=0)
     unit, count = np.mean(y**2) or 1.0, x.shape[1]
     typical = np.log(count) / 2
-    bounds = [(typical - 5, typical + 6)] * count + [(-9, 6), (np.log(JITTER), 1), (0, 1)]
+    bounds = [(typical - 5, typical + 6)] * count + [(-9, 6), (np.log(1e-6), 1), (0, 1)]
     found = scipy.optimize.minimize(
         _loss,
         [*[typical] * count, -0.7, -3.0, 0.5],
@@ -37,7 +38,8 @@ def fitted_kernel(location: Array, targets: Array) -> tuple[Kernel, float, float
         options={"maxfun": max(25, 4000 // len(x))},
     ).x
     *lengths, signal, noise = np.exp(found[:-1])
-    kernel = Kernel(center, projection / lengths, float(found[-1]), np.zeros((0, count)))
+    jitter = _ROUNDING * max(min(points, len(location)), 32)
+    kernel = Kernel(center, projection / lengths, float(found[-1]), jitter, np.zeros((0, count)))
     return kernel, signal * unit, noise * unit
 
 

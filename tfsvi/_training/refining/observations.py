@@ -32,7 +32,7 @@ class Observer:
 
     @functools.cached_property
     def columns(self) -> Array:
-        """The latent outputs that are refined: for each target, the one that most moves its mean."""
+        """The latent outputs to refine: for each target, the one that most moves its mean."""
         width, likelihood = self._head.output_shape[-1], self._head.likelihood
         if self._head.classifies or likelihood.outputs_per_target == 1:
             return np.arange(self._width)

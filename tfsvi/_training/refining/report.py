@@ -48,7 +48,7 @@ class Report:
             + " times the trained one" * bool(self.noise_scale),
             "90% intervals": self.coverage
             and f"cover {self.coverage:.0%} of rows left out in turn",
-            "adds": f"{self.size / 1e3:,.0f} kB, and {self.multiplications:,} multiplications a row",
+            "adds": f"{self.size / 1e3:,.0f} kB and {self.multiplications:,} multiplications a row",
         }
         table = [f"  {name:<16}{text}" for name, text in lines.items() if text]
         return "\n".join([f"Refined on {self.rows:,} rows", *table])

@@ -18,6 +18,7 @@ from tfsvi._utils.arguments import Array
 _JUDGED_ROWS = 2048
 _MOST_AMPLITUDE = 20.0  # beside the targets' variance
 _FAMILIAR = 0.75  # the share of familiar rows whose variance is not widened
+_FEW_ROWS = 10  # which the network may fit by chance, so the amplitude has a floor that fades
 _ROUNDS = 4  # of choosing the noise, and solving with it
 _MOST_OPTIMISM = 2.0
 
@@ -41,7 +42,7 @@ class TermSolver:
             latent = self._rows.readings.latent[:, columns] / self._scales
             self._targets = latent + residuals * np.minimum(2 * precisions * variances, 1)
             location = self._rows.readings.location
-            kernel, self._signal, self._noise = fitted_kernel(location, self._targets)
+            kernel, self._signal, self._noise = fitted_kernel(location, self._targets, points)
             self.kernel = kernel.grown(location[:_JUDGED_ROWS], points)
         size = len(included.prior_means) + (len(self.kernel.points) if self.kernel else 0)
         self._prior_means = np.zeros((size, len(columns)))
@@ -70,8 +71,9 @@ class TermSolver:
         # The other layers have seen each row. By how much shows in the noise that they learned.
         optimism = np.mean(variances) / (np.mean(residuals**2) + 1e-30)
         optimism = 1.0 if is_whole else np.clip(optimism, 1, _MOST_OPTIMISM)
-        most = max(_MOST_AMPLITUDE * self._targets.var(axis=0).mean(), 2 * self._signal)
-        amplitudes = np.geomspace(1e-5, 1, 26) * most
+        variance = self._targets.var(axis=0).mean()
+        amplitudes = np.geomspace(1e-5, 1, 26) * max(_MOST_AMPLITUDE * variance, 2 * self._signal)
+        amplitudes = amplitudes[amplitudes >= variance * min(_FEW_ROWS / self._count, 1) ** 2]
         noise = min(1.0, self._noise) if is_free else 1.0
         for done in range(1, _ROUNDS + 1):
             options: Any = {"df": df, "is_free": is_free, "optimism": optimism}
@@ -83,12 +85,11 @@ class TermSolver:
         precision = self._gram / noise + np.diag([*self._prior_precisions, *points])
         change = scipy.linalg.cho_solve(scipy.linalg.cho_factor(precision), problem.moments / noise)
         familiar = float(np.quantile(choice.variances, _FAMILIAR))
-        term = Term(
-            *parts, self._prior_means + change, precision, choice.amplitude, noise, familiar
-        )
-        return term, choice
+        posterior = self._prior_means + change, precision
+        return Term(*parts, *posterior, choice.amplitude, noise, familiar, variance), choice
 
     def _problem(self) -> leave_one_out.Problem:
+        assert self.kernel
         rows = self._rows.take(slice(_JUDGED_ROWS))
         residuals, precisions, variances = (each[:_JUDGED_ROWS] for each in self._observations)
         features = design(self.included.linearization, self.kernel, rows.readings)
@@ -99,6 +100,7 @@ class TermSolver:
             self._count,
             features,
             residuals - features @ self._prior_means,
+            self.kernel.missed(features),
             precisions[:, 0] * rows.weights,
             variances[:, 0],
             rows.weights,

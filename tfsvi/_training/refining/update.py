@@ -30,9 +30,8 @@ def update(reader: Reader, refinement: Refinement) -> Refinement:
             for start in range(0, len(rows.weights), _ROWS_AT_ONCE):
                 part = rows.take(slice(start, start + _ROWS_AT_ONCE))
                 term, missed = _conditioned(term, part, observe)
-                is_full |= len(term.mean) >= refinement.rank and missed > 4 * (
-                    term.familiar_variance or 0
-                )
+                is_far = missed > 4 * term.familiar_variance
+                is_full |= is_far and len(term.mean) >= refinement.rank
             terms[index] = term
     if is_full:
         warnings.warn(
@@ -60,8 +59,7 @@ def _conditioned(term: Term, rows: Rows, observe: Observer) -> tuple[Term, float
     features, places = term.design(rows.readings), np.searchsorted(observe.columns, term.columns)
     spread = features @ term.factor
     covariance, start = spread @ spread.T, features @ term.mean
-    by_kernel = features[:, features.shape[1] - len(term.kernel.points if term.kernel else ()) :]
-    missed = term.amplitude * np.maximum(1 - np.sum(by_kernel**2, axis=1, keepdims=True), 0)
+    missed = term.amplitude * (term.kernel.missed(features)[:, None] if term.kernel else 0.0)
 
     def latent(pulls: Array) -> Array:
         values = rows.readings.latent.copy()
@@ -95,4 +93,4 @@ def _conditioned(term: Term, rows: Rows, observe: Observer) -> tuple[Term, float
     mean = term.mean + term.factor @ (spread.T @ pulls)
     weighted = features * np.sqrt(precisions)
     precision = term.precision + weighted.T @ weighted
-    return dataclasses.replace(term, mean=mean, precision=precision), missed.max()
+    return dataclasses.replace(term, mean=mean, precision=precision), np.max(missed)
