@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import tfsvi
+from tfsvi._refinement.state import state_of
 from tfsvi.layers import DenseFlipout, DenseLocalReparameterization, DenseReparameterization
 
 ROOT = Path(__file__).parents[1]
@@ -120,6 +121,10 @@ def method_of(predictor, name=None):
     """The object that runs a predictor's only model."""
     (method,) = predictor.ensemble.methods(predictor.ensemble.inspector.signature, name)
     return method
+
+
+def refinement_of(model):
+    return state_of(model).refinement
 
 
 def baked_kernels(predictor):

@@ -5,6 +5,7 @@ Every array is `[rows, outputs]`.
 
 from typing import Any
 
+import keras
 import numpy as np
 import scipy.special
 import scipy.stats
@@ -94,6 +95,30 @@ class Assessment:
             sets = self.predictor.predict(x)["prediction_set"].reshape(is_label.shape)
             columns |= {"covered": (sets & is_label).any(axis=-1), "set_size": sets.sum(axis=-1)}
         return columns
+
+
+def novelty_of(predictor: Any, **groups: Any) -> list[Array]:
+    """The novelty of each group of rows, or their scores if `predictor` is a plain function."""
+    if isinstance(predictor, keras.Model) or not callable(predictor):
+        predictor = Predictor(predictor)
+    if isinstance(predictor, Predictor) and not predictor.ensemble.snapshots[0].refinement:
+        raise ValueError(
+            "`predictor` has no `novelty`, since its model was not refined. Call "
+            "`model.refine(x, y)`, and then make the predictor."
+        )
+    found = []
+    for name, x in groups.items():
+        scores = (
+            predictor.predict(x)["novelty"] if isinstance(predictor, Predictor) else predictor(x)
+        )
+        scores = np.asarray(scores, float)
+        if scores.ndim != 1 or not scores.size or np.isnan(scores).any():
+            raise ValueError(
+                f"`predictor` gave `{name}` scores of shape {scores.shape}, of which "
+                f"{np.isnan(scores).sum()} are NaN. Give one number for each row, of at least one."
+            )
+        found.append(scores)
+    return found
 
 
 def _points(distribution: Any, count: int) -> Array:

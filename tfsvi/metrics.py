@@ -5,10 +5,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import scipy.stats
 
-from tfsvi._assessment import Assessment, Columns, reliability, risk_curve
+from tfsvi._assessment import Assessment, Columns, novelty_of, reliability, risk_curve
+from tfsvi._utils import arguments
+from tfsvi._utils.arguments import Array
 
-__all__ = ["Scores", "evaluate"]
+__all__ = ["Scores", "detection", "evaluate"]
 
 _BINS = 15
 _MEANINGS = {
@@ -24,6 +27,8 @@ _MEANINGS = {
     "coverage": "should be {level:g}, give or take {chance:.2g} on {rows:,} rows",
     "width": "of the average interval",
     "set_size": "classes in the average prediction set",
+    "auroc": "chance that an unfamiliar row outscores a familiar one",
+    "false_alarms": "familiar rows flagged, to catch {level:.0%} of the others",
 }
 
 
@@ -51,7 +56,7 @@ class Scores(Mapping[str, Any]):
             + _MEANINGS[name].format(level=self._level, chance=chance, rows=self._rows)
             for name, values in self._columns.items()
         ]
-        if (outputs := len(self._columns["log_likelihood"])) > 1:
+        if (outputs := len(next(iter(self._columns.values())))) > 1:
             lines.insert(0, " " * 18 + "".join(f"{f'output {i}':>11}" for i in range(outputs)))
         return "\n".join(lines)
 
@@ -80,6 +85,40 @@ def evaluate(predictor: Any, x: Any, y: Any, *, level: float | None = None) -> S
     score = _regression if assessment.is_regression else _classification
     scores = [score({k: v[:, index] for k, v in columns.items()}) for index in range(outputs)]
     return Scores(scores, assessment.level, rows)
+
+
+def detection(predictor: Any, familiar: Any, unfamiliar: Any, *, recall: float = 0.95) -> Scores:
+    """Scores how well `novelty` tells unfamiliar rows from familiar ones.
+
+    Args:
+        predictor: A `Predictor` of a refined model, or such a model. Or a function that gives each
+            row any other score, which is higher for unfamiliar rows.
+        familiar: Rows like the training rows, that training has not seen.
+        unfamiliar: Rows that should be flagged.
+        recall: The share of `unfamiliar` that must be flagged, for `false_alarms`.
+
+    Returns:
+        `auroc`, which is 0.5 by chance and 1 at best, and `false_alarms`, the share of `familiar`
+        that is flagged too. It prints as a table.
+
+    Example:
+        ```python
+        model.refine(x, y)
+        print(tfsvi.metrics.detection(model, x_test, x_test + 10))
+        ```
+    """
+    recall = arguments.fraction("recall", recall)
+    low, high = novelty_of(predictor, familiar=familiar, unfamiliar=unfamiliar)
+    return Scores([_detection(low, high, recall)], recall, len(low))
+
+
+def _detection(familiar: Array, unfamiliar: Array, recall: float) -> dict[str, float]:
+    wins = scipy.stats.mannwhitneyu(unfamiliar, familiar, method="asymptotic").statistic
+    threshold = -np.quantile(-unfamiliar, recall, method="inverted_cdf")
+    return {
+        "auroc": wins / (len(familiar) * len(unfamiliar)),
+        "false_alarms": float(np.mean(familiar >= threshold)),
+    }
 
 
 def _regression(rows: Columns) -> dict[str, float]:

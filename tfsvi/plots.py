@@ -9,10 +9,10 @@ import scipy.stats
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from tfsvi._assessment import Assessment, Columns, reliability, risk_curve
+from tfsvi._assessment import Assessment, Columns, novelty_of, reliability, risk_curve
 from tfsvi._utils import arguments
 
-__all__ = ["bands", "calibration", "history", "risk_coverage"]
+__all__ = ["bands", "calibration", "history", "novelty", "risk_coverage"]
 
 _REFERENCE: dict[str, Any] = {"color": "grey", "linestyle": "--", "linewidth": 1}
 
@@ -143,6 +143,36 @@ def risk_coverage(
     if not assessment.is_regression:
         ax.yaxis.set_major_formatter(PercentFormatter(1))
     ax.legend()
+    return ax
+
+
+def novelty(predictor: Any, x: Any, *, ax: Axes | None = None, **others: Any) -> Axes:
+    """Draws the share of rows whose `novelty` is above each threshold.
+
+    Rows like the training rows follow the diagonal. A curve above it shows a drift.
+
+    Args:
+        predictor: A `Predictor` of a refined model, or such a model.
+        x: Rows that training has not seen.
+        ax: Where to draw. By default on a new figure.
+        **others: More groups of rows, each of which gets a curve under its name.
+
+    Example:
+        ```python
+        model.refine(x, y)
+        tfsvi.plots.novelty(model, x_test, shifted=x_test + 2)
+        ```
+    """
+    groups, thresholds = {"x": x, **others}, np.linspace(0, 0.995, 200)
+    curves = [scipy.stats.ecdf(each).sf for each in novelty_of(predictor, **groups)]
+    ax = ax or _new_axes(6, 4.5)
+    ax.plot([0, 1], [1, 0], **_REFERENCE, label="expected of familiar rows")
+    for name, curve in zip(groups, curves, strict=True):
+        label = f"{name}: {curve.evaluate(0.95):.0%} above 0.95"
+        ax.plot(thresholds, curve.evaluate(thresholds), label=label)
+    ax.set(xlabel="Threshold of novelty", ylabel="Rows above it")
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.legend(loc="lower left")
     return ax
 
 

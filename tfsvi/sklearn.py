@@ -103,7 +103,7 @@ class _Estimator(BaseEstimator):
         y: Array,
         outputs: int,
         df: float = recipe.DEGREES_OF_FREEDOM,
-        **units: Array,
+        **units: Any,
     ) -> Fitted:
         checked_rank(self.rank)
         arguments.choice("refine", self.refine, [True, False])

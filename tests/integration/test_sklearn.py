@@ -215,3 +215,55 @@ def test_pickles_of_format_version_2_open_whole():
     assert_same(
         list(saved["regressor"].predict(saved["x"], return_std=True)), saved["mean_and_stddev"]
     )
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_pickles_of_format_version_3_open_whole():
+    saved = pickle.loads((FIXTURES / "format_3.pickle").read_bytes())
+    regressor, classifier, x = saved["regressor"], saved["classifier"], saved["x"]
+    assert_same(list(regressor.predict(x, return_std=True)), saved["mean_and_stddev"])
+    assert_same([classifier.predict_proba(x), classifier.novelty(x)], saved["classes_and_novelty"])
+
+
+def test_the_regressor_is_unsure_in_a_gap_until_update_fills_it():
+    x = np.random.default_rng(0).uniform(-2, 2, (300, 1))
+    y, in_gap = np.sin(3 * x[:, 0]) + 0.05 * regression_data(300)[0][:, 1], np.abs(x[:, 0]) < 0.8
+    estimator, grid = regressor().fit(x[~in_gap], y[~in_gap]), np.linspace(-0.6, 0.6, 9)[:, None]
+    mean, stddev = estimator.predict(grid, return_std=True)
+    assert np.abs((mean - np.sin(3 * grid[:, 0])) / stddev).max() < 2.5
+    assert estimator.novelty(grid).min() > 0.95
+    mean, after = estimator.update(x[in_gap], y[in_gap]).predict(grid, return_std=True)
+    assert_same(mean, np.sin(3 * grid[:, 0]), atol=0.06)
+    assert after.max() < 0.08 < stddev.min()
+    assert estimator.novelty(grid).max() < 0.95
+    assert_same(estimator.model_.predict(grid, verbose=0)["mean"][:, 0], mean, atol=1e-3)
+
+
+def test_six_exact_rows_are_interpolated_and_float32_counts_what_it_cannot_resolve():
+    x, grid = np.linspace(0, 1, 6)[:, None], np.linspace(0.05, 0.95, 50)[:, None]
+    estimator = regressor(noise=0).fit(x, np.sin(5 * x[:, 0]))
+    mean, stddev = estimator.predict(x, return_std=True, include_noise=False)
+    assert_same([mean, stddev], [np.sin(5 * x[:, 0]), np.zeros(6)], atol=3e-4)
+    assert estimator.score(grid, np.sin(5 * grid[:, 0])) > 0.98
+    estimator.update(grid[::2], np.sin(5 * grid[::2, 0]))
+    mean, stddev = estimator.predict(grid, return_std=True)
+    rounded = {k: v.ravel() for k, v in estimator.model_.predict(grid, verbose=0).items()}
+    assert (np.abs(rounded["mean"] - mean) < np.sqrt(rounded["variance"])).all()
+    assert (0.9 * stddev < np.sqrt(rounded["variance"])).all()
+    assert rounded["variance"].max() < 0.02**2
+
+
+def test_a_fixed_noise_is_the_only_noise():
+    estimator = regressor(noise=[0.5, 2]).fit(X, np.c_[Y, -Y])
+    whole, part = (estimator.predict(X, True, include_noise=each)[1] for each in (True, False))
+    assert_same(np.sqrt(whole**2 - part**2), np.tile([0.5, 2], (96, 1)))
+    for noise in (-1, [1, 2, 3], "small"):
+        with pytest.raises(ValueError, match="`noise`"):
+            regressor(noise=noise).fit(X, np.c_[Y, -Y])
+
+
+def test_update_and_novelty_say_what_they_need():
+    with pytest.raises(ValueError, match="`novelty` needs a refined estimator"):
+        regressor(refine=False).fit(X, Y).novelty(X)
+    with pytest.raises(ValueError, match="label 'oak', which `fit` never saw"):
+        classifier().fit(X, NAMES).update(X[:2], ["ash", "oak"])

@@ -29,7 +29,8 @@ class Refined:
     ) -> None:
         self._pass, self._rest, self._draws_functions = mean_pass, rest, draws_functions
         self._refinement: Any = mean_pass.snapshot.refinement
-        self._sampling, self._head = sampling, mean_pass.head
+        self._sampling = sampling
+        self._head: Any = mean_pass.head
         self._tables: dict[Any, Any] = {}
         self.structure = mean_pass.structure
 
@@ -38,7 +39,7 @@ class Refined:
         readings, views = self._pass.read(trace, stages)
         novelty, closeness = self._refinement.novelty(views)
         rest = self._rest and self._rest.draws(inputs, for_summary=for_summary)
-        others = rest and tf.cast(rest.outputs[0], self._pass.dtype)
+        others = tf.cast(rest.outputs[0], self._pass.dtype) if rest else None
         count = self._count(for_summary) if others is None else others.shape[0]
         whole = self._draws_functions and not self._moments_suffice(for_summary)
         shape = tf.unstack(tf.shape(trace.outputs))[1:]

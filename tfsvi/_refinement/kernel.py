@@ -6,13 +6,20 @@ from typing import Any
 
 import numpy as np
 import scipy.linalg
+import scipy.special
 import tensorflow as tf
 from scipy.spatial.distance import cdist
 
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant, safe_sqrt
 
-WAVES = 256  # that stand in for what the inducing points miss, in a draw of a whole function
+WAVES = 512  # that stand in for what the inducing points miss, in a draw of a whole function
+_ROUNDING = 2e-8  # that each inducing point adds to a sum of correlations in float32
+
+
+def float32_jitter(points: int) -> float:
+    """The least with which float32 resolves the features of this many points."""
+    return _ROUNDING * max(points, 32)
 
 
 def matern(distance: Any, smoothness: float, exp: Any = np.exp) -> Any:
@@ -27,7 +34,7 @@ class Kernel:
     center: Array
     projection: Array  # from a row's location to coordinates in units of the lengths
     smoothness: float
-    jitter: float  # added to the points' own correlations, so that float32 can resolve the features
+    jitter: float  # added to the points' own correlations, which bounds the rounding
     points: Array  # the inducing points, in those coordinates
 
     def features(self, location: tf.Tensor) -> tf.Tensor:
@@ -38,12 +45,12 @@ class Kernel:
         # Less the typical correlations, the sums cancel less.
         typical = np.float32(self._correlation(self.points).mean(axis=0))
         rest = matern(distance, self.smoothness, tf.exp) - constant(typical, location.dtype)
-        product = tf.matmul(rest, constant(self._whitening, rest.dtype), name="kernel_term")
-        return product + constant(typical @ self._whitening, rest.dtype)
+        product = tf.matmul(rest, constant(self.whitening, rest.dtype), name="kernel_term")
+        return product + constant(typical @ self.whitening, rest.dtype)
 
     def feature_array(self, location: Array) -> Array:
         """The same in NumPy, which is quicker for many rows."""
-        return self._correlation((location - self.center) @ self.projection) @ self._whitening
+        return self._correlation((location - self.center) @ self.projection) @ self.whitening
 
     def missed(self, design: Array) -> Array:
         """The share of each row's variance that the features, which end `design`, do not hold."""
@@ -66,19 +73,28 @@ class Kernel:
             chosen.append(row)
         return dataclasses.replace(self, points=np.concatenate([self.points, rows[chosen]]))
 
+    def coarsened(self, jitter: float) -> tuple["Kernel", Array, Array]:
+        """With more jitter; the map from these weights to its; and one from the noise it adds."""
+        coarse = dataclasses.replace(self, jitter=jitter)
+        mapping = scipy.linalg.solve_triangular(self.whitening, coarse.whitening).T
+        return coarse, mapping, np.sqrt(jitter - self.jitter) * coarse.whitening.T
+
     def missed_directions(self, location: tf.Tensor, features: tf.Tensor, seed: Any) -> tf.Tensor:
         """Unit vectors `[rows, WAVES]`, which correlate about as the part that `features` miss.
 
-        They are random Fourier features, less their interpolation from the inducing points.
+        They are random Fourier features, less their interpolation from the inducing points. What
+        is left are the rare short waves, so those are drawn more often and weighted less.
         """
         random, dtype = np.random.default_rng(seed), location.dtype
         df = np.where(random.random(WAVES) < self.smoothness, 5, 3)
         frequencies = random.normal(size=(self.points.shape[1], WAVES))
-        frequencies /= np.sqrt(random.chisquare(df))
+        rarities = np.geomspace(self.jitter, 0.99, WAVES)
+        frequencies /= np.sqrt(scipy.special.chdtri(df, 1 - rarities))
         phases = random.uniform(0, 2 * np.pi, WAVES)
-        at_points = self._whitening.T @ np.cos(self.points @ frequencies + phases)
+        at_points = self.whitening.T @ np.cos(self.points @ frequencies + phases)
         angles = self._coordinates(location) @ constant(frequencies, dtype)
         rest = tf.cos(angles + constant(phases, dtype)) - features @ constant(at_points, dtype)
+        rest *= constant(np.sqrt(rarities), dtype)
         return rest / safe_sqrt(tf.reduce_sum(tf.square(rest), axis=-1, keepdims=True))
 
     def _coordinates(self, location: tf.Tensor) -> tf.Tensor:
@@ -89,7 +105,7 @@ class Kernel:
         return matern(cdist(coordinates, self.points), self.smoothness)
 
     @functools.cached_property
-    def _whitening(self) -> Array:
+    def whitening(self) -> Array:
         """Upper triangular, so a further point leaves the earlier features as they are."""
         identity = np.eye(len(self.points))
         root = scipy.linalg.cholesky(self._correlation(self.points) + self.jitter * identity)

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.linalg
 import tensorflow as tf
 
-from tfsvi._refinement.kernel import WAVES, Kernel
+from tfsvi._refinement.kernel import WAVES, Kernel, float32_jitter
 from tfsvi._refinement.linearization import Linearization
 from tfsvi._refinement.readings import Readings
 from tfsvi._utils.arguments import Array
@@ -44,27 +44,29 @@ class Term:
     def change(self, readings: Readings, noise: Array | None = None, seed: Any = None) -> Change:
         """Given `noise`, `[samples, sources, columns]`, it also draws whole functions."""
         dtype, blocks = readings.latent.dtype, self.linearization.features(readings)
-        if self.kernel:
-            blocks.append(self.kernel.features(readings.location))
+        exact = self.kernel, self.mean, self.factor
+        kernel, coefficients, factor = exact if dtype == tf.float64 else self._for_float32 or exact
+        if kernel:
+            blocks.append(kernel.features(readings.location))
         features = tf.concat(blocks, axis=-1)
 
         def product(matrix: Array, name: str) -> tf.Tensor:
             rest, first = constant(matrix[1:], dtype), constant(matrix[0], dtype)
             return tf.matmul(features, rest, name=name) + first
 
-        spread = product(self.factor, "covariance")
+        spread = product(factor, "covariance")
         variance = modelled = _squared_length(spread)
-        if self.kernel:
+        if kernel:
             missed = self.amplitude * tf.nn.relu(1 - _squared_length(blocks[-1]))
             variance = modelled = variance + missed
         if self.most_widening:
             excess = tf.sqrt(tf.maximum(variance / self.familiar_variance, 1)) - 1
             variance += tf.minimum(excess * variance, self.most_widening)
-        mean = product(self.mean * self.scales, "shift") if self.mean.any() else None
+        mean = product(coefficients * self.scales, "shift") if coefficients.any() else None
         deviations = None
         if noise is not None:
-            if self.kernel:
-                directions = self.kernel.missed_directions(readings.location, blocks[-1], seed)
+            if kernel:
+                directions = kernel.missed_directions(readings.location, blocks[-1], seed)
                 spread = tf.concat([spread, safe_sqrt(missed) * directions], axis=-1)
             spread *= safe_sqrt(variance) / safe_sqrt(modelled)
             table = np.moveaxis(noise * self.scales, 0, 1).reshape(self.sources, -1)
@@ -87,6 +89,21 @@ class Term:
     def factor(self) -> Array:
         """F, with F @ F.T the covariance, so that a variance is a sum of squares."""
         return scipy.linalg.lapack.dtrtri(scipy.linalg.cholesky(self.precision))[0]
+
+    @functools.cached_property
+    def _for_float32(self) -> tuple[Kernel, Array, Array] | None:
+        """A kernel that is too fine for float32 made coarser, with its `mean` and `factor`.
+
+        The detail that this loses is counted in the variance.
+        """
+        if not self.kernel or self.kernel.jitter >= float32_jitter(len(self.kernel.points)) / 4:
+            return None
+        kernel, mapping, noise = self.kernel.coarsened(float32_jitter(len(self.kernel.points)))
+        others = len(self.mean) - len(mapping)
+        mapping = scipy.linalg.block_diag(np.eye(others), mapping)
+        noise = np.pad(np.sqrt(self.amplitude) * noise, [(others, 0), (0, 0)])
+        factor = np.linalg.qr(np.hstack([mapping @ self.factor, noise]).T, mode="r").T
+        return kernel, mapping @ self.mean, factor
 
 
 def design(linearization: Linearization, kernel: Kernel | None, readings: Readings) -> Array:

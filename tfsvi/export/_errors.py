@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -13,6 +13,7 @@ from tfsvi._utils.arguments import Array
 from tfsvi.export._graph import ServingGraph, Tensors
 
 _OTHER_SEEDS = 4
+_NOVELTY_ERRORS = 0.01, 0.05  # a rank magnifies rounding, and yet users compare it with 0.95
 _ROUNDINGS = 4  # a file rounds as the predictor does, but on other rows and the other way
 
 
@@ -47,7 +48,10 @@ class Comparison:
             name: _largest_error(actual[name], value, scales[name], graph.rounding.get(name, 0.0))
             for name, value in expected.items()
         }
-        found = [(f"`{name}`", error, tolerance.worst) for name, error in self.worst.items()]
+        limits = {"novelty": np.clip(tolerance.worst, *_NOVELTY_ERRORS)}
+        found = [
+            (f"`{k}`", error, limits.get(k, tolerance.worst)) for k, error in self.worst.items()
+        ]
         is_finite = math.isfinite(max(self.worst.values()))
         self.moments = _moment_errors(graph.head, expected, actual) if is_finite else {}
         for name, error in self.moments.items():
@@ -77,11 +81,11 @@ def monte_carlo_errors(graph: ServingGraph) -> dict[str, float]:
     return {name: error / math.sqrt(1 + 1 / _OTHER_SEEDS) for name, error in errors.items()}
 
 
-def _largest_error(actual: Array, expected: Array, scale: Array, rounding: float) -> float:
+def _largest_error(actual: Array, expected: Array, scale: Any, rounding: float) -> float:
     if actual.shape != expected.shape:
         return math.inf
-    error = np.abs(np.subtract(actual, expected, dtype=float))
-    error = np.max(np.maximum(error - _ROUNDINGS * rounding, 0) / scale)
+    errors = np.abs(np.subtract(actual, expected, dtype=float))
+    error = np.max(np.maximum(errors - _ROUNDINGS * rounding, 0) / scale)
     return math.inf if np.isnan(error) else float(error)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -22,7 +23,7 @@ _FARTHER = np.array([1.5, 3, 10, 30])  # times the last of those scores, so that
 def fitted_novelty(views: Sequence[View], rank: int) -> Novelty:
     """From a sample in a random order. Each fold is scored by distances fitted on the others."""
     count = len(views[0].values)
-    left_out = []
+    left_out: list[Array] = []
     for fold in np.array_split(np.arange(count), min(_FOLDS, count)):
         if sum(map(len, left_out)) < _SCORED_ROWS:
             fits = [_fitted(view, np.delete(view.values, fold, axis=0), rank) for view in views]
@@ -85,7 +86,7 @@ def _fitted(view: View, values: Array, rank: int) -> Distance:
     is_cut = len(variances) < len(center)
     rest = (scales / stretches[-1], (stretches[-1] / stretches[:, None]) ** 2)
     floor = 1e-4 * max(np.mean(np.sum(coordinates**2, axis=-1)), 1)
-    parts = (*rest, centers) if is_cut else (None, None, centers)
+    parts: Any = (*rest, centers) if is_cut else (None, None, centers)
     return Distance(takes_roots, is_direction, center, axes, *parts, np.zeros(len(centers)), floor)
 
 

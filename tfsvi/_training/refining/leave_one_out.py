@@ -70,9 +70,9 @@ def choose(
         errors = (residuals - turned @ (gains[:, None] * pulls)) / kept[:, None]
         variances = variances / kept + amplitude * missed
         noises = _NOISES if is_free else np.ones(1)
-        share, *scores = _best_noise(optimism * errors**2, variances, noises, problem, df)
+        share, score, coverage = _best_noise(optimism * errors**2, variances, noises, problem, df)
         scatter = share + amplitude * np.mean(missed / problem.variances)
-        return Choice(amplitude, share, scatter, *scores, variances)
+        return Choice(amplitude, share, scatter, score, coverage, variances)
 
     choices = list(map(judged, amplitudes))
     best = max(choices, key=lambda each: each.log_likelihood)

@@ -10,11 +10,10 @@ from tfsvi._refinement.readings import column_scales, principal_axes
 from tfsvi._utils.arguments import Array
 
 _ROWS = 300
-_ROUNDING = 2e-8  # that each inducing point adds to a sum of correlations in float32
 _MOST_COORDINATES, _PRINCIPAL_AXES = 64, 32
 
 
-def fitted_kernel(location: Array, targets: Array, points: int) -> tuple[Kernel, float, float]:
+def fitted_kernel(location: Array, targets: Array, jitter: float) -> tuple[Kernel, float, float]:
     """A kernel with no points yet, and the variances of the signal and the noise that suit it.
 
     The lengths are fitted to the targets, not to the network's residuals: those are mostly noise,
@@ -38,7 +37,6 @@ def fitted_kernel(location: Array, targets: Array, points: int) -> tuple[Kernel,
         options={"maxfun": max(25, 4000 // len(x))},
     ).x
     *lengths, signal, noise = np.exp(found[:-1])
-    jitter = _ROUNDING * max(min(points, len(location)), 32)
     kernel = Kernel(center, projection / lengths, float(found[-1]), jitter, np.zeros((0, count)))
     return kernel, signal * unit, noise * unit
 

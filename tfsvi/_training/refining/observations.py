@@ -29,6 +29,10 @@ class Observer:
         self._pass, self._stages, self._width = mean_pass, stages, width
         self._head: Any = mean_pass.head
         self._dtype = tf.float64 if self._head.likelihood.accepts_float64 else tf.float32
+        likelihood = self._head.likelihood
+        # Whether the latent outputs are the means, and whether the noise is normal too.
+        self.is_linear = likelihood.has_location_and_scale and mean_pass.is_linear(stages)
+        self.is_exact = self.is_linear and likelihood.df == np.inf
 
     @functools.cached_property
     def columns(self) -> Array:
@@ -59,12 +63,12 @@ class Observer:
             else:
                 mean, variance, offset = self._head.likelihood.moments(self._outputs(values))
                 offset = tf.convert_to_tensor(offset)
-        score = np.float64(tape.gradient(log_likelihood, values))[:, self.columns]
+        score = np.asarray(tape.gradient(log_likelihood, values), float)[:, self.columns]
         if self._head.classifies:
             curvature = self._head.curvature(np.float64(mean)).reshape(len(latent), -1).mean(axis=1)
             precisions = np.broadcast_to(np.maximum(curvature, 1e-6)[:, None], score.shape)
             return Observations(score / precisions, precisions, 1 / precisions)
-        slope = np.float64(tape.gradient(mean, values))[:, self.columns]
+        slope = np.asarray(tape.gradient(mean, values), float)[:, self.columns]
         slope = np.where(np.abs(slope) > 1e-30, slope, 1e-30)
         errors = targets.reshape(mean.shape) - np.float64(offset) - np.float64(mean)
         residuals = errors.reshape(slope.shape) / slope

@@ -11,22 +11,12 @@ from tfsvi._training.refining.familiarity import fitted_novelty
 from tfsvi._training.refining.observations import Observer
 from tfsvi._training.refining.report import Report, report_on
 from tfsvi._training.refining.rows import Reader, Rows
-from tfsvi._training.refining.terms import TermSolver
+from tfsvi._training.refining.terms import TermSolver, require_finite
 from tfsvi._training.refining.weights import included_weights
 from tfsvi._utils import arguments
 
 _RANK, _POINTS = 1024, 384
 _MOST_TERMS = 4  # more targets than this share one
-
-
-def refine(reader: Reader, asked_rank: int | None) -> tuple[Refinement, Report]:
-    try:
-        return _refine(reader, asked_rank)
-    except np.linalg.LinAlgError as error:
-        raise ValueError(
-            f"`refine` could not solve for the posterior ({error}), so the model is as it was. "
-            "Scale the inputs to about unit size, train for longer, or pass a lower `rank`."
-        ) from error
 
 
 def default_rank(terms: int) -> int:
@@ -38,7 +28,7 @@ def checked_rank(rank: Any) -> int | None:
     return rank if rank is None else arguments.integer("rank", rank, minimum=8, maximum=4096)
 
 
-def _refine(reader: Reader, asked_rank: int | None) -> tuple[Refinement, Report]:
+def refine(reader: Reader, asked_rank: int | None) -> tuple[Refinement, Report]:
     mean_pass, head = reader.mean_pass, reader.mean_pass.head
     stages = reader.stages()[: 1 if head.classifies else None]
     rows, views, is_everything = reader.sample(stages)
@@ -49,6 +39,8 @@ def _refine(reader: Reader, asked_rank: int | None) -> tuple[Refinement, Report]
     groups = [places] if head.classifies or len(places) > _MOST_TERMS else list(places[:, None])
     rank = asked_rank or default_rank(len(groups))
 
+    likelihood: Any = head.likelihood
+    is_free = likelihood.has_location_and_scale and likelihood.noise_is_free
     solvers, observations = [], observe(rows.readings.latent, rows.targets)
     for group in groups:
         columns, budget = observe.columns[group], rank if head.classifies else rank // 2
@@ -56,20 +48,20 @@ def _refine(reader: Reader, asked_rank: int | None) -> tuple[Refinement, Report]
         # An eighth is left for `update`.
         points = min(rank * 7 // 8 - len(included.prior_means), max(_POINTS, rank * 3 // 8))
         points = 0 if head.classifies else points
-        solvers.append(TermSolver(included, columns, group, (rows, observations), points))
+        solvers.append(
+            TermSolver(included, columns, group, (rows, observations), points, is_free=is_free)
+        )
     for chunk in [rows] if is_everything else (each for each, _ in reader.chunks(stages)):
         observed = observations if is_everything else observe(chunk.readings.latent, chunk.targets)
         for solver in solvers:
             solver.add(chunk, observed)
 
     held = sorted(set.intersection(*(set(each.included.layers) for each in solvers)))
-    likelihood: Any = head.likelihood
-    is_free = likelihood.has_location_and_scale and likelihood.noise_is_free
     df = likelihood.df if likelihood.has_location_and_scale else math.inf
     layers = [mean_pass.snapshot.inspector.network, *(mean_pass.structure.layers[i] for i in held)]
     everything, *covered = (set(map(id, private_keras.learned_variables(x))) for x in layers)
     is_whole = not everything.difference(*covered)
-    solved = [each.solve(df=df, is_free=is_free, is_whole=is_whole) for each in solvers]
+    solved = [each.solve(df=df, is_whole=is_whole) for each in solvers]
     terms, choices = [term for term, _ in solved], [x for _, x in solved if x]
 
     noise = None
@@ -79,24 +71,14 @@ def _refine(reader: Reader, asked_rank: int | None) -> tuple[Refinement, Report]
     depth = 1 + max(len(term.linearization.units) for term in terms)
     novelty = fitted_novelty(views, rank)
     refinement = Refinement(stages[:depth], held, terms, novelty, noise, rank)
-    _require_sound(
-        refinement,
-        observe,
-        rows,
-        is_linear=likelihood.has_location_and_scale and mean_pass.is_linear(stages),
-    )
+    _require_sound(refinement, observe, rows)
     return refinement, report_on(refinement, mean_pass, reader.count, choices)
 
 
-def _require_sound(
-    refinement: Refinement, observe: Observer, rows: Rows, *, is_linear: bool
-) -> None:
+def _require_sound(refinement: Refinement, observe: Observer, rows: Rows) -> None:
     """One Gauss-Newton step is exact for a linear mean. For any other it can overshoot."""
-    if not all(
-        np.isfinite(term.factor).all() and np.isfinite(term.mean).all() for term in refinement.terms
-    ):
-        raise np.linalg.LinAlgError("it is not finite")
-    if is_linear:
+    require_finite(refinement.terms)
+    if observe.is_linear:
         return
     before, after = rows.readings.latent, rows.readings.latent.copy()
     for term in refinement.terms:

@@ -151,9 +151,21 @@ class Reader:
 def reading(
     snapshot: Snapshot, data: Data, num_examples: int | None = None, verbose: Any = 0
 ) -> Iterator[Reader]:
-    """A generator's rows, which come only once, wait in a temporary file."""
+    """The rows for one solve, whose failure it explains."""
     count = data.count(arguments.optional_integer("num_examples", num_examples, minimum=1))
-    mean_pass = MeanPass(snapshot, data.signature, tf.float64)
+    with _reader(MeanPass(snapshot, data.signature, tf.float64), data, count, verbose) as reader:
+        try:
+            yield reader
+        except np.linalg.LinAlgError as error:
+            raise ValueError(
+                f"tfsvi could not solve for the posterior ({error}), so the model is as it was. "
+                "Scale the inputs to about unit size, train for longer, or use a lower `rank`."
+            ) from error
+
+
+@contextlib.contextmanager
+def _reader(mean_pass: MeanPass, data: Data, count: int, verbose: Any) -> Iterator[Reader]:
+    """A generator's rows, which come only once, wait in a temporary file."""
     if data.is_repeatable:
         yield Reader(mean_pass, data, data.rows, count, verbose)
         return

@@ -1,12 +1,13 @@
 """Solves for one term: chooses its features on a sample, and sums over all the rows."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import scipy.linalg
 
-from tfsvi._refinement.kernel import Kernel
+from tfsvi._refinement.kernel import Kernel, float32_jitter
 from tfsvi._refinement.term import Term, design
 from tfsvi._training.refining import leave_one_out
 from tfsvi._training.refining.lengths import fitted_kernel
@@ -17,6 +18,7 @@ from tfsvi._utils.arguments import Array
 
 _JUDGED_ROWS = 2048
 _MOST_AMPLITUDE = 20.0  # beside the targets' variance
+_AMPLITUDES = np.geomspace(1e-5, 1, 26)  # beside the most
 _FAMILIAR = 0.75  # the share of familiar rows whose variance is not widened
 _FEW_ROWS = 10  # which the network may fit by chance, so the amplitude has a floor that fades
 _ROUNDS = 4  # of choosing the noise, and solving with it
@@ -27,9 +29,20 @@ class TermSolver:
     """With no inducing `points`, it solves for a covariance alone, and leaves the mean as it is."""
 
     def __init__(
-        self, included: Included, columns: Array, places: Array, sample: Any, points: int
+        self,
+        included: Included,
+        columns: Array,
+        places: Array,
+        sample: Any,
+        points: int,
+        *,
+        is_free: bool,
     ) -> None:
-        """`places` are those of `columns` in the observations, and `sample` is rows with those."""
+        """`places` are those of `columns` in the observations, and `sample` is rows with those.
+
+        `is_free` says that the noise is to be chosen too.
+        """
+        self._is_free = is_free
         self.included, self._columns, self._places = included, columns, places
         self._rows, observations = sample
         self._scales = np.ones(len(columns))
@@ -42,7 +55,10 @@ class TermSolver:
             latent = self._rows.readings.latent[:, columns] / self._scales
             self._targets = latent + residuals * np.minimum(2 * precisions * variances, 1)
             location = self._rows.readings.location
-            kernel, self._signal, self._noise = fitted_kernel(location, self._targets, points)
+            jitter = float32_jitter(min(points, len(location)))
+            if not is_free:  # nearly exact targets need a jitter that stays below their noise
+                jitter = np.clip(1e-3 / (1 + self._targets.var()), 1e-3 * jitter, jitter)
+            kernel, self._signal, self._noise = fitted_kernel(location, self._targets, jitter)
             self.kernel = kernel.grown(location[:_JUDGED_ROWS], points)
         size = len(included.prior_means) + (len(self.kernel.points) if self.kernel else 0)
         self._prior_means = np.zeros((size, len(columns)))
@@ -59,9 +75,7 @@ class TermSolver:
         self._moments += features.T @ (roots * residuals)
         self._count += len(features)
 
-    def solve(
-        self, *, df: float, is_free: bool, is_whole: bool
-    ) -> tuple[Term, leave_one_out.Choice | None]:
+    def solve(self, *, df: float, is_whole: bool) -> tuple[Term, leave_one_out.Choice | None]:
         """`is_whole` says that the weights' term includes all that the network has learned."""
         parts = self._columns, self._scales, self.included.linearization, self.kernel
         if self.kernel is None:
@@ -72,13 +86,13 @@ class TermSolver:
         optimism = np.mean(variances) / (np.mean(residuals**2) + 1e-30)
         optimism = 1.0 if is_whole else np.clip(optimism, 1, _MOST_OPTIMISM)
         variance = self._targets.var(axis=0).mean()
-        amplitudes = np.geomspace(1e-5, 1, 26) * max(_MOST_AMPLITUDE * variance, 2 * self._signal)
+        amplitudes = _AMPLITUDES * max(_MOST_AMPLITUDE * variance, 2 * self._signal)
         amplitudes = amplitudes[amplitudes >= variance * min(_FEW_ROWS / self._count, 1) ** 2]
-        noise = min(1.0, self._noise) if is_free else 1.0
+        noise = min(1.0, self._noise) if self._is_free else 1.0
         for done in range(1, _ROUNDS + 1):
-            options: Any = {"df": df, "is_free": is_free, "optimism": optimism}
+            options: Any = {"df": df, "is_free": self._is_free, "optimism": optimism}
             choice = leave_one_out.choose(problem, amplitudes, noise, **options)
-            if done == _ROUNDS or not is_free or abs(math.log(choice.scatter / noise)) < 0.4:
+            if done == _ROUNDS or not self._is_free or abs(math.log(choice.scatter / noise)) < 0.4:
                 break
             noise = choice.scatter
         points = np.full(len(self.kernel.points), 1 / choice.amplitude)
@@ -118,3 +132,8 @@ def in_units(observations: Observations, places: Array, scales: Array) -> Observ
     # An outlier in one column must not get the weight of the others.
     residuals = residuals / scales * np.minimum(2 * precisions / shared, 1)
     return Observations(residuals, shared, np.mean(variances / scales**2, axis=1, keepdims=True))
+
+
+def require_finite(terms: Sequence[Term]) -> None:
+    if not all(np.isfinite(each).all() for term in terms for each in (term.factor, term.mean)):
+        raise np.linalg.LinAlgError("it is not finite")

@@ -11,7 +11,7 @@ from tfsvi._refinement.term import Term
 from tfsvi._training.refining.familiarity import with_familiar_rows
 from tfsvi._training.refining.observations import Observer
 from tfsvi._training.refining.rows import Reader, Rows
-from tfsvi._training.refining.terms import in_units
+from tfsvi._training.refining.terms import in_units, require_finite
 from tfsvi._utils.arguments import Array
 
 _ROWS_AT_ONCE = 512
@@ -33,6 +33,7 @@ def update(reader: Reader, refinement: Refinement) -> Refinement:
                 is_far = missed > 4 * term.familiar_variance
                 is_full |= is_far and len(term.mean) >= refinement.rank
             terms[index] = term
+    require_finite(terms)
     if is_full:
         warnings.warn(
             f"The refinement has no room left in its `rank` of {refinement.rank}, so some of these "
@@ -76,20 +77,20 @@ def _conditioned(term: Term, rows: Rows, observe: Observer) -> tuple[Term, float
         observed = in_units(observe(latent(pulls), rows.targets), places, term.scales)
         if step == 0:  # what the inducing points miss of a row is noise to them
             weights = rows.weights[:, None] / np.maximum(term.noise, missed / observed.variances)
-            value = objective(pulls)
         precisions = weights * observed.precisions
         wanted = covariance @ pulls + observed.residuals
         root = scipy.linalg.cho_factor(covariance + np.diag(1 / precisions[:, 0]))
         direction = scipy.linalg.cho_solve(root, wanted) - pulls
+        if observe.is_exact:
+            pulls = direction
+            break
         slope = covariance @ (precisions * observed.residuals - pulls)
         if np.vdot(slope, direction) < _CLOSE_ENOUGH and step:
             break
-        for length in 0.5 ** np.arange(_HALVINGS):
-            if (tried := objective(pulls + length * direction)) > value:
-                pulls, value = pulls + length * direction, tried
-                break
-        else:
+        value, tries = objective(pulls), (pulls + direction / 2**n for n in range(_HALVINGS))
+        if (better := next((each for each in tries if objective(each) > value), None)) is None:
             break
+        pulls = better
     mean = term.mean + term.factor @ (spread.T @ pulls)
     weighted = features * np.sqrt(precisions)
     precision = term.precision + weighted.T @ weighted

@@ -71,7 +71,7 @@ class _Kernel(NamedTuple):
 
     @classmethod
     def of(cls, posterior: Any) -> "_Kernel":
-        mean, prior = np.float64(posterior.mean_matrix), posterior.prior_distribution()
+        mean, prior = np.asarray(posterior.mean_matrix, float), posterior.prior_distribution()
         center, variance = (
             np.float64(x).reshape(mean.shape) for x in (prior.mean(), prior.variance())
         )

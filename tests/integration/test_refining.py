@@ -1,0 +1,298 @@
+"""What `refine` and `update` take, what they refuse, and how long a refinement lasts."""
+
+import json
+import tracemalloc
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.linalg
+import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
+from helpers import (
+    FIXTURES,
+    assert_same,
+    classification_data,
+    compiled,
+    eager,
+    mlp,
+    refinement_of,
+    regression_data,
+    untrained,
+)
+from keras import layers
+
+import tfsvi
+from tfsvi._training.refining import rows
+from tfsvi.layers import DenseFlipout
+from tfsvi.likelihoods import Categorical
+
+X, Y = regression_data()
+X_NEW, Y_NEW = regression_data(400, seed=1)
+
+
+@pytest.fixture(scope="module")
+def weights():
+    keras.utils.set_random_seed(0)
+    model = compiled(rate=0.03)
+    model.fit(X, Y, steps_per_epoch=500, verbose=0)
+    return model.get_weights()
+
+
+@pytest.fixture
+def make(weights):
+    def trained():
+        model = eager()
+        model.fit(X, Y, len(X), verbose=0)
+        model.set_weights(weights)
+        return model
+
+    return trained
+
+
+@pytest.fixture
+def model(make):
+    model = make()
+    model.refine(X, Y)
+    return model
+
+
+def outputs(model):
+    return model.predict(2 * X_NEW[:20], verbose=0)
+
+
+def batches(size=20):
+    return tf.data.Dataset.from_tensor_slices((X, Y)).batch(size)
+
+
+def test_rows_in_any_form_give_the_same_refinement(model):
+    expected, wild = outputs(model), np.full((4, 3), 50.0)
+    for data, options in [
+        ((X.astype(float).tolist(), Y[:, 0]), {}),
+        ((batches(),), {}),
+        ((batches(32).repeat(),), {"num_examples": 96}),
+        ((batches(7).as_numpy_iterator(),), {"num_examples": 96}),
+        ((np.r_[X, wild], np.r_[Y, wild[:, :1]]), {"sample_weight": np.arange(100) < 96}),
+        ((pd.DataFrame(X), pd.Series(Y[:, 0])), {}),
+    ]:
+        model.refine(*data, **options)
+        assert_same(outputs(model), expected, rtol=2e-3, atol=2e-3)
+
+
+def test_rows_beyond_the_sample_count_and_memory_does_not_grow_with_them(monkeypatch, capsys):
+    monkeypatch.setattr(rows, "SAMPLE_ROWS", 200)
+    model, peaks, precisions = untrained(mlp()), [], []
+    for count in (4096, 8 * 4096):
+        x, y = regression_data(count)
+        tracemalloc.start()
+        report = model.refine(x, y, 64, verbose=1)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        assert report.rows == count
+        assert f"{count}/{count}" in capsys.readouterr().out
+        precisions.append(refinement_of(model).terms[0].precision[0, 0])
+    assert precisions[1] / precisions[0] == pytest.approx(8, rel=0.01)
+    assert peaks[1] < 1.3 * peaks[0]
+
+
+def test_masked_positions_do_not_count():
+    x = np.random.default_rng(0).integers(1, 9, (40, 6)) * (np.arange(6) < 4)
+    network = keras.Sequential(
+        [keras.Input((6,), dtype="int32"), layers.Embedding(9, 4, mask_zero=True), DenseFlipout(1)]
+    )
+    model, found = untrained(network), []
+    for padding in (0, 1000):
+        model.refine(x, np.where(x, x / 9, padding)[..., None])
+        found.append(model.predict(x, verbose=0))
+    assert_same(*found)
+
+
+def test_rank_bounds_the_size_and_the_report_says_what_was_left_out(tmp_path):
+    network = keras.Sequential(
+        [keras.Input((3,)), DenseFlipout(300, "relu", name="wide"), DenseFlipout(1, name="last")]
+    )
+    model = untrained(network)
+    small, whole = (model.refine(X, Y - 10, rank) for rank in (32, 4096))
+    assert (small.refined_layers, small.sampled_layers) == ((), ("wide", "last"))
+    assert (whole.refined_layers, whole.sampled_layers) == (("wide", "last"), ())
+    assert small.weights + small.inducing_points <= 32
+    assert "sampled layers  wide, last" in repr(small)
+    report = model.refine(X, Y - 10)
+    file = tfsvi.export.tflite(tfsvi.Predictor(model), tmp_path / "model.tflite")
+    assert file.size == pytest.approx(report.size, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        ((X, Y), {"rank": 4}, "`rank` must be an integer"),
+        ((X, Y), {"rank": 10**6}, "`rank` must be .* 4,?096"),
+        ((X[:1], Y[:1]), {}, "at least 2 rows"),
+        ((X,), {}, "`y`"),
+        ((X, Y[:5]), {}, "rows"),
+        ((X, np.where(Y > 12, np.nan, Y)), {}, "`y` has .*NaN"),
+        ((X, Y), {"sample_weight": np.zeros(96)}, "`sample_weight`"),
+        ((1e30 * X, Y), {}, "overflow"),
+        ((batches().repeat(),), {}, "num_examples"),
+    ],
+)
+def test_bad_input_leaves_the_model_as_it_was(model, data, options, message):
+    before = refinement_of(model)
+    with pytest.raises(ValueError, match=message):
+        model.refine(*data, **options)
+    assert refinement_of(model) is before
+
+
+def test_a_failed_solve_or_update_leaves_the_model_as_it_was(model, monkeypatch):
+    before = refinement_of(model)
+    spoiled = ((X, Y * (np.nan if index else 1)) for index in range(2))
+    with pytest.raises(ValueError, match="NaN"):
+        model.update(spoiled, num_examples=192)
+    monkeypatch.setattr(scipy.linalg, "cho_factor", lambda _: np.linalg.cholesky(-np.eye(1)))
+    with pytest.raises(ValueError, match=r"could not solve.*as it was"):
+        model.refine(X, Y)
+    with pytest.raises(ValueError, match=r"could not solve.*as it was"):
+        model.update(X, Y)
+    assert refinement_of(model) is before
+
+
+def test_a_later_fit_refines_again_on_its_own_rows(model):
+    model.refine(X, Y, rank=64)
+    assert model.predict(X + 5, verbose=0)["novelty"].mean() > 0.95
+    model.fit(X + 5, Y, 96, verbose=0)
+    assert model.predict(X + 5, verbose=0)["novelty"].mean() < 0.6
+    assert refinement_of(model).rank == 64
+
+
+def test_a_stale_refinement_is_never_used_silently(model, make):
+    with pytest.raises(ValueError, match="this one is not"):
+        make().update(X, Y)
+    model.train_on_batch(X, Y)
+    with pytest.warns(UserWarning, match="weights have changed since it was refined"):
+        assert "novelty" not in outputs(model)
+    with pytest.raises(ValueError, match="weights have changed since"):
+        model.update(X, Y)
+
+
+def test_a_predictor_keeps_the_refinement_that_it_was_made_with(model):
+    predictor, before = tfsvi.Predictor(model), outputs(model)
+    model.update(2 * X_NEW[:20], Y_NEW[:20])
+    assert_same(predictor.predict(2 * X_NEW[:20]), before)
+    assert outputs(model)["novelty"].max() < 0.9 < before["novelty"].max()
+
+
+def test_update_warns_when_its_rank_is_full(model):
+    model.refine(X, Y, rank=16)
+    with pytest.warns(UserWarning, match="no room left in its `rank` of 16"):
+        model.update(10 * X, Y)
+
+
+def test_weights_files_carry_the_refinement_or_its_absence(model, make, tmp_path):
+    other, expected = make(), outputs(model)
+    model.save_weights(tmp_path / "refined.weights.h5")
+    other.save_weights(tmp_path / "plain.weights.h5")
+    other.load_weights(tmp_path / "refined.weights.h5")
+    model.load_weights(tmp_path / "plain.weights.h5")
+    assert_same(outputs(other), expected, 0, 0)
+    assert "novelty" not in outputs(model)
+
+
+def test_a_fit_that_resumes_from_a_backup_ends_refined(model, make, tmp_path):
+    def stop(epoch, logs):
+        if epoch == 1:
+            raise KeyboardInterrupt
+
+    def fit(model, *callbacks):
+        backup = keras.callbacks.BackupAndRestore(tmp_path / "backup")
+        model.fit(X, Y, 96, epochs=2, verbose=0, callbacks=[backup, *callbacks])
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, keras.callbacks.LambdaCallback(on_epoch_begin=stop))
+    fit(resumed := make())
+    assert "novelty" in outputs(resumed)
+
+
+def test_format_version_3_opens_whole():
+    expected = json.loads((FIXTURES / "format_3.json").read_text())
+    model = keras.saving.load_model(FIXTURES / "format_3.keras")
+    assert_same(outputs(model), {k: np.array(v) for k, v in expected["saved"].items()}, 1e-3, 1e-3)
+    model.update(X_NEW[:5], Y_NEW[:5])
+    assert_same(
+        outputs(model), {k: np.array(v) for k, v in expected["updated"].items()}, 1e-3, 1e-3
+    )
+
+
+def test_mixtures_and_conformal_intervals(model, make):
+    other = make()
+    with pytest.raises(ValueError, match="refine all of them or none"):
+        tfsvi.Predictor([model, other])
+    other.refine(X[:50], Y[:50] + 1)
+    mixture, first, second = tfsvi.Predictor([model, other]), outputs(model), outputs(other)
+    mean = {name: (first[name] + second[name]) / 2 for name in first}
+    for name in ("variance", "epistemic_variance"):
+        mean[name] += (first["mean"] - second["mean"]) ** 2 / 4
+    assert_same(mixture.predict(2 * X_NEW[:20]), mean, rtol=1e-4)
+    calibrated = mixture.calibrate(X_NEW[:200], Y_NEW[:200], level=0.8)
+    scores = tfsvi.metrics.evaluate(calibrated, X_NEW[200:], Y_NEW[200:])
+    assert scores["coverage"] == pytest.approx(0.8, abs=0.08)
+
+
+@pytest.mark.parametrize("quantize", ["float16", "int8"])
+def test_quantised_files_stay_unsure_far_from_the_rows_that_checked_them(model, quantize, tmp_path):
+    path, predictor = tmp_path / "model.tflite", tfsvi.Predictor(model)
+    tfsvi.export.tflite(predictor, path, quantize=quantize, sample_inputs=X_NEW)
+    far = Interpreter(str(path)).get_signature_runner()(features=X + 8)
+    assert_same(far["variance"], predictor.predict(X + 8)["variance"], rtol=0.1)
+    assert far["novelty"].min() > 0.95
+
+
+def test_a_saved_model_gives_novelty_and_nan_for_a_bad_row(model, tmp_path):
+    tfsvi.export.saved_model(tfsvi.Predictor(model), tmp_path / "1")
+    serve = tf.saved_model.load(tmp_path / "1").signatures["serving_default"]
+    assert_same(serve(features=2 * X_NEW[:20]), outputs(model), rtol=1e-3, atol=1e-3)
+    answers = serve(features=np.float32([[0, np.nan, 0], [0, 0, 0]]))
+    assert np.isnan(answers["novelty"]).tolist() == [True, False]
+
+
+def test_two_replicas_refine_as_one_device(model):
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope():
+        mirrored = compiled()
+        mirrored.fit(X, Y, verbose=0)
+        mirrored.set_weights(model.get_weights())
+        mirrored.refine(batches())
+    for each in (model, mirrored):
+        each.update(X_NEW[:5], Y_NEW[:5])
+    assert_same(outputs(mirrored), outputs(model), rtol=2e-3, atol=2e-3)
+    mirrored.fit(X, Y, verbose=0)
+    assert "novelty" in outputs(mirrored)
+
+
+def test_a_classifier_learns_a_new_place_from_update():
+    x, y = classification_data(200)
+    model = compiled(mlp(3), Categorical(), rate=0.03)
+    model.fit(x, y, steps_per_epoch=300, verbose=0)
+    model.refine(x, y)
+    place = np.float32([[12, 12, -12]]) + 0.1 * x[:20]
+    assert model.predict(place, verbose=0)["probabilities"].max() < 0.4
+    model.update(place[:10], np.ones(10))
+    assert model.predict(place[10:], verbose=0)["probabilities"][:, 1].min() > 0.8
+
+
+@pytest.mark.parametrize("columns", [1, 10, 100])
+def test_a_twentieth_of_fresh_rows_is_flagged(columns):
+    x = np.random.default_rng(0).standard_t(8, size=(4000, columns))
+    model = untrained(mlp(features=columns))
+    model.refine(x[:1500], x[:1500, 0], rank=128)
+    novelty = model.predict(x[1500:], verbose=0)["novelty"]
+    assert 0.03 <= np.mean(novelty > 0.95) <= 0.08
+    assert np.mean(novelty > 0.5) == pytest.approx(0.5, abs=0.06)
+
+
+def test_repeated_rows_are_familiar_and_a_new_value_of_a_constant_column_is_not():
+    x = np.c_[np.random.default_rng(0).integers(0, 2, (200, 2)), np.ones(200)]
+    model = untrained(mlp())
+    model.refine(x, x[:, 0])
+    assert model.predict(x, verbose=0)["novelty"].max() < 0.95
+    assert model.predict(x + np.array([0, 0, 1]), verbose=0)["novelty"].min() > 0.95

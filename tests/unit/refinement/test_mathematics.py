@@ -1,0 +1,209 @@
+"""The terms of a refinement against closed forms, and its shortcuts against the long way."""
+
+import dataclasses
+
+import keras
+import numpy as np
+import pytest
+import scipy.optimize
+import scipy.special
+import tensorflow as tf
+from helpers import assert_same, deep_mlp, refinement_of, regression_data, untrained
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import Matern
+
+import tfsvi
+from tfsvi._prediction.mean_pass import MeanPass
+from tfsvi._prediction.snapshot import Snapshot
+from tfsvi._refinement.kernel import Kernel
+from tfsvi._refinement.linearization import Linearization
+from tfsvi._refinement.readings import Readings, principal_axes
+from tfsvi._refinement.state import state_of
+from tfsvi._training.refining import leave_one_out, lengths, refine, terms, weights
+from tfsvi.layers import DenseFlipout
+
+X, Y = (each.astype(float) for each in regression_data(60))
+Y = Y - 10 + np.sin(2 * X[:, 2:])
+X_NEW = 1.5 * regression_data(9, seed=1)[0].astype(float)
+NOISE, PRIOR = 0.4, 0.7
+
+
+def linear(units=1):
+    layer = DenseFlipout(units, use_bias=False, prior=tfsvi.priors.Normal(scale=PRIOR), seed=0)
+    return keras.Sequential([keras.Input((3,)), layer])
+
+
+def without_widening(model):
+    state = state_of(model)
+    plain = [dataclasses.replace(each, most_widening=0.0) for each in state.refinement.terms]
+    state.refinement = dataclasses.replace(state.refinement, terms=plain)
+    return model
+
+
+def moments(model, x=X_NEW):
+    outputs = tfsvi.Predictor(model).predict(x)
+    return [outputs["mean"][:, 0], outputs["epistemic_variance"][:, 0]]
+
+
+def test_the_weights_term_is_the_posterior_of_linear_regression(monkeypatch):
+    monkeypatch.setattr(terms, "_AMPLITUDES", np.array([1e-14]))
+    monkeypatch.setattr(terms, "_FEW_ROWS", 0)
+    model, counts = untrained(linear(), NOISE), np.arange(60) % 3
+    model.refine(X, Y, sample_weight=counts)
+    covariance = np.linalg.inv(X.T * counts @ X / NOISE**2 + np.eye(3) / PRIOR**2)
+    mean = covariance @ (X.T * counts) @ Y[:, 0] / NOISE**2
+    expected = [X_NEW @ mean, np.sum(X_NEW @ covariance * X_NEW, axis=1)]
+    assert_same(moments(without_widening(model)), expected, rtol=1e-4)
+
+
+def exact_process(term, x, y):
+    """With the term's kernel, and the linear network's weights as one more."""
+
+    def covariance(a, b):
+        a_place, b_place = ((each - term.kernel.center) @ term.kernel.projection for each in (a, b))
+        rough, smooth = (Matern(np.sqrt(2 * nu), nu=nu)(a_place, b_place) for nu in (1.5, 2.5))
+        kernel = rough + term.kernel.smoothness * (smooth - rough)
+        return term.amplitude * term.scales**2 * kernel + PRIOR**2 * a @ b.T
+
+    gains = np.linalg.solve(covariance(x, x) + NOISE**2 * np.eye(len(x)), covariance(x, X_NEW))
+    rest = covariance(X_NEW, X_NEW) - covariance(X_NEW, x) @ gains
+    return gains.T @ y[:, 0], rest
+
+
+@pytest.mark.parametrize("first", [60, 40, 12])
+def test_refining_and_then_updating_is_an_exact_gaussian_process_on_all_the_rows(first):
+    model = untrained(linear(), NOISE)
+    model.refine(X[:first], Y[:first])
+    for rows in np.array_split(np.arange(first, 60), 2) if first < 60 else []:
+        model.update(X[rows], Y[rows])
+    mean, covariance = exact_process(*refinement_of(model).terms, X, Y)
+    assert_same(moments(without_widening(model)), [mean, np.diag(covariance)], 2e-3, 2e-3)
+
+
+def test_draws_are_whole_functions_with_the_processs_covariance():
+    model = untrained(linear(), NOISE)
+    model.refine(X, Y)
+    mean, covariance = exact_process(*refinement_of(model).terms, X, Y)
+    draws = without_widening(model).draws(X_NEW, 4000, seed=0).numpy()[..., 0]
+    stddev = np.sqrt(np.diag(covariance))
+    assert np.abs((draws.mean(axis=0) - mean) / stddev).max() < 0.06
+    assert_same(draws.std(axis=0), stddev, rtol=0.05)
+    # A few hundred waves give the correlations only roughly, but neighbours move together.
+    assert np.abs(np.corrcoef(draws.T) - covariance / np.outer(stddev, stddev)).mean() < 0.12
+    pair = model.draws(3 + np.array([X_NEW[0], X_NEW[0] + 0.01]), 500, seed=0).numpy()[..., 0]
+    assert np.corrcoef(pair.T)[0, 1] > 0.99
+
+
+def test_update_is_refining_on_all_the_rows_with_the_same_features(monkeypatch):
+    updated, refined = (untrained(deep_mlp(), NOISE) for _ in range(2))
+    updated.refine(X[:40], Y[:40])
+    updated.update(X[40:], Y[40:])
+    (term,) = refinement_of(updated).terms
+    choose, first = leave_one_out.choose, []
+
+    def included_as_before(*arguments):
+        first.append(weights.included_weights(*arguments))
+        return first[0]
+
+    monkeypatch.setattr(refine, "included_weights", included_as_before)
+    refined.refine(X[:40], Y[:40])
+    monkeypatch.setattr(terms, "fitted_kernel", lambda *_: (term.kernel, 1.0, 1.0))
+    monkeypatch.setattr(
+        leave_one_out, "choose", lambda x, _, *a, **k: choose(x, [term.amplitude], *a, **k)
+    )
+    refined.refine(X, Y)
+    assert_same(*(moments(without_widening(each)) for each in (updated, refined)), 1e-3, 1e-3)
+
+
+def test_a_classifiers_update_finds_the_mode_of_logistic_regression():
+    model, labels = tfsvi.BayesianModel(linear(), tfsvi.likelihoods.Bernoulli()), Y > 0
+    model.refine(X[:20], labels[:20])
+    (before,) = refinement_of(model).terms
+    start = model.network.layers[0].posterior().mean.numpy()[:, 0]
+    chance = scipy.special.expit(X[:20] @ start)
+    precision = X[:20].T * (chance * (1 - chance)) @ X[:20] + np.eye(3) / PRIOR**2
+    assert_same(before.precision[1:, 1:], precision)
+
+    def loss(change):
+        logits = np.where(labels[20:, 0], 1, -1) * (X[20:] @ (start + change))
+        return change @ precision @ change / 2 - scipy.special.log_expit(logits).sum()
+
+    model.update(X[20:], labels[20:])
+    mode = scipy.optimize.minimize(loss, np.zeros(3)).x
+    assert_same(refinement_of(model).terms[0].mean[1:, 0], mode, atol=2e-3)
+
+
+def test_the_features_are_the_slopes_along_the_weights():
+    sizes = [(4, "tanh"), (3, "tanh"), (1, None)]
+    network = keras.Sequential([keras.Input((3,)), *(DenseFlipout(*each) for each in sizes)])
+    snapshot = Snapshot(untrained(network)._inspector)
+    mean_pass = MeanPass(snapshot, snapshot.inspector.signature, tf.float32)
+    trace = mean_pass.trace([tf.constant(X_NEW, tf.float32)])
+    readings, _ = mean_pass.read(trace, mean_pass.stages(trace))
+    kernels = [layer.posterior().mean.numpy() for layer in network.layers[::-1]]
+    blocks = Linearization(None, kernels[:2], [np.arange(3), np.arange(4)]).features(readings)
+
+    plain = tfsvi.mean_network(network)
+    with tf.GradientTape() as tape:
+        outputs = plain(X_NEW)
+    weights = [each for layer in plain.layers[::-1] for each in layer.weights]
+    slopes = tape.jacobian(outputs, weights[:1] + weights[2:])
+    assert_same(blocks, [np.reshape(each, (9, -1)) for each in slopes], atol=2e-3)
+
+
+@pytest.mark.parametrize("smoothness", [0.0, 1.0])
+def test_the_kernels_features_give_scikit_learns_matern_in_both_forms(smoothness):
+    kernel = Kernel(np.zeros(3), np.eye(3), smoothness, 1e-9, np.zeros((0, 3))).grown(X, 60)
+    features = kernel.feature_array(X_NEW)
+    assert_same(kernel.features(tf.constant(X_NEW)), features)
+    nu = 1.5 + smoothness
+    process = GaussianProcessRegressor(Matern(np.sqrt(2 * nu), "fixed", nu), alpha=1e-9).fit(X, Y)
+    assert_same(kernel.missed(features), process.predict(X_NEW, True)[1] ** 2)
+
+
+def test_the_gradient_of_the_marginal_likelihood_and_the_lengths_that_it_finds():
+    def loss(parameters):
+        return lengths._loss(parameters, X, np.hstack([Y, Y**2]), 0.3)
+
+    start = np.array([0.1, -0.2, 0.5, 0.3, -2.0, 0.4])
+    assert_same(loss(start)[1], scipy.optimize.approx_fprime(start, lambda p: loss(p)[0]), 1e-4)
+    kernel, *_ = lengths.fitted_kernel(X, np.sin(3 * X[:, 1:2]), 1e-6)
+    assert kernel.projection[1, 1] > 10 * max(kernel.projection[0, 0], kernel.projection[2, 2])
+
+
+def test_leaving_one_out_is_solving_again_without_each_row():
+    design, ones = np.hstack([X, np.sin(X)]), np.ones(60)
+    sums = design.T @ design, design.T @ Y, np.ones(3), 60
+    problem = leave_one_out.Problem(*sums, design, Y, 0 * ones, ones, ones, ones)
+    choice = leave_one_out.choose(problem, [2.0], 1.0, df=np.inf, is_free=False, optimism=1.0)
+    errors, variances = [], []
+    for row, (features, target) in enumerate(zip(design, Y[:, 0], strict=True)):
+        others = np.delete(design, row, axis=0)
+        covariance = np.linalg.inv(others.T @ others + np.diag([1, 1, 1, 0.5, 0.5, 0.5]))
+        errors.append(target - features @ covariance @ others.T @ np.delete(Y, row))
+        variances.append(features @ covariance @ features)
+    assert_same(choice.variances, np.array(variances))
+    totals = np.add(variances, 1)
+    expected = -np.mean(np.log(totals) + np.square(errors) / totals) / 2
+    assert choice.log_likelihood == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_quick_principal_axes_are_the_exact_ones():
+    rows = np.random.default_rng(0).normal(size=(300, 40)) * 0.7 ** np.arange(40)
+    _, values, axes = np.linalg.svd(rows)
+    variances, found = principal_axes(rows, 5)
+    assert_same(variances, values[:5] ** 2 / 300)
+    assert_same(np.abs(axes[:5] @ found), np.eye(5), atol=1e-4)
+
+
+def test_the_variance_is_widened_past_the_familiar_one_by_at_most_the_targets():
+    model = untrained(linear(), NOISE)
+    model.refine(X, Y)
+    (term,) = refinement_of(model).terms
+    x = tf.constant(np.geomspace(0.1, 100, 30)[:, None] * np.ones(3))
+    readings = Readings(x[:, :1], [x], [], x)
+    wide = term.change(readings).variance.numpy()
+    plain = dataclasses.replace(term, most_widening=0.0).change(readings).variance.numpy()
+    ratio = np.maximum(plain / (term.familiar_variance * NOISE**2), 1)
+    assert_same(wide, np.minimum(plain * np.sqrt(ratio), plain + Y.var()), rtol=1e-4)
+    assert wide[-1] - plain[-1] == pytest.approx(Y.var(), rel=1e-4)
