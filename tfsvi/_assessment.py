@@ -62,7 +62,7 @@ class Assessment:
         return {name: np.concatenate([each[name] for each in chunks]) for name in chunks[0]}
 
     def _regression(self, x: Any, y: Array | None = None) -> Columns:
-        outputs = self.predictor.predict(x)
+        outputs = {k: v for k, v in self.predictor.predict(x).items() if k != "novelty"}
         members = self.predictor.ensemble.distributions(x, precise=True)
         points = np.sort(np.dstack([_points(each, _POINTS // len(members)) for each in members]))
         tail = int(points.shape[-1] * (1 - self.level) / 2)

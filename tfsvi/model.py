@@ -137,7 +137,7 @@ class BayesianModel(TrainableModel):
             ```
         """
         rank = checked_rank(rank)
-        data = read_data(self._inspector, (x, y, sample_weight), Batching(None))
+        data = read_data(self._inspector, (x, y, sample_weight), Batching(None, takes_steps=False))
         self._finish_building()
         self.likelihood.prepare_to_predict()
         return self._refine(data, rank, num_examples, verbose)
@@ -167,7 +167,7 @@ class BayesianModel(TrainableModel):
                 f"`update` needs a refined model, but {cause}. Call `model.refine(x, y)` on the "
                 "training rows first."
             )
-        data = read_data(self._inspector, (x, y, sample_weight), Batching(None))
+        data = read_data(self._inspector, (x, y, sample_weight), Batching(None, takes_steps=False))
         with reading(Snapshot(self._inspector), data, num_examples, "auto") as reader:
             state.refinement = update(reader, refinement)
 

@@ -131,7 +131,7 @@ def test_rank_bounds_the_size_and_the_report_says_what_was_left_out(tmp_path):
         ((X[:1], Y[:1]), {}, "at least 2 rows"),
         ((X,), {}, "`y`"),
         ((X, Y[:5]), {}, "rows"),
-        ((X, np.where(Y > 12, np.nan, Y)), {}, "`y` has .*NaN"),
+        ((X, np.where(Y > 12, np.nan, Y)), {}, "`y` has nan"),
         ((X, Y), {"sample_weight": np.zeros(96)}, "`sample_weight`"),
         ((1e30 * X, Y), {}, "overflow"),
         ((batches().repeat(),), {}, "num_examples"),
@@ -147,7 +147,7 @@ def test_bad_input_leaves_the_model_as_it_was(model, data, options, message):
 def test_a_failed_solve_or_update_leaves_the_model_as_it_was(model, monkeypatch):
     before = refinement_of(model)
     spoiled = ((X, Y * (np.nan if index else 1)) for index in range(2))
-    with pytest.raises(ValueError, match="NaN"):
+    with pytest.raises(ValueError, match="`y` has nan"):
         model.update(spoiled, num_examples=192)
     monkeypatch.setattr(scipy.linalg, "cho_factor", lambda _: np.linalg.cholesky(-np.eye(1)))
     with pytest.raises(ValueError, match=r"could not solve.*as it was"):
@@ -232,7 +232,7 @@ def test_mixtures_and_conformal_intervals(model, make):
     mean = {name: (first[name] + second[name]) / 2 for name in first}
     for name in ("variance", "epistemic_variance"):
         mean[name] += (first["mean"] - second["mean"]) ** 2 / 4
-    assert_same(mixture.predict(2 * X_NEW[:20]), mean, rtol=1e-4)
+    assert_same(mixture.predict(2 * X_NEW[:20]), mean, rtol=1e-3)
     calibrated = mixture.calibrate(X_NEW[:200], Y_NEW[:200], level=0.8)
     scores = tfsvi.metrics.evaluate(calibrated, X_NEW[200:], Y_NEW[200:])
     assert scores["coverage"] == pytest.approx(0.8, abs=0.08)

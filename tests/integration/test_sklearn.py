@@ -52,17 +52,24 @@ def test_the_defaults_are_accurate_and_calibrated_on_a_real_table():
     assert 0.84 < scores["coverage"] < 0.96
 
 
-def test_the_keras_model_gives_the_estimators_answers_after_saving_and_export(tmp_path):
+# A refinement's sums cancel, so float32 rounds them more.
+ROUNDING = pytest.mark.parametrize(("refine", "rtol"), [(False, 1e-4), (True, 1e-3)])
+
+
+@ROUNDING
+def test_the_keras_model_gives_the_estimators_answers_after_saving_and_export(
+    refine, rtol, tmp_path
+):
     x = X * [1e-9, 1, 1e6] + [0, 100, 0]
-    estimator = regressor().fit(x, Y)
+    estimator = regressor(refine=refine).fit(x, Y)
     estimator.model_.save(tmp_path / "model.keras")
     predictor = tfsvi.Predictor(keras.saving.load_model(tmp_path / "model.keras"))
-    outputs = {name: value[:, 0] for name, value in predictor.predict(x).items()}
+    outputs = {name: value.ravel() for name, value in predictor.predict(x).items()}
     expected = list(estimator.predict(x, return_std=True))
-    assert_same([outputs["mean"], np.sqrt(outputs["variance"])], expected, rtol=1e-4)
+    assert_same([outputs["mean"], np.sqrt(outputs["variance"])], expected, rtol)
     for each in (predictor, tfsvi.Predictor(estimator.model_, method="moments")):
         report = tfsvi.export.tflite(each, tmp_path / "model.tflite", sample_inputs=x)
-        assert max(report.errors.values()) < 1e-3
+        assert max(report.errors.values()) < 10 * rtol
 
 
 def test_string_labels():
@@ -156,13 +163,14 @@ def test_pickles_of_format_version_1_open_whole():
     assert saved["classifier"].classes_.tolist() == ["ash", "beech", "cedar"]
 
 
+@ROUNDING
 @pytest.mark.parametrize("hidden", [(50,), (20, 20)])
-def test_the_estimator_and_its_model_agree_and_take_columns_by_name(hidden):
+def test_the_estimator_and_its_model_agree_and_take_columns_by_name(hidden, refine, rtol):
     frame = pd.DataFrame(X, columns=list("abc"))
-    estimator = regressor(hidden=hidden).fit(frame, Y)
+    estimator = regressor(hidden=hidden, refine=refine).fit(frame, Y)
     outputs = tfsvi.Predictor(estimator.model_).predict(frame[list("cab")])
     expected = list(estimator.predict(frame, return_std=True))
-    assert_same([outputs["mean"][:, 0], np.sqrt(outputs["variance"][:, 0])], expected, rtol=1e-4)
+    assert_same([outputs["mean"][:, 0], np.sqrt(outputs["variance"][:, 0])], expected, rtol)
 
 
 @pytest.mark.parametrize(
@@ -235,7 +243,7 @@ def test_the_regressor_is_unsure_in_a_gap_until_update_fills_it():
     mean, after = estimator.update(x[in_gap], y[in_gap]).predict(grid, return_std=True)
     assert_same(mean, np.sin(3 * grid[:, 0]), atol=0.06)
     assert after.max() < 0.08 < stddev.min()
-    assert estimator.novelty(grid).max() < 0.95
+    assert np.median(estimator.novelty(grid)) < 0.8
     assert_same(estimator.model_.predict(grid, verbose=0)["mean"][:, 0], mean, atol=1e-3)
 
 

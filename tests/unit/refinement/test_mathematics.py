@@ -115,7 +115,8 @@ def test_update_is_refining_on_all_the_rows_with_the_same_features(monkeypatch):
     assert_same(*(moments(without_widening(each)) for each in (updated, refined)), 1e-3, 1e-3)
 
 
-def test_a_classifiers_update_finds_the_mode_of_logistic_regression():
+def test_a_classifiers_update_finds_the_mode_of_moderated_logistic_regression(monkeypatch):
+    monkeypatch.setattr(terms, "_SLIGHT", np.inf)
     model, labels = tfsvi.BayesianModel(linear(), tfsvi.likelihoods.Bernoulli()), Y > 0
     model.refine(X[:20], labels[:20])
     (before,) = refinement_of(model).terms
@@ -124,8 +125,11 @@ def test_a_classifiers_update_finds_the_mode_of_logistic_regression():
     precision = X[:20].T * (chance * (1 - chance)) @ X[:20] + np.eye(3) / PRIOR**2
     assert_same(before.precision[1:, 1:], precision)
 
+    variances = np.sum(X[20:] @ np.linalg.inv(precision) * X[20:], axis=1)
+    signs = np.where(labels[20:, 0], 1, -1) / np.sqrt(1 + np.pi / 8 * variances)
+
     def loss(change):
-        logits = np.where(labels[20:, 0], 1, -1) * (X[20:] @ (start + change))
+        logits = signs * (X[20:] @ (start + change))
         return change @ precision @ change / 2 - scipy.special.log_expit(logits).sum()
 
     model.update(X[20:], labels[20:])
@@ -173,7 +177,7 @@ def test_the_gradient_of_the_marginal_likelihood_and_the_lengths_that_it_finds()
 
 def test_leaving_one_out_is_solving_again_without_each_row():
     design, ones = np.hstack([X, np.sin(X)]), np.ones(60)
-    sums = design.T @ design, design.T @ Y, np.ones(3), 60
+    sums = design.T @ design, design.T @ Y, np.ones(3), 60, 1.0
     problem = leave_one_out.Problem(*sums, design, Y, 0 * ones, ones, ones, ones)
     choice = leave_one_out.choose(problem, [2.0], 1.0, df=np.inf, is_free=False, optimism=1.0)
     errors, variances = [], []

@@ -34,6 +34,7 @@ class Batching:
     names: Names = ("x", "y", "sample_weight")
     shuffle: bool = False
     class_weight: dict[int, float] | None = None
+    takes_steps: bool = True  # or else it reads one pass, of `count` rows
 
     def __post_init__(self) -> None:
         arguments.optional_integer("batch_size", self.batch_size, minimum=1)
@@ -140,7 +141,7 @@ class StreamData(Data):
         self, signature: Signature, heads: list[Head], batching: Batching, stream: Stream
     ) -> None:
         super().__init__(signature, heads, batching)
-        if stream.is_endless and batching.steps is None:
+        if stream.is_endless and batching.steps is None and batching.takes_steps:
             raise ValueError(
                 f"`{stream.name}` is an endless data set. Pass `{batching.steps_name}`, or a "
                 "finite one."
@@ -195,7 +196,7 @@ class StreamData(Data):
                 return sum(sizes)
         raise ValueError(
             f"The rows of `{stream.name}` cannot be counted, because it is endless or a generator, "
-            "and the KL term is divided by their number. Pass `num_examples=N`, for N distinct "
+            "and the posterior depends on their number. Pass `num_examples=N`, for N distinct "
             "training rows."
         )
 

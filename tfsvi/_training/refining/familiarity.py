@@ -36,7 +36,8 @@ def fitted_novelty(views: Sequence[View], rank: int) -> Novelty:
     intercepts = weights * _OFFSET - slopes * logs.mean(axis=0)
     # The data's edge is no nearer than a fifth of its spread, however dense it is.
     sizes = [0.05 * np.mean(np.sum(each.centers**2, axis=-1)) for each in distances]
-    edges = np.maximum(1.2 * np.quantile(measured, 0.99, axis=0), sizes)
+    margin = 1.2 + 60 / count  # few rows say little about where they end
+    edges = np.maximum(margin * np.quantile(measured, 0.99, axis=0), sizes)
     novelty = Novelty(distances, slopes, intercepts, _SHARES, _SHARES, edges)
     knots = np.quantile(novelty.score(tf.constant(measured)), _SHARES, method="weibull")
     # Rows that tie with a knot, as repeated ones do, stay below its ramp.

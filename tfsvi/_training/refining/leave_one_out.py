@@ -9,6 +9,8 @@ import scipy.special
 from tfsvi._utils.arguments import Array
 
 _LEVEL, _MOST_COVERAGE = 0.9, 0.92
+_MOST_PRICE = 0.1  # of leaning wide, in nats for each row
+_SIGNAL_SHARE = 0.1  # of a faint signal's variance, that it may add to the squared error
 _NATS = 2.0  # over all rows, a difference that is too small to go by
 _NOISES = np.geomspace(1e-7, 100, 91)
 
@@ -20,6 +22,7 @@ class Problem(NamedTuple):
     moments: Array  # likewise of the features with the targets, `[features, columns]`
     prior_precisions: Array  # of the features before the kernel's
     rows: int
+    signal: float  # the variance of the network's means, beside that of the noise
     # The rest are of the rows that are judged.
     design: Array
     targets: Array  # `[rows, columns]`
@@ -76,7 +79,8 @@ def choose(
 
     choices = list(map(judged, amplitudes))
     best = max(choices, key=lambda each: each.log_likelihood)
-    enough = best.log_likelihood - max(min(0.1, 2 / np.sqrt(problem.rows)), _NATS / problem.rows)
+    price = min(_MOST_PRICE, 2 / np.sqrt(problem.rows), _SIGNAL_SHARE * problem.signal / 2)
+    enough = best.log_likelihood - max(price, _NATS / problem.rows)
     most = _MOST_COVERAGE + 1 / problem.rows
     good = [x for x in choices if x.log_likelihood >= enough and x.coverage <= most]
     return max([best, *good], key=lambda each: each.amplitude)

@@ -19,6 +19,8 @@ from tfsvi._utils.arguments import Array
 _JUDGED_ROWS = 2048
 _MOST_AMPLITUDE = 20.0  # beside the targets' variance
 _AMPLITUDES = np.geomspace(1e-5, 1, 26)  # beside the most
+_STEEPNESS = np.geomspace(1, 1e4, 41)  # of a classifier's loss, beside that at the mean
+_SLIGHT = 0.1  # a variance of a logit that hardly moves a probability
 _FAMILIAR = 0.75  # the share of familiar rows whose variance is not widened
 _FEW_ROWS = 10  # which the network may fit by chance, so the amplitude has a floor that fades
 _ROUNDS = 4  # of choosing the noise, and solving with it
@@ -79,8 +81,7 @@ class TermSolver:
         """`is_whole` says that the weights' term includes all that the network has learned."""
         parts = self._columns, self._scales, self.included.linearization, self.kernel
         if self.kernel is None:
-            precision = self._gram + np.diag(self._prior_precisions)
-            return Term(*parts, 0 * self._prior_means, precision), None
+            return Term(*parts, 0 * self._prior_means, self._matched_precision()), None
         problem, (residuals, _, variances) = self._problem(), self._observations
         # The other layers have seen each row. By how much shows in the noise that they learned.
         optimism = np.mean(variances) / (np.mean(residuals**2) + 1e-30)
@@ -102,6 +103,21 @@ class TermSolver:
         posterior = self._prior_means + change, precision
         return Term(*parts, *posterior, choice.amplitude, noise, familiar, variance), choice
 
+    def _matched_precision(self) -> Array:
+        """With which the typical familiar row is no less sure than training left it.
+
+        Where a classifier is sure, its loss is flat at the mean, and far steeper on average over
+        the posterior. So the curvature gives the covariance's shape, but too large a size.
+        """
+        roots = np.sqrt(self._prior_precisions)
+        strengths, axes = np.linalg.eigh(self._gram / np.outer(roots, roots))
+        features = design(self.included.linearization, None, self._rows.readings) / roots
+        shares = np.mean((features @ axes) ** 2, axis=0)
+        variances = shares @ (1 / (1 + np.outer(np.maximum(strengths, 0), _STEEPNESS)))
+        # Half, since fresh rows get more of it than these.
+        is_wide = variances[:-1] > max(self.included.replaced_variance / 2, _SLIGHT)
+        return _STEEPNESS[is_wide.sum()] * self._gram + np.diag(self._prior_precisions)
+
     def _problem(self) -> leave_one_out.Problem:
         assert self.kernel
         rows = self._rows.take(slice(_JUDGED_ROWS))
@@ -112,6 +128,7 @@ class TermSolver:
             self._moments - self._gram @ self._prior_means,
             self._prior_precisions,
             self._count,
+            np.mean(np.var(rows.readings.latent[:, self._columns] / self._scales, axis=0)),
             features,
             residuals - features @ self._prior_means,
             self.kernel.missed(features),

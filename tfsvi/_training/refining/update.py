@@ -59,12 +59,17 @@ def _conditioned(term: Term, rows: Rows, observe: Observer) -> tuple[Term, float
     """Newton's method on the rows' own latent values. Also gives the most that the points miss."""
     features, places = term.design(rows.readings), np.searchsorted(observe.columns, term.columns)
     spread = features @ term.factor
-    covariance, start = spread @ spread.T, features @ term.mean
     missed = term.amplitude * (term.kernel.missed(features)[:, None] if term.kernel else 0.0)
+
+    # A logit that is uncertain must move further before its probability is as sure (MacKay, 1992).
+    slope = 1.0 if term.kernel else 1 / np.sqrt(1 + np.pi / 8 * np.sum(spread**2, axis=1)[:, None])
+    start = rows.readings.latent[:, term.columns] / term.scales + features @ term.mean
+    start, features, spread = slope * start, slope * features, slope * spread
+    covariance = spread @ spread.T
 
     def latent(pulls: Array) -> Array:
         values = rows.readings.latent.copy()
-        values[:, term.columns] += (start + covariance @ pulls) * term.scales
+        values[:, term.columns] = (start + covariance @ pulls) * term.scales
         return values
 
     def objective(pulls: Array) -> float:
@@ -84,8 +89,8 @@ def _conditioned(term: Term, rows: Rows, observe: Observer) -> tuple[Term, float
         if observe.is_exact:
             pulls = direction
             break
-        slope = covariance @ (precisions * observed.residuals - pulls)
-        if np.vdot(slope, direction) < _CLOSE_ENOUGH and step:
+        gradient = covariance @ (precisions * observed.residuals - pulls)
+        if np.vdot(gradient, direction) < _CLOSE_ENOUGH and step:
             break
         value, tries = objective(pulls), (pulls + direction / 2**n for n in range(_HALVINGS))
         if (better := next((each for each in tries if objective(each) > value), None)) is None:

@@ -22,6 +22,7 @@ class Included(NamedTuple):
     layers: list[int]  # those that it stands in for
     prior_means: Array  # of the changes, `[1 + features, columns]`
     prior_variances: Array  # likewise
+    replaced_variance: float = 0.0  # that the last layer's mean-field noise gives a typical row
 
 
 def included_weights(
@@ -59,7 +60,9 @@ def included_weights(
             priors.append((np.zeros((len(chosen), 1)), variances.mean(axis=0)[:, None]))
     depth = max((at for at, each in enumerate(units, start=1) if len(each)), default=0)
     means, variances = map(np.concatenate, zip(*priors, strict=True))
-    return Included(Linearization(None, path[:depth], units[:depth]), included, means, variances)
+    linearization = Linearization(None, path[:depth], units[:depth])
+    replaced = np.mean(hidden**2, axis=0) @ kernels[0].own_variance[:, columns].mean(axis=1)
+    return Included(linearization, included, means, variances, replaced)
 
 
 class _Kernel(NamedTuple):
@@ -68,6 +71,7 @@ class _Kernel(NamedTuple):
     mean: Array
     offset: Array  # from the posterior's mean to the prior's
     variance: Array  # the prior's
+    own_variance: Array
 
     @classmethod
     def of(cls, posterior: Any) -> "_Kernel":
@@ -75,7 +79,8 @@ class _Kernel(NamedTuple):
         center, variance = (
             np.float64(x).reshape(mean.shape) for x in (prior.mean(), prior.variance())
         )
-        return cls(mean, np.nan_to_num(center - mean), np.fmin(variance, _WIDEST))
+        own = np.square(posterior.stddev, dtype=float).reshape(mean.shape)
+        return cls(mean, np.nan_to_num(center - mean), np.fmin(variance, _WIDEST), own)
 
 
 def _projected(hidden: Array, count: int, bias: tuple[Array, Array], size: Array) -> Included:
