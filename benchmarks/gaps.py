@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 from gaussian_process import GaussianProcess
-from uci import FOLDERS, SAMPLES
+from uci import FOLDERS, SAMPLES, table
 
 import tfsvi
 from tfsvi._utils.files import replacing
@@ -52,6 +52,10 @@ def scores(method, seed, train, test):
             count = 5 if method == "ensemble" else 1
             models = list(itertools.islice(unrefined_models(seed, train), count))
         distribution = tfsvi.Predictor(models, samples=SAMPLES).distribution(x)
+    return scores_of(distribution, y)
+
+
+def scores_of(distribution, y):
     y = tf.constant(y[:, None], distribution.dtype)
     return {
         "log_likelihood": float(np.mean(distribution.log_prob(y))),
@@ -59,16 +63,18 @@ def scores(method, seed, train, test):
     }
 
 
+def held_out(kind, along):
+    """The training rows and the test rows."""
+    start, stop = (int(share * len(along)) for share in HELD_OUT[kind])
+    test = np.argsort(along, kind="stable")[start:stop]
+    return np.delete(np.arange(len(along)), test), test
+
+
 def all_splits(kind, method, name, options):
-    root = options.data / "uci" if (options.data / "uci").is_dir() else options.data
-    data = root / FOLDERS[name] / "data"
-    table = np.loadtxt(data / "data.txt")
-    x, y = (table[:, np.loadtxt(data / f"index_{c}.txt", int)] for c in ("features", "target"))
+    x, y = table(options.data, name)
     for column in np.flatnonzero(np.ptp(x, axis=0)):
         if not (file := options.results / kind / method / f"{name}-{column}.json").exists():
-            start, stop = (int(share * len(x)) for share in HELD_OUT[kind])
-            test = np.argsort(x[:, column], kind="stable")[start:stop]
-            train = np.delete(np.arange(len(x)), test)
+            train, test = held_out(kind, x[:, column])
             found = scores(method, int(column), (x[train], y[train]), (x[test], y[test]))
             with replacing(file) as staged:
                 staged.write_text(json.dumps(found))

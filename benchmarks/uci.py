@@ -55,15 +55,23 @@ def scores(method, units, split, train, test):
     return dict(tfsvi.metrics.evaluate(tfsvi.Predictor(models, samples=SAMPLES), *test))
 
 
-def all_splits(method, name, data, results):
-    def read(file, dtype=int):
-        return np.loadtxt(data / f"{file}.txt", dtype)
+def read(data, name, file, dtype=int):
+    root = data / "uci" if (data / "uci").is_dir() else data
+    if not (path := root / FOLDERS[name] / "data" / f"{file}.txt").is_file():
+        raise SystemExit(f"DATA_DIR lacks {path}")
+    return np.loadtxt(path, dtype)
 
-    table = read("data", float)
-    x, y = table[:, read("index_features")], table[:, read("index_target")]
-    for split in range(read("n_splits")):
+
+def table(data, name):
+    rows = read(data, name, "data", float)
+    return [rows[:, read(data, name, f"index_{part}")] for part in ("features", "target")]
+
+
+def all_splits(method, name, data, results):
+    x, y = table(data, name)
+    for split in range(read(data, name, "n_splits")):
         if not (file := results / method / f"{name}-{split}.json").exists():
-            train, test = (read(f"index_{part}_{split}") for part in ("train", "test"))
+            train, test = (read(data, name, f"index_{part}_{split}") for part in ("train", "test"))
             units = 100 if name == "protein" else 50
             found = scores(method, units, split, (x[train], y[train]), (x[test], y[test]))
             with replacing(file) as staged:
@@ -87,19 +95,15 @@ def main():
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--sets", nargs="+", choices=FOLDERS, default=list(FOLDERS))
     options = parser.parse_args()
-    root = options.data / "uci" if (options.data / "uci").is_dir() else options.data
-    folders = {name: root / FOLDERS[name] / "data" for name in options.sets}
-    if missing := [str(each) for each in folders.values() if not each.is_dir()]:
-        parser.error(f"DATA_DIR lacks {', '.join(missing)}")
     found = {
-        (method, name): list(all_splits(method, name, data, options.results))
+        (method, name): list(all_splits(method, name, options.data, options.results))
         for method in options.methods
-        for name, data in folders.items()
+        for name in options.sets
     }
     for score, published in PUBLISHED.items():
         header = [score, *(METHODS[each] for each in options.methods), *published]
         print(f"\n| {' | '.join(header)} |\n{'|---' * len(header)}|")
-        for name in folders:
+        for name in options.sets:
             ours = [cell(score, found[method, name]) for method in options.methods]
             theirs = [f"{row[list(FOLDERS).index(name)]:.2f}" for row in published.values()]
             print(f"| {' | '.join([name, *ours, *theirs])} |")

@@ -1,17 +1,21 @@
-"""Ask for the labels of the digits on which posterior draws disagree, and refit."""
+"""Ask for the labels of the digits that the model is least sure of, and take them in at once.
+
+`update` needs no training, so each answer shapes the next question. An occasional `fit` lets the
+hidden layer learn too.
+"""
 
 from pathlib import Path
 
 import keras
 import matplotlib.pyplot as plt
 import numpy as np
-import scipy.stats
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
 import tfsvi
 
-FIRST, ROUNDS, ASKED = 20, 12, 10
+FIRST, ROUNDS, ASKED = 20, 25, 4
+REFIT_EVERY = 8
 
 keras.utils.set_random_seed(0)
 random = np.random.default_rng(0)
@@ -28,27 +32,26 @@ network = keras.Sequential(
 # With so few labels, alpha = 1 would leave the network at its prior.
 model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Categorical(), alpha=0.02)
 model.compile(keras.optimizers.Adam(0.01))
+model.refine(pool[:FIRST], labels[:FIRST])  # from now on, `fit` ends by refining
 start = [each.numpy() for each in model.variables]
 
 
-def disagreement():
-    """The mutual information between each pool row's label and the weights."""
-    draws = model.draws(pool, samples=32, seed=random.integers(2**31)).numpy()
-    entropy = scipy.stats.entropy
-    return entropy(draws.mean(axis=0), axis=-1) - entropy(draws, axis=-1).mean(axis=0)
+def doubt():
+    """How close each pool row's two likeliest classes are."""
+    probabilities = np.sort(model.predict(pool, verbose=0)["probabilities"])
+    return probabilities[:, -2] - probabilities[:, -1]
 
 
 curves = {}
-for name, interest in [
-    ("where draws disagree", disagreement),
-    ("at random", lambda: random.random(len(pool))),
-]:
+for name, interest in [("where in doubt", doubt), ("at random", lambda: random.random(len(pool)))]:
     for variable, value in zip(model.variables, start, strict=True):
         variable.assign(value)
     asked, curves[name] = list(range(FIRST)), []
-    for _ in range(ROUNDS):
-        # A fixed batch size and `steps_per_epoch` give one shape, so one compilation serves.
-        model.fit(pool[asked], labels[asked], batch_size=32, steps_per_epoch=300, verbose=0)
+    for done in range(ROUNDS):
+        if done % REFIT_EVERY:
+            model.update(pool[asked[-ASKED:]], labels[asked[-ASKED:]])
+        else:  # a fixed batch size and `steps_per_epoch` give one shape, so one compilation serves
+            model.fit(pool[asked], labels[asked], batch_size=32, steps_per_epoch=300, verbose=0)
         guesses = model.predict(x_test, verbose=0)["probabilities"].argmax(axis=1)
         curves[name].append(np.mean(guesses == y_test))
         asked += [row for row in np.argsort(-interest()) if row not in asked][:ASKED]
@@ -57,6 +60,13 @@ for name, interest in [
 figure, axes = plt.subplots(figsize=(7, 4.5), layout="constrained")
 for name, accuracies in curves.items():
     axes.plot(FIRST + ASKED * np.arange(ROUNDS), accuracies, marker="o", label=f"asking {name}")
+for refit in range(0, ROUNDS, REFIT_EVERY):
+    axes.axvline(
+        FIRST + ASKED * refit,
+        color="grey",
+        lw=0.5,
+        label=None if refit else "fit; elsewhere update",
+    )
 axes.set(xlabel="labels", ylabel="accuracy on held-out digits")
 axes.legend()
 Path("output").mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""The whole path on real data: train, predict with uncertainty, export, and run the TFLite file.
+"""The whole path on real data: train, refine, predict, export, and run the TFLite file.
 
 The data is scikit-learn's diabetes table (Efron, Hastie, Johnstone and Tibshirani, 2004): ten
 measurements of 442 patients, and how far their disease had progressed a year later.
@@ -7,6 +7,7 @@ measurements of 442 patients, and how far their disease had progressed a year la
 from pathlib import Path
 
 import keras
+import matplotlib.pyplot as plt
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 from sklearn.datasets import load_diabetes
@@ -35,6 +36,7 @@ steps = EPOCHS * len(x_train) // BATCH_SIZE
 model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian())
 model.compile(optimizer=keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.003, steps)))
 model.fit(x_train, y_train, epochs=EPOCHS, batch_size=BATCH_SIZE, verbose=0)
+print(model.refine(x_train, y_train))
 
 predictor = tfsvi.Predictor(model, samples=64)
 scores = tfsvi.metrics.evaluate(predictor, x_test, y_test, level=0.9)
@@ -48,8 +50,20 @@ run = Interpreter(str(OUTPUT / "diabetes.tflite")).get_signature_runner()
 on_device = run(features=x_test[:1].astype("float32"))
 print(f"\nFirst patient, from the TFLite file: {on_device['mean'].item():.0f}", end="")
 print(f" ± {np.sqrt(on_device['variance'].item()):.0f}  (observed: {y_test[0]:.0f})")
+in_wrong_units = x_test[:1] * np.where(np.arange(10) == 4, 0.026, 1)  # cholesterol in mmol/l
+mistaken = run(features=in_wrong_units.astype("float32"))
+print(f"Novelty: {on_device['novelty'].item():.2f}, ", end="")
+print(f"or {mistaken['novelty'].item():.2f} with the cholesterol in the wrong units")
 
-ax = tfsvi.plots.bands(predictor, x_test, y_test)
-ax.set(xlabel="Held-out patients, by predicted mean", ylabel="Progression after one year")
-ax.figure.savefig(OUTPUT / "diabetes.png", dpi=120)
+figure, (left, right) = plt.subplots(1, 2, figsize=(12, 4.5), layout="constrained")
+tfsvi.plots.bands(predictor, x_test, y_test, ax=left)
+left.set(xlabel="Held-out patients, by predicted mean", ylabel="Progression after one year")
+typical = np.tile(np.median(x_train, axis=0), (200, 1))
+typical[:, 2] = np.linspace(10, 80, 200)
+tfsvi.plots.bands(predictor, typical, along=typical[:, 2], ax=right)
+right.scatter(x_train[:, 2], y_train, s=4, color="grey")
+right.set(
+    xlabel="Body mass index of an otherwise typical patient; grey is training data", ylabel=""
+)
+figure.savefig(OUTPUT / "diabetes.png", dpi=120)
 print(f"Plot: {OUTPUT / 'diabetes.png'}")

@@ -1,20 +1,19 @@
-"""A trained image classifier gains uncertainty, and says "I don't know" to digits it never saw."""
-
-from pathlib import Path
+"""A trained image classifier learns to say "I don't know", and says it from its TFLite file."""
 
 import keras
 import matplotlib.pyplot as plt
 import numpy as np
+from ai_edge_litert.interpreter import Interpreter
 from sklearn.datasets import load_digits
 
 import tfsvi
 
 keras.utils.set_random_seed(0)
-digits = load_digits()
-order = np.random.default_rng(0).permutation(len(digits.target))
+random, digits = np.random.default_rng(0), load_digits()
+order = random.permutation(len(digits.target))
 images, labels = digits.images[order, :, :, None] / 16, digits.target[order]
-x, y, unknown = images[labels < 7], labels[labels < 7], images[labels >= 7]
-(x, x_held, x_test), (y, _, y_test) = np.split(x, [768, 1000]), np.split(y, [768, 1000])
+x, x_test = np.split(images[labels < 7], [896])
+y, y_test = np.split(labels[labels < 7], [896])
 
 # The network that you already have.
 plain = keras.Sequential(
@@ -29,33 +28,33 @@ plain = keras.Sequential(
 plain.compile(keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy")
 plain.fit(x, y, batch_size=64, epochs=15, verbose=0)
 
-# Its Bayesian copy. A short fit lets each weight find how uncertain it can afford to be.
-network = tfsvi.bayesianize(plain, layers="all")
-model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Categorical(), alpha=0.1)
-model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.02, 600)))
-model.fit(x, y, batch_size=64, steps_per_epoch=600, verbose=0)
-predictor = tfsvi.Predictor(model, samples=32)
+# Its Bayesian copy needs no more training to learn what its data looks like.
+model = tfsvi.BayesianModel(tfsvi.bayesianize(plain), tfsvi.likelihoods.Categorical())
+print(model.refine(x, y))
+print(tfsvi.export.tflite(tfsvi.Predictor(model), "output/digits.tflite", sample_inputs=x))
 
-# Refuse what is more doubtful than 90% of familiar images that training has not seen.
-threshold = np.quantile(predictor.predict(x_held)["mutual_information"], 0.9)
-known, novel = predictor.predict(x_test), predictor.predict(unknown)
-answered = known["mutual_information"] <= threshold
-refused_known = 1 - answered.mean()
-refused_unknown = (novel["mutual_information"] > threshold).mean()
-accuracy_when_answering = (known["probabilities"].argmax(axis=1) == y_test)[answered].mean()
-print(f"Digits 0-6: {refused_known:.0%} refused, {accuracy_when_answering:.1%} of the rest right")
-print(f"Digits 7-9: {refused_unknown:.0%} refused")
-
-figure, rows = plt.subplots(2, 8, figsize=(10, 3.4), layout="constrained")
-groups = [("trained on\n0 to 6", x_test, known), ("never saw\n7 to 9", unknown, novel)]
-for row, (name, shown, outputs) in zip(rows, groups, strict=True):
+# From here on, only what a device has.
+run = Interpreter("output/digits.tflite").get_signature_runner()
+groups = {
+    "0 to 6,\nas trained": x_test,
+    "7 to 9": images[labels >= 7],
+    "rotated": np.rot90(x_test, axes=(1, 2)),
+    "inverted": 1 - x_test,
+    "not divided\nby 16": 16 * x_test,
+}
+figure, rows = plt.subplots(len(groups), 8, figsize=(10, 7), layout="constrained")
+declined, guesses = [], []
+for row, (name, shown) in zip(rows, groups.items(), strict=True):
+    outputs = run(image=shown.astype("float32"))
+    declined.append(outputs["novelty"] > 0.95)
+    guesses.append(outputs["probabilities"].argmax(axis=1))
+    print(f"{' '.join(name.split()):<20}{declined[-1].mean():>5.0%} declined")
     row[0].set_ylabel(name)
-    for index, axes in enumerate(row):
-        refuses = outputs["mutual_information"][index] > threshold
-        answer = "I don't know" if refuses else outputs["probabilities"][index].argmax()
-        axes.imshow(shown[index], cmap="gray_r")
-        axes.set_title(answer, color="C3" if refuses else "black", fontsize=11)
+    for axes, image, declines, guess in zip(row, shown, declined[-1], guesses[-1], strict=False):
+        axes.imshow(image, cmap="gray_r", vmin=0, vmax=1)
+        axes.set_title("I don't know" if declines else guess, color="C3" if declines else "black")
         axes.set(xticks=[], yticks=[])
-Path("output").mkdir(exist_ok=True)
-figure.savefig("output/dont_know.png", dpi=120)
+accuracy_when_answering = (guesses[0] == y_test)[~declined[0]].mean()
+print(f"Of the familiar digits that it answers, {accuracy_when_answering:.1%} are right")
+figure.savefig("output/dont_know.png", dpi=100)
 print("Plot: output/dont_know.png")

@@ -1,8 +1,4 @@
-"""A curve with a gap in its data, which shows what one posterior misses and a mixture mends.
-
-A mean-field posterior settles on one way across the gap, and is nearly as sure of it as of the
-data. Networks that are trained apart choose different ways, so their mixture is less sure.
-"""
+"""A curve with a gap in its data: what training alone misses, and what `refine` and `update` do."""
 
 from pathlib import Path
 
@@ -10,6 +6,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 import tfsvi
+from tfsvi.sklearn import BayesianRegressor
 
 
 def curve(x):
@@ -17,28 +14,29 @@ def curve(x):
 
 
 random = np.random.default_rng(0)
-x = np.concatenate([random.uniform(-2, -0.7, 100), random.uniform(0.7, 2, 100)])
+x = np.concatenate([random.uniform(-2, -0.7, 100), random.uniform(0.7, 2, 100), [-0.3, 0, 0.3]])
 y = curve(x) + random.normal(scale=0.1, size=len(x))
+first, later = slice(200), slice(200, None)
 
-models = [
-    tfsvi.sklearn.BayesianRegressor((50, 50), random_state=seed, steps=6000)
-    .fit(x[:, None], y)
-    .model_
-    for seed in range(5)
-]
-predictors = {
-    "One posterior": tfsvi.Predictor(models[0]),
-    "A mixture of five": tfsvi.Predictor(models, samples=320),
-}
+regressor = BayesianRegressor((50, 50), random_state=0, steps=6000, refine=False)
+model = regressor.fit(x[first, None], y[first]).model_
+predictors = {"Trained": tfsvi.Predictor(model)}
+model.refine(x[first], y[first])
+predictors["Refined"] = tfsvi.Predictor(model)
+model.update(x[later], y[later])
+predictors["Updated with three rows"] = tfsvi.Predictor(model)
 
 grid = np.linspace(-2.6, 2.6, 400)
-figure, panels = plt.subplots(2, figsize=(9, 8), sharex=True, sharey=True, layout="constrained")
+figure, panels = plt.subplots(3, figsize=(9, 9), sharex=True, sharey=True, layout="constrained")
 for ax, (title, predictor) in zip(panels, predictors.items(), strict=True):
     tfsvi.plots.bands(predictor, grid, ax=ax)
     ax.plot(grid, curve(grid), "--", color="grey", label="true curve")
-    ax.scatter(x, y, s=6, color="black", label="training data")
-    ax.set(title=title, ylim=(-3, 3))
-    ax.legend(loc="lower left")
+    ax.scatter(x[first], y[first], s=6, color="black", label="training data")
+    ax.set(title=title, ylim=(-4, 4))
+    ax.get_legend().remove()
+    ax.label_outer()
+panels[0].legend(loc="upper center", ncols=3)
+panels[-1].scatter(x[later], y[later], color="C3", zorder=3)
 Path("output").mkdir(exist_ok=True)
 figure.savefig("output/gap.png", dpi=100)
 print("Plot: output/gap.png")

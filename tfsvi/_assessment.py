@@ -101,7 +101,7 @@ def novelty_of(predictor: Any, **groups: Any) -> list[Array]:
     """The novelty of each group of rows, or their scores if `predictor` is a plain function."""
     if isinstance(predictor, keras.Model) or not callable(predictor):
         predictor = Predictor(predictor)
-    if isinstance(predictor, Predictor) and not predictor.ensemble.snapshots[0].refinement:
+    if isinstance(predictor, Predictor) and not predictor.ensemble.is_refined:
         raise ValueError(
             "`predictor` has no `novelty`, since its model was not refined. Call "
             "`model.refine(x, y)`, and then make the predictor."

@@ -210,7 +210,6 @@ def _require_alike(snapshots: list[Snapshot]) -> None:
             "inputs": signature.get_config()["inputs"],
             "columns": snapshot.inspector.memory.columns,
             "likelihood": head.family,
-            "state": "refined" if snapshot.refinement else "not refined",
             "output shape": (*positions, (width or 0) // head.likelihood.outputs_per_target),
         }
 
@@ -220,6 +219,5 @@ def _require_alike(snapshots: list[Snapshot]) -> None:
             if value != first[aspect]:
                 raise ValueError(
                     f"`model[{index}]` has the {aspect} {value}, but `model[0]` has "
-                    f"{first[aspect]}. Mix models with the same inputs, targets and kind of noise, "
-                    "and refine all of them or none."
+                    f"{first[aspect]}. Mix models with the same inputs, targets and kind of noise."
                 )

@@ -4,6 +4,7 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import ROOT
 
@@ -23,6 +24,8 @@ def test_the_readme():
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL):
         exec(code, names)
     assert names["model"].likelihood.stddev == pytest.approx(0.1, rel=0.25)
+    near, far = np.sqrt(names["outputs"]["variance"][:, 0])
+    assert near < 0.15 < 0.5 < far
     assert Path("model.tflite").is_file()
 
 
@@ -30,7 +33,8 @@ def test_the_demo():
     names = run("demo.py")
     assert 0.83 < names["scores"]["coverage"] < 0.97
     expected = names["predictor"].predict(names["x_test"][:1])["mean"]
-    assert names["on_device"]["mean"] == pytest.approx(expected)
+    assert names["on_device"]["mean"] == pytest.approx(expected, rel=1e-4)
+    assert names["on_device"]["novelty"] < 0.95 < names["mistaken"]["novelty"]
     assert Path("output/diabetes.png").is_file()
 
 
@@ -40,9 +44,13 @@ def test_the_custom_loop():
 
 
 def test_the_gap():
-    mixture = run("gap.py")["predictors"]["A mixture of five"]
-    in_the_gap, *amid_the_data = mixture.predict([0, -1.3, 1.3])["epistemic_variance"]
-    assert in_the_gap > 2 * max(amid_the_data)
+    names, gap = run("gap.py"), np.linspace(-0.6, 0.6, 25)
+    outputs = [each.predict(gap) for each in names["predictors"].values()]
+    errors = [np.abs(each["mean"][:, 0] - names["curve"](gap)) for each in outputs]
+    trained, refined, updated = (np.sqrt(each["variance"][:, 0]) for each in outputs)
+    assert (errors[1] / refined).max() < 2 < (errors[0] / trained).max()
+    assert errors[2].max() < 0.3
+    assert updated.max() < refined.max() / 2
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # stock TFP's own
@@ -53,7 +61,9 @@ def test_stock_tfp():
 
 def test_the_classifier_that_does_not_know():
     names = run("dont_know.py")
-    assert names["refused_unknown"] > 4 * names["refused_known"]
+    familiar, unseen, *others = (each.mean() for each in names["declined"])
+    assert familiar < 0.09 < 0.6 < unseen
+    assert min(others) > 0.95
     assert names["accuracy_when_answering"] > 0.98
 
 
@@ -65,4 +75,9 @@ def test_the_forecast():
 
 def test_active_learning():
     curves = run("active_learning.py")["curves"]
-    assert curves["where draws disagree"][-1] > curves["at random"][-1] > curves["at random"][0]
+    assert curves["where in doubt"][-1] > curves["at random"][-1] > curves["at random"][0]
+
+
+def test_optimisation():
+    errors = run("optimisation.py")["y"]
+    assert errors.min() < 54.2 < errors[:5].min()

@@ -225,8 +225,10 @@ def test_format_version_3_opens_whole():
 
 def test_mixtures_and_conformal_intervals(model, make):
     other = make()
-    with pytest.raises(ValueError, match="refine all of them or none"):
-        tfsvi.Predictor([model, other])
+    partly, plain = tfsvi.Predictor([other, model]), outputs(other)
+    assert_same(partly.predict(2 * X_NEW[:20])["novelty"], outputs(model)["novelty"])
+    mean = (plain["mean"] + outputs(model)["mean"]) / 2
+    assert_same(partly.distribution(2 * X_NEW[:20]).mean(), mean, rtol=1e-3)
     other.refine(X[:50], Y[:50] + 1)
     mixture, first, second = tfsvi.Predictor([model, other]), outputs(model), outputs(other)
     mean = {name: (first[name] + second[name]) / 2 for name in first}

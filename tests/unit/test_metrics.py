@@ -153,3 +153,31 @@ def test_history_puts_validation_at_its_epochs():
     data, kl, _ = plots.history(history)
     assert_same(line(data, "validation"), np.column_stack([[2, 4], history.history["val_loss"]]))
     assert line(kl, "training")[:, 1].tolist() == history.history["kl"]
+
+
+def test_detection_scores_equal_scikit_learns_with_ties():
+    familiar, unfamiliar = RANDOM.integers(10, size=200), RANDOM.integers(3, 15, size=50)
+    scores = metrics.detection(lambda rows: rows, familiar, unfamiliar, recall=0.8)
+    labelled = np.arange(250) >= 200, np.concatenate([familiar, unfamiliar])
+    false_alarms, recalls, _ = sklearn.metrics.roc_curve(*labelled, drop_intermediate=False)
+    assert scores["auroc"] == pytest.approx(sklearn.metrics.roc_auc_score(*labelled))
+    assert scores["false_alarms"] == pytest.approx(false_alarms[recalls >= 0.8][0])
+    assert "to catch 80% of the others" in str(scores)
+    with pytest.raises(
+        ValueError, match=r"`unfamiliar` scores of shape \(2,\), of which 1 are NaN"
+    ):
+        metrics.detection(lambda rows: rows, familiar, [1, np.nan])
+
+
+@pytest.mark.slow
+def test_novelty_is_scored_and_drawn_once_the_model_is_refined():
+    model = untrained(mlp())
+    with pytest.raises(ValueError, match=r"not refined. Call `model.refine"):
+        plots.novelty(model, X)
+    model.refine(X[:200], Y[:200, 0], rank=64)
+    assert dict(metrics.detection(model, X[200:], X + 20)) == {"auroc": 1, "false_alarms": 0}
+    _, familiar, shifted = plots.novelty(model, X[200:], shifted=X + 20).lines
+    thresholds, shares = familiar.get_data()
+    novelty = model.predict(X[200:], verbose=0)["novelty"]
+    assert_same(shares, np.mean(novelty[:, None] > thresholds, axis=0))
+    assert shifted.get_label() == "shifted: 100% above 0.95"

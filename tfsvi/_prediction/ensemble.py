@@ -71,6 +71,11 @@ class Ensemble:
         return {**vars(self), "_methods": {}, "_functions": {}}
 
     @property
+    def is_refined(self) -> bool:
+        """Whether any snapshot is, and so it outputs `novelty`."""
+        return any(each.refinement for each in self.snapshots)
+
+    @property
     def inspector(self) -> Inspector:
         return self.snapshots[0].inspector  # which speaks for all, since they are alike
 
@@ -125,28 +130,31 @@ class Ensemble:
         return members
 
     def by_member(
-        self, x: Any, function: Callable[[Head, tf.Tensor], Any], method: str | None = None
+        self,
+        x: Any,
+        function: Callable[[Snapshot, Head, tf.Tensor], Any],
+        method: str | None = None,
     ) -> list[Any]:
-        """`function` of each snapshot's head and draws, with its likelihood's copied weights."""
+        """`function` of each snapshot, its head and its draws, with its copied weights."""
         signature, results = self.inspector.signature_for("x", x), []
         for snapshot, draws in zip(self.snapshots, self.draws(x, method), strict=True):
             with snapshot.frozen():
-                results.append(function(snapshot.inspector.heads(signature)[0], draws))
+                results.append(function(snapshot, snapshot.inspector.heads(signature)[0], draws))
         return results
 
     def expectations(self, x: Any) -> tf.Tensor:
         """The mean or the probabilities under each draw of the weights."""
-        members = self.by_member(x, lambda head, draws: head.expectation(draws), "weights")
+        members = self.by_member(x, lambda _, head, draws: head.expectation(draws), "weights")
         return tf.concat(members, axis=0)
 
     def distributions(self, x: Any, *, precise: bool = False) -> list[tfd.Distribution]:
         """Each snapshot's likelihood at its draws, of batch shape `[batch, draws, ...]`."""
 
-        def distribution(head: Head, draws: tf.Tensor) -> Any:
+        def distribution(snapshot: Snapshot, head: Head, draws: tf.Tensor) -> Any:
             is_wide = precise and head.likelihood.accepts_float64
             outputs = tf.cast(draws, tf.float64) if is_wide else draws
             likelihood: Any = head.likelihood
-            pools = self.snapshots[0].refinement and likelihood.has_location_and_scale
+            pools = snapshot.refinement and likelihood.has_location_and_scale
             of_draws = likelihood.pooled if pools else likelihood.distribution
             return of_draws(tf.experimental.numpy.swapaxes(outputs, 0, 1))
 

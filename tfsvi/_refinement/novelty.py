@@ -16,7 +16,7 @@ class Distance:
     """The squared distance, in one view, to the nearest of some centres of the familiar rows."""
 
     takes_roots: bool  # of values that are never negative, so that the large ones count for less
-    is_direction: bool  # whether rows are scaled to length 1
+    is_direction: bool  # whether rows are scaled to one length
     center: Array
     axes: Array  # the principal ones, each divided by the root of its standard deviation
     scales: Array | None  # of the columns, to measure what the axes leave out
@@ -85,4 +85,5 @@ def prepared(values: tf.Tensor, takes_roots: bool, is_direction: bool) -> tf.Ten
     values = tf.sqrt(tf.nn.relu(values)) if takes_roots else values
     if not is_direction:
         return values
-    return values * tf.math.rsqrt(tf.reduce_sum(tf.square(values), -1, keepdims=True) + 1e-20)
+    # With a sum, TFLite would fuse this into an op that the GPU delegate lacks.
+    return values * tf.math.rsqrt(tf.reduce_mean(tf.square(values), -1, keepdims=True) + 1e-20)

@@ -60,8 +60,8 @@ class Term:
             missed = self.amplitude * tf.nn.relu(1 - _squared_length(blocks[-1]))
             variance = modelled = variance + missed
         if self.most_widening:
-            excess = tf.sqrt(tf.maximum(variance / self.familiar_variance, 1)) - 1
-            variance += tf.minimum(excess * variance, self.most_widening)
+            excess = variance * (tf.sqrt(tf.maximum(variance / self.familiar_variance, 1)) - 1)
+            variance += self.most_widening * tf.tanh(excess / self.most_widening)
         mean = product(coefficients * self.scales, "shift") if coefficients.any() else None
         deviations = None
         if noise is not None:

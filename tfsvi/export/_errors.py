@@ -1,6 +1,7 @@
 """How far a file's outputs are from its predictor's, and how far they may be."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -44,19 +45,17 @@ class Comparison:
             own = graph.head.conformal(tf.nest.map_structure(tf.constant, actual), threshold)
             expected = expected | {name: value.numpy() for name, value in own.items()}
         scales = graph.head.error_scales(expected, threshold) | {"novelty": 1.0}
-        self.worst = {
-            name: _largest_error(actual[name], value, scales[name], graph.rounding.get(name, 0.0))
-            for name, value in expected.items()
-        }
         limits = {"novelty": np.clip(tolerance.worst, *_NOVELTY_ERRORS)}
-        found = [
-            (f"`{k}`", error, limits.get(k, tolerance.worst)) for k, error in self.worst.items()
-        ]
+        self.worst, found = {}, []
+        for name, value in expected.items():
+            error = functools.partial(_largest_error, actual[name], value, scales[name])
+            self.worst[name], allowed = error(0), _ROUNDINGS * graph.rounding.get(name, 0)
+            found.append((f"`{name}`", error(allowed), limits.get(name, tolerance.worst)))
         is_finite = math.isfinite(max(self.worst.values()))
         self.moments = _moment_errors(graph.head, expected, actual) if is_finite else {}
-        for name, error in self.moments.items():
+        for name, typical in self.moments.items():
             limit = tolerance.mean if name == "mean" else tolerance.stddev
-            found.append((f"{name}, at the 95th percentile,", error, limit))
+            found.append((f"{name}, at the 95th percentile,", typical, limit))
         self._largest = max(found, key=lambda each: each[1] / each[2])
         self.share = self._largest[1] / self._largest[2]
 
@@ -81,11 +80,11 @@ def monte_carlo_errors(graph: ServingGraph) -> dict[str, float]:
     return {name: error / math.sqrt(1 + 1 / _OTHER_SEEDS) for name, error in errors.items()}
 
 
-def _largest_error(actual: Array, expected: Array, scale: Any, rounding: float) -> float:
+def _largest_error(actual: Array, expected: Array, scale: Any, allowed: float) -> float:
     if actual.shape != expected.shape:
         return math.inf
     errors = np.abs(np.subtract(actual, expected, dtype=float))
-    error = np.max(np.maximum(errors - _ROUNDINGS * rounding, 0) / scale)
+    error = np.max(np.maximum(errors - allowed, 0) / scale)
     return math.inf if np.isnan(error) else float(error)
 
 

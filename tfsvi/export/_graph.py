@@ -117,7 +117,7 @@ def ensemble_of(predictor: Any) -> Ensemble:
 
 
 def _rounding(ensemble: Ensemble, x: Any, outputs: Tensors) -> dict[str, float]:
-    if not ensemble.snapshots[0].refinement:
+    if not ensemble.is_refined:
         return {}
     precise = chunks.predict(dataclasses.replace(ensemble, is_precise=True), x)
     return {k: np.abs(v - precise[k]).max() for k, v in outputs.items() if v.dtype.kind == "f"}

@@ -209,5 +209,5 @@ def test_the_variance_is_widened_past_the_familiar_one_by_at_most_the_targets():
     wide = term.change(readings).variance.numpy()
     plain = dataclasses.replace(term, most_widening=0.0).change(readings).variance.numpy()
     ratio = np.maximum(plain / (term.familiar_variance * NOISE**2), 1)
-    assert_same(wide, np.minimum(plain * np.sqrt(ratio), plain + Y.var()), rtol=1e-4)
+    assert_same(wide, plain + Y.var() * np.tanh(plain * (np.sqrt(ratio) - 1) / Y.var()), rtol=1e-4)
     assert wide[-1] - plain[-1] == pytest.approx(Y.var(), rel=1e-4)
