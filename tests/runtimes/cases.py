@@ -18,6 +18,7 @@ class Case:
     hidden: tuple[tuple[int, str], ...] = ((50, "relu"),)
     skips: bool = False  # around each hidden layer but the first
     calibrated: bool = False
+    rank: int | None = None  # of its refinement, if it has one
     predictor: dict[str, Any] = dataclasses.field(default_factory=dict)  # for `Predictor`
     tflite: dict[str, Any] = dataclasses.field(default_factory=dict)  # for `export.tflite`
     rtol: float = 1e-4
@@ -40,11 +41,14 @@ CASES = {
     "deep_heteroscedastic": Case(HeteroscedasticGaussian, DEEP, arena=48_000),
     "skips": Case(Gaussian, DEEP, skips=True, arena=64_000),
     "deep_tanh": Case(Gaussian, ((16, "tanh"), (16, "tanh")), arena=64_000),
+    # A refinement's sums cancel, so each runtime rounds them in its own way.
+    "refined": Case(HeteroscedasticGaussian, rank=128, rtol=1e-3, atol=1e-3, arena=64_000),
+    "refined_categorical": Case(Categorical, rank=128, atol=1e-3, arena=64_000),
 }
 
 
 @functools.cache
-def trained(likelihood, hidden, skips):
+def trained(likelihood, hidden, skips, rank=None):
     """The model, and 64 rows that it has not seen, with their targets."""
     is_regression = likelihood in (Gaussian, HeteroscedasticGaussian)
     x, y = (
@@ -68,13 +72,15 @@ def trained(likelihood, hidden, skips):
     model = tfsvi.BayesianModel(keras.Model(inputs, last(values)), likelihood())
     model.compile(optimizer=keras.optimizers.Adam(0.01), jit_compile=False)
     model.fit(x[64:], y[64:], epochs=60, verbose=0)
+    if rank:
+        model.refine(x[64:], y[64:], rank)
     return model, x[:64], y[:64]
 
 
 @functools.cache
 def predictor_and_rows(name):
     case = CASES[name]
-    model, x, y = trained(case.likelihood, case.hidden, case.skips)
+    model, x, y = trained(case.likelihood, case.hidden, case.skips, case.rank)
     predictor = tfsvi.Predictor(model, **{"samples": 16, **case.predictor})
     return (predictor.calibrate(x, y) if case.calibrated else predictor), x
 

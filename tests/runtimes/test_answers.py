@@ -60,7 +60,7 @@ def litert_js(name, folder, requests):
     results = in_browser(folder, *(["predict", path, requests] for path in files))
     answers = [outputs for result in results for outputs in result]
     for outputs in answers:  # its rows are always lists
-        for scalar in outputs.keys() & {"entropy", "mutual_information"}:
+        for scalar in outputs.keys() & {"entropy", "mutual_information", "novelty"}:
             outputs[scalar] = np.squeeze(outputs[scalar], axis=1)
     return answers
 
@@ -105,7 +105,7 @@ def assert_only_these_rows_are_nan(outputs, rows):
         assert not np.delete(is_nan, rows, axis=0).any(), name
 
 
-@pytest.mark.parametrize("name", ["deep", "categorical", "moments"])
+@pytest.mark.parametrize("name", ["deep", "categorical", "moments", "refined"])
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_a_runtime_answers_a_bad_row_with_nan(runtime, name, folder):
     is_checked = runtime in (litert, litert_on_arm, litert_js)  # their clients refuse NaN
