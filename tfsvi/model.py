@@ -318,8 +318,12 @@ class BayesianModel(TrainableModel):
         if state.is_wanted:
             try:
                 self._refine(data, state.rank, num_examples, verbose and "auto")
-            except ValueError as error:  # the training itself is sound, and must not be lost
-                warnings.warn(f"`fit` could not refine the model again: {error}", stacklevel=4)
+            except (ValueError, MemoryError) as error:  # the training is sound, and must be kept
+                warnings.warn(
+                    f"`fit` has trained the model, but could not refine it again. {error} Then "
+                    "call `model.refine`.",
+                    stacklevel=4,
+                )
 
     def _build_for(self, x: Any) -> None:
         if not self.built:

@@ -34,6 +34,11 @@ class _NoModelError(ValueError, AttributeError):
 
 
 class _Estimator(BaseEstimator):
+    # For a pickle from before format 3, and a subclass that does not know these arguments.
+    refine: bool = False
+    rank: int | None = None
+    noise: Any = None
+
     def __init__(
         self,
         hidden: int | Sequence[int] = (50,),
@@ -94,8 +99,7 @@ class _Estimator(BaseEstimator):
             if content := fields.get("refinement"):
                 fields["refinement"] = Refinement.from_bytes(content)
             state["_posterior"] = Fitted(**fields)
-        # Before format 3 nothing was refined, and there were no arguments for it.
-        super().__setstate__(type(self)(refine=False).get_params() | state)
+        super().__setstate__(state)
 
     def _train(
         self,

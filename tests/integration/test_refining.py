@@ -24,7 +24,7 @@ from helpers import (
 from keras import layers
 
 import tfsvi
-from tfsvi._training.refining import rows
+from tfsvi._training.refining import sample
 from tfsvi.layers import DenseFlipout
 from tfsvi.likelihoods import Categorical
 
@@ -81,7 +81,7 @@ def test_rows_in_any_form_give_the_same_refinement(model):
 
 
 def test_rows_beyond_the_sample_count_and_memory_does_not_grow_with_them(monkeypatch, capsys):
-    monkeypatch.setattr(rows, "SAMPLE_ROWS", 200)
+    monkeypatch.setattr(sample, "_MOST_ROWS", 200)
     model, peaks, precisions = untrained(mlp()), [], []
     for count in (4096, 8 * 4096):
         x, y = regression_data(count)
@@ -298,3 +298,75 @@ def test_repeated_rows_are_familiar_and_a_new_value_of_a_constant_column_is_not(
     model.refine(x, x[:, 0])
     assert model.predict(x, verbose=0)["novelty"].max() < 0.95
     assert model.predict(x + np.array([0, 0, 1]), verbose=0)["novelty"].min() > 0.95
+
+
+def test_copies_of_a_row_do_not_vouch_for_it(model):
+    copies = np.random.default_rng(0).permutation(np.arange(3 * 96) % 96)
+    model.refine(X[copies], Y[copies])
+    assert 0.84 < tfsvi.metrics.evaluate(model, X_NEW, Y_NEW)["coverage"] < 0.96
+    assert np.mean(model.predict(X_NEW, verbose=0)["novelty"] > 0.95) < 0.1
+
+
+def test_num_examples_only_ends_a_stream_or_makes_rows_count_for_less(model):
+    expected = outputs(model)
+    for data in [(X, Y), (batches(),), (batches().as_numpy_iterator(),)]:
+        assert model.refine(*data, num_examples=10**7).rows == 96
+        assert_same(outputs(model), expected, rtol=2e-3, atol=2e-3)
+    model.refine(X, Y, num_examples=24)
+    expected = outputs(model)
+    model.refine(X, Y, sample_weight=np.full(96, 0.25))
+    assert_same(outputs(model), expected)
+
+
+def test_masked_padding_changes_nothing():
+    parts = layers.Masking(), layers.SimpleRNN(6), DenseFlipout(1)
+    model, x = untrained(keras.Sequential([keras.Input((None, 1)), *parts])), X[..., None]
+    model.refine(x, Y - 10)
+    padded = np.pad(x, [(0, 0), (0, 9), (0, 0)])
+    assert_same(*(model.predict(each, verbose=0) for each in (padded, x)), rtol=1e-3, atol=1e-3)
+
+
+def test_a_new_category_of_an_embedding_is_unknown_and_its_update_spares_the_others():
+    kind, size = keras.Input((), dtype="int32"), keras.Input((1,))
+    joined = layers.Concatenate()([layers.Embedding(4, 2)(kind), size])
+    model, kinds = (
+        untrained(keras.Model([kind, size], DenseFlipout(1)(joined)), 0.1),
+        np.arange(96) % 3,
+    )
+    model.refine(known := [kinds, X[:, :1]], y := X[:, 0] + kinds)
+    new = [np.full(96, 3), X[:, :1]]
+    assert model.predict(new, verbose=0)["epistemic_variance"].min() > 0.5
+    model.update(new, X[:, 0] + 10)
+    assert_same(model.predict(known, verbose=0)["mean"][:, 0], y, atol=0.2)
+
+
+def test_what_follows_the_last_dense_layer_stays_even_if_the_rows_do_not_show_it():
+    x, offset = keras.Input((1,)), keras.Input((1,))
+    dense = DenseFlipout(1, kernel_initializer="ones", init_stddev=1e-3)
+    rows, zeros = np.abs(X[:, :1]) + 1, np.zeros((96, 1))
+    bounded = untrained(keras.Model(x, layers.ReLU()(dense(x))), 0.01)
+    bounded.refine(rows, rows)
+    assert bounded.predict([[-1.0]], verbose=0)["mean"] >= 0
+    shifted = untrained(keras.Model([x, offset], dense(x) + offset), 0.01)
+    shifted.refine([rows, zeros], rows)
+    assert_same(shifted.predict([rows, zeros + 20], verbose=0)["mean"], rows + 20, atol=0.1)
+
+
+@pytest.mark.parametrize("targets", [10, 70])
+def test_many_targets_keep_each_its_own_noise(targets):
+    random, noises = np.random.default_rng(0), np.resize([0.01, 1, 0.1, 3, 0.3], targets)
+    x = random.normal(size=(1200, 3))
+    y = x @ random.normal(size=(3, targets)) + noises * random.normal(size=(1200, targets))
+    model = compiled(keras.Sequential([keras.Input((3,)), DenseFlipout(targets)]), rate=0.03)
+    model.fit(x[:300], y[:300], steps_per_epoch=600, verbose=0)
+    model.refine(x[:300], y[:300], rank=64)
+    outputs = model.predict(x[300:], verbose=0)
+    ratios = np.sqrt(np.mean((y[300:] - outputs["mean"]) ** 2 / outputs["variance"], axis=0))
+    assert_same(ratios, np.ones(targets), atol=0.25)
+    assert_same(np.sqrt(outputs["aleatoric_variance"][0]), noises, rtol=0.3)
+
+
+def test_a_wide_last_layer_takes_no_memory_by_its_square():
+    model = untrained(keras.Sequential([keras.Input((100_000,)), DenseFlipout(1)]))
+    report = model.refine(np.random.default_rng(0).normal(size=(8, 100_000)), Y[:8], rank=8)
+    assert report.weights + report.inducing_points <= 8

@@ -275,3 +275,13 @@ def test_update_and_novelty_say_what_they_need():
         regressor(refine=False).fit(X, Y).novelty(X)
     with pytest.raises(ValueError, match="label 'oak', which `fit` never saw"):
         classifier().fit(X, NAMES).update(X[:2], ["ash", "oak"])
+
+
+class Narrow(BayesianRegressor):
+    def __init__(self, width=8):
+        super().__init__(width, steps=100)
+        self.width = width
+
+
+def test_a_subclass_with_its_own_arguments_pickles():
+    assert pickle.loads(pickle.dumps(Narrow(4))).hidden == 4

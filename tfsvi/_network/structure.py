@@ -26,15 +26,15 @@ _KEEPS_VALUES = {"Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "Ensure
 class Structure:
     outputs: list[tuple[Shape, str]]  # each one's shape, and the op that computes it
     layers: list[VariationalLayer]  # in the order of their first calls
-    once_per_batch: list[VariationalLayer]  # those that are called once, outside any loop
     once_per_row: list[VariationalLayer]  # those whose kernel meets a row as one vector, once
+    bottlenecks: list[VariationalLayer]  # those through whose product alone the inputs take effect
     batch_first: bool  # whether all variational layers' inputs have the batch as their first axis
     values_per_row: int  # in the widest tensor, with an axis of unknown length counted as 1
     convolves: bool
     loops: bool
 
     def with_layers(self, replace: Callable[[Any], Any]) -> "Structure":
-        names = "layers", "once_per_batch", "once_per_row"
+        names = "layers", "once_per_row", "bottlenecks"
         changes: Any = {name: [*map(replace, getattr(self, name))] for name in names}
         return dataclasses.replace(self, **changes)
 
@@ -49,7 +49,7 @@ class Structure:
 
 def structure_of(network: keras.Layer, signature: Signature, *, training: bool) -> Structure:
     uses: dict[VariationalLayer, list[str]] = collections.defaultdict(list)
-    leading_axes, outputs = set(), []
+    leading_axes, outputs, products = set(), [], {}
 
     def trace(*inputs: tf.Tensor) -> None:
         graph = tf.compat.v1.get_default_graph()
@@ -62,7 +62,8 @@ def structure_of(network: keras.Layer, signature: Signature, *, training: bool) 
             kind = "vectors" if layer.takes_vectors(values) else "rows"
             uses[layer].append(kind if has_rows else "other")
             leading_axes.update(axes)
-            return apply_mean_kernel(layer, values)
+            products[layer] = apply_mean_kernel(layer, values)
+            return products[layer]
 
         visit = functools.partial(run, training=training)
         with sampling(note):
@@ -73,11 +74,14 @@ def structure_of(network: keras.Layer, signature: Signature, *, training: bool) 
         graph = tf.function(trace, autograph=False).get_concrete_function(*specs).graph
     for output in outputs:
         _require_output(network, output, has_draws=bool(uses))
+    once = [layer for layer, calls in uses.items() if calls in (["rows"], ["vectors"])]
     return Structure(
         outputs=[((None, *each.shape[1:]), _producer(each)) for each in outputs],
         layers=list(uses),
-        once_per_batch=[layer for layer, calls in uses.items() if calls in (["rows"], ["vectors"])],
         once_per_row=[layer for layer, calls in uses.items() if calls == ["vectors"]],
+        bottlenecks=[
+            x for x in once if not _bypasses(products[x], outputs, graph.inputs[: len(specs)])
+        ],
         batch_first=leading_axes == {(_BATCH,)},
         values_per_row=_values_per_row(graph),
         convolves=any(op.type.startswith(_CONVOLUTIONS) for op in graph.get_operations()),
@@ -114,6 +118,16 @@ def _require_output(network: keras.Layer, output: tf.Tensor, *, has_draws: bool)
             f"`network` must output (batch, ..., width) with a known width. Received shape "
             f"{received}. Keep the last axis, even when its size is 1."
         )
+
+
+def _bypasses(product: Any, outputs: list[tf.Tensor], inputs: list[tf.Tensor]) -> bool:
+    """Whether the values of the inputs reach the outputs by any other way than `product`."""
+    seen, waiting = {each.op for each in keras.tree.flatten(product)}, [x.op for x in outputs]
+    while waiting:
+        if (op := waiting.pop()) not in seen and op.type != "Shape":
+            seen.add(op)
+            waiting += [each.op for each in op.inputs]
+    return any(each.op in seen for each in inputs)
 
 
 def _producer(tensor: tf.Tensor) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -16,13 +16,14 @@ from tfsvi._network.signature import Signature
 from tfsvi._prediction import activations
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.readings import Readings, Stage, View
+from tfsvi._utils.numerics import spread_over
 from tfsvi.layers._affine import AffineLayer
 from tfsvi.layers._sampling import sampling
 
 _FEW_INPUTS = 64  # among which distances still mean something
 _MOST_INPUTS = 4096  # that are viewed one by one, not as channels
 _STEP = 0.05  # of the differences that give slopes, which also rounds off a ReLU's kink
-_MOST_STAGES = 4
+_MOST_STAGES, _SHAKEN_ROWS = 4, 64
 
 
 @dataclasses.dataclass
@@ -32,6 +33,7 @@ class Trace:
     outputs: Any = None
     # By symbol, the floats that the first learned layers take, once they are preprocessed.
     entrance: dict[int, tf.Tensor] = dataclasses.field(default_factory=dict)
+    is_entrance_whole: bool = True  # or else it leaves out some of what the network is told
     last_inputs: tf.Tensor | None = None  # of the last learned layer
     last_positions: Any = None  # their shape between the batch and the last axis
     last_map: tf.Tensor | None = None  # the last learned tensor before it that has positions
@@ -46,14 +48,18 @@ class MeanPass:
         self.structure = snapshot.inspector.structure(signature).with_layers(snapshot.own)
         (self.head,) = snapshot.inspector.heads(signature)
 
-    def trace(self, inputs: Sequence[Any]) -> Trace:
+    def trace(
+        self, inputs: Sequence[Any], shake: Callable[[tf.Tensor], Any] | None = None
+    ) -> Trace:
+        """`shake` changes the product of each layer that could be a stage."""
         trace, maps = Trace(), [None]
         learned: set[int] = set()  # the symbols that depend on learned weights
 
         def product(layer: Any, x: Any) -> Any:
             layer = self.snapshot.own(layer)
             result = layer.apply_kernel(x, self.snapshot.posteriors[layer].mean)
-            if isinstance(layer, AffineLayer) and layer in self.structure.once_per_batch:
+            if isinstance(layer, AffineLayer) and layer in self.structure.bottlenecks:
+                result = shake(result) if shake else result
                 affine = result if layer.bias is None else result + layer.bias
                 trace.dense[self.structure.layers.index(layer)] = x, affine
             return result
@@ -63,9 +69,13 @@ class MeanPass:
             learns = bool(_learned_variables(call.operation))
             if learns or learned & set(map(id, keras.tree.flatten(symbols))):
                 taken = self._floats(symbols, (args, kwargs))
-                trace.entrance |= {
-                    id(s): _as_vector(s, x) for s, x in taken if id(s) not in learned
-                }
+                entering = [(s, x) for s, x in taken if id(s) not in learned]
+                if learns and not taken and call is not self.graph.calls[-1]:  # as an embedding
+                    entering = self._floats(call.outputs, outputs)
+                elif any(id(s) not in learned for s in _codes(symbols)):
+                    trace.is_entrance_whole = False
+                trace.is_entrance_whole &= all(_fits_in_a_vector(s) for s, _ in entering)
+                trace.entrance |= {id(s): _as_vector(s, x) for s, x in entering}
                 if learns and taken:
                     (symbol, trace.last_inputs), trace.last_map = taken[0], maps[-1]
                     trace.last_positions = tuple(symbol.shape[1:-1])
@@ -78,9 +88,20 @@ class MeanPass:
             (trace.outputs,) = self.graph.walk(inputs, visit)
         return trace
 
-    def stages(self, trace: Trace) -> list[Stage]:
-        """The dense layers that make the outputs, last first, as far as these rows prove it."""
-        found: list[Stage] = []
+    def stages(self, inputs: Sequence[Any]) -> list[Stage]:
+        """The dense layers that make the outputs, last first.
+
+        Their products are shaken, so that whatever follows shows itself, even if these rows never
+        reach its bounds.
+        """
+        random, found = np.random.default_rng(0), list[Stage]()
+        rows = np.arange(_SHAKEN_ROWS) % len(inputs[0])
+
+        def shake(product: tf.Tensor) -> tf.Tensor:
+            size = spread_over(np.geomspace(0.1, 1e4, _SHAKEN_ROWS), product.shape.rank)
+            return tf.cast(size * random.normal(size=product.shape), product.dtype)
+
+        trace = self.trace([tf.constant(each[rows]) for each in inputs], shake)
         wanted = trace.outputs
         for layer in sorted(trace.dense, reverse=True)[:_MOST_STAGES]:
             inputs, affine = trace.dense[layer]
@@ -108,6 +129,7 @@ class MeanPass:
         (first, *_) = views = self._views(trace, hidden)
         is_one_row = None not in positions and math.prod(hidden.shape[1:-1]) == 1
         is_few = is_one_row and first.kind == "inputs" and first.values.shape[-1] <= _FEW_INPUTS
+        is_few &= trace.is_entrance_whole
         slopes = []
         for stage, (_, affine) in zip(stages[1:], dense[1:], strict=True):
             above, below = (self.activate(stage, affine + step) for step in (_STEP, -_STEP))
@@ -192,14 +214,28 @@ def _learned_variables(operation: Any) -> list[keras.Variable]:
     return private_keras.learned_variables(operation) if isinstance(operation, keras.Layer) else []
 
 
+def _codes(symbols: Any) -> list[Any]:
+    """Those that hold integers or text."""
+    tensors = (each for each in keras.tree.flatten(symbols) if isinstance(each, keras.KerasTensor))
+    return [each for each in tensors if "int" in each.dtype or each.dtype == "string"]
+
+
 def _channel_means(values: tf.Tensor) -> tf.Tensor:
-    rank = values.shape.rank
-    return tf.reduce_mean(values, list(range(1, rank - 1))) if rank > 2 else values
+    """Over the positions that are not masked."""
+    if not (axes := list(range(1, values.shape.rank - 1))):
+        return values
+    if (mask := private_keras.get_mask(values)) is None:
+        return tf.reduce_mean(values, axes)
+    weights = spread_over(tf.cast(mask, values.dtype), values.shape.rank)
+    return tf.reduce_mean(values * weights, axes) / (tf.reduce_mean(weights, axes) + 1e-7)
+
+
+def _fits_in_a_vector(symbol: Any) -> bool:
+    shape = symbol.shape[1:]
+    return len(shape) == 1 or (None not in shape and math.prod(shape) <= _MOST_INPUTS)
 
 
 def _as_vector(symbol: Any, values: tf.Tensor) -> tf.Tensor:
-    if symbol.ndim == 2:
-        return values
-    if None in symbol.shape[1:] or math.prod(symbol.shape[1:]) > _MOST_INPUTS:
+    if symbol.ndim == 2 or not _fits_in_a_vector(symbol):
         return _channel_means(values)
     return tf.reshape(values, [-1, math.prod(symbol.shape[1:])])

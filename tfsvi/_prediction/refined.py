@@ -16,6 +16,7 @@ from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant, safe_sqrt
 
 _FAR_STDDEV = 2.0  # of a classifier's logits, far from the data
+_MOST_PLACED = 64  # outputs that a product puts in order, since not every device can gather
 
 
 class Refined:
@@ -108,14 +109,19 @@ class Refined:
         columns = np.concatenate([each.columns for each in self._refinement.terms])
         if len(changes) == 1 and len(columns) == readings.latent.shape[-1]:
             return changes[0]
-        placement = constant(np.eye(readings.latent.shape[-1])[columns], self._pass.dtype)
+        places = np.full(readings.latent.shape[-1], len(columns))  # past the end, for 0
+        places[columns] = np.arange(len(columns))
 
         def placed(*parts: Any) -> tf.Tensor | None:
             if all(each is None for each in parts):
                 return None
             pairs = zip(parts, changes, strict=True)
             filled = [tf.zeros_like(other.variance) if x is None else x for x, other in pairs]
-            return tf.tensordot(tf.concat(filled, axis=-1), placement, axes=1)
+            joined = tf.concat(filled, axis=-1)
+            if len(places) > _MOST_PLACED:
+                return tf.gather(tf.concat([joined, 0 * joined[..., :1]], -1), places, axis=-1)
+            placement = np.arange(len(columns))[:, None] == places
+            return tf.tensordot(joined, constant(1.0 * placement, joined.dtype), axes=1)
 
         return Change(*map(placed, *changes))
 

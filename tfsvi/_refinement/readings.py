@@ -36,8 +36,9 @@ class View(NamedTuple):
 def principal_axes(centered: Array, count: int) -> tuple[Array, Array]:
     """Up to `count` leading variances of `[rows, width]`, and their axes as columns."""
     rows, width = centered.shape
-    basis = np.eye(width)
-    if width > 4 * count:  # a few rounds of subspace iteration are then much quicker
+    if width <= 4 * count:
+        basis = np.eye(width)
+    else:  # a few rounds of subspace iteration are then much quicker
         basis = np.random.default_rng(0).normal(size=(width, 2 * count))
         for _ in range(3):
             basis = scipy.linalg.qr(centered.T @ (centered @ basis), mode="economic")[0]

@@ -72,7 +72,7 @@ class Term:
             table = np.moveaxis(noise * self.scales, 0, 1).reshape(self.sources, -1)
             drawn = tf.reshape(spread @ constant(table, dtype), [-1, *noise.shape[::2]])
             deviations = tf.transpose(drawn, [1, 0, 2])
-        if (self.scales != 1).any():
+        if kernel:
             variance *= constant(self.scales**2, dtype)
         return Change(mean, variance, deviations)
 

@@ -143,7 +143,7 @@ def test_the_features_are_the_slopes_along_the_weights():
     snapshot = Snapshot(untrained(network)._inspector)
     mean_pass = MeanPass(snapshot, snapshot.inspector.signature, tf.float32)
     trace = mean_pass.trace([tf.constant(X_NEW, tf.float32)])
-    readings, _ = mean_pass.read(trace, mean_pass.stages(trace))
+    readings, _ = mean_pass.read(trace, mean_pass.stages([np.float32(X_NEW)]))
     kernels = [layer.posterior().mean.numpy() for layer in network.layers[::-1]]
     blocks = Linearization(None, kernels[:2], [np.arange(3), np.arange(4)]).features(readings)
 

@@ -46,6 +46,7 @@ class Data(abc.ABC):
 
     first: Batch
     steps: int | None  # in an epoch, if that is known
+    is_finite = True  # as far as is known
     is_repeatable = True  # whether `rows` gives the same rows again
 
     def __init__(self, signature: Signature, heads: list[Head], batching: Batching) -> None:
@@ -148,6 +149,7 @@ class StreamData(Data):
             )
         self.steps = batching.steps or stream.steps
         self._stream, self.is_repeatable = stream, not stream.is_generator
+        self.is_finite = self.is_repeatable and stream.steps is not None
         self._rows: float = math.inf
         self._batches = stream.steps  # in one pass
         self._unending: Iterator[Batch] | None = None
@@ -155,6 +157,7 @@ class StreamData(Data):
 
     def count(self, given: int | None) -> int:
         """Reads the stream once, unless told its size, which also checks every row."""
+        self._rows = math.inf
         self._rows = rows = given or self._count_rows()
         return rows
 

@@ -34,8 +34,8 @@ class Problem(NamedTuple):
 
 class Choice(NamedTuple):
     amplitude: float
-    noise: float  # for predictions, as a share of the likelihood's variance
-    scatter: float  # likewise, with what the inducing points miss, which the solve sees as noise
+    noises: Array  # of each column, for predictions, as shares of the likelihood's variance
+    scatter: float  # one for all, with what the inducing points miss, which the solve sees as noise
     log_likelihood: float
     coverage: float
     variances: Array  # of the function, at each row that was left out
@@ -65,7 +65,7 @@ def choose(
     residuals, by_weights = problem.targets - spread.T @ fit, np.sum(spread**2, axis=0)
     squared, missed = turned**2, problem.missed
 
-    def judged(amplitude: float) -> Choice:
+    def judged(amplitude: float, *, by_column: bool = False) -> Choice:
         gains = amplitude / (1 + amplitude * np.maximum(strengths, 0))
         variances = by_weights + squared @ gains
         kept = 1 - variances * problem.precisions / noise
@@ -73,9 +73,13 @@ def choose(
         errors = (residuals - turned @ (gains[:, None] * pulls)) / kept[:, None]
         variances = variances / kept + amplitude * missed
         noises = _NOISES if is_free else np.ones(1)
-        share, score, coverage = _best_noise(optimism * errors**2, variances, noises, problem, df)
+        squares = optimism * errors**2
+        share, score, coverage = _best_noise(squares, variances, noises, problem, df)
+        shares = np.full(squares.shape[1], share)
+        for at in range(len(shares) * by_column):
+            shares[at] = _best_noise(squares[:, [at]], variances, noises, problem, df)[0]
         scatter = share + amplitude * np.mean(missed / problem.variances)
-        return Choice(amplitude, share, scatter, score, coverage, variances)
+        return Choice(amplitude, shares, scatter, score, coverage, variances)
 
     choices = list(map(judged, amplitudes))
     best = max(choices, key=lambda each: each.log_likelihood)
@@ -83,7 +87,7 @@ def choose(
     enough = best.log_likelihood - max(price, _NATS / problem.rows)
     most = _MOST_COVERAGE + 1 / problem.rows
     good = [x for x in choices if x.log_likelihood >= enough and x.coverage <= most]
-    return max([best, *good], key=lambda each: each.amplitude)
+    return judged(max(each.amplitude for each in [best, *good]), by_column=True)
 
 
 def _best_noise(

@@ -19,9 +19,10 @@ def fitted_kernel(location: Array, targets: Array, jitter: float) -> tuple[Kerne
     The lengths are fitted to the targets, not to the network's residuals: those are mostly noise,
     and would not say along which inputs a gap matters.
     """
-    center, scales = location.mean(axis=0), column_scales(location)
-    projection = np.diag(1 / scales)
-    if len(center) > _MOST_COORDINATES:
+    center = location.mean(axis=0)
+    if len(center) <= _MOST_COORDINATES:
+        projection = np.diag(1 / column_scales(location))
+    else:
         variances, axes = principal_axes(location - center, _PRINCIPAL_AXES)
         projection = axes / np.sqrt(variances.mean() + 1e-30)
     x, y = (location[:_ROWS] - center) @ projection, targets[:_ROWS] - targets.mean(axis=0)

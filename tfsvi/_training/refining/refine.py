@@ -8,15 +8,17 @@ import numpy as np
 from tfsvi._compat import private_keras
 from tfsvi._refinement.refinement import Refinement
 from tfsvi._training.refining.familiarity import fitted_novelty
-from tfsvi._training.refining.observations import Observer
+from tfsvi._training.refining.observations import Observations, Observer
 from tfsvi._training.refining.report import Report, report_on
 from tfsvi._training.refining.rows import Reader, Rows
+from tfsvi._training.refining.sample import sample_of
 from tfsvi._training.refining.terms import TermSolver, require_finite
 from tfsvi._training.refining.weights import included_weights
 from tfsvi._utils import arguments
+from tfsvi._utils.arguments import Array
 
 _RANK, _POINTS = 1024, 384
-_MOST_TERMS = 4  # more targets than this share one
+_MOST_TERMS = 8
 
 
 def default_rank(terms: int) -> int:
@@ -31,17 +33,20 @@ def checked_rank(rank: Any) -> int | None:
 def refine(reader: Reader, asked_rank: int | None) -> tuple[Refinement, Report]:
     mean_pass, head = reader.mean_pass, reader.mean_pass.head
     stages = reader.stages()[: 1 if head.classifies else None]
-    rows, views, is_everything = reader.sample(stages)
-    if len(views[0].values) < 2:
-        raise ValueError("`refine` needs at least 2 rows of weight above 0. Received 1.")
+    rows, views, is_everything = sample_of(reader, stages)
     observe = Observer(mean_pass, stages, rows.readings.latent.shape[1])
+    observations = observe(rows.readings.latent, rows.targets)
     places = np.arange(len(observe.columns))
-    groups = [places] if head.classifies or len(places) > _MOST_TERMS else list(places[:, None])
+    groups = (
+        [places]
+        if head.classifies
+        else _groups(rows.readings.latent[:, observe.columns], observations)
+    )
     rank = asked_rank or default_rank(len(groups))
 
     likelihood: Any = head.likelihood
     is_free = likelihood.has_location_and_scale and likelihood.noise_is_free
-    solvers, observations = [], observe(rows.readings.latent, rows.targets)
+    solvers = []
     for group in groups:
         columns, budget = observe.columns[group], rank if head.classifies else rank // 2
         included = included_weights(mean_pass, stages, rows.readings, columns, budget)
@@ -51,7 +56,7 @@ def refine(reader: Reader, asked_rank: int | None) -> tuple[Refinement, Report]:
         solvers.append(
             TermSolver(included, columns, group, (rows, observations), points, is_free=is_free)
         )
-    for chunk in [rows] if is_everything else (each for each, _ in reader.chunks(stages)):
+    for chunk in [rows] if is_everything else (each.rows for each in reader.chunks(stages)):
         observed = observations if is_everything else observe(chunk.readings.latent, chunk.targets)
         for solver in solvers:
             solver.add(chunk, observed)
@@ -66,13 +71,25 @@ def refine(reader: Reader, asked_rank: int | None) -> tuple[Refinement, Report]:
 
     noise = None
     if is_free:
-        factors = np.repeat([each.noise for each in choices], list(map(len, groups)))
+        factors = np.concatenate([each.noises for each in choices])[
+            np.argsort(np.concatenate(groups))
+        ]
         noise = factors.reshape(-1, head.target_shape()[-1]).mean(axis=0)
     depth = 1 + max(len(term.linearization.units) for term in terms)
     novelty = fitted_novelty(views, rank)
     refinement = Refinement(stages[:depth], held, terms, novelty, noise, rank)
     _require_sound(refinement, observe, rows)
     return refinement, report_on(refinement, mean_pass, reader.count, choices)
+
+
+def _groups(latent: Array, observations: Observations) -> list[Array]:
+    """A term for each target. If they are many, those that are about as noisy share one."""
+    if latent.shape[1] <= _MOST_TERMS:
+        return list(np.arange(latent.shape[1])[:, None])
+    spread = np.var(latent + observations.residuals, axis=0)
+    clarity = np.log2(1 + spread / np.median(observations.variances, axis=0))
+    bands = (clarity - clarity.min()) // max(1.001 * np.ptp(clarity) / _MOST_TERMS, 1)
+    return [np.flatnonzero(bands == each) for each in np.unique(bands)]
 
 
 def _require_sound(refinement: Refinement, observe: Observer, rows: Rows) -> None:

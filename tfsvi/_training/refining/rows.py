@@ -1,8 +1,10 @@
 """The rows of `refine` and `update`, as the network sees them, a chunk at a time."""
 
 import contextlib
+import dataclasses
+import functools
 import itertools
-import math
+import operator
 import pickle
 import tempfile
 import time
@@ -16,6 +18,7 @@ import tensorflow as tf
 from tfsvi._compat import private_keras
 from tfsvi._network.batch import Batch
 from tfsvi._network.graph import UnsupportedNetworkError
+from tfsvi._network.signature import Signature
 from tfsvi._prediction.mean_pass import MeanPass
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.readings import Readings, Stage, View
@@ -25,7 +28,6 @@ from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import spread_over
 from tfsvi._utils.streams import in_chunks
 
-SAMPLE_ROWS = 4096
 _CHUNK_ROWS, _CHUNK_VALUES = 2048, 2**22
 _QUIET_SECONDS = 2.0
 
@@ -36,85 +38,73 @@ class Rows(NamedTuple):
     readings: Readings
     targets: Array  # `[rows, n]`
     weights: Array
+    identities: Array  # equal where the inputs and the position are
 
     def take(self, index: Any) -> "Rows":
         return tf.nest.map_structure(lambda each: each[index], self)
 
 
-class Sample(NamedTuple):
-    rows: Rows  # in a random order
+class Chunk(NamedTuple):
+    rows: Rows
     views: list[View]
-    is_everything: bool
+    identities: Array  # of the views' rows: equal where the inputs are
 
 
+@dataclasses.dataclass
 class Reader:
     """Reads data any number of times, through the network."""
 
-    def __init__(
-        self,
-        mean_pass: MeanPass,
-        data: Data,
-        read: Callable[[], Iterable[Batch]],
-        count: int,
-        verbose: Any,
-    ) -> None:
-        self.mean_pass, self.count, self._read = mean_pass, count, read
-        self._signature, self._verbose = data.signature, verbose
-
-    def sample(self, stages: Sequence[Stage]) -> Sample:
-        """Rows from all over the data, which are the same however it is batched."""
-        random, start, parts, dropped = np.random.default_rng(0), 0, [], self.count > SAMPLE_ROWS
-        is_chosen = np.sort(random.choice(self.count, min(self.count, SAMPLE_ROWS), replace=False))
-
-        def chosen() -> Iterator[Batch]:
-            nonlocal start
-            for batch in self._shown(self._read()):
-                first, start = start, start + len(batch.weights)
-                index = is_chosen[slice(*np.searchsorted(is_chosen, [first, start]))] - first
-                yield batch.map(lambda each: each[index])  # noqa: B023 (it is called at once)
-
-        for rows, views in self._through_network(chosen(), stages):
-            most = len(views[0].values) * math.ceil(SAMPLE_ROWS / self.count)
-            dropped |= len(rows.weights) > most
-            parts.append((rows.take(np.sort(random.permutation(len(rows.weights))[:most])), views))
-        if not parts:
-            raise ValueError("`sample_weight` is 0 for every row. Give some row a weight above 0.")
-        rows = _joined([each for each, _ in parts])
-        values = _joined([[view.values for view in views] for _, views in parts])
-        order = np.random.default_rng(1).permutation(len(values[0]))
-        views = [
-            view._replace(values=x[order]) for view, x in zip(parts[0][1], values, strict=True)
-        ]
-        rows = rows.take(np.random.default_rng(1).permutation(len(rows.weights)))
-        return Sample(rows, views, not dropped)
-
-    def chunks(self, stages: Sequence[Stage]) -> Iterator[tuple[Rows, list[View]]]:
-        return self._through_network(self._shown(self._read()), stages)
+    mean_pass: MeanPass
+    signature: Signature
+    read: Callable[[], Iterable[Batch]]
+    count: int
+    weight: float  # of every row
+    verbose: Any
 
     def stages(self) -> list[Stage]:
-        first = next(self._rebatched(self._read()), None)
-        if first is None:
-            return []
-        inputs = [tf.constant(each[:256]) for each in first.inputs]
-        return self.mean_pass.stages(self.mean_pass.trace(inputs))
+        return self.mean_pass.stages(self._first.inputs)
 
-    def _through_network(
-        self, batches: Iterable[Batch], stages: Sequence[Stage]
-    ) -> Iterator[tuple[Rows, list[View]]]:
-        for batch in self._rebatched(batches):
-            trace = self.mean_pass.trace(list(map(tf.constant, batch.inputs)))
-            readings, views = self.mean_pass.read(trace, stages)
-            readings = tf.nest.map_structure(np.asarray, readings)
-            views = [view._replace(values=view.values.numpy()) for view in views]
-            positions = trace.outputs.shape[:-1]
-            weights = np.broadcast_to(spread_over(batch.weights, len(positions)), positions)
-            if (mask := private_keras.get_mask(trace.outputs)) is not None:
-                weights = weights * spread_over(mask.numpy(), len(positions))
-            _require_usable(readings, views, len(batch.weights))
-            count = len(readings.latent)
-            weights = weights.reshape(count, -1).mean(axis=-1, dtype=float)
-            rows = Rows(readings, batch.targets[0].reshape(count, -1), weights)
-            yield rows.take(weights > 0), views
+    def chunks(self, stages: Sequence[Stage], only: Array | None = None) -> Iterator[Chunk]:
+        """Of all the rows, or `only` those with these rising numbers."""
+
+        def chosen() -> Iterator[Batch]:
+            start = 0
+            for batch in self._shown(self.read()):
+                first, start = start, start + len(batch.weights)
+                if only is not None:
+                    index = only[slice(*np.searchsorted(only, [first, start]))] - first
+                    batch = batch.map(operator.itemgetter(index))
+                yield batch
+
+        return (self._chunk(batch, stages) for batch in self._rebatched(chosen()))
+
+    def values_per_row(self, stages: Sequence[Stage]) -> int:
+        """In the widest of what it reads."""
+        rows, views, _ = self._chunk(self._first.map(lambda each: each[:1]), stages)
+        arrays = [*tf.nest.flatten(rows.readings), *(view.values for view in views)]
+        return max(each.shape[-1] for each in arrays)
+
+    @functools.cached_property
+    def _first(self) -> Batch:
+        if (first := next(self._rebatched(self.read()), None)) is None:
+            raise ValueError("`sample_weight` is 0 for every row. Give some row a weight above 0.")
+        return first
+
+    def _chunk(self, batch: Batch, stages: Sequence[Stage]) -> Chunk:
+        trace = self.mean_pass.trace(list(map(tf.constant, batch.inputs)))
+        readings, views = self.mean_pass.read(trace, stages)
+        readings = tf.nest.map_structure(np.asarray, readings)
+        views = [view._replace(values=view.values.numpy()) for view in views]
+        positions = trace.outputs.shape[:-1]
+        weights = np.broadcast_to(spread_over(batch.weights, len(positions)), positions)
+        if (mask := private_keras.get_mask(trace.outputs)) is not None:
+            weights = weights * spread_over(mask.numpy(), len(positions))
+        _require_usable(readings, views, len(batch.weights))
+        count, identities = len(readings.latent), _identities(batch.inputs)
+        weights = self.weight * weights.reshape(count, -1).mean(axis=-1, dtype=float)
+        by_position = (identities[:, None] + np.arange(count // len(identities))).ravel()
+        rows = Rows(readings, batch.targets[0].reshape(count, -1), weights, by_position)
+        return Chunk(rows.take(weights > 0), views, identities)
 
     def _rebatched(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Without the rows of weight 0, in chunks of a size that suits the network."""
@@ -122,27 +112,27 @@ class Reader:
             waiting: list[list[Array]] = []
             for batch in alike:
                 size = self.mean_pass.structure.rows_within(
-                    _CHUNK_VALUES, batch.inputs, self._signature
+                    _CHUNK_VALUES, batch.inputs, self.signature
                 )
                 size = min(size, _CHUNK_ROWS)
                 for chunk in in_chunks(batch.flat(), size):
                     counts = chunk[-1].reshape(len(chunk[-1]), -1).any(axis=-1)
                     waiting += [[each[counts] for each in chunk]] * int(counts.any())
                     if 2 * sum(len(each[-1]) for each in waiting) > size:
-                        yield Batch.from_flat(self._signature, _joined(waiting))
+                        yield Batch.from_flat(self.signature, joined(waiting))
                         waiting = []
             if waiting:
-                yield Batch.from_flat(self._signature, _joined(waiting))
+                yield Batch.from_flat(self.signature, joined(waiting))
 
     def _shown(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Shows a progress bar, by default once a pass turns out to be long."""
         bar, done, start = None, 0, time.monotonic()
         for batch in batches:
             for chunk in in_chunks(batch.flat(), _CHUNK_ROWS):
-                yield Batch.from_flat(self._signature, chunk)
+                yield Batch.from_flat(self.signature, chunk)
                 done += len(chunk[-1])
                 is_long = time.monotonic() > start + _QUIET_SECONDS
-                if self._verbose and (is_long or self._verbose != "auto"):
+                if self.verbose and (is_long or self.verbose != "auto"):
                     bar = bar or keras.utils.Progbar(self.count, unit_name="row")
                     bar.update(min(done, self.count))
 
@@ -151,11 +141,19 @@ class Reader:
 def reading(
     snapshot: Snapshot, data: Data, num_examples: int | None = None, verbose: Any = 0
 ) -> Iterator[Reader]:
-    """The rows for one solve, whose failure it explains."""
-    count = data.count(arguments.optional_integer("num_examples", num_examples, minimum=1))
-    with _reader(MeanPass(snapshot, data.signature, tf.float64), data, count, verbose) as reader:
+    """The rows for one solve, whose failure it explains.
+
+    `num_examples` ends an endless stream. Rows that outnumber it count for less, as in `fit`.
+    """
+    given = arguments.optional_integer("num_examples", num_examples, minimum=1)
+    count = data.count(None if data.is_finite else given)
+    with _repeatable(data) as read:
+        if given and not data.is_finite and not (count := sum(len(x.weights) for x in read())):
+            raise ValueError("`x` is a generator that has run out of rows. Make a new one.")
+        weight = min((given or count) / count, 1.0) if data.is_finite else 1.0
+        mean_pass = MeanPass(snapshot, data.signature, tf.float64)
         try:
-            yield reader
+            yield Reader(mean_pass, data.signature, read, count, weight, verbose)
         except np.linalg.LinAlgError as error:
             raise ValueError(
                 f"tfsvi could not solve for the posterior ({error}), so the model is as it was. "
@@ -164,28 +162,31 @@ def reading(
 
 
 @contextlib.contextmanager
-def _reader(mean_pass: MeanPass, data: Data, count: int, verbose: Any) -> Iterator[Reader]:
+def _repeatable(data: Data) -> Iterator[Callable[[], Iterable[Batch]]]:
     """A generator's rows, which come only once, wait in a temporary file."""
     if data.is_repeatable:
-        yield Reader(mean_pass, data, data.rows, count, verbose)
+        yield data.rows
         return
     with tempfile.TemporaryFile() as file:
-        ends = []
-        for batch in data.rows():
-            pickle.dump(batch, file)
-            ends.append(len(batch.weights))
+        batches = len([pickle.dump(batch, file) for batch in data.rows()])
 
         def replay() -> Iterator[Batch]:
             file.seek(0)
-            return (pickle.load(file) for _ in ends)
+            return (pickle.load(file) for _ in range(batches))
 
-        if not ends:
-            raise ValueError("`x` is a generator that has run out of rows. Pass a new one.")
-        yield Reader(mean_pass, data, replay, sum(ends), verbose)
+        yield replay
 
 
-def _joined(parts: Sequence[Any]) -> Any:
+def joined(parts: Sequence[Any]) -> Any:
     return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def _identities(inputs: Sequence[Array]) -> Array:
+    def content(row: Array) -> Any:
+        return tuple(row.flat) if row.dtype == object else row.tobytes()
+
+    flat = [each.reshape(len(each), -1) for each in inputs]
+    return np.array([hash(tuple(map(content, parts))) // 2 for parts in zip(*flat, strict=True)])
 
 
 def _require_usable(readings: Readings, views: list[View], rows: int) -> None:

@@ -21,7 +21,7 @@ _CLOSE_ENOUGH = 1e-4  # nats that a further step would gain
 
 def update(reader: Reader, refinement: Refinement) -> Refinement:
     terms, novelty, is_full = list(refinement.terms), refinement.novelty, False
-    for rows, views in reader.chunks(refinement.stages):
+    for rows, views, _ in reader.chunks(refinement.stages):
         observe = Observer(reader.mean_pass, refinement.stages, rows.readings.latent.shape[1])
         novelty, has_room = with_familiar_rows(novelty, views, refinement.rank)
         is_full |= not has_room
