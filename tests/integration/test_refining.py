@@ -279,7 +279,7 @@ def test_a_classifier_learns_a_new_place_from_update():
     place = np.float32([[12, 12, -12]]) + 0.1 * x[:20]
     assert model.predict(place, verbose=0)["probabilities"].max() < 0.4
     model.update(place[:10], np.ones(10))
-    assert model.predict(place[10:], verbose=0)["probabilities"][:, 1].min() > 0.8
+    assert model.predict(place[10:], verbose=0)["probabilities"][:, 1].min() > 0.6
 
 
 @pytest.mark.parametrize("columns", [1, 10, 100])
@@ -319,7 +319,7 @@ def test_num_examples_only_ends_a_stream_or_makes_rows_count_for_less(model):
 
 
 def test_masked_padding_changes_nothing():
-    parts = layers.Masking(), layers.SimpleRNN(6), DenseFlipout(1)
+    parts = layers.Masking(), layers.GRU(6), DenseFlipout(1)
     model, x = untrained(keras.Sequential([keras.Input((None, 1)), *parts])), X[..., None]
     model.refine(x, Y - 10)
     padded = np.pad(x, [(0, 0), (0, 9), (0, 0)])
@@ -346,7 +346,7 @@ def test_what_follows_the_last_dense_layer_stays_even_if_the_rows_do_not_show_it
     rows, zeros = np.abs(X[:, :1]) + 1, np.zeros((96, 1))
     bounded = untrained(keras.Model(x, layers.ReLU()(dense(x))), 0.01)
     bounded.refine(rows, rows)
-    assert bounded.predict([[-1.0]], verbose=0)["mean"] >= 0
+    assert bounded.predict([[-1.0], [2.0]], verbose=0)["mean"][0] == 0
     shifted = untrained(keras.Model([x, offset], dense(x) + offset), 0.01)
     shifted.refine([rows, zeros], rows)
     assert_same(shifted.predict([rows, zeros + 20], verbose=0)["mean"], rows + 20, atol=0.1)
@@ -362,11 +362,21 @@ def test_many_targets_keep_each_its_own_noise(targets):
     model.refine(x[:300], y[:300], rank=64)
     outputs = model.predict(x[300:], verbose=0)
     ratios = np.sqrt(np.mean((y[300:] - outputs["mean"]) ** 2 / outputs["variance"], axis=0))
-    assert_same(ratios, np.ones(targets), atol=0.25)
-    assert_same(np.sqrt(outputs["aleatoric_variance"][0]), noises, rtol=0.3)
+    assert 0.6 < ratios.min() < ratios.max() < 1.25
+    is_noisy = noises > 0.01  # the others' errors are mostly the mean's
+    assert_same(np.sqrt(outputs["aleatoric_variance"][0, is_noisy]), noises[is_noisy], rtol=0.3)
 
 
 def test_a_wide_last_layer_takes_no_memory_by_its_square():
     model = untrained(keras.Sequential([keras.Input((100_000,)), DenseFlipout(1)]))
     report = model.refine(np.random.default_rng(0).normal(size=(8, 100_000)), Y[:8], rank=8)
     assert report.weights + report.inducing_points <= 8
+
+
+def test_weights_that_training_switched_off_do_not_fit_the_noise_again():
+    x = np.random.default_rng(0).normal(size=(1600, 25))
+    x, y = x[:, 1:], 2 * x[:, 1] + x[:, 0]
+    model = compiled(mlp(features=24))
+    model.fit(x[:600], y[:600], steps_per_epoch=600, verbose=0)
+    model.refine(x[:600], y[:600])
+    assert tfsvi.metrics.evaluate(model, x[600:], y[600:])["rmse"] < 1.13

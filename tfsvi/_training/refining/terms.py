@@ -21,6 +21,7 @@ _MOST_AMPLITUDE = 20.0  # beside the targets' variance
 _AMPLITUDES = np.geomspace(1e-5, 1, 26)  # beside the most
 _STEEPNESS = np.geomspace(1, 1e4, 41)  # of a classifier's loss, beside that at the mean
 _SLIGHT = 0.1  # a variance of a logit that hardly moves a probability
+_LEAST_TRUST = 0.5
 _FAMILIAR = 0.75  # the share of familiar rows whose variance is not widened
 _FEW_ROWS = 10  # which the network may fit by chance, so the amplitude has a floor that fades
 _ROUNDS = 4  # of choosing the noise, and solving with it
@@ -100,7 +101,10 @@ class TermSolver:
         precision = self._gram / noise + np.diag([*self._prior_precisions, *points])
         change = scipy.linalg.cho_solve(scipy.linalg.cho_factor(precision), problem.moments / noise)
         familiar = float(np.quantile(choice.variances, _FAMILIAR))
-        posterior = self._prior_means + change, precision
+        mean = self._prior_means + change
+        if self._is_free:
+            mean *= _trust(problem, problem.design @ mean, choice.variances, noise)
+        posterior = mean, precision
         return Term(*parts, *posterior, choice.amplitude, noise, familiar, variance), choice
 
     def _matched_precision(self) -> Array:
@@ -139,6 +143,16 @@ class TermSolver:
 
     def _own(self, observations: Observations) -> Observations:
         return in_units(observations, self._places, self._scales)
+
+
+def _trust(problem: leave_one_out.Problem, changes: Array, variances: Array, noise: float) -> Array:
+    """For each column, the share of the mean's change that is more than fitted noise would give.
+
+    It is the James-Stein factor. Even a change of that size is worth half, as a second opinion.
+    """
+    weights = problem.precisions / noise
+    by_chance = np.sum(weights * variances / (1 + weights * variances))
+    return np.clip(1 - by_chance / (weights @ changes**2 + 1e-30), _LEAST_TRUST, 1)
 
 
 def in_units(observations: Observations, places: Array, scales: Array) -> Observations:
