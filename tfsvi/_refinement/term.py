@@ -14,6 +14,8 @@ from tfsvi._refinement.readings import Readings
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant, safe_sqrt
 
+_FAR = 10.0  # times the familiar variance
+
 
 class Change(NamedTuple):
     """Each is `[rows, columns]`, or broadcasts to it."""
@@ -59,21 +61,20 @@ class Term:
         if kernel:
             missed = self.amplitude * tf.nn.relu(1 - _squared_length(blocks[-1]))
             variance = modelled = variance + missed
+        mean = product(coefficients, "shift") if coefficients.any() else None
         if self.most_widening:
-            excess = variance * (tf.sqrt(tf.maximum(variance / self.familiar_variance, 1)) - 1)
-            variance += self.most_widening * tf.tanh(excess / self.most_widening)
-        mean = product(coefficients * self.scales, "shift") if coefficients.any() else None
+            variance = self._widened(variance, 0 * variance if mean is None else mean)
         deviations = None
         if noise is not None:
             if kernel:
                 directions = kernel.missed_directions(readings.location, blocks[-1], seed)
                 spread = tf.concat([spread, safe_sqrt(missed) * directions], axis=-1)
-            spread *= safe_sqrt(variance) / safe_sqrt(modelled)
             table = np.moveaxis(noise * self.scales, 0, 1).reshape(self.sources, -1)
             drawn = tf.reshape(spread @ constant(table, dtype), [-1, *noise.shape[::2]])
-            deviations = tf.transpose(drawn, [1, 0, 2])
+            deviations = tf.transpose(drawn, [1, 0, 2]) * safe_sqrt(variance) / safe_sqrt(modelled)
         if kernel:
             variance *= constant(self.scales**2, dtype)
+            mean = None if mean is None else mean * constant(self.scales, dtype)
         return Change(mean, variance, deviations)
 
     def design(self, readings: Readings) -> Array:
@@ -89,6 +90,12 @@ class Term:
     def factor(self) -> Array:
         """F, with F @ F.T the covariance, so that a variance is a sum of squares."""
         return scipy.linalg.lapack.dtrtri(scipy.linalg.cholesky(self.precision))[0]
+
+    def _widened(self, variance: tf.Tensor, mean: tf.Tensor) -> tf.Tensor:
+        """Far from the data, the change of the mean is in doubt too."""
+        ratio = tf.maximum(variance / self.familiar_variance, 1)
+        excess = self.most_widening * tf.tanh(variance * (tf.sqrt(ratio) - 1) / self.most_widening)
+        return variance + excess + tf.square(mean) * tf.nn.relu(1 - _FAR / ratio)
 
     @functools.cached_property
     def _for_float32(self) -> tuple[Kernel, Array, Array] | None:

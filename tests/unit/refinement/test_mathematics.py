@@ -200,14 +200,15 @@ def test_the_quick_principal_axes_are_the_exact_ones():
     assert_same(np.abs(axes[:5] @ found), np.eye(5), atol=1e-4)
 
 
-def test_the_variance_is_widened_past_the_familiar_one_by_at_most_the_targets():
+def test_the_variance_is_widened_past_the_familiar_one():
     model = untrained(linear(), NOISE)
     model.refine(X, Y)
     (term,) = refinement_of(model).terms
     x = tf.constant(np.geomspace(0.1, 100, 30)[:, None] * np.ones(3))
     readings = Readings(x[:, :1], [x], [], x)
-    wide = term.change(readings).variance.numpy()
+    mean, wide, _ = term.change(readings)
     plain = dataclasses.replace(term, most_widening=0.0).change(readings).variance.numpy()
     ratio = np.maximum(plain / (term.familiar_variance * NOISE**2), 1)
-    assert_same(wide, plain + Y.var() * np.tanh(plain * (np.sqrt(ratio) - 1) / Y.var()), rtol=1e-4)
-    assert wide[-1] - plain[-1] == pytest.approx(Y.var(), rel=1e-4)
+    excess = Y.var() * np.tanh(plain * (np.sqrt(ratio) - 1) / Y.var())
+    assert_same(wide, plain + excess + mean**2 * np.maximum(1 - 10 / ratio, 0), rtol=1e-4)
+    assert ratio.min() == 1 < 100 < ratio.max()

@@ -36,12 +36,8 @@ def refine(reader: Reader, asked_rank: int | None) -> tuple[Refinement, Report]:
     rows, views, is_everything = sample_of(reader, stages)
     observe = Observer(mean_pass, stages, rows.readings.latent.shape[1])
     observations = observe(rows.readings.latent, rows.targets)
-    places = np.arange(len(observe.columns))
-    groups = (
-        [places]
-        if head.classifies
-        else _groups(rows.readings.latent[:, observe.columns], observations)
-    )
+    latent = rows.readings.latent[:, observe.columns]
+    groups = [np.arange(latent.shape[1])] if head.classifies else _groups(latent, observations)
     rank = asked_rank or default_rank(len(groups))
 
     likelihood: Any = head.likelihood
@@ -71,9 +67,8 @@ def refine(reader: Reader, asked_rank: int | None) -> tuple[Refinement, Report]:
 
     noise = None
     if is_free:
-        factors = np.concatenate([each.noises for each in choices])[
-            np.argsort(np.concatenate(groups))
-        ]
+        order = np.argsort(np.concatenate(groups))
+        factors = np.concatenate([each.noises for each in choices])[order]
         noise = factors.reshape(-1, head.target_shape()[-1]).mean(axis=0)
     depth = 1 + max(len(term.linearization.units) for term in terms)
     novelty = fitted_novelty(views, rank)
