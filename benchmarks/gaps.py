@@ -83,7 +83,7 @@ def all_splits(kind, method, name, options):
 
 def cell(splits):
     density, coverage = np.mean([[s["log_likelihood"], s["coverage"]] for s in splits], axis=0)
-    return f"{density:.2f} / {100 * coverage:.0f}"
+    return f"{density:{'.2f' if density > -1000 else '.0e'}} / {100 * coverage:.0f}"
 
 
 def main():

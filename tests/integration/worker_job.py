@@ -67,6 +67,10 @@ def main(run):
     with STRATEGY.scope():
         history = model.fit(X, Y, callbacks=callbacks.LambdaCallback(on_epoch_end=stop), **OPTIONS)
     results["epochs_until_stopped"] = history.epoch
+    with STRATEGY.scope():
+        model.refine(X, Y, rank=32)
+        model.fit(X, Y, verbose=0)
+    results["refined"] = model.predict(X + 1, verbose=0)
     Path("results").write_bytes(pickle.dumps(results))
 
 
