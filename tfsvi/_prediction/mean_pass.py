@@ -104,16 +104,16 @@ class MeanPass:
         trace = self.trace([tf.constant(each[rows]) for each in inputs], shake)
         wanted = trace.outputs
         for layer in sorted(trace.dense, reverse=True)[:_MOST_STAGES]:
-            inputs, affine = trace.dense[layer]
+            taken, affine = trace.dense[layer]
             kernel = self.snapshot.posteriors[self.structure.layers[layer]].mean_matrix
-            is_pointwise = inputs.shape[:-1] == affine.shape[:-1]
-            if not is_pointwise or kernel.shape[0] != inputs.shape[-1]:
+            is_pointwise = taken.shape[:-1] == affine.shape[:-1]
+            if not is_pointwise or kernel.shape[0] != taken.shape[-1]:
                 break
             options = (Stage(layer, index) for index in range(len(self._activation_layers) + 1))
             if not (stage := next((s for s in options if self._gives(s, affine, wanted)), None)):
                 break
             found.append(stage)
-            wanted = inputs
+            wanted = taken
         return found
 
     def read(self, trace: Trace, stages: Sequence[Stage]) -> tuple[Readings, list[View]]:

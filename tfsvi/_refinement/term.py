@@ -109,8 +109,8 @@ class Term:
         others = len(self.mean) - len(mapping)
         mapping = scipy.linalg.block_diag(np.eye(others), mapping)
         noise = np.pad(np.sqrt(self.amplitude) * noise, [(others, 0), (0, 0)])
-        factor = np.linalg.qr(np.hstack([mapping @ self.factor, noise]).T, mode="r").T
-        return kernel, mapping @ self.mean, factor
+        root = np.linalg.qr(np.hstack([mapping @ self.factor, noise]).T, mode="r")
+        return kernel, mapping @ self.mean, np.transpose(root)
 
 
 def design(linearization: Linearization, kernel: Kernel | None, readings: Readings) -> Array:

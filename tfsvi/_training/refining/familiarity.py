@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -84,11 +83,15 @@ def _fitted(view: View, values: Array, rank: int) -> Distance:
     axes = axes * stretches / scales[:, None]
     coordinates = (values - center) @ axes
     centers = _k_means(coordinates, min(_CENTERS, rank))
-    is_cut = len(variances) < len(center)
-    rest = (scales / stretches[-1], (stretches[-1] / stretches[:, None]) ** 2)
     floor = 1e-4 * max(np.mean(np.sum(coordinates**2, axis=-1)), 1)
-    parts: Any = (*rest, centers) if is_cut else (None, None, centers)
-    return Distance(takes_roots, is_direction, center, axes, *parts, np.zeros(len(centers)), floor)
+    offsets = np.zeros(len(centers))
+    distance = Distance(
+        takes_roots, is_direction, center, axes, None, None, centers, offsets, floor
+    )
+    if len(variances) == len(center):
+        return distance
+    explained = (stretches[-1] / stretches[:, None]) ** 2
+    return dataclasses.replace(distance, scales=scales / stretches[-1], explained=explained)
 
 
 def _k_means(rows: Array, count: int) -> Array:

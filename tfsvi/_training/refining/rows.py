@@ -168,7 +168,10 @@ def _repeatable(data: Data) -> Iterator[Callable[[], Iterable[Batch]]]:
         yield data.rows
         return
     with tempfile.TemporaryFile() as file:
-        batches = len([pickle.dump(batch, file) for batch in data.rows()])
+        batches = 0
+        for batch in data.rows():
+            pickle.dump(batch, file)
+            batches += 1
 
         def replay() -> Iterator[Batch]:
             file.seek(0)
