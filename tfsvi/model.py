@@ -120,11 +120,12 @@ class BayesianModel(TrainableModel):
         on `fit` ends by refining again on its rows.
 
         Args:
-            x: The training rows, in any form that `fit` takes, as are `y`, `sample_weight` and
-                `num_examples`.
+            x: The training rows, in any form that `fit` takes, as are `y` and `sample_weight`.
             y: Their targets.
             rank: The most features for each output, from 8 to 4096. The added size and time grow
                 with its square. `None` chooses.
+            num_examples: How many rows to read of an endless data set or a generator. Any other
+                rows that outnumber it count for less, as in `fit`.
             verbose: Shows a progress bar; `"auto"` does so once the work turns out to be long.
 
         Returns:

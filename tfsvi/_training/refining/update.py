@@ -61,7 +61,7 @@ def _conditioned(term: Term, rows: Rows, observe: Observer) -> tuple[Term, float
     spread = features @ term.factor
     missed = term.amplitude * (term.kernel.missed(features)[:, None] if term.kernel else 0.0)
 
-    # A logit that is uncertain must move further before its probability is as sure (MacKay, 1992).
+    # A logit that is uncertain must move further before its probability is as sure.
     slope = 1.0 if term.kernel else 1 / np.sqrt(1 + np.pi / 8 * np.sum(spread**2, axis=1)[:, None])
     start = rows.readings.latent[:, term.columns] / term.scales + features @ term.mean
     start, features, spread = slope * start, slope * features, slope * spread
