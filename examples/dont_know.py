@@ -26,7 +26,7 @@ plain = keras.Sequential(
     ]
 )
 plain.compile(keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy")
-plain.fit(x, y, batch_size=64, epochs=15, verbose=0)
+plain.fit(x, y, batch_size=64, epochs=30, verbose=0)
 
 # Its Bayesian copy needs no more training to learn what its data looks like.
 model = tfsvi.BayesianModel(tfsvi.bayesianize(plain), tfsvi.likelihoods.Categorical())

@@ -77,6 +77,11 @@ class Term:
             mean = None if mean is None else mean * constant(self.scales, dtype)
         return Change(mean, variance, deviations)
 
+    def shifted(self, offsets: Array) -> "Term":
+        """With a constant added to each column's mean."""
+        first = self.mean[0] + offsets / self.scales
+        return dataclasses.replace(self, mean=np.vstack([first, self.mean[1:]]))
+
     def design(self, readings: Readings) -> Array:
         """[1, features] of arrays, in float64."""
         return design(self.linearization, self.kernel, readings)

@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfsvi._prediction import chunks
@@ -52,7 +54,14 @@ class Fitted:
     def refined(self, x: Array, y: Array, rank: int | None, verbose: Any) -> "Fitted":
         """`y` is standardised, here and in `updated`."""
         with self._reading(x, y, verbose) as reader:
-            return self._with(refine(reader, rank)[0])
+            refined = self._with(refine(reader, rank)[0])
+        if self.df < math.inf or self.noise:
+            return refined
+        # A refinement trusts quiet rows most, which draws the mean of skewed targets their way.
+        refinement: Any = refined.refinement
+        bias = np.mean(y - refined.outputs(x)["mean"], axis=0)
+        terms = [term.shifted(bias[term.columns]) for term in refinement.terms]
+        return self._with(dataclasses.replace(refinement, terms=terms))
 
     def updated(self, x: Array, y: Array) -> "Fitted":
         assert self.refinement
