@@ -19,6 +19,7 @@ from tfsvi.layers._sampling import sampling
 
 _BATCH = 1009  # a prime that no other axis is likely to equal
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv")
+_LAST_FEW = 4  # layers that a refinement can include; each costs a search of the graph
 _KEEPS_VALUES = {"Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "EnsureShape"}
 
 
@@ -27,7 +28,7 @@ class Structure:
     outputs: list[tuple[Shape, str]]  # each one's shape, and the op that computes it
     layers: list[VariationalLayer]  # in the order of their first calls
     once_per_row: list[VariationalLayer]  # those whose kernel meets a row as one vector, once
-    bottlenecks: list[VariationalLayer]  # those through whose product alone the inputs take effect
+    bottlenecks: list[VariationalLayer]  # of the last few, those whose product no input bypasses
     batch_first: bool  # whether all variational layers' inputs have the batch as their first axis
     values_per_row: int  # in the widest tensor, with an axis of unknown length counted as 1
     convolves: bool
@@ -75,12 +76,13 @@ def structure_of(network: keras.Layer, signature: Signature, *, training: bool) 
     for output in outputs:
         _require_output(network, output, has_draws=bool(uses))
     once = [layer for layer, calls in uses.items() if calls in (["rows"], ["vectors"])]
+    placeholders = graph.inputs[: len(specs)]
     return Structure(
         outputs=[((None, *each.shape[1:]), _producer(each)) for each in outputs],
         layers=list(uses),
         once_per_row=[layer for layer, calls in uses.items() if calls == ["vectors"]],
         bottlenecks=[
-            x for x in once if not _bypasses(products[x], outputs, graph.inputs[: len(specs)])
+            x for x in once[-_LAST_FEW:] if not _bypasses(products[x], outputs, placeholders)
         ],
         batch_first=leading_axes == {(_BATCH,)},
         values_per_row=_values_per_row(graph),

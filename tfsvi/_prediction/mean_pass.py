@@ -23,7 +23,7 @@ from tfsvi.layers._sampling import sampling
 _FEW_INPUTS = 64  # among which distances still mean something
 _MOST_INPUTS = 4096  # that are viewed one by one, not as channels
 _STEP = 0.05  # of the differences that give slopes, which also rounds off a ReLU's kink
-_MOST_STAGES, _SHAKEN_ROWS = 4, 64
+_SHAKEN_ROWS = 64
 
 
 @dataclasses.dataclass
@@ -103,7 +103,7 @@ class MeanPass:
 
         trace = self.trace([tf.constant(each[rows]) for each in inputs], shake)
         wanted = trace.outputs
-        for layer in sorted(trace.dense, reverse=True)[:_MOST_STAGES]:
+        for layer in sorted(trace.dense, reverse=True):
             taken, affine = trace.dense[layer]
             kernel = self.snapshot.posteriors[self.structure.layers[layer]].mean_matrix
             is_pointwise = taken.shape[:-1] == affine.shape[:-1]

@@ -42,8 +42,7 @@ class Kernel:
         # Not |a|² - 2ab + |b|², which float32 would round by more than the jitter.
         offsets = self._coordinates(location)[:, None] - constant(self.points, location.dtype)
         distance = safe_sqrt(tf.reduce_sum(tf.square(offsets), axis=-1))
-        # Less the typical correlations, the sums cancel less.
-        typical = np.float32(self._correlation(self.points).mean(axis=0))
+        typical = self._typical_correlations  # less these, the sums cancel less
         rest = matern(distance, self.smoothness, tf.exp) - constant(typical, location.dtype)
         product = tf.matmul(rest, constant(self.whitening, rest.dtype), name="kernel_term")
         return product + constant(typical @ self.whitening, rest.dtype)
@@ -103,6 +102,10 @@ class Kernel:
 
     def _correlation(self, coordinates: Array) -> Array:
         return matern(cdist(coordinates, self.points), self.smoothness)
+
+    @functools.cached_property
+    def _typical_correlations(self) -> Array:
+        return self._correlation(self.points).mean(axis=0).astype(np.float32)
 
     @functools.cached_property
     def whitening(self) -> Array:

@@ -76,8 +76,9 @@ def choose(
         squares = optimism * errors**2
         share, score, coverage = _best_noise(squares, variances, noises, problem, df)
         shares = np.full(squares.shape[1], share)
-        for at in range(len(shares) * by_column):
-            shares[at] = _best_noise(squares[:, [at]], variances, noises, problem, df)[0]
+        if by_column:
+            for at in range(len(shares)):
+                shares[at] = _best_noise(squares[:, [at]], variances, noises, problem, df)[0]
         scatter = share + amplitude * np.mean(missed / problem.variances)
         return Choice(amplitude, shares, scatter, score, coverage, variances)
 
@@ -87,7 +88,9 @@ def choose(
     enough = best.log_likelihood - max(price, _NATS / problem.rows)
     most = _MOST_COVERAGE + 1 / problem.rows
     good = [x for x in choices if x.log_likelihood >= enough and x.coverage <= most]
-    return judged(max(each.amplitude for each in [best, *good]), by_column=True)
+    widest = max([best, *good], key=lambda each: each.amplitude)
+    has_own_noises = is_free and len(widest.noises) > 1
+    return judged(widest.amplitude, by_column=True) if has_own_noises else widest
 
 
 def _best_noise(
