@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from tfsvi import export, layers, likelihoods, posteriors, priors
+from tfsvi import export, layers, likelihoods, posteriors, priors, schedules
 from tfsvi._conversion.bayesianize import bayesianize, mean_network
 from tfsvi._conversion.from_tfp import from_tfp
 from tfsvi.layers._base import kl_divergence
@@ -23,6 +23,7 @@ __all__ = [
     "mean_network",
     "posteriors",
     "priors",
+    "schedules",
 ]
 
 

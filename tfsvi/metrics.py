@@ -8,10 +8,12 @@ import numpy as np
 import scipy.stats
 
 from tfsvi._assessment import Assessment, Columns, novelty_of, reliability, risk_curve
+from tfsvi._diagnosis.diagnosis import Diagnosis, diagnosis_of
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
+from tfsvi.model import BayesianModel
 
-__all__ = ["Scores", "detection", "evaluate"]
+__all__ = ["Diagnosis", "Scores", "detection", "diagnose", "evaluate"]
 
 _BINS = 15
 _MEANINGS = {
@@ -85,6 +87,30 @@ def evaluate(predictor: Any, x: Any, y: Any, *, level: float | None = None) -> S
     score = _regression if assessment.is_regression else _classification
     scores = [score({k: v[:, index] for k, v in columns.items()}) for index in range(outputs)]
     return Scores(scores, assessment.level, rows)
+
+
+def diagnose(model: BayesianModel, x: Any, y: Any) -> Diagnosis:
+    """Tells what is wrong with a trained model, if anything, and what to do next.
+
+    Args:
+        model: A `BayesianModel`, such as an estimator's `model_`.
+        x: Arrays, as for `fit`. Rows that training has seen would hide overfitting.
+        y: Their targets. Several count alike, whatever their units.
+
+    Returns:
+        The findings. They print as a table.
+
+    Example:
+        ```python
+        print(tfsvi.metrics.diagnose(model, x_test, y_test))
+        ```
+    """
+    if not isinstance(model, BayesianModel):
+        raise TypeError(
+            f"`model` must be a BayesianModel. Received a {type(model).__name__}. Pass the model "
+            "that a predictor was made from, or an estimator's `model_`."
+        )
+    return diagnosis_of(model, x, y)
 
 
 def detection(predictor: Any, familiar: Any, unfamiliar: Any, *, recall: float = 0.95) -> Scores:

@@ -6,7 +6,7 @@ import os
 import random
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import keras
 import numpy as np
@@ -36,6 +36,8 @@ from tfsvi.likelihoods._base import Likelihood
 
 __all__ = ["BayesianModel"]
 
+Alpha: TypeAlias = float | Schedule | Literal["auto"]
+
 
 @keras.saving.register_keras_serializable(package="tfsvi")
 class BayesianModel(TrainableModel):
@@ -45,12 +47,14 @@ class BayesianModel(TrainableModel):
         network: A Sequential, Functional or subclassed model with at least one layer from
             `tfsvi.layers`, and one output.
         likelihood: An object from `tfsvi.likelihoods`.
-        alpha: The KL term's weight: a number, or a Keras schedule over the training steps. With a
-            negative log-likelihood as the data loss, 1 gives the evidence lower bound.
+        alpha: The KL term's weight: a number, a Keras schedule over the training steps, or
+            `"auto"`. With a negative log-likelihood as the data loss, 1 gives the evidence lower
+            bound. `"auto"` suits a network of any size: `fit` steers alpha by validation rows, or
+            by a few that it holds out, and gives `priors.FanIn()` to layers without a `prior`.
 
     Example:
         ```python
-        model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian())
+        model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian(), alpha="auto")
         model.compile("adam", jit_compile=False)
         model.fit(x, y, verbose=0)
         ```
@@ -61,7 +65,7 @@ class BayesianModel(TrainableModel):
         network: keras.Layer,
         likelihood: Likelihood,
         *,
-        alpha: float | Schedule = 1.0,
+        alpha: Alpha = 1.0,
         **kwargs: Any,
     ) -> None:
         # Under a mixed policy of its own, it would round the likelihood's variables.
@@ -79,15 +83,27 @@ class BayesianModel(TrainableModel):
             self._finish_building()
 
     @property
-    def alpha(self) -> float | Schedule:
-        """The KL term's weight. It can be set at any time, also from a callback."""
-        return self._trainer.objective.alpha
+    def alpha(self) -> Alpha:
+        """The KL term's weight. It can be set at any time, also from a callback.
+
+        What `"auto"` chose is in the logs and the history of `fit`, as `alpha`.
+        """
+        return "auto" if self._trainer.steering.is_on else self._trainer.objective.alpha
 
     @alpha.setter
-    def alpha(self, alpha: float | Schedule) -> None:
+    def alpha(self, alpha: Alpha) -> None:
+        trainer = self._trainer
         if isinstance(alpha, Schedule) or isinstance(self.alpha, Schedule):
-            self._trainer.loops.clear()
-        self._trainer.objective.set_alpha(alpha)
+            trainer.loops.clear()
+        if isinstance(alpha, str):
+            if alpha != "auto":
+                raise ValueError(
+                    f'`alpha` must be a number, a Keras schedule or "auto". Received: {alpha!r}.'
+                )
+            trainer.steering.turn_on()
+        else:
+            trainer.objective.set_alpha(alpha)
+            trainer.steering.is_on = False
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -255,6 +271,7 @@ class BayesianModel(TrainableModel):
         store["position"] = np.array(self._trainer.position)
         store["alpha_offset"] = self._trainer.objective.alpha_offset.numpy()
         columns = json.dumps(self._inspector.memory.columns)
+        self._trainer.steering.save(store)
         store["columns"] = np.frombuffer(columns.encode(), np.uint8)
         progress.save_seeds(self.network, store)
         state_of(self).save(self, store)
@@ -262,6 +279,7 @@ class BayesianModel(TrainableModel):
     def load_own_variables(self, store: Any) -> None:
         self._step.assign(store["step"])
         state_of(self).load(store)
+        self._trainer.steering.load(store)
         if "position" in store.keys():  # noqa: SIM118 (a store is no dict)
             self._trainer.position = progress.Position(*map(int, store["position"]))
             progress.load_seeds(self.network, store)
@@ -301,7 +319,7 @@ class BayesianModel(TrainableModel):
         self, data: Data, rank: int | None, num_examples: int | None, verbose: Any
     ) -> Report:
         with reading(Snapshot(self._inspector), data, num_examples, verbose) as reader:
-            refinement, report = refine(reader, rank)
+            refinement, report = refine(reader, rank, self._trainer.steering.held_out)
         self._inspector.memory.columns = data.signature.columns
         state_of(self).adopt(self, refinement, rank)
         return report

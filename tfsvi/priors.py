@@ -13,7 +13,7 @@ from tensorflow_probability import distributions as tfd
 
 from tfsvi._utils import arguments
 
-__all__ = ["Normal", "Prior", "ScaleMixture"]
+__all__ = ["FanIn", "Normal", "Prior", "ScaleMixture"]
 
 
 class Prior(abc.ABC):
@@ -49,6 +49,10 @@ class Prior(abc.ABC):
         """
         cross = _expectation(self.distribution(mean, stddev).log_prob, math.inf, mean, stddev)
         return -tf.reduce_sum(tfd.Normal(mean, stddev).entropy() + cross)
+
+    def for_kernel(self, fan_in: ArrayLike) -> "Prior":
+        """The prior of a kernel whose units each sum `fan_in` inputs: by default this one."""
+        return self
 
     def get_config(self) -> dict[str, Any]:
         """The constructor's arguments."""
@@ -99,6 +103,36 @@ class Normal(Prior):
 
     def get_config(self) -> dict[str, Any]:
         return {"loc": self.loc.tolist(), "scale": np.asarray(self.scale).tolist()}
+
+
+@keras.saving.register_keras_serializable(package="tfsvi")
+class FanIn(Prior):
+    """N(0, gain / n) for each weight of a unit that sums n inputs.
+
+    A draw then keeps values at about unit size through any width and depth. Under N(0, 1) they
+    grow by a factor of about sqrt(n) in each layer.
+
+    Args:
+        gain: The variance of a unit's sum, for inputs of unit size. 2 makes up for a ReLU's zeros.
+            It may be an array with one for each unit.
+
+    Example:
+        ```python
+        layer = tfsvi.layers.DenseFlipout(128, "relu", prior=tfsvi.priors.FanIn())
+        ```
+    """
+
+    def __init__(self, gain: ArrayLike = 2.0) -> None:
+        self.gain = arguments.parameter("gain", gain, positive=True)[()]
+
+    def for_kernel(self, fan_in: ArrayLike) -> Normal:
+        return Normal(scale=np.sqrt(np.divide(self.gain, fan_in)))
+
+    def distribution(self, mean: tf.Tensor, stddev: tf.Tensor) -> tfd.Distribution:
+        return self.for_kernel(math.prod(mean.shape[:-1])).distribution(mean, stddev)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"gain": self.gain.tolist()}
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")

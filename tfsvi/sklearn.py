@@ -111,19 +111,22 @@ class _Estimator(BaseEstimator):
     ) -> Fitted:
         checked_rank(self.rank)
         arguments.choice("refine", self.refine, [True, False])
-        widths = np.asarray(self.hidden, object).reshape(-1)
-        hidden = [arguments.integer("hidden", each, minimum=1) for each in widths]
+        given = np.asarray(self.hidden, object).reshape(-1)
+        hidden = [arguments.integer("hidden", each, minimum=1) for each in given]
         mean, spread = _mean_and_spread("X", x)
         scale = np.where(spread > 0, spread, 1.0)
-        weights = workers.train(
-            recipe.Architecture((x.shape[1], *hidden, outputs), not units, df),
+        widths, is_steered = (x.shape[1], *hidden, outputs), recipe.is_large(hidden)
+        weights, held_out = workers.train(
+            recipe.Architecture(widths, not units, df, is_steered=is_steered),
             (x - mean) / scale,
             y,
             steps=arguments.optional_integer("steps", self.steps, minimum=1),
             seed=check_random_state(self.random_state).randint(2**31 - 1),
             verbose=int(bool(self.verbose)),
         )
-        return Fitted(weights, mean, scale, df=df, **units)
+        return Fitted(
+            weights, mean, scale, df=df, held_out=held_out if is_steered else None, **units
+        )
 
     def _finish(self, fitted: Fitted, x: Array, y: Array) -> None:
         self._keep(fitted.refined(x, y, self.rank, self.verbose) if self.refine else fitted)

@@ -52,6 +52,6 @@ def test_the_version_is_the_installed_one_and_has_a_changelog():
 
 @pytest.mark.parametrize("name", public_objects())
 def test_a_public_name_has_an_example_and_is_in_the_reference(name):
-    if name not in ("tfsvi.export.Report", "tfsvi.metrics.Scores"):  # which users only receive
+    if not name.endswith((".Report", ".Scores", ".Diagnosis")):  # which users only receive
         assert "```python" in inspect.getdoc(public_objects()[name])
     assert re.search(rf"^::: {name}$", (ROOT / "docs/reference.md").read_text(), re.MULTILINE)

@@ -2,12 +2,13 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tensorflow_probability as tfp
 from helpers import assert_same, compiled, regression_data
 from scipy import integrate, optimize, stats
 
 import tfsvi
-from tfsvi.layers import DenseFlipout
-from tfsvi.priors import Normal, ScaleMixture
+from tfsvi.layers import Conv2DFlipout, DenseFlipout, Variational
+from tfsvi.priors import FanIn, Normal, ScaleMixture
 
 
 def layer_with(prior, mean, stddev):
@@ -70,3 +71,43 @@ def test_they_train_compiled_and_are_saved(prior, tmp_path):
 def test_a_mixture_needs_its_scales_in_order():
     with pytest.raises(ValueError, match=r"`wide` must be a finite number above 2"):
         ScaleMixture(wide=1, narrow=2)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "fan_in"),
+    [
+        (lambda **prior: DenseFlipout(4, **prior), (7,), [7]),
+        (lambda **prior: Conv2DFlipout(4, 3, **prior), (5, 5, 2), [18]),
+        (lambda **prior: Variational(keras.layers.GRU(4), **prior), (3, 2), [2, 4]),
+        (lambda **prior: Variational(keras.layers.Embedding(9, 4), **prior), (3,), [1]),
+        (lambda **prior: Variational(keras.layers.DepthwiseConv2D(3), **prior), (5, 5, 2), [9]),
+        (lambda **prior: Variational(keras.layers.SeparableConv1D(4, 3), **prior), (5, 2), [3, 2]),
+        (lambda **prior: Variational(keras.layers.Conv1DTranspose(4, 3), **prior), (5, 2), [6]),
+        (
+            lambda **prior: Variational(keras.layers.EinsumDense("ab,bcd->acd", (3, 4)), **prior),
+            (5,),
+            [5],
+        ),
+    ],
+)
+def test_fan_in_follows_how_many_inputs_a_unit_sums(make, shape, fan_in):
+    layer = make(prior=FanIn(3.0))
+    layer(keras.Input(shape))
+    variances = np.ravel(layer.kernel_prior.variance())
+    assert list(dict.fromkeys(np.round(3 / variances, 3))) == fan_in
+    expected = layer.kernel_posterior.kl_divergence(
+        tfp.distributions.Independent(
+            tfp.distributions.Normal(0.0, layer.kernel_prior.stddev()), layer.kernel_rho.ndim
+        )
+    )
+    assert_same(tfsvi.kl_divergence(layer), expected)
+
+
+def test_fan_in_keeps_its_gain_and_refuses_a_bad_one():
+    layer = DenseFlipout.from_config(DenseFlipout(2, prior=FanIn([1, 4])).get_config())
+    layer.build((None, 4))
+    assert_same(layer.kernel_prior.stddev()[0], np.array([0.5, 1]))
+    with pytest.raises(ValueError, match="`gain`"):
+        FanIn(0)
+    with pytest.raises(ValueError, match="`gain` of shape"):
+        DenseFlipout(3, prior=FanIn([1, 4])).build((None, 4))

@@ -58,7 +58,7 @@ def bayesianize(
         freeze: Leaves only the converted layers trainable.
         relative_stddev: Each weight's standard deviation before training, as a share of its size.
             By default 0.1, or 0.5 in the last layer of a classifier.
-        prior: That of every converted layer, `priors.Normal()` by default.
+        prior: That of every converted layer. `None` leaves it unset, as in a new layer.
         center_prior: Moves the prior from 0 to the trained weights.
         logits: Leaves out a final softmax or sigmoid, as the likelihoods for classes need.
         verbose: Prints what was converted and what was skipped.

@@ -48,11 +48,19 @@ class Head(abc.ABC):
 
     def data_loss(self, y: tf.Tensor, outputs: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
         """The mean over the batch of each row's weighted loss, summed over its positions."""
-        losses = self.likelihood.data_loss(self.targets(y, outputs), tf.cast(outputs, tf.float32))
+        losses = self.weighted(self.losses(y, outputs), outputs, weights)
+        return tf.reduce_sum(losses) / tf.cast(tf.shape(losses)[0], tf.float32)
+
+    def losses(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        """Of each target, in the shape of `y`."""
+        return self.likelihood.data_loss(self.targets(y, outputs), tf.cast(outputs, tf.float32))
+
+    def weighted(self, values: tf.Tensor, outputs: tf.Tensor, weights: tf.Tensor | None) -> Any:
+        """Each target's value, times its weight and any mask that `outputs` carry."""
         for factor in (weights, private_keras.get_mask(outputs)):
             if factor is not None:
-                losses *= spread_over(tf.cast(factor, tf.float32), losses.shape.rank)
-        return tf.reduce_sum(losses) / tf.cast(tf.shape(losses)[0], tf.float32)
+                values *= spread_over(tf.cast(factor, tf.float32), values.shape.rank)
+        return values
 
     @abc.abstractmethod
     def require_suitable(self, example: tfd.Distribution, output_op: str) -> None:

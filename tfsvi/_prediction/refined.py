@@ -66,7 +66,7 @@ class Refined:
             others -= tf.cast(trace.outputs, others.dtype)
             outputs += self._pass.outputs((), closeness * tf.ones_like(latent), shape) * others
         elif others is not None:  # the terms were fitted to what the pass at the means left over
-            outputs += others - tf.reduce_mean(others, axis=0)
+            outputs += self._refinement.spread * (others - tf.reduce_mean(others, axis=0))
         has_rows = len(self._head.output_shape) == 2
         features = rest.features if rest else readings.inputs[:1] if has_rows else []
         return Draws([outputs], features, novelty)

@@ -1,6 +1,7 @@
 """A model's posterior at one moment."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -37,12 +38,19 @@ class Snapshot:
         """A copy that predicts with `refinement`, which must belong to these weights."""
         if refinement is None:
             return self
-        vars(snapshot := object.__new__(Snapshot)).update(vars(self), refinement=refinement)
-        layers = self.inspector.layers
-        held = {layers[at]: self.posteriors[layers[at]].without_spread() for at in refinement.held}
-        snapshot.posteriors = self.posteriors | held
+        snapshot = self.without_spread(refinement.held)
+        snapshot.refinement = refinement
         if refinement.noise is not None:
             snapshot.inspector = self.inspector.with_noise_scaled(refinement.noise)
+        return snapshot
+
+    def without_spread(self, numbers: Sequence[int]) -> "Snapshot":
+        """A copy in which the layers with these numbers always draw their means."""
+        vars(snapshot := object.__new__(Snapshot)).update(vars(self))
+        layers = [self.inspector.layers[at] for at in numbers]
+        snapshot.posteriors = self.posteriors | {
+            x: self.posteriors[x].without_spread() for x in layers
+        }
         return snapshot
 
     def own(self, layer: Any) -> Any:

@@ -27,6 +27,7 @@ class Refinement:
     noise: Array | None  # scales the variance of the likelihood's noise, for each target
     rank: int
     checksum: int = 0  # of the weights that it belongs to
+    spread: float = 1.0  # scales the deviations of the other layers' draws
 
     @property
     def values(self) -> int:

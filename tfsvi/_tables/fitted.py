@@ -40,6 +40,9 @@ class Fitted:
     df: float = recipe.DEGREES_OF_FREEDOM
     noise: tuple[float, ...] | None = None  # if it is fixed, in standardised units
     refinement: Refinement | None = None
+    held_out: Array | None = (
+        None  # the identities of the rows that steered alpha, if it was steered
+    )
 
     def outputs(self, x: Array) -> dict[str, Array]:
         """The predictor's, for standardised targets."""
@@ -54,7 +57,9 @@ class Fitted:
     def refined(self, x: Array, y: Array, rank: int | None, verbose: Any) -> "Fitted":
         """`y` is standardised, here and in `updated`."""
         with self._reading(x, y, verbose) as reader:
-            refined = self._with(refine(reader, rank)[0])
+            refined = self._with(
+                refine(reader, rank, () if self.held_out is None else self.held_out)[0]
+            )
         if self.df < math.inf or self.noise:
             return refined
         # A refinement trusts quiet rows most, which draws the mean of skewed targets their way.
@@ -76,7 +81,8 @@ class Fitted:
         rescaling = keras.layers.Rescaling(scale.tolist(), offset.tolist(), dtype="float32")
         network = self._architecture.network(rescaling)
         likelihood = self._architecture.likelihood(unit=self.y_scale)
-        model = BayesianModel(network, likelihood, dtype="float32")
+        alpha: Any = "auto" if self._architecture.is_steered else 1.0
+        model = BayesianModel(network, likelihood, alpha=alpha, dtype="float32")
         workers.set_weights(network, self.weights)
         if self.y_mean is not None:
             likelihood.set_units(self.y_mean, self.y_scale)
@@ -100,7 +106,8 @@ class Fitted:
     @property
     def _architecture(self) -> recipe.Architecture:
         widths = len(self.x_mean), *(len(bias) for *_, bias in self.weights)
-        return recipe.Architecture(widths, self.y_mean is None, self.df, self.noise)
+        is_steered = self.held_out is not None
+        return recipe.Architecture(widths, self.y_mean is None, self.df, self.noise, is_steered)
 
     @functools.cached_property
     def _snapshot(self) -> Snapshot:

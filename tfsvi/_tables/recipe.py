@@ -1,7 +1,7 @@
 """The network and the schedules that serve any standardised table. `docs/tables.md` says why."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -9,7 +9,7 @@ import numpy as np
 import scipy.stats
 import tensorflow as tf
 
-from tfsvi import likelihoods, priors
+from tfsvi import likelihoods, priors, schedules
 from tfsvi._utils.arguments import Array
 from tfsvi.layers import DenseLocalReparameterization
 from tfsvi.layers._activations import sharp_silu
@@ -19,10 +19,12 @@ ACTIVATION = sharp_silu
 DEGREES_OF_FREEDOM = 7.0
 _HIDDEN_PRIOR, _MEAN_PRIOR, _NOISE_PRIOR, _LOGIT_PRIOR = 0.7, 0.25, 0.06, 1.0
 
+_GAIN, _NOISE_GAIN = 2.0, 0.2  # of a steered network's `FanIn` priors
+
 _INITIAL_STDDEV = 0.0025
 _HIDDEN_GAIN, _LAST_GAIN = 1.7, 0.06
-_LEARNING_RATE = 0.02
-_WARM_UP = 0.8  # the share of the steps over which alpha rises to 1
+_MOST_SMALL_UNITS = 100
+_STEERED_RATE = 0.003
 _SMALL_TABLE = 5_000
 
 # For each layer the kernel's means, its standard deviations, and the bias.
@@ -34,15 +36,23 @@ class Architecture(NamedTuple):
     classifies: bool
     df: float = DEGREES_OF_FREEDOM  # of a regression's noise
     noise: tuple[float, ...] | None = None  # its deviations, if they are fixed and not outputs
+    is_steered: bool = False  # by `alpha="auto"`
 
     def network(self, *preprocessing: keras.Layer, dtype: str = "float32") -> keras.Sequential:
         features, *hidden, outputs = self.widths
         # The noise has a narrow prior, so it varies only where the data insists.
         kinds = [_LOGIT_PRIOR] if self.classifies else [_MEAN_PRIOR, _NOISE_PRIOR]
+        if self.is_steered:
+            kinds = [_GAIN, _NOISE_GAIN][: len(kinds)]
         kinds = kinds[:1] if self.noise else kinds
+        by_unit = np.repeat(kinds, outputs // len(kinds))
+        inner: priors.Prior = priors.Normal(scale=_HIDDEN_PRIOR)
+        outer: priors.Prior = priors.Normal(scale=by_unit)
+        if self.is_steered:
+            inner, outer = priors.FanIn(_GAIN), priors.FanIn(by_unit)
         inputs = keras.Input((features,), dtype=dtype, name="features")
-        layers = [_dense(units, np.array(_HIDDEN_PRIOR), ACTIVATION, dtype) for units in hidden]
-        last = _dense(outputs, np.repeat(kinds, outputs // len(kinds)), None, dtype)
+        layers = [_dense(units, inner, ACTIVATION, dtype) for units in hidden]
+        last = _dense(outputs, outer, None, dtype)
         return keras.Sequential([inputs, *preprocessing, *layers, last])
 
     def likelihood(self, *, for_training: bool = False, unit: Any = 1.0) -> Any:
@@ -55,6 +65,11 @@ class Architecture(NamedTuple):
             return likelihoods.HeteroscedasticStudentT(self.df, standardize=not for_training)
         kind = _MeanSeekingGaussian if for_training else likelihoods.HeteroscedasticGaussian
         return kind(standardize=not for_training)
+
+    def optimizer_and_alpha(self, steps: tf.Variable) -> tuple[keras.Optimizer, Any]:
+        if self.is_steered:
+            return schedules.adam(steps, _STEERED_RATE), "auto"
+        return schedules.adam(steps), schedules.RisingAlpha(steps)
 
     def initial_weights(self, random: np.random.Generator) -> Weights:
         """Random weights. A small last layer starts every row at the targets' mean and spread."""
@@ -107,21 +122,10 @@ def batch_size_and_steps(rows: int) -> tuple[int, int]:
     return 128, max(30_000, 20 * rows // 128)
 
 
-def optimizer_and_alpha(steps: tf.Variable) -> tuple[keras.Optimizer, "_Schedule"]:
-    """Adam and alpha's schedule, for a length in a variable: one compiled loop serves any."""
-    rate = _Schedule(steps, lambda done: _LEARNING_RATE * (1 + tf.cos(math.pi * done)) / 2)
-    alpha = _Schedule(steps, lambda done: tf.minimum(done / _WARM_UP, 1.0))
-    return keras.optimizers.Adam(rate, clipnorm=1.0), alpha
+def is_large(hidden: Sequence[int]) -> bool:
+    """Whether such hidden layers would collapse under the fixed priors, with alpha rising to 1."""
+    return len(hidden) > 1 or sum(hidden) > _MOST_SMALL_UNITS
 
 
-class _Schedule(keras.optimizers.schedules.LearningRateSchedule):
-    def __init__(self, steps: tf.Variable, of_progress: Callable[[tf.Tensor], tf.Tensor]) -> None:
-        self._steps, self._of_progress = steps, of_progress
-
-    def __call__(self, step: tf.Tensor) -> tf.Tensor:
-        return self._of_progress(tf.cast(step, tf.float32) / self._steps)
-
-
-def _dense(units: int, prior_scale: Array, activation: Any, dtype: str) -> keras.Layer:
-    prior = priors.Normal(scale=prior_scale)
+def _dense(units: int, prior: priors.Prior, activation: Any, dtype: str) -> keras.Layer:
     return DenseLocalReparameterization(units, activation, prior=prior, seed=0, dtype=dtype)

@@ -12,6 +12,7 @@ from tfsvi._network.inspector import Inspector
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._tables import recipe
 from tfsvi._tables.recipe import Architecture, Weights
+from tfsvi._training.steering.steering import Steering
 from tfsvi._utils.arguments import Array
 from tfsvi.layers._base import variational_layers
 from tfsvi.model import BayesianModel
@@ -19,8 +20,11 @@ from tfsvi.model import BayesianModel
 
 def train(
     architecture: Architecture, x: Array, y: Array, *, steps: int | None, seed: int, verbose: Any
-) -> Weights:
-    """Trains new weights, which depend on the arguments alone, not on earlier fits."""
+) -> tuple[Weights, Array]:
+    """Trains new weights, which depend on the arguments alone, not on earlier fits.
+
+    It also gives the identities of any rows that it held out.
+    """
     batch_size, default_steps = recipe.batch_size_and_steps(len(x))
     steps = steps or default_steps
     worker = _worker(architecture)
@@ -29,7 +33,8 @@ def train(
         # One long epoch has one batch shape for any number of rows.
         worker.model.fit(x, y, batch_size, steps_per_epoch=steps, verbose=verbose)
         layers = [(layer.posterior(), layer.bias) for layer in worker.model.network.layers]
-        return [(each.mean.numpy(), each.stddev.numpy(), bias.numpy()) for each, bias in layers]
+        weights = [(each.mean.numpy(), each.stddev.numpy(), bias.numpy()) for each, bias in layers]
+        return weights, worker.model.steering.held_out
 
 
 def set_weights(network: keras.Model, weights: Weights) -> None:
@@ -38,14 +43,23 @@ def set_weights(network: keras.Model, weights: Weights) -> None:
         layer.bias.assign(bias)
 
 
+class _QuietModel(BayesianModel):
+    @property
+    def steering(self) -> Steering:
+        return self._trainer.steering
+
+    def _check_fit(self, data: Any, num_examples: int | None) -> None:
+        """An estimator's user can follow none of the remedies, and refining mends a small table."""
+
+
 class _Worker:
     def __init__(self, architecture: Architecture) -> None:
         self.lock = threading.Lock()
         self._architecture = architecture
         self._steps = tf.Variable(1.0, trainable=False)
-        optimizer, alpha = recipe.optimizer_and_alpha(self._steps)
+        optimizer, alpha = architecture.optimizer_and_alpha(self._steps)
         likelihood = architecture.likelihood(for_training=True)
-        self.model = BayesianModel(architecture.network(), likelihood, alpha=alpha, dtype="float32")
+        self.model = _QuietModel(architecture.network(), likelihood, alpha=alpha, dtype="float32")
         self.model.compile(optimizer)
 
     def reset(self, steps: int, seed: int) -> None:
@@ -54,6 +68,7 @@ class _Worker:
         step = [each for each in self.model.weights if each.name == "step"]
         for variable in (*step, *self.model.optimizer.variables):
             variable.assign(np.zeros(variable.shape, variable.dtype))
+        self.model.steering.forget()
         set_weights(self.model.network, self._architecture.initial_weights(random))
         for layer in self.model.network.layers:
             layer.seed_generator.state.assign([random.integers(2**31), 0])

@@ -43,6 +43,7 @@ def fit(
     callbacks.on_train_begin()
     start = trainer.position if has_backup else Position(epochs.start)
     first_epoch, done = cluster.follow_chief(trainer.state(), start)
+    trainer.steering.begin()
     # These fix an epoch's shuffling, and are saved, so that it goes on alike after loading.
     seed = int(trainer.objective.inspector.layers[0].seed_generator.state.numpy()[0])
     step = int(trainer.objective.step.numpy())
@@ -53,7 +54,7 @@ def fit(
         trainer.reset_metrics()
         callbacks.on_epoch_begin(epoch)
         blocks = data.training_blocks(seed, step - done, done, sizer)
-        averages = _train_epoch(trainer, data.signature, blocks, callbacks, sizer)
+        averages = _train_epoch(trainer, data.signature, blocks, callbacks, sizer, step)
         step, done = step + averages.steps, 0
         if trainer.position.batches < (data.steps or 1) and not model.stop_training:
             warnings.warn(
@@ -110,10 +111,12 @@ def _train_epoch(
     blocks: Iterator[Block],
     callbacks: CallbackList,
     sizer: BlockSizer,
+    step: int,
 ) -> Averages:
     model, (epoch, done) = trainer.model, trainer.position
     averages = Averages()
     is_watched = watch_batches(callbacks)  # Keras takes two steps' time to tell nobody
+    sizer.until = trainer.steering.steps_left(step)
     for block in trainer.cluster.checked(blocks, trainer.settings):
         callbacks.on_train_batch_begin(done)
         run, start = trainer.loop(signature, block, training=True), time.perf_counter()
@@ -124,7 +127,10 @@ def _train_epoch(
             callbacks.on_train_batch_end(done, averages.logs)  # which stops, or raises if told to
             break
         require_finite(logs, f"in epoch {epoch + 1}, within {block.batches} step(s) of step {done}")
-        done += block.batches
+        done, step = done + block.batches, step + block.batches
+        if block.batches == sizer.until:
+            trainer.steering.steer()
+        sizer.until = trainer.steering.steps_left(step)
         trainer.position = Position(epoch, done)
         if is_watched:
             callbacks.on_train_batch_end(done - 1, averages.logs)

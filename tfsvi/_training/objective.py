@@ -93,23 +93,23 @@ class Objective:
         first_row: Any = 0,
         *,
         training: bool = False,
-        fixed: bool = False,
+        fixed: Any = None,
     ) -> list[tf.Tensor]:
         """The network's outputs under fresh noise, each layer by its own estimator.
 
-        `fixed` noise depends only on a row's number in the data set.
+        With a number as `fixed`, the noise depends only on that and on a row's number in the data.
         """
         structure = self.inspector.structure(signature, training=training)
         # Drawn once for the pass, so that every call of a shared layer meets the same kernel.
         noise = {}
         for index, layer in enumerate(self.inspector.layers):
-            seed = (0, 0) if fixed else layer.seed_generator.next()
+            seed = layer.seed_generator.next() if fixed is None else tf.stack([0, fixed])
             noise[layer] = Noise.from_seed(seed, first_row).stream(index)
 
         def sample(layer: VariationalLayer, values: tf.Tensor) -> tf.Tensor:
             if not structure.batch_first:  # the rows cannot be told apart, so they share one kernel
                 return layer.apply_one_draw(values, noise[layer])
-            estimate = layer.estimate_by_row if fixed else layer.estimate
+            estimate = layer.estimate if fixed is None else layer.estimate_by_row
             return estimate(values, noise[layer], once_per_row=layer in structure.once_per_row)
 
         with sampling(sample):

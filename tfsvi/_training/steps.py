@@ -34,7 +34,7 @@ class Steps:
         return terms._replace(loss=unless_stalled(terms.loss, self.model.optimizer))._asdict()
 
     def test(self, signature: Signature, batch: Batch, first_row: Any = 0) -> Logs:
-        outputs = self.objective.draw(signature, batch.inputs, first_row, fixed=True)
+        outputs = self.objective.draw(signature, batch.inputs, first_row, fixed=0)
         self.update_metrics(signature, batch, *outputs)
         return {"loss": self.objective.data_loss(signature, batch, outputs)}
 

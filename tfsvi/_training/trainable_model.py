@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import numbers
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +20,9 @@ from tfsvi._training.data.blocks import BlockSizer
 from tfsvi._training.data.sources import ArrayData, Batching, Data, read_data
 from tfsvi._training.data.targets import training_targets
 from tfsvi._training.distributed import replicas
+from tfsvi._training.health import collapse
 from tfsvi._training.precision import with_loss_scaling
+from tfsvi._training.steering.split import UNJUDGED, Split
 from tfsvi._training.trainer import Trainer, standard
 from tfsvi._utils import arguments
 from tfsvi._utils.strategies import scope_of
@@ -156,12 +159,13 @@ class TrainableModel(keras.Model):
         to_run = range(first_epoch, epochs)
         with (
             self._staying_refined(data, num_examples, verbose),
-            self._training_on(data, num_examples, epochs=len(to_run)),
+            self._training_on(data, num_examples, validation, epochs=len(to_run)) as trained,
         ):
             callbacks = run.callback_list(
                 self._trainer, callbacks, verbose, add_history=True, epochs=epochs, steps=data.steps
             )
-            run.fit(self._trainer, data, validation, callbacks, to_run, validation_freq)
+            run.fit(self._trainer, trained, validation, callbacks, to_run, validation_freq)
+        self._check_fit(trained, num_examples)
         return self.history
 
     def evaluate(
@@ -212,6 +216,11 @@ class TrainableModel(keras.Model):
             ```
         """
         self._require_compiled("train_on_batch")
+        if self._trainer.steering.is_on:
+            raise ValueError(
+                '`alpha="auto"` steers by rows that training leaves out, which one batch does not '
+                "show. Call `fit`, or set `model.alpha` to a number."
+            )
         trainer, rows = self._trainer, self._require_num_examples(num_examples)
         batching = Batching(_ALL_ROWS, class_weight=class_weight)
         data = read_data(self._inspector, (x, y, sample_weight), batching)
@@ -267,10 +276,16 @@ class TrainableModel(keras.Model):
 
     @contextlib.contextmanager
     def _training_on(
-        self, data: Data, num_examples: int | None, *, epochs: int = 1, is_one_batch: bool = False
-    ) -> Iterator[None]:
-        """Makes the last checks, and then readies the likelihoods and the optimizer."""
-        objective = self._trainer.objective
+        self,
+        data: Data,
+        num_examples: int | None,
+        validation: Data | None = None,
+        *,
+        epochs: int = 1,
+        is_one_batch: bool = False,
+    ) -> Iterator[Data]:
+        """Makes the last checks, readies the model, and gives the rows to train on."""
+        objective, steering = self._trainer.objective, self._trainer.steering
         rows = data.count(arguments.optional_integer("num_examples", num_examples, minimum=1))
         if not any(np.any(each.weights) for each in itertools.chain([data.first], data.preview())):
             raise ValueError("`sample_weight` is 0 for every row. Give some row a weight above 0.")
@@ -282,6 +297,7 @@ class TrainableModel(keras.Model):
                 "Pass `optimizer` to `compile`, and leave a layer trainable."
             )
         objective.check_schedule(steps_ahead=max(epochs * (data.steps or 1) - 1, 0))
+        split = Split(data, validation, rows) if steering.is_on else None
         with contextlib.ExitStack() as stack:
             for index, head in enumerate(data.heads):
                 targets = training_targets(
@@ -289,9 +305,22 @@ class TrainableModel(keras.Model):
                 )
                 stack.enter_context(head.likelihood.fitting(targets))
             self._inspector.memory.columns = data.signature.columns
-            objective.set_num_examples(rows)
+            objective.set_num_examples(split.count if split else rows)
             self._trainer.build_optimizer()
-            yield
+            stack.enter_context(steering.during_fit(split))
+            yield split.data if split else data
+
+    def _check_fit(self, data: Data, num_examples: int | None) -> None:
+        """Warns of a fit that has gone wrong in a way that its logs do not show."""
+        steering, rows = (
+            self._trainer.steering,
+            data.count(None if data.is_finite else num_examples),
+        )
+        if steering.is_on and not steering.has_judges:
+            warnings.warn(UNJUDGED, stacklevel=3)
+        elif finding := self._trainer.collapse_check.finding(data, rows):
+            remedy = collapse.STEERED_REMEDY if steering.is_on else collapse.REMEDY
+            warnings.warn(f"{finding} {remedy}", stacklevel=3)
 
     def _require_compiled(self, method: str) -> None:
         if not self.compiled:

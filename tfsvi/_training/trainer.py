@@ -13,8 +13,10 @@ from tfsvi._training.compiled_loop import CompiledLoop
 from tfsvi._training.data.blocks import Block
 from tfsvi._training.distributed import replicas
 from tfsvi._training.distributed.cluster import cluster_of
+from tfsvi._training.health.collapse import CollapseCheck
 from tfsvi._training.objective import Objective
 from tfsvi._training.progress import Position
+from tfsvi._training.steering.steering import Steering
 from tfsvi._training.steps import Logs, Steps
 from tfsvi._utils.interrupts import uninterrupted
 from tfsvi._utils.strategies import scope_of
@@ -31,7 +33,9 @@ class Trainer:
         self.is_replicated = replicas.is_replicated(self.strategy)
         self.cluster = cluster_of(self.strategy if self.is_replicated else None)
         self.position = Position()
-        self.loops: dict[Any, CompiledLoop] = {}
+        self.loops: dict[Any, Any] = {}  # and all else that is traced
+        self.steering = Steering(objective, self.cluster, self.loops)
+        self.collapse_check = CollapseCheck(objective)
         self._traced_for: list[Any] = []
         self._metrics: list[keras.Metric] = []
 

@@ -158,3 +158,8 @@ def _copied(batch: Any) -> Any:
 def in_chunks(arrays: Sequence[Any], rows: int) -> Iterator[list[Any]]:
     for start in range(0, len(arrays[0]), rows):
         yield [each[start : start + rows] for each in arrays]
+
+
+def joined(parts: Sequence[Any]) -> Any:
+    """Like structures of arrays, as one with all their rows."""
+    return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *parts)

@@ -1,5 +1,6 @@
 """What all variational layers share: the posterior, its prior, and the KL between them."""
 
+import math
 import warnings
 from typing import Any
 
@@ -42,7 +43,8 @@ class VariationalLayer(NamedWeightsLayer):
         super().__init__(**kwargs)
         if kl_weight is not None:
             kl_weight = arguments.number("kl_weight", kl_weight, minimum=0)
-        self.prior = checked_prior(prior)
+        self.prior = checked_prior(prior) or priors.Normal()
+        self._default_prior = None if prior else self.prior
         self.init_stddev = arguments.number("init_stddev", init_stddev, minimum=0, inclusive=False)
         self.kl_weight = kl_weight
         self.seed = arguments.optional_integer("seed", seed, minimum=0)
@@ -66,7 +68,7 @@ class VariationalLayer(NamedWeightsLayer):
         self._require_built()
         center = tf.convert_to_tensor(self.prior_center) if self.prior_is_centered else None
         stddev = softplus(tf.convert_to_tensor(self.kernel_rho))
-        return MeanField(self.mean_kernel(), stddev, self.prior, center)
+        return MeanField(self.mean_kernel(), stddev, self.prior.for_kernel(self.fan_in()), center)
 
     def set_kernel_posterior(self, mean: ArrayLike, stddev: ArrayLike) -> None:
         """Writes the posterior.
@@ -94,10 +96,19 @@ class VariationalLayer(NamedWeightsLayer):
             variable.assign(part)
         self.kernel_rho.assign(np.broadcast_to(inverse_softplus(stddevs), shape))
 
+    @property
+    def has_prior(self) -> bool:
+        """Whether `prior` was chosen, and is not merely the default."""
+        return self.prior is not self._default_prior
+
+    def fan_in(self) -> ArrayLike:
+        """How many inputs a weight's unit sums: one number, or one for each weight."""
+        return math.prod(self.kernel_rho.shape[:-1])
+
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
-            "prior": keras.saving.serialize_keras_object(self.prior),
+            "prior": keras.saving.serialize_keras_object(self.prior if self.has_prior else None),
             "init_stddev": self.init_stddev,
             "kl_weight": self.kl_weight,
             "seed": self.seed,
@@ -109,7 +120,7 @@ class VariationalLayer(NamedWeightsLayer):
         return cls(**{**config, "prior": keras.saving.deserialize_keras_object(config["prior"])})
 
     def _add_scales(self, shape: tuple[int, ...]) -> None:
-        for name in ("loc", "scale"):
+        for name in ("loc", "scale", "gain"):
             value = self.prior.get_config().get(name, 0.0)
             try:
                 np.broadcast_to(value, shape)
@@ -274,11 +285,10 @@ def kl_divergence(network: keras.Layer) -> tf.Tensor:
     return tf.add_n([tf.cast(each, tf.float32) for each in terms])
 
 
-def checked_prior(prior: Any) -> priors.Prior:
-    """A layer's `prior` argument, or the default for `None`."""
+def checked_prior(prior: Any) -> priors.Prior | None:
     if prior is not None and not isinstance(prior, priors.Prior):
         raise TypeError(
             f"`prior` must come from `tfsvi.priors`. Received: {prior!r}. Pass, for example, "
             "`tfsvi.priors.Normal(scale=0.5)`."
         )
-    return prior or priors.Normal()
+    return prior

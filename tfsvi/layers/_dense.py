@@ -40,7 +40,8 @@ class _Dense(AffineLayer):
         Inputs are `[batch, ..., features]`, and outputs `[batch, ..., units]`.
 
         Args:
-            prior: The kernel's prior, `priors.Normal()` by default. The bias is a point estimate.
+            prior: The kernel's prior: by default `priors.Normal()`, or `priors.FanIn()` under
+                `alpha="auto"`. The bias is a point estimate.
             init_stddev: The posterior's standard deviation before training.
             kl_weight: For a plain Keras model only: `1 / N` for N training rows adds the KL to
                 its losses. A `BayesianModel` adds the KL itself.

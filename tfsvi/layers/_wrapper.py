@@ -1,11 +1,14 @@
 """A posterior over the kernels of any Keras layer."""
 
 import inspect
+import math
 import types
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tfsvi import priors
 from tfsvi._compat import private_keras
@@ -122,6 +125,17 @@ class Variational(VariationalLayer):
     def _mean_variables(self) -> list[keras.Variable]:
         return kernels_of(self.layer)
 
+    def fan_in(self) -> ArrayLike:
+        kernels = self._mean_variables()
+        # A part comes after the layer that holds it, and so has the last word.
+        owners = {
+            id(x): part for part in private_keras.all_layers(self.layer) for x in part.weights
+        }
+        counts = [_fan_in(owners[id(each)], each) for each in kernels]
+        if len(set(counts)) == 1:
+            return counts[0]
+        return np.repeat(counts, [math.prod(each.shape) for each in kernels])
+
     def plain_twin(self) -> keras.Layer:
         return blank_copy(self.layer, name=self.name)
 
@@ -160,6 +174,18 @@ def kernels_of(layer: keras.Layer) -> list[keras.Variable]:
         for each in layer.weights
         if id(each) in learned and each.ndim > 1 and not each.name.endswith(_NOT_KERNELS)
     ]
+
+
+def _fan_in(owner: keras.Layer, kernel: keras.Variable) -> int:
+    shape, kind = tuple(kernel.shape), type(owner).__name__
+    if isinstance(owner, keras.layers.Embedding):
+        return 1
+    if isinstance(owner, keras.layers.EinsumDense):
+        *_, axes, kept = owner.equation.replace("->", ",").split(",")
+        return math.prod(size for size, axis in zip(shape, axes, strict=True) if axis not in kept)
+    if kind.startswith("Depthwise") or kernel.name == "depthwise_kernel":
+        return math.prod(shape[:-2])
+    return math.prod(shape[:-2]) * shape[-1 if kind.endswith("Transpose") else -2]
 
 
 def obstacle_in(layer: keras.Layer) -> str | None:

@@ -26,6 +26,7 @@ class BlockSizer:
     """How many batches go into one call: as many as run between two updates of a progress bar."""
 
     _SECONDS = 0.25
+    until = _BLOCK_BATCHES  # the next block must end within this many
 
     def __init__(self, most: int = _BLOCK_BATCHES) -> None:
         self._most = most
@@ -33,6 +34,9 @@ class BlockSizer:
 
     def capacity(self, batch: Rows) -> int:
         return max(1, min(self._most, _BLOCK_BYTES // sum(array.nbytes for array in batch)))
+
+    def next_size(self, capacity: int) -> int:
+        return min(self.count, self.until, capacity)
 
     def took(self, count: int, seconds: float) -> None:
         if count > 1 or self.count == 1:  # a lone last batch is mostly overhead
@@ -48,7 +52,7 @@ def blocks_by_index(
     capacity = sizer.capacity([np.broadcast_to(a[:1], (batch_size, *a.shape[1:])) for a in rows])
     start = 0
     while start < full:
-        chosen = batches[start : start + min(sizer.count, capacity)]
+        chosen = batches[start : start + sizer.next_size(capacity)]
         yield Block([_padded(a.take(chosen, axis=0), capacity) for a in rows], len(chosen), True)
         start += len(chosen)
     if len(rest := order[full * batch_size :]):
@@ -62,7 +66,7 @@ def blocks_of_batches(batches: Iterable[Rows], regular: Rows, sizer: BlockSizer)
             capacity = sizer.capacity(first)
             arrays = [_padded(array[None], capacity) for array in first]
             count = 1
-            for batch in itertools.islice(alike, min(sizer.count, capacity) - 1):
+            for batch in itertools.islice(alike, sizer.next_size(capacity) - 1):
                 for block, array in zip(arrays, batch, strict=True):
                     block[count] = array
                 count += 1

@@ -1,12 +1,13 @@
 """The rows of `fit` and `evaluate`, checked once: arrays in memory, or a stream of batches."""
 
 import abc
+import copy
 import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +17,7 @@ from tfsvi._network.batch import Batch, Names, read_batch
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
 from tfsvi._training.data.blocks import Block, BlockSizer, blocks_by_index, blocks_of_batches
+from tfsvi._training.data.identities import identities
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import spread_over
@@ -45,9 +47,11 @@ class Data(abc.ABC):
     """Checked batches, in the shapes that `signature` and `heads` take."""
 
     first: Batch
+    batch_size: int
     steps: int | None  # in an epoch, if that is known
     is_finite = True  # as far as is known
     is_repeatable = True  # whether `rows` gives the same rows again
+    left_out: tuple[Array, float] | None = None
 
     def __init__(self, signature: Signature, heads: list[Head], batching: Batching) -> None:
         self.signature, self.heads, self.batching = signature, heads, batching
@@ -77,7 +81,24 @@ class Data(abc.ABC):
     @abc.abstractmethod
     def evaluation_blocks(self, sizer: BlockSizer) -> Iterator[Block]: ...
 
-    def _weighted(self, batch: Batch) -> Batch:
+    def without(self, chosen: Array, factor: float) -> Self:
+        """A copy in which rows with these identities weigh 0, and the others `factor` times more.
+
+        So the batches keep their shapes, and an epoch its length.
+        """
+        other = copy.copy(self)
+        other.left_out = chosen, factor
+        other.first = other.masked(self.first)
+        return other
+
+    def masked(self, batch: Batch) -> Batch:
+        if self.left_out is None:
+            return batch
+        chosen, factor = self.left_out
+        factors = np.where(np.isin(identities(batch.inputs), chosen), 0, np.float32(factor))
+        return batch._replace(weights=batch.weights * spread_over(factors, batch.weights.ndim))
+
+    def weighted_by_class(self, batch: Batch) -> Batch:
         if self.batching.class_weight is None:
             return batch
         by_class = self.heads[0].class_weights(batch.targets[0], dict(self.batching.class_weight))
@@ -89,9 +110,9 @@ class ArrayData(Data):
         self, signature: Signature, heads: list[Head], batching: Batching, batch: Batch
     ) -> None:
         super().__init__(signature, heads, batching)
-        self._unweighted, self.first = batch, self._weighted(batch)
-        self._rows, self._size = len(batch.weights), int(batching.batch_size or 32)
-        self.steps = batching.steps or math.ceil(self._rows / self._size)
+        self._unweighted, self.first = batch, self.weighted_by_class(batch)
+        self._rows, self.batch_size = len(batch.weights), int(batching.batch_size or 32)
+        self.steps = batching.steps or math.ceil(self._rows / self.batch_size)
         self._round = functools.lru_cache(1)(self._passes)
 
     def split(self, fraction: Any, validation: Batching) -> list[Data]:
@@ -119,16 +140,18 @@ class ArrayData(Data):
             order = self._passes(1, seed, step)
         else:
             passes = math.ceil(_ROUND_ROWS / self._rows)
-            first, start = divmod(step * self._size, passes * self._rows)
-            stop = start + self.batching.steps * self._size
+            first, start = divmod(step * self.batch_size, passes * self._rows)
+            stop = start + self.batching.steps * self.batch_size
             rounds = range(first, first + math.ceil(stop / (passes * self._rows)))
             parts = [self._round(passes, seed, number, 1) for number in rounds]
             order = (parts[0] if len(parts) == 1 else np.concatenate(parts))[start:stop]
-        return blocks_by_index(self.first.flat(), order[done * self._size :], self._size, sizer)
+        return blocks_by_index(
+            self.first.flat(), order[done * self.batch_size :], self.batch_size, sizer
+        )
 
     def evaluation_blocks(self, sizer: BlockSizer) -> Iterator[Block]:
-        order = np.arange(self._rows)[: (self.steps or 0) * self._size]
-        return blocks_by_index(self.first.flat(), order, self._size, sizer)
+        order = np.arange(self._rows)[: (self.steps or 0) * self.batch_size]
+        return blocks_by_index(self.first.flat(), order, self.batch_size, sizer)
 
     def _passes(self, count: int, *seed: int) -> Array:
         order = np.arange(self._rows)[None].repeat(count, axis=0)
@@ -154,11 +177,12 @@ class StreamData(Data):
         self._batches = stream.steps  # in one pass
         self._unending: Iterator[Batch] | None = None
         (self.first,) = self._checked([stream.first])
+        self.batch_size = len(self.first.weights)
 
     def count(self, given: int | None) -> int:
         """Reads the stream once, unless told its size, which also checks every row."""
         self._rows = math.inf  # or an earlier count would cut this one short
-        self._rows = rows = given or self._count_rows()
+        self._rows = rows = given or self._counted_rows
         return rows
 
     def preview(self) -> Iterator[Batch]:
@@ -188,7 +212,8 @@ class StreamData(Data):
             if (seen := seen + len(batch.weights)) >= self._rows:
                 return
 
-    def _count_rows(self) -> int:
+    @functools.cached_property
+    def _counted_rows(self) -> int:
         stream, steps = self._stream, self.batching.steps
         if not (stream.is_endless or stream.is_generator):
             # A data set of unknown size that comes with `steps_per_epoch` may never end.
@@ -220,13 +245,13 @@ class StreamData(Data):
     def _checked(self, batches: Any) -> Iterator[Batch]:
         for index, each in enumerate(batches):
             try:
-                batch = self._weighted(read_batch(self.signature, self.heads, *each))
+                batch = self.weighted_by_class(read_batch(self.signature, self.heads, *each))
             except ValueError as error:
                 raise ValueError(
                     f"In batch {index} of `{self._stream.name}`, which must yield batches of "
                     f"(x, y) or (x, y, sample_weight): {error}"
                 ) from None
-            yield batch
+            yield self.masked(batch)
 
 
 def read_data(

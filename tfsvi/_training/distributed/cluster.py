@@ -40,6 +40,9 @@ class Solo:
     def follow_chief(self, variables: Sequence[keras.Variable], position: Position) -> Position:
         return position
 
+    def from_chief(self, vector: Array) -> Array:
+        return vector
+
     def checked(self, blocks: Iterator[Block], settings: Callable[[], Any]) -> Iterator[Block]:
         return blocks
 
@@ -74,11 +77,15 @@ class Cluster(Solo):
         """Copies the chief's state. Only it reads a backup, so no folder need be shared."""
         values = [np.array(position), *(variable.numpy() for variable in variables)]
         flat = np.concatenate([np.ravel(each).astype(np.float64) for each in values])
-        flat = self._sum(flat if self._index == 0 else np.zeros_like(flat))
-        first, *rest = np.split(flat, np.cumsum([np.size(each) for each in values])[:-1])
+        first, *rest = np.split(
+            self.from_chief(flat), np.cumsum([np.size(each) for each in values])[:-1]
+        )
         for variable, old, new in zip(variables, values[1:], rest, strict=True):
             variable.assign(new.reshape(old.shape).astype(old.dtype))
         return Position(*map(int, first))
+
+    def from_chief(self, vector: Array) -> Array:
+        return self._sum(vector if self._index == 0 else np.zeros_like(vector))
 
     def checked(self, blocks: Iterator[Block], settings: Callable[[], Any]) -> Iterator[Block]:
         for block in blocks:

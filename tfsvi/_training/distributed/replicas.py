@@ -142,7 +142,7 @@ class ReplicatedStep:
                     logs["loss"] += self._mislaid_losses(scope)
                     scaled_loss = model.optimizer.scale_loss(share * logs["loss"])
                 else:
-                    (outputs,) = objective.draw(signature, batch.inputs, first_row, fixed=True)
+                    (outputs,) = objective.draw(signature, batch.inputs, first_row, fixed=0)
                     logs = {"loss": objective.data_loss(signature, batch, [outputs])}
         # The shares add up to 1, so the KL and the regularisers count once.
         sums["logs"] = {name: share * value for name, value in logs.items()}

@@ -12,6 +12,8 @@ _LEVEL, _MOST_COVERAGE = 0.9, 0.92
 _MOST_PRICE = 0.1  # of leaning wide, in nats for each row
 _SIGNAL_SHARE = 0.1  # of a faint signal's variance, that it may add to the squared error
 _NATS = 2.0  # over all rows, a difference that is too small to go by
+_GUESS_ROWS = 20  # what the guess at the optimism is worth
+_OUTLIER = 10  # times the ninth decile of the squared errors
 _NOISES = np.geomspace(1e-7, 100, 91)
 
 
@@ -30,6 +32,7 @@ class Problem(NamedTuple):
     precisions: Array
     variances: Array  # of their noise, as the likelihood has it
     weights: Array
+    is_fresh: Array  # whether training left the row out
 
 
 class Choice(NamedTuple):
@@ -51,7 +54,7 @@ def choose(
     Args:
         df: Of the likelihood's Student's t.
         is_free: Whether the noise is to be chosen too.
-        optimism: The factor by which squared errors fall short of those of new rows.
+        optimism: A guess at the factor by which squared errors fall short of those of new rows.
     """
     count = len(problem.prior_precisions)
     gram, moments = problem.gram / noise, problem.moments / noise
@@ -73,7 +76,7 @@ def choose(
         errors = (residuals - turned @ (gains[:, None] * pulls)) / kept[:, None]
         variances = variances / kept + amplitude * missed
         noises = _NOISES if is_free else np.ones(1)
-        squares = optimism * errors**2
+        squares = errors**2 * _optimism(errors, problem, optimism)
         share, score, coverage = _best_noise(squares, variances, noises, problem, df)
         shares = np.full(squares.shape[1], share)
         if by_column:
@@ -91,6 +94,19 @@ def choose(
     widest = max([best, *good], key=lambda each: each.amplitude)
     has_own_noises = is_free and len(widest.noises) > 1
     return judged(widest.amplitude, by_column=True) if has_own_noises else widest
+
+
+def _optimism(errors: Array, problem: Problem, guess: float) -> float:
+    """Rows that training left out show the factor, and count for more the more they are."""
+    if not (fresh := problem.is_fresh.sum()):
+        return guess
+    squares = np.mean(errors**2, axis=1) / problem.variances
+    squares = np.minimum(squares, _OUTLIER * np.quantile(squares, 0.9)) + 1e-30
+    measured, trust = (
+        squares[problem.is_fresh].mean() / squares.mean(),
+        fresh / (fresh + _GUESS_ROWS),
+    )
+    return max(measured**trust * guess ** (1 - trust), 1.0)
 
 
 def _best_noise(

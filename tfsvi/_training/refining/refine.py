@@ -1,11 +1,14 @@
 """The steps of `refine`."""
 
+import dataclasses
 import math
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from tfsvi._compat import private_keras
+from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._refinement.refinement import Refinement
 from tfsvi._training.refining.familiarity import fitted_novelty
 from tfsvi._training.refining.observations import Observations, Observer
@@ -19,6 +22,8 @@ from tfsvi._utils.arguments import Array
 
 _RANK, _POINTS = 1024, 384
 _MOST_TERMS = 8
+_MOST_SAMPLED = 1 / 3  # of the noise
+_SAMPLES, _PROBED_ROWS = 16, 64
 
 
 def default_rank(terms: int) -> int:
@@ -30,7 +35,8 @@ def checked_rank(rank: Any) -> int | None:
     return rank if rank is None else arguments.integer("rank", rank, minimum=8, maximum=4096)
 
 
-def refine(reader: Reader, asked_rank: int | None) -> tuple[Refinement, Report]:
+def refine(reader: Reader, asked_rank: int | None, held_out: Any = ()) -> tuple[Refinement, Report]:
+    """`held_out` has the identities of any rows that training left out."""
     mean_pass, head = reader.mean_pass, reader.mean_pass.head
     stages = reader.stages()[: 1 if head.classifies else None]
     rows, views, is_everything = sample_of(reader, stages)
@@ -62,7 +68,7 @@ def refine(reader: Reader, asked_rank: int | None) -> tuple[Refinement, Report]:
     layers = [mean_pass.snapshot.inspector.network, *(mean_pass.structure.layers[i] for i in held)]
     everything, *covered = (set(map(id, private_keras.learned_variables(x))) for x in layers)
     is_whole = not everything.difference(*covered)
-    solved = [each.solve(df=df, is_whole=is_whole) for each in solvers]
+    solved = [each.solve(df=df, is_whole=is_whole, held_out=held_out) for each in solvers]
     terms, choices = [term for term, _ in solved], [x for _, x in solved if x]
 
     noise = None
@@ -74,6 +80,8 @@ def refine(reader: Reader, asked_rank: int | None) -> tuple[Refinement, Report]:
     novelty = fitted_novelty(views, rank)
     refinement = Refinement(stages[:depth], held, terms, novelty, noise, rank)
     _require_sound(refinement, observe, rows)
+    if is_free and len(held) < len(mean_pass.structure.layers):
+        refinement = _with_noise_shared(refinement, reader)
     return refinement, report_on(refinement, mean_pass, reader.count, choices)
 
 
@@ -85,6 +93,22 @@ def _groups(latent: Array, observations: Observations) -> list[Array]:
     clarity = np.log2(1 + spread / np.median(observations.variances, axis=0))
     bands = (clarity - clarity.min()) // max(1.001 * np.ptp(clarity) / _MOST_TERMS, 1)
     return [np.flatnonzero(bands == each) for each in np.unique(bands)]
+
+
+def _with_noise_shared(refinement: Refinement, reader: Reader) -> Refinement:
+    """Takes the sampled layers' variance out of the noise, which explains the errors without it.
+
+    If they would take too much of it, their draws are narrowed.
+    """
+    snapshot, signature = reader.mean_pass.snapshot, reader.signature
+    others = Ensemble([snapshot.without_spread(refinement.held)], _SAMPLES)
+    inputs = [tf.constant(each[:_PROBED_ROWS]) for each in reader.first.inputs]
+    outputs = others.summarize(signature, *inputs)
+    shares = np.asarray(outputs["epistemic_variance"] / outputs["aleatoric_variance"], float)
+    noise: Any = refinement.noise
+    shares = np.median(shares.reshape(-1, len(noise)), axis=0)
+    kept = min(1.0, np.min(_MOST_SAMPLED * noise / (shares + 1e-30)))
+    return dataclasses.replace(refinement, noise=noise - kept * shares, spread=math.sqrt(kept))
 
 
 def _require_sound(refinement: Refinement, observe: Observer, rows: Rows) -> None:

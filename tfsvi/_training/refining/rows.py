@@ -22,14 +22,16 @@ from tfsvi._network.signature import Signature
 from tfsvi._prediction.mean_pass import MeanPass
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.readings import Readings, Stage, View
+from tfsvi._training.data.identities import identities
 from tfsvi._training.data.sources import Data
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import spread_over
-from tfsvi._utils.streams import in_chunks
+from tfsvi._utils.streams import in_chunks, joined
 
 _CHUNK_ROWS, _CHUNK_VALUES = 2048, 2**22
 _QUIET_SECONDS = 2.0
+_MOST_POSITIONS = 2**28
 
 
 class Rows(NamedTuple):
@@ -39,6 +41,12 @@ class Rows(NamedTuple):
     targets: Array  # `[rows, n]`
     weights: Array
     identities: Array  # equal where the inputs and the position are
+
+    def are_among(self, chosen: Array) -> Array:
+        """Whether each is, or is a position of, a row with one of the `chosen` identities."""
+        starts = np.sort([-_MOST_POSITIONS, *chosen])
+        nearest = starts[np.searchsorted(starts, self.identities, side="right") - 1]
+        return self.identities - nearest < _MOST_POSITIONS
 
     def take(self, index: Any) -> "Rows":
         return tf.nest.map_structure(lambda each: each[index], self)
@@ -62,7 +70,7 @@ class Reader:
     verbose: Any
 
     def stages(self) -> list[Stage]:
-        return self.mean_pass.stages(self._first.inputs)
+        return self.mean_pass.stages(self.first.inputs)
 
     def chunks(self, stages: Sequence[Stage], only: Array | None = None) -> Iterator[Chunk]:
         """Of all the rows, or `only` those with these rising numbers."""
@@ -80,12 +88,12 @@ class Reader:
 
     def values_per_row(self, stages: Sequence[Stage]) -> int:
         """In the widest of what it reads."""
-        rows, views, _ = self._chunk(self._first.map(lambda each: each[:1]), stages)
+        rows, views, _ = self._chunk(self.first.map(lambda each: each[:1]), stages)
         arrays = [*tf.nest.flatten(rows.readings), *(view.values for view in views)]
         return max(each.shape[-1] for each in arrays)
 
     @functools.cached_property
-    def _first(self) -> Batch:
+    def first(self) -> Batch:
         if (first := next(self._rebatched(self.read()), None)) is None:
             raise ValueError("`sample_weight` is 0 for every row. Give some row a weight above 0.")
         return first
@@ -100,11 +108,11 @@ class Reader:
         if (mask := private_keras.get_mask(trace.outputs)) is not None:
             weights = weights * spread_over(mask.numpy(), len(positions))
         _require_usable(readings, views, len(batch.weights))
-        count, identities = len(readings.latent), _identities(batch.inputs)
+        count, by_row = len(readings.latent), identities(batch.inputs)
         weights = self.weight * weights.reshape(count, -1).mean(axis=-1, dtype=float)
-        by_position = (identities[:, None] + np.arange(count // len(identities))).ravel()
+        by_position = (by_row[:, None] + np.arange(count // len(by_row))).ravel()
         rows = Rows(readings, batch.targets[0].reshape(count, -1), weights, by_position)
-        return Chunk(rows.take(weights > 0), views, identities)
+        return Chunk(rows.take(weights > 0), views, by_row)
 
     def _rebatched(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Without the rows of weight 0, in chunks of a size that suits the network."""
@@ -178,18 +186,6 @@ def _repeatable(data: Data) -> Iterator[Callable[[], Iterable[Batch]]]:
             return (pickle.load(file) for _ in range(batches))
 
         yield replay
-
-
-def joined(parts: Sequence[Any]) -> Any:
-    return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
-
-
-def _identities(inputs: Sequence[Array]) -> Array:
-    def content(row: Array) -> Any:
-        return tuple(row.flat) if row.dtype == object else row.tobytes()
-
-    flat = [each.reshape(len(each), -1) for each in inputs]
-    return np.array([hash(tuple(map(content, parts))) // 2 for parts in zip(*flat, strict=True)])
 
 
 def _require_usable(readings: Readings, views: list[View], rows: int) -> None:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tfsvi._refinement.readings import Stage, View
-from tfsvi._training.refining.rows import Reader, Rows, joined
+from tfsvi._training.refining.rows import Reader, Rows
 from tfsvi._utils.arguments import Array
+from tfsvi._utils.streams import joined
 
 _MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 4096, 128, 2**22
 _MOST_COPIES = 10  # on average; with more, the inputs take few values, and fresh rows repeat them

@@ -78,12 +78,17 @@ class TermSolver:
         self._moments += features.T @ (roots * residuals)
         self._count += len(features)
 
-    def solve(self, *, df: float, is_whole: bool) -> tuple[Term, leave_one_out.Choice | None]:
-        """`is_whole` says that the weights' term includes all that the network has learned."""
+    def solve(
+        self, *, df: float, is_whole: bool, held_out: Array
+    ) -> tuple[Term, leave_one_out.Choice | None]:
+        """`is_whole` says that the weights' term includes all that the network has learned.
+
+        `held_out` has the identities of any rows that training left out.
+        """
         parts = self._columns, self._scales, self.included.linearization, self.kernel
         if self.kernel is None:
             return Term(*parts, 0 * self._prior_means, self._matched_precision()), None
-        problem, (residuals, _, variances) = self._problem(), self._observations
+        problem, (residuals, _, variances) = self._problem(held_out), self._observations
         # The other layers have seen each row. By how much shows in the noise that they learned.
         optimism = np.mean(variances) / (np.mean(residuals**2) + 1e-30)
         optimism = 1.0 if is_whole else np.clip(optimism, 1, _MOST_OPTIMISM)
@@ -122,7 +127,7 @@ class TermSolver:
         is_wide = variances[:-1] > max(self.included.replaced_variance / 2, _SLIGHT)
         return _STEEPNESS[is_wide.sum()] * self._gram + np.diag(self._prior_precisions)
 
-    def _problem(self) -> leave_one_out.Problem:
+    def _problem(self, held_out: Array) -> leave_one_out.Problem:
         assert self.kernel
         rows = self._rows.take(slice(_JUDGED_ROWS))
         residuals, precisions, variances = (each[:_JUDGED_ROWS] for each in self._observations)
@@ -139,6 +144,7 @@ class TermSolver:
             precisions[:, 0] * rows.weights,
             variances[:, 0],
             rows.weights,
+            rows.are_among(held_out),
         )
 
     def _own(self, observations: Observations) -> Observations:

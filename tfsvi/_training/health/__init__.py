@@ -1,0 +1,1 @@
+"""Whether a fit has learned what its rows have to teach."""

@@ -1,0 +1,85 @@
+"""Tells when the KL has overcome the data, which a falling loss does not show."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfsvi._network.batch import Batch
+from tfsvi._network.structure import apply_mean_kernel
+from tfsvi._prediction.ensemble import Ensemble
+from tfsvi._prediction.snapshot import Snapshot
+from tfsvi._training.data import subsets
+from tfsvi._training.data.sources import Data
+from tfsvi._training.health.skill import MOST_ROWS, Targets, reference_skill
+from tfsvi._training.objective import Objective
+from tfsvi.layers._sampling import sampling
+
+KEPT_SKILL = 0.5  # of the reference's, below which a model has lost the data
+MOST_NOISE = 2.0  # that the weights' draws add to the outputs, beside the targets' variance
+REMEDY = 'Make the network anew, and use `BayesianModel(network, likelihood, alpha="auto")`.'
+STEERED_REMEDY = "Call `print(tfsvi.metrics.diagnose(model, x, y))` to look for the cause."
+_FEWEST_STEPS, _GROWTH = 200, 1.2
+_FAINT = 0.5  # a layer's squared means, beside its variances
+_SAMPLES = 16
+_MOST_VALUES = 2**19  # in the widest tensor of one sample
+
+
+class CollapseCheck:
+    """Looks once training has gone on by a fifth, so that a loop of short fits pays little."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective = objective
+        self._last_step = 0
+
+    def finding(self, data: Data, rows: int) -> str | None:
+        """What has happened, if anything. Each test runs only if a cheaper one has failed."""
+        step = int(self._objective.step.numpy())
+        if step < _FEWEST_STEPS or self._last_step <= step < _GROWTH * self._last_step:
+            return None
+        self._last_step = step
+        if not any(map(_is_faint, self._objective.inspector.layers)):
+            return None
+        if not (sample := subsets.even_sample(data, min(MOST_ROWS, subsets.most_rows(data)), rows)):
+            return None
+        batch = max(sample, key=lambda each: len(each.weights))
+        structure = self._objective.inspector.structure(data.signature)
+        most = structure.rows_within(_MOST_VALUES, batch.inputs, data.signature)
+        batch = batch.map(lambda each: each[:: -(-len(each) // most)])
+        skill, noise, targets = self._measure(data, batch)
+        if not (skill < KEPT_SKILL or noise > MOST_NOISE):
+            return None
+        if not (reference := reference_skill(batch.inputs, targets)):
+            return None
+        if skill < KEPT_SKILL * reference:
+            return (
+                "The model has collapsed: the KL term has switched its weights off. On its own "
+                f"training rows it removes {max(skill, 0):.0%} of a constant's error, where a "
+                f"simple regression removes {reference:.0%}."
+            )
+        if noise > MOST_NOISE:
+            return (
+                "The KL term is carrying the model to a collapse: the noise of its weights has "
+                f"grown to {noise:.2g} times the targets' variance."
+            )
+        return None
+
+    def _measure(self, data: Data, batch: Batch) -> tuple[float, float, Targets]:
+        """The skill, by the mean weights or the predictor, and the relative epistemic variance."""
+        (head,), (y,), inspector = data.heads, batch.targets, self._objective.inspector
+        inputs = list(map(tf.constant, batch.inputs))
+        with sampling(apply_mean_kernel):
+            outputs = inspector.network(data.signature.pack(inputs), training=False)
+        (outputs,) = keras.tree.flatten(outputs)
+        targets = Targets.of(head, y, head.weighted(tf.ones(y.shape), outputs, batch.weights))
+        found = Ensemble([Snapshot(inspector)], _SAMPLES).summarize(data.signature, *inputs)
+        predicted = found["probabilities" if head.classifies else "mean"]
+        at_means = head.expectation(tf.cast(outputs, tf.float32))
+        skill = max(targets.skill(each.numpy()) for each in (at_means, predicted))
+        return skill, targets.beside_constant(np.array(found.get("epistemic_variance", 0))), targets
+
+
+def _is_faint(layer: keras.Layer) -> bool:
+    if not (layer.built and layer.trainable):
+        return False
+    posterior = layer.posterior()
+    return bool(tf.nn.l2_loss(posterior.mean) < _FAINT * tf.nn.l2_loss(posterior.stddev))

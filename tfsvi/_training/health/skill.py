@@ -1,0 +1,76 @@
+"""Skill beside a constant: of a model, and of a quick regression that shows what is there."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.spatial.distance import pdist, squareform
+
+from tfsvi._heads import Head
+from tfsvi._utils.arguments import Array
+from tfsvi._utils.numerics import spread_over
+
+MOST_ROWS = 384
+_RIDGES = np.geomspace(1e-3, 1e2, 11)
+_BEYOND_CHANCE = 3.0  # standard errors
+_FAR = 5.0  # spreads, at which an input is cut off
+
+
+class Targets(NamedTuple):
+    """Each is in the shape of the model's means or probabilities."""
+
+    values: Array  # a label is a 1 among 0s
+    weights: Array
+
+    @classmethod
+    def of(cls, head: Head, y: Array, weights: Any = 1.0) -> "Targets":
+        if len(head.target_shape()) < len(head.output_shape):
+            y = y[..., None] == np.arange(head.output_shape[-1] or 0)
+        values = y.astype(float)
+        weights = np.broadcast_to(spread_over(np.asarray(weights), values.ndim), values.shape)
+        return cls(values, weights)
+
+    def centered(self) -> Array:
+        """Less each output's mean, and scaled by the roots of the weights, `[rows, n]`."""
+        axes = tuple(range(self.values.ndim - 1))
+        mean = np.sum(self.weights * self.values, axes) / (self.weights.sum(axes) + 1e-30)
+        return (np.sqrt(self.weights) * (self.values - mean)).reshape(len(self.values), -1)
+
+    def beside_constant(self, squares: Array) -> float:
+        """Squared errors, as a share of those of the best constant. NaN if that has none."""
+        total = np.sum(self.centered() ** 2)
+        is_constant = total <= 1e-14 * np.sum(self.weights * self.values**2)
+        return np.nan if is_constant else float(np.sum(self.weights * squares) / total)
+
+    def skill(self, predictions: Array) -> float:
+        """The share of a constant's root mean square error that `predictions` remove."""
+        return 1 - np.sqrt(self.beside_constant((predictions - self.values) ** 2))
+
+
+def reference_skill(inputs: Sequence[Array], targets: Targets) -> float:
+    """That of kernel ridge regression, with each row left out in turn, or 0 if it could be chance.
+
+    A model that falls far short of it has missed something. Text inputs are not read.
+    """
+    numeric = [each for each in inputs if each.dtype.kind not in "OSU"]
+    y = targets.centered()[:MOST_ROWS]
+    if not numeric or len(y) < 8:
+        return 0.0
+    x = np.hstack([each[:MOST_ROWS].reshape(len(y), -1) for each in numeric]).astype(float)
+    x = np.clip((x - x.mean(axis=0)) / (x.std(axis=0) + 1e-30), -_FAR, _FAR)
+    distances, y = squareform(pdist(x, "sqeuclidean")), y - y.mean(axis=0)
+    kernel = np.exp(-distances / (2 * distances.mean() + 1e-30))
+    kernel -= kernel.mean(axis=0)
+    strengths, axes = np.linalg.eigh(kernel - kernel.mean(axis=1, keepdims=True))
+    along_axes = axes.T @ y
+
+    def left_out_squares(ridge: float) -> Array:
+        shares = strengths / (strengths + ridge)
+        residuals = y - axes @ (shares[:, None] * along_axes)
+        return np.sum(residuals**2, axis=1) / (1 - axes**2 @ shares - 1 / len(y)) ** 2
+
+    best, constant = min(map(left_out_squares, _RIDGES), key=np.sum), left_out_squares(np.inf)
+    gains = constant - best
+    if not gains.mean() > _BEYOND_CHANCE * gains.std() / np.sqrt(len(y)):
+        return 0.0
+    return float(1 - np.sqrt(best.sum() / constant.sum()))

@@ -1,0 +1,76 @@
+"""The rule that moves alpha. `docs/method.md` gives its reasons."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tfsvi._utils.arguments import Array
+
+_FIRST_ALPHA = 0.03
+_LEAST_PRICE = 0.15  # of alpha * KL / N, so that a network which cannot overfit keeps a posterior
+_SETTLING, _MOST_SLOWNESS = 100, 4
+_SMOOTHING = 0.5  # the share of a new measurement
+_KEPT_GAP = 0.7  # of the gap at the best moment; the rest is put down to overfitting
+_CHANCE = 0.7  # standard errors of the held-out loss, that are let pass
+_SPREADS = 1e-3, 0.7  # of a row's loss; normal noise gives the upper one
+_INTEGRAL_GAIN, _PROPORTIONAL_GAIN, _FULL_EXCESS = 0.2, 3.0, 0.57  # the last is in spreads
+
+
+class Controller(NamedTuple):
+    """What is remembered between measurements. The fields, in this order, are a saved format."""
+
+    log_base: float = math.log(_FIRST_ALPHA)
+    alpha: float = _FIRST_ALPHA
+    held_out: float = math.inf  # these two are smoothed losses
+    trained: float = math.inf
+    best_held_out: float = math.inf
+    trained_at_best: float = math.inf
+    spread_at_best: float = _SPREADS[1]
+    measurements: float = 0
+
+    def for_other_rows(self) -> "Controller":
+        """One that keeps its alpha, and forgets the losses."""
+        return Controller(self.log_base, self.alpha)
+
+    @property
+    def slowness(self) -> int:
+        """How many times more seldom than at first to measure, now that less changes."""
+        return min(1 + int(self.measurements) // _SETTLING, _MOST_SLOWNESS)
+
+    def after(self, held_out: Array, trained: Array, kl_per_row: float) -> "Controller":
+        """Takes in the losses of held-out rows and of trained ones, and sets `alpha`."""
+        excess, new = 0.0, self
+        if len(held_out) and len(trained) and np.isfinite([*held_out, *trained]).all():
+            new = self._measured(held_out, trained)
+            excess = new.overfitting(len(held_out))
+        least = math.log(_LEAST_PRICE / max(kl_per_row, _LEAST_PRICE))
+        log_base = float(np.clip(self.log_base + _INTEGRAL_GAIN * excess, least, 0))
+        alpha = math.exp(np.clip(log_base + _PROPORTIONAL_GAIN * excess, least, 0))
+        return new._replace(log_base=log_base, alpha=alpha)
+
+    def _measured(self, held_out: Array, trained: Array) -> "Controller":
+        losses = np.array([held_out.mean(), trained.mean()])
+        if math.isfinite(self.held_out):
+            losses = _SMOOTHING * losses + (1 - _SMOOTHING) * np.array(
+                [self.held_out, self.trained]
+            )
+        new = self._replace(
+            held_out=losses[0], trained=losses[1], measurements=self.measurements + 1
+        )
+        if new.held_out >= self.best_held_out:
+            return new
+        spread = float(np.clip(held_out.std(), *_SPREADS))
+        return new._replace(
+            best_held_out=new.held_out, trained_at_best=new.trained, spread_at_best=spread
+        )
+
+    def overfitting(self, rows: int) -> float:
+        """From -1, where alpha should fall fastest, to 1."""
+        chance = _CHANCE * self.spread_at_best / math.sqrt(rows)
+        usual_gap = _KEPT_GAP * (self.best_held_out - self.trained_at_best)
+        excess_gap = self.held_out - self.trained - usual_gap - chance
+        # Held-out rows that happen to be hard must not drive the model to a constant.
+        harm = self.held_out - self.best_held_out
+        room = self.trained_at_best + max(chance - harm, 0) - self.trained
+        return float(np.clip(min(excess_gap, room) / (_FULL_EXCESS * self.spread_at_best), -1, 1))

@@ -1,0 +1,120 @@
+"""Measures the model between the blocks of a fit, and sets alpha."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tfsvi import likelihoods, priors
+from tfsvi._training.distributed.cluster import Solo
+from tfsvi._training.objective import Objective
+from tfsvi._training.steering.controller import Controller
+from tfsvi._training.steering.gauge import Gauge
+from tfsvi._training.steering.split import NO_ROWS, Split
+from tfsvi._utils.arguments import Array
+
+
+class Steering:
+    """All that `alpha="auto"` keeps. What it has learned of a fit is saved with the weights."""
+
+    def __init__(self, objective: Objective, cluster: Solo, traces: dict[Any, Any]) -> None:
+        """`traces` is emptied whenever something that was traced has changed."""
+        self._objective, self._cluster, self._traces = objective, cluster, traces
+        self.is_on = False
+        self.controller: Controller | None = None  # until a fit has been steered
+        self.held_out = NO_ROWS  # the identities of rows that training has never seen
+        self._judges = 0  # a checksum of the rows that the controller's losses are of
+        self._split: Split | None = None
+
+    @property
+    def has_judges(self) -> bool:
+        """Whether the last steered fit, if there was one, had any rows to go by."""
+        return bool(self._judges) or not self.controller
+
+    def turn_on(self) -> None:
+        for likelihood in self._objective.inspector.likelihoods.values():
+            if isinstance(likelihood, likelihoods.SquaredError):
+                raise ValueError(
+                    '`alpha="auto"` needs a loss that is a log-likelihood. Received SquaredError. '
+                    "Use `tfsvi.likelihoods.Gaussian()`, which fits the same mean, or a number."
+                )
+        self.is_on = True
+        self._objective.set_alpha((self.controller or Controller()).alpha)
+
+    @contextlib.contextmanager
+    def during_fit(self, split: Split | None) -> Iterator[None]:
+        self._split, self.held_out = split, split.held_out if split else NO_ROWS
+        if split:
+            self._scale_priors()
+            self.controller = self.controller or Controller()
+            if split.checksum != self._judges:
+                self.controller, self._judges = self.controller.for_other_rows(), split.checksum
+        try:
+            yield
+        finally:
+            self._split = None
+
+    def begin(self) -> None:
+        """Follows the loading of any backup, which only the chief reads."""
+        if self._split and self.controller and self.is_on:
+            self._adopt(self.controller)
+            if not self.controller.measurements:
+                self.steer()
+
+    def steps_left(self, step: int) -> int:
+        """Until the next measurement, which falls on the same steps however a fit is cut up."""
+        if not (self._split and self.controller and self.is_on):
+            return 2**31
+        interval = self._split.interval(self._objective.steps_per_update) * self.controller.slowness
+        return interval - step % interval
+
+    def steer(self) -> None:
+        if not (self._split and self.controller and self.is_on):
+            return
+        if (key := (Gauge, signature := self._split.data.signature)) not in self._traces:
+            self._traces[key] = Gauge(self._objective, signature)
+        losses, weights, kl = self._traces[key](self._split.measured)
+        sides = self._split.is_judge & (weights > 0), ~self._split.is_judge & (weights > 0)
+        held_out, trained = (_per_weight(losses[side], weights[side]) for side in sides)
+        self._adopt(self.controller.after(held_out, trained, kl / self._split.count))
+
+    def save(self, store: Any) -> None:
+        if self.controller:
+            store["steering"] = np.array([*self.controller, self._judges])
+            store["held_out"] = self.held_out
+
+    def load(self, store: Any) -> None:
+        if "steering" in store.keys():  # noqa: SIM118 (a store is no dict)
+            *fields, judges = np.array(store["steering"]).tolist()
+            self.controller, self._judges = Controller(*fields), int(judges)
+            self.held_out = np.array(store["held_out"])
+            if self.is_on:
+                self._scale_priors()
+        elif self._split:  # the fit under way goes on from these weights
+            self.controller = Controller()
+        else:
+            self.forget()
+        if self.is_on:
+            self.turn_on()
+
+    def forget(self) -> None:
+        self.controller, self.held_out = None, NO_ROWS
+
+    def _adopt(self, controller: Controller) -> None:
+        self.controller = Controller(*self._cluster.from_chief(np.array(controller)).tolist())
+        self._objective.set_alpha(self.controller.alpha)
+
+    def _scale_priors(self) -> None:
+        for layer in self._objective.inspector.layers:
+            if not layer.has_prior:
+                layer.prior = priors.FanIn()
+                self._traces.clear()
+
+
+def _per_weight(losses: Array, weights: Array) -> Array:
+    """Values whose mean is the weighted mean loss, and whose spread is that of its terms."""
+    if not len(losses):
+        return losses
+    mean = losses.sum() / weights.sum()
+    return mean + (losses - mean * weights) / weights.mean()
