@@ -115,10 +115,11 @@ class _Estimator(BaseEstimator):
         hidden = [arguments.integer("hidden", each, minimum=1) for each in given]
         mean, spread = _mean_and_spread("X", x)
         scale = np.where(spread > 0, spread, 1.0)
-        widths, is_steered = (x.shape[1], *hidden, outputs), recipe.is_large(hidden)
+        x = (x - mean) / scale
+        widths, is_steered = (x.shape[1], *hidden, outputs), recipe.is_steered(hidden, x)
         weights, held_out = workers.train(
             recipe.Architecture(widths, not units, df, is_steered=is_steered),
-            (x - mean) / scale,
+            x,
             y,
             steps=arguments.optional_integer("steps", self.steps, minimum=1),
             seed=check_random_state(self.random_state).randint(2**31 - 1),

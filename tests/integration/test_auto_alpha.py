@@ -95,6 +95,8 @@ def test_only_priors_that_were_left_unset_are_scaled_and_only_by_a_steered_fit()
     model.fit(X, Y, verbose=0)
     assert [float(each.prior.scale) for each in model.network.layers] == [1, 0.3, 1]
     model.alpha = "auto"
+    with pytest.warns(UserWarning, match="trained before.*`validation_data`"):
+        model.fit(X, Y, verbose=0)
     model.fit(X, Y, verbose=0)
     assert [type(each.prior) for each in model.network.layers] == [Normal, Normal, FanIn]
 
@@ -120,7 +122,7 @@ def test_a_fit_goes_on_exactly_from_a_file_or_a_backup(as_stream, tmp_path):
         if epoch == 2:
             raise ZeroDivisionError
 
-    stream = tf.data.Dataset.from_tensor_slices((X, Y)).batch(20)
+    stream = tf.data.Dataset.from_tensor_slices((X, Y)).batch(3)
     feed = {"x": stream} if as_stream else {"x": X, "y": Y}
     feed |= {"steps_per_epoch": 33, "verbose": 0}
     straight = compiled(alpha="auto")
@@ -196,6 +198,14 @@ def test_sequences_of_many_lengths():
     assert np.isfinite(controller).all()
 
 
+def test_a_label_at_each_position_of_a_masked_sequence():
+    layers = [keras.layers.Embedding(9, 4, mask_zero=True), DenseFlipout(3)]
+    network = keras.Sequential([keras.Input((None,), dtype="int32"), *layers])
+    x = np.sort(np.random.default_rng(0).integers(9, size=(50, 8)))[:, ::-1]
+    (model := eager(network, Categorical(), alpha="auto")).fit(x, x % 3, verbose=0)
+    assert model._trainer.steering.controller.held_out == pytest.approx(np.log(3), abs=0.05)
+
+
 def test_two_replicas_steer_as_one_device():
     with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
         replicated = compiled(alpha="auto")
@@ -226,13 +236,14 @@ def test_data_whose_rows_cannot_be_found_again_needs_validation_rows():
         assert_same(model.get_weights(), before, 0, 0)
     for data in (dataset.map(augmented), dataset.as_numpy_iterator(), dataset.repeat()):
         model.fit(data, steps_per_epoch=3, num_examples=60, validation_data=dataset, verbose=0)
+    model = eager(alpha="auto")
     model.fit(dataset.repeat(), steps_per_epoch=3, num_examples=60, verbose=0)
     assert held_out(model).sum() == 12
 
 
-@pytest.mark.parametrize("x", [X[:6], np.tile(X[:3], (20, 1))])
-def test_too_few_distinct_rows_get_a_warning(x):
-    with pytest.warns(UserWarning, match="too few distinct ones") as raised:
+@pytest.mark.parametrize("x", [X[:6], np.tile(X[:15], (4, 1))])
+def test_too_few_rows_or_only_categories_get_a_warning(x):
+    with pytest.warns(UserWarning, match="too few that do not repeat") as raised:
         eager(alpha="auto").fit(x, Y[: len(x)], verbose=0)
     assert [each.filename for each in raised] == [__file__]
 
@@ -244,3 +255,18 @@ def test_what_cannot_be_steered_is_refused():
         compiled(mlp(), SquaredError(), alpha="auto")
     with pytest.raises(ValueError, match="Call `fit`, or set"):
         compiled(alpha="auto").train_on_batch(X, Y, num_examples=60)
+    switch = callbacks.LambdaCallback(on_train_begin=lambda _: setattr(model, "alpha", "auto"))
+    with pytest.raises(ValueError, match="Set it before `fit`"):
+        (model := eager()).fit(X, Y, callbacks=[switch], verbose=0)
+
+
+def test_a_step_of_ones_own_needs_validation_rows():
+    class Unweighted(tfsvi.BayesianModel):
+        def train_step(self, data):
+            return super().train_step(data[:2])
+
+    model = Unweighted(mlp(), tfsvi.likelihoods.Gaussian(), alpha="auto")
+    model.compile("adam", run_eagerly=True)
+    with pytest.raises(ValueError, match="`train_step` of your own"):
+        model.fit(X, Y, verbose=0)
+    assert model.fit(X, Y, validation_split=0.2, verbose=0).history["alpha"] != [1]

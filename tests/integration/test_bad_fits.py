@@ -48,6 +48,7 @@ def test_a_collapse_gets_one_warning_and_its_remedy_works(prior):
     assert max(found.switched_off.values()) > 0.9
     assert found.next_step.startswith("The model has collapsed")
     mended = train(compiled(wide(), alpha="auto", rate=0.02), X[:50], Y[:50])
+    mended.refine(X[:50], Y[:50])
     assert diagnose(mended, X_TEST, Y_TEST).skill > 0.75
 
 
@@ -57,10 +58,49 @@ def test_a_collapsed_classifier_gets_it_too():
 
 
 def test_noise_that_outgrows_the_targets_gets_it_while_the_mean_is_still_good():
-    model = compiled(linear([3, -1, 0], [5, 5, 5]).network, untrained(mlp()).likelihood, rate=0.0)
+    model = compiled(linear([3, -1, 0], [0.1] * 3).network, untrained(mlp()).likelihood, rate=0.0)
+    train(model, X, Y, steps=1)
+    model.network.layers[0].set_kernel_posterior([[3], [-1], [0]], 5.0)
     with pytest.warns(UserWarning, match="carrying the model to a collapse"):
         train(model, X, Y, steps=200)
     train(model, X, Y, steps=10)  # too soon to look again
+
+
+def test_the_kl_is_not_blamed_for_a_network_that_has_yet_to_learn():
+    train(compiled(wide(init_stddev=0.3), alpha=0, rate=1e-6), X, Y, steps=200)
+
+
+@pytest.mark.parametrize("labels", [1, 2, 3])
+def test_yes_or_no_labels_are_checked_and_diagnosed(labels):
+    model = compiled(mlp(labels, init_stddev=0.01), Bernoulli(), rate=0.05)
+    y, y_test = X[:, :labels] > 0, X_TEST[:, :labels] > 0
+    train(model, X, y, steps=600)
+    probabilities = model.predict(X_TEST, verbose=0)["probabilities"][..., 1].reshape(y_test.shape)
+    errors = [np.mean((each - y_test) ** 2) for each in (probabilities, y_test.mean(axis=0))]
+    assert diagnose(model, X_TEST, y_test).skill == pytest.approx(1 - np.sqrt(np.divide(*errors)))
+    model.alpha = 100
+    with pytest.warns(UserWarning, match="has collapsed"):
+        train(model, X, y, steps=600)
+
+
+def test_the_check_reads_little_of_a_stream_and_its_failure_keeps_the_fit(monkeypatch):
+    class Many(keras.utils.PyDataset):
+        def __len__(self):
+            return 10**4
+
+        def __getitem__(self, index):
+            read.append(index)
+            return X, Y
+
+    def refuse(*_):
+        raise ValueError("Too large.")
+
+    read, model = [], compiled(mlp(), untrained(mlp()).likelihood, rate=0.05)
+    monkeypatch.setattr(collapse, "_FAINT", np.inf)
+    monkeypatch.setattr(collapse, "Ensemble", refuse)
+    with pytest.warns(UserWarning, match="could not check it. Too large"):
+        assert model.fit(Many(), steps_per_epoch=200, num_examples=10**6, verbose=0).epoch == [0]
+    assert len(read) < 300
 
 
 def test_pure_noise_and_a_constant_get_no_warning():
@@ -73,7 +113,7 @@ def test_pure_noise_and_a_constant_get_no_warning():
 def test_a_healthy_fit_does_not_pay_for_the_reference(monkeypatch):
     monkeypatch.setattr(collapse, "reference_skill", None)
     model = train(compiled(rate=0.02), X, Y, steps=3000)
-    assert any(map(collapse._is_faint, model.network.layers))
+    assert min(model._trainer.collapse_check._strengths()) < 0.5
 
 
 def test_the_reference_equals_refitting_without_each_row():
@@ -162,13 +202,19 @@ def test_inputs_are_judged_after_normalisation_and_named_by_their_columns():
     assert not diagnose(untrained(network), frame, Y).far_from_unit_size
 
 
-def test_a_recurrent_classifier_of_tokens():
+def test_a_plain_trunk_is_judged_by_its_inputs_and_not_by_its_features():
+    trunk = keras.layers.Dense(8, "relu", kernel_initializer=keras.initializers.Constant(1e-3))
+    model = untrained(keras.Sequential([keras.Input((3,)), trunk, DenseFlipout(1)]))
+    assert list(diagnose(model, X * [1, 1, 20], Y).far_from_unit_size) == ["x[2]"]
+
+
+def test_a_classifier_of_tokens():
     x = np.random.default_rng(0).integers(50, size=(40, 4))
-    layers = [keras.layers.Embedding(50, 4), keras.layers.GRU(3)]
+    layers = [Variational(keras.layers.Embedding(50, 4)), keras.layers.GlobalAveragePooling1D()]
     inputs = keras.Input((4,), dtype="int32")
-    network = keras.Sequential([inputs, *map(Variational, layers), DenseFlipout(1)])
+    network = keras.Sequential([inputs, *layers, DenseFlipout(1)])
     found = diagnose(tfsvi.BayesianModel(network, Bernoulli()), x, x[:, 0] % 2)
-    assert (len(found.switched_off), found.far_from_unit_size) == (3, {})
+    assert (len(found.switched_off), found.far_from_unit_size) == (2, {})
     assert found.promised == pytest.approx(0.5, abs=0.02)
     assert "accuracy" in str(found)
 

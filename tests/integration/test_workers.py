@@ -25,9 +25,10 @@ def test_a_killed_job_resumes_and_ends_as_one_process_would(tmp_path):
     assert_same(chief["history"], {name: each[2:] for name, each in history.items()}, atol=1e-5)
     assert_same(chief["weights"], single.get_weights(), atol=1e-5)
     assert_same(chief["score"], single.evaluate(X, Y, verbose=0), atol=1e-5)
-    for name in ("history", "weights", "score", "refined"):
+    for name in ("history", "weights", "score", "refined", "steered"):
         assert_same(other[name], chief[name], 0, 0)
 
+    assert_same(chief["steered"], worker_job.steered_history(), 1e-3)
     assert "novelty" in chief["refined"]
     assert_same(chief["prediction"], single.predict(X, verbose=0), atol=1e-5)
     for name in ("epoch4.keras", "final.keras"):

@@ -26,6 +26,10 @@ def new_model():
     return compiled(mlp(), alpha=alpha, optimizer=optimizer, metrics=[keras.metrics.R2Score()])
 
 
+def steered_history():
+    return compiled(alpha="auto").fit(X, Y, epochs=3, steps_per_epoch=25, verbose=0).history
+
+
 def failure(model, *data, **options):
     try:
         model.fit(*data, verbose=0, **options)
@@ -71,6 +75,8 @@ def main(run):
         model.refine(X, Y, rank=32)
         model.fit(X, Y, verbose=0)
     results["refined"] = model.predict(X + 1, verbose=0)
+    with STRATEGY.scope():
+        results["steered"] = steered_history()
     Path("results").write_bytes(pickle.dumps(results))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfsvi._assessment import Assessment
 from tfsvi._diagnosis import inputs
-from tfsvi._diagnosis.layers import read_layers
+from tfsvi._diagnosis.layers import switched_off
 from tfsvi._training.health import collapse
 from tfsvi._training.health.skill import MOST_ROWS, Targets, reference_skill
 from tfsvi.model import BayesianModel
@@ -87,16 +87,14 @@ def diagnosis_of(model: BayesianModel, x: Any, y: Any) -> Diagnosis:
     signature = ensemble.inspector.signature_for("x", x)
     head, (targets,), count = ensemble.head(signature), assessment.targets, len(rows["loss"])
     outputs = assessment.predictor.predict(x)
+    whole = Targets.of(head, targets)
     if head.classifies:
-        predictions, uncertainty = outputs["probabilities"], outputs["mutual_information"]
+        uncertainty = outputs["mutual_information"]
         coverage, promised = 1 - rows["loss"].mean(), 1 - rows["uncertainty"].mean()
-        scales: Any = 1.0
     else:
-        predictions, uncertainty = outputs["mean"], outputs["epistemic_variance"]
+        uncertainty = outputs["epistemic_variance"] * whole.weights
         coverage, promised = rows["covered"].mean(), _LEVEL
-        scales = 1 / np.where(np.ptp(targets, axis=0) > 0, targets.var(axis=0), np.inf)[None]
-    whole = Targets.of(head, targets, scales)
-    if math.isnan(skill := float(whole.skill(predictions))):
+    if math.isnan(skill := float(whole.skill(head.expectation_in(outputs)))):
         raise ValueError(
             f"`y` has one value in all {count} of its rows, so nothing can beat a constant. Pass "
             "rows whose targets differ."
@@ -108,17 +106,16 @@ def diagnosis_of(model: BayesianModel, x: Any, y: Any) -> Diagnosis:
     )
     some = np.linspace(0, count - 1, min(most, count)).astype(int)
     sample = [each[some] for each in assessment.inputs]
-    layers = read_layers(ensemble.inspector, signature, sample)
     columns = inputs.named_columns(signature, assessment.inputs)
     found = Diagnosis(
         count,
         skill,
-        reference_skill(sample, Targets.of(head, targets[some], scales)),
+        reference_skill(sample, Targets.of(head, targets[some])),
         float(coverage),
         float(promised),
-        {each.name: each.switched_off for each in layers},
-        inputs.far_from_unit_size(layers, list(columns)),
-        inputs.drivers(columns, (uncertainty * scales).reshape(count, -1).sum(axis=1)),
+        switched_off(ensemble.inspector, signature, sample),
+        inputs.far_from_unit_size(ensemble.inspector, signature, sample, list(columns)),
+        inputs.drivers(columns, uncertainty.reshape(count, -1).sum(axis=1)),
         "",
         head.classifies,
     )
@@ -132,7 +129,8 @@ def _next_step(found: Diagnosis, *, is_steered: bool, is_refined: bool) -> str:
     excess = found.promised - found.coverage
     is_too_sure, is_too_wary = excess > chance + _SLACK, -excess > chance + _SLACK
     is_weak = found.skill < max(collapse.KEPT_SKILL * found.reference_skill, _NO_SKILL)
-    if found.far_from_unit_size:
+    # A network that does well on large inputs, as some pretrained ones do, needs no change.
+    if found.far_from_unit_size and (is_weak or found.skill < found.reference_skill):
         return (
             "Scale the inputs, which the prior takes to be of about unit size. Start a new network "
             "with a `keras.layers.Normalization`, and call its `adapt(x)`."

@@ -1,16 +1,26 @@
 """Which inputs are far from unit size, and which go with high uncertainty."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import scipy.stats
+import tensorflow as tf
+from keras import layers
 
-from tfsvi._diagnosis.layers import LayerReading
+from tfsvi._compat import private_keras
+from tfsvi._network.graph import Call, run
+from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
+from tfsvi._network.structure import apply_mean_kernel
 from tfsvi._utils.arguments import Array
+from tfsvi.layers._sampling import sampling
 
 _LARGE, _SMALL = 10.0, 0.1  # a root mean square; a whole range
+_TAKE_ANY_SIZE = (
+    layers.Embedding | layers.Normalization | layers.Rescaling | layers.BatchNormalization
+)
 _MOSTLY = 0.5  # of a layer's inputs, which must be small before any counts as such
 _BINS, _MOST_DRIVERS, _LEAST_SHARE, _CHANCE = 5, 3, 0.05, 0.01
 _MOST_LISTED = 32  # columns, above which they are taken for pixels or features of one kind
@@ -38,19 +48,46 @@ def named_columns(signature: Signature, inputs: Sequence[Array]) -> dict[str, Ar
     return columns
 
 
-def far_from_unit_size(layers: Sequence[LayerReading], names: Sequence[str]) -> dict[str, str]:
-    """What is wrong with each, as the first variational layers receive it."""
-    found, first = {}, [each for each in layers if each.data is not None]
-    for layer in first:
-        assert layer.data is not None
-        sizes, ranges = np.sqrt(np.mean(layer.data**2, axis=0)), np.ptp(layer.data, axis=0)
+def far_from_unit_size(
+    inspector: Inspector, signature: Signature, inputs: Sequence[Array], names: Sequence[str]
+) -> dict[str, str]:
+    """What is wrong with each, as the first learned layers receive it."""
+    found, received = {}, _received(inspector, signature, inputs)
+    for layer, table in received.items():
+        sizes, ranges = np.sqrt(np.mean(table**2, axis=0)), np.ptp(table, axis=0)
         is_small = (ranges > 0) & (ranges < _SMALL)
         is_small &= len(sizes) <= _MOST_LISTED or is_small.mean() > _MOSTLY
-        has_names = len(first) == 1 and len(names) == len(sizes)
+        has_names = len(received) == 1 and len(names) == len(sizes)
         for at in np.flatnonzero((sizes > _LARGE) | is_small).tolist():
             fault = f"spans only {ranges[at]:.2g}" if is_small[at] else f"is about {sizes[at]:.3g}"
-            found[names[at] if has_names else f"input {at} of {layer.name}"] = fault
+            found[names[at] if has_names else f"input {at} of {layer}"] = fault
     return found
+
+
+def _received(
+    inspector: Inspector, signature: Signature, inputs: Sequence[Array]
+) -> dict[str, Array]:
+    """By the name of each layer that learns from the data itself, its inputs as `[n, channels]`."""
+    received: dict[str, Array] = {}
+    learned: set[int] = set()  # the symbols that depend on learned weights
+
+    def visit(call: Call, args: Any, kwargs: Any) -> Any:
+        layer = call.operation
+        is_late = bool(learned & set(map(id, keras.tree.flatten((call.args, call.kwargs)))))
+        learns = isinstance(layer, keras.Layer) and bool(private_keras.learned_variables(layer))
+        if learns and not is_late:
+            first = next(filter(tf.is_tensor, keras.tree.flatten((args, kwargs))))
+            parts = private_keras.all_layers(layer)
+            if first.dtype.is_floating and not any(isinstance(x, _TAKE_ANY_SIZE) for x in parts):
+                table = np.asarray(first, float)
+                received[layer.name] = table.reshape(-1, table.shape[-1] if table.ndim > 1 else 1)
+        if learns or is_late:
+            learned.update(map(id, call.outputs))
+        return run(call, args, kwargs)
+
+    with sampling(apply_mean_kernel):
+        signature.graph(inspector.network).walk(map(tf.constant, inputs), visit)
+    return received
 
 
 def drivers(columns: dict[str, Array], uncertainty: Array) -> dict[str, Driver]:

@@ -1,7 +1,7 @@
-"""What each variational layer receives, and how many of its units still say anything."""
+"""How many of each variational layer's units still say anything."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -19,41 +19,20 @@ _DRAWS = 8
 _FAINT = 0.1  # a unit's variance over the rows, beside that from its weights' noise
 
 
-class LayerReading(NamedTuple):
-    name: str
-    switched_off: float  # the share of its units
-    data: Array | None  # its inputs as `[n, channels]`, if no variational layer comes before it
-
-
-def read_layers(
+def switched_off(
     inspector: Inspector, signature: Signature, inputs: Sequence[Array]
-) -> list[LayerReading]:
-    """From one pass at the mean weights, and one with draws that shows what those reach."""
-    shares: dict[VariationalLayer, float] = {}
-    received: dict[VariationalLayer, list[Array]] = {}
+) -> dict[str, float]:
+    """The share of each layer's units, by its name, in one pass at the mean weights."""
+    shares: dict[str, float] = {}
 
     def at_means(layer: VariationalLayer, values: Any) -> Any:
         product = layer.apply_kernel(values, layer.mean_kernel())
-        if layer not in shares:
-            shares[layer], received[layer] = _switched_off(layer, values, product), [_table(values)]
+        shares[layer.name] = _switched_off(layer, values, product)
         return product
 
-    def drawn(layer: VariationalLayer, values: Any) -> Any:
-        received[layer].append(_table(values))
-        return layer.apply_one_draw(values, Noise.from_seed((0, 0)))
-
-    for sampler in (at_means, drawn):
-        with sampling(sampler):
-            inspector.network(signature.pack(list(map(tf.constant, inputs))), training=False)
-    return [
-        LayerReading(layer.name, shares[layer], first if _is_data(layer, first, second) else None)
-        for layer, (first, second, *_) in received.items()
-    ]
-
-
-def _is_data(layer: VariationalLayer, at_means: Array, with_draws: Array) -> bool:
-    is_lookup = isinstance(getattr(layer, "layer", None), keras.layers.Embedding)
-    return not is_lookup and np.array_equal(at_means, with_draws)
+    with sampling(at_means):
+        inspector.network(signature.pack(list(map(tf.constant, inputs))), training=False)
+    return shares
 
 
 def _switched_off(layer: VariationalLayer, values: Any, product: Any) -> float:

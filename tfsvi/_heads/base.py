@@ -78,6 +78,14 @@ class Head(abc.ABC):
         """The mean or the probabilities, given the weights. Any leading axes pass through."""
 
     @abc.abstractmethod
+    def expectation_in(self, summary: Summary) -> Any:
+        """A predictor's mean or probabilities, in the shape of `expectation`."""
+
+    def as_expectation(self, y: Array) -> Array:
+        """The `expectation` that would be exactly right for these targets."""
+        return y.astype(float)
+
+    @abc.abstractmethod
     def statistics(self, draws: tf.Tensor) -> Any:
         """What `summarize` needs of one model's draws."""
 

@@ -70,6 +70,12 @@ class CategoricalHead(Head):
     def expectation(self, outputs: tf.Tensor) -> tf.Tensor:
         return self.likelihood.distribution(outputs).probs_parameter()
 
+    def expectation_in(self, summary: Summary) -> Any:
+        return summary["probabilities"]
+
+    def as_expectation(self, y: Array) -> Array:
+        return 1.0 * (y[..., None] == np.arange(self.classes))
+
     def curvature(self, probabilities: Array) -> Array:
         """Of the loss along a logit, averaged over the directions that change `probabilities`."""
         return np.sum(probabilities * (1 - probabilities), axis=-1) / (self.classes - 1)
@@ -132,6 +138,7 @@ class BernoulliHead(CategoricalHead):
 
     classes = 2
     target_shape = Head.target_shape
+    as_expectation = Head.as_expectation
     _shape_remedy = (
         "Pass a column of 0 and 1 for each logit; for one class of many use Categorical."
     )
@@ -139,6 +146,10 @@ class BernoulliHead(CategoricalHead):
     def logits(self, distribution: tfd.Distribution) -> tf.Tensor:
         logit = distribution.logits_parameter()
         return (logit if logit.shape[-1] == 1 else logit[..., None]) * [-0.5, 0.5]
+
+    def expectation_in(self, summary: Summary) -> Any:
+        of_one = summary["probabilities"][..., 1]
+        return of_one[..., None] if self.output_shape[-1] == 1 else of_one
 
     def curvature(self, probabilities: Array) -> Array:
         return probabilities * (1 - probabilities)

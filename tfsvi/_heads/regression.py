@@ -55,6 +55,9 @@ class RegressionHead(Head):
         deviation, _, offset = self.likelihood.moments(outputs)
         return deviation + offset
 
+    def expectation_in(self, summary: Summary) -> Any:
+        return summary["mean"]
+
     def statistics(self, draws: tf.Tensor) -> tuple[tf.Tensor, ...]:
         deviations, variances, offset = self.likelihood.moments(draws)
         offset = tf.cast(offset, deviations.dtype)  # which also reads a variable while it is frozen

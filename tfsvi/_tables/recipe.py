@@ -10,6 +10,8 @@ import scipy.stats
 import tensorflow as tf
 
 from tfsvi import likelihoods, priors, schedules
+from tfsvi._training.data.identities import identities
+from tfsvi._training.data.subsets import MOST_COPIES
 from tfsvi._utils.arguments import Array
 from tfsvi.layers import DenseLocalReparameterization
 from tfsvi.layers._activations import sharp_silu
@@ -23,7 +25,7 @@ _GAIN, _NOISE_GAIN = 2.0, 0.2  # of a steered network's `FanIn` priors
 
 _INITIAL_STDDEV = 0.0025
 _HIDDEN_GAIN, _LAST_GAIN = 1.7, 0.06
-_MOST_SMALL_UNITS = 100
+_MOST_SMALL_UNITS, _FEWEST_STEERED_ROWS = 100, 20
 _STEERED_RATE = 0.003
 _SMALL_TABLE = 5_000
 
@@ -122,9 +124,12 @@ def batch_size_and_steps(rows: int) -> tuple[int, int]:
     return 128, max(30_000, 20 * rows // 128)
 
 
-def is_large(hidden: Sequence[int]) -> bool:
-    """Whether such hidden layers would collapse under the fixed priors, with alpha rising to 1."""
-    return len(hidden) > 1 or sum(hidden) > _MOST_SMALL_UNITS
+def is_steered(hidden: Sequence[int], x: Array) -> bool:
+    """Whether the layers are too large for alpha to rise to 1, and rows can be held out."""
+    if sum(hidden) <= _MOST_SMALL_UNITS:
+        return False
+    copies = np.unique(identities([x]), return_counts=True)[1]
+    return bool(np.sum(copies <= MOST_COPIES) >= _FEWEST_STEERED_ROWS)
 
 
 def _dense(units: int, prior: priors.Prior, activation: Any, dtype: str) -> keras.Layer:

@@ -48,8 +48,8 @@ class _QuietModel(BayesianModel):
     def steering(self) -> Steering:
         return self._trainer.steering
 
-    def _check_fit(self, data: Any, num_examples: int | None) -> None:
-        """An estimator's user can follow none of the remedies, and refining mends a small table."""
+    def _warn_of_collapse(self, data: Any) -> None:
+        """An estimator's user could not follow the remedy, and refining mends a tiny table."""
 
 
 class _Worker:

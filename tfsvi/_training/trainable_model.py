@@ -22,8 +22,8 @@ from tfsvi._training.data.targets import training_targets
 from tfsvi._training.distributed import replicas
 from tfsvi._training.health import collapse
 from tfsvi._training.precision import with_loss_scaling
-from tfsvi._training.steering.split import UNJUDGED, Split
-from tfsvi._training.trainer import Trainer, standard
+from tfsvi._training.steering.split import OWN_STEP, SEEN_BEFORE, UNJUDGED, Split
+from tfsvi._training.trainer import Trainer, is_standard, standard
 from tfsvi._utils import arguments
 from tfsvi._utils.strategies import scope_of
 from tfsvi._utils.streams import is_stream
@@ -164,8 +164,9 @@ class TrainableModel(keras.Model):
             callbacks = run.callback_list(
                 self._trainer, callbacks, verbose, add_history=True, epochs=epochs, steps=data.steps
             )
+            self._trainer.collapse_check.before_fit()
             run.fit(self._trainer, trained, validation, callbacks, to_run, validation_freq)
-        self._check_fit(trained, num_examples)
+        self._warn_of_collapse(trained)
         return self.history
 
     def evaluate(
@@ -297,7 +298,7 @@ class TrainableModel(keras.Model):
                 "Pass `optimizer` to `compile`, and leave a layer trainable."
             )
         objective.check_schedule(steps_ahead=max(epochs * (data.steps or 1) - 1, 0))
-        split = Split(data, validation, rows) if steering.is_on else None
+        split = self._split(data, validation, rows) if steering.is_on else None
         with contextlib.ExitStack() as stack:
             for index, head in enumerate(data.heads):
                 targets = training_targets(
@@ -310,16 +311,27 @@ class TrainableModel(keras.Model):
             stack.enter_context(steering.during_fit(split))
             yield split.data if split else data
 
-    def _check_fit(self, data: Data, num_examples: int | None) -> None:
-        """Warns of a fit that has gone wrong in a way that its logs do not show."""
-        steering, rows = (
-            self._trainer.steering,
-            data.count(None if data.is_finite else num_examples),
-        )
-        if steering.is_on and not steering.has_judges:
-            warnings.warn(UNJUDGED, stacklevel=3)
-        elif finding := self._trainer.collapse_check.finding(data, rows):
-            remedy = collapse.STEERED_REMEDY if steering.is_on else collapse.REMEDY
+    def _split(self, data: Data, validation: Data | None, rows: int) -> Split:
+        """The rows of a steered fit."""
+        if not (validation or is_standard(self.train_step)):
+            raise ValueError(OWN_STEP)
+        split = Split(data, validation, rows)
+        if not split.is_judge.any():
+            warnings.warn(UNJUDGED, stacklevel=5)
+        elif not validation and self._trainer.steering.may_have_seen_every_row():
+            warnings.warn(SEEN_BEFORE, stacklevel=5)
+        return split
+
+    def _warn_of_collapse(self, data: Data) -> None:
+        try:
+            finding = self._trainer.collapse_check.finding(data)
+        except (ValueError, tf.errors.ResourceExhaustedError) as error:  # the fit must be kept
+            warnings.warn(
+                f"`fit` has trained the model, but could not check it. {error}", stacklevel=3
+            )
+            return
+        if finding:
+            remedy = collapse.STEERED_REMEDY if self._trainer.steering.is_on else collapse.REMEDY
             warnings.warn(f"{finding} {remedy}", stacklevel=3)
 
     def _require_compiled(self, method: str) -> None:

@@ -111,7 +111,7 @@ class Trainer:
         )
         # A subclass's own step takes Keras' (x, y, sample_weight), and may return any logs.
         public = model.train_step if training else model.test_step
-        is_custom = not getattr(public, "is_standard", False)
+        is_custom = not is_standard(public)
         if is_custom and self.is_replicated:
             raise NotImplementedError(
                 f"`{type(model).__name__}.{public.__name__}` cannot be shared out among replicas, "
@@ -145,3 +145,7 @@ def standard(step: Any) -> Any:
     """Marks a step that the loop may replace with its equivalent in `Steps`."""
     step.is_standard = True
     return step
+
+
+def is_standard(step: Any) -> bool:
+    return getattr(step, "is_standard", False)

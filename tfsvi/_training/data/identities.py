@@ -31,6 +31,9 @@ def _words(array: Array) -> Array:
     if array.dtype.kind in "OSU":
         texts = (x if isinstance(x, bytes) else str(x).encode() for x in array.flat)
         return np.fromiter(map(zlib.crc32, texts), np.uint64).reshape(array.shape)
+    if array.dtype.kind == "f":  # a float64 twin of a network must know the same rows
+        with np.errstate(over="ignore"):
+            array = array.astype(np.float32)
     words = (array.astype(np.float64) + 0.0).view(np.uint64)  # the sum turns -0 into 0
     return words ^ (words >> 32)
 

@@ -16,7 +16,7 @@ from tfsvi._utils.arguments import Array
 from tfsvi._utils.streams import joined
 
 _MOST_ROWS, _FEWEST_ROWS, _MOST_BYTES = 512, 32, 2**26
-_MOST_COPIES = 0.25  # of the held-out rows, that may have the same inputs
+MOST_COPIES = 3  # of a held-out input; a common one may be a category, which must be learned
 _MOST_OF_A_CLASS = 1 / 3
 
 Subset = Sequence[Batch]  # one for each shape of row
@@ -49,7 +49,7 @@ def choose_held_out(data: Data) -> Array:
     The lowest are taken, so the choice does not depend on the rows' order, and a row that was
     trained on is not held out when others join it. Rows with equal inputs go together.
     """
-    by_class = data.heads[0].classifies and math.prod(data.heads[0].target_shape()[1:]) == 1
+    by_class = data.heads[0].classifies and set(data.heads[0].target_shape()[1:]) <= {1}
     parts = []
     for batch in data.preview():
         labels = batch.targets[0].ravel() if by_class else np.zeros(len(batch.weights), int)
@@ -58,9 +58,8 @@ def choose_held_out(data: Data) -> Array:
     room = min(len(found) // 5, round(1.4 * len(found) ** (2 / 3)), most_rows(data))
     spare = np.bincount(labels) * _MOST_OF_A_CLASS
     distinct, firsts, copies = np.unique(found, return_index=True, return_counts=True)
-    is_rare = copies <= max(room * _MOST_COPIES, 1)
     chosen = []
-    for at in np.flatnonzero(is_rare):
+    for at in np.flatnonzero(copies <= MOST_COPIES):
         if room <= 0:
             break
         if spare[label := labels[firsts[at]]] >= copies[at]:

@@ -19,7 +19,8 @@ MOST_NOISE = 2.0  # that the weights' draws add to the outputs, beside the targe
 REMEDY = 'Make the network anew, and use `BayesianModel(network, likelihood, alpha="auto")`.'
 STEERED_REMEDY = "Call `print(tfsvi.metrics.diagnose(model, x, y))` to look for the cause."
 _FEWEST_STEPS, _GROWTH = 200, 1.2
-_FAINT = 0.5  # a layer's squared means, beside its variances
+_FAINT = 0.5  # a layer's strength, and the share of its first strength
+_NEAR_ROWS = 4096
 _SAMPLES = 16
 _MOST_VALUES = 2**19  # in the widest tensor of one sample
 
@@ -30,15 +31,31 @@ class CollapseCheck:
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
         self._last_step = 0
+        self._first_strengths: list[float] = []
 
-    def finding(self, data: Data, rows: int) -> str | None:
+    def before_fit(self) -> None:
+        self._first_strengths = self._first_strengths or self._strengths()
+
+    def finding(self, data: Data) -> str | None:
         """What has happened, if anything. Each test runs only if a cheaper one has failed."""
-        step = int(self._objective.step.numpy())
+        step, rows = int(self._objective.step.numpy()), self._objective.num_examples or 0
         if step < _FEWEST_STEPS or self._last_step <= step < _GROWTH * self._last_step:
             return None
         self._last_step = step
-        if not any(map(_is_faint, self._objective.inspector.layers)):
+        pairs = zip(self._strengths(), self._first_strengths, strict=False)
+        if not any(now < _FAINT * min(first, 1) for now, first in pairs):
             return None
+        near = max(len(data.first.weights), min(rows, _NEAR_ROWS))
+        found = self._look(data, near)
+        return self._look(data, rows) if found and rows > near else found  # they may be sorted
+
+    def _strengths(self) -> list[float]:
+        """Each layer's squared means, beside its variances."""
+        posteriors = [each.posterior() for each in self._objective.inspector.layers if each.built]
+        return [float(tf.nn.l2_loss(x.mean) / tf.nn.l2_loss(x.stddev)) for x in posteriors]
+
+    def _look(self, data: Data, rows: int) -> str | None:
+        """At a sample of this many first rows."""
         if not (sample := subsets.even_sample(data, min(MOST_ROWS, subsets.most_rows(data)), rows)):
             return None
         batch = max(sample, key=lambda each: len(each.weights))
@@ -72,14 +89,6 @@ class CollapseCheck:
         (outputs,) = keras.tree.flatten(outputs)
         targets = Targets.of(head, y, head.weighted(tf.ones(y.shape), outputs, batch.weights))
         found = Ensemble([Snapshot(inspector)], _SAMPLES).summarize(data.signature, *inputs)
-        predicted = found["probabilities" if head.classifies else "mean"]
         at_means = head.expectation(tf.cast(outputs, tf.float32))
-        skill = max(targets.skill(each.numpy()) for each in (at_means, predicted))
+        skill = max(targets.skill(each.numpy()) for each in (at_means, head.expectation_in(found)))
         return skill, targets.beside_constant(np.array(found.get("epistemic_variance", 0))), targets
-
-
-def _is_faint(layer: keras.Layer) -> bool:
-    if not (layer.built and layer.trainable):
-        return False
-    posterior = layer.posterior()
-    return bool(tf.nn.l2_loss(posterior.mean) < _FAINT * tf.nn.l2_loss(posterior.stddev))

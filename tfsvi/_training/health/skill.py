@@ -24,10 +24,16 @@ class Targets(NamedTuple):
 
     @classmethod
     def of(cls, head: Head, y: Array, weights: Any = 1.0) -> "Targets":
-        if len(head.target_shape()) < len(head.output_shape):
-            y = y[..., None] == np.arange(head.output_shape[-1] or 0)
-        values = y.astype(float)
+        """The targets of a regression count alike, whatever their units."""
+        values = head.as_expectation(y)
         weights = np.broadcast_to(spread_over(np.asarray(weights), values.ndim), values.shape)
+        if not head.classifies:
+            squares = cls(values, weights).centered().reshape(-1, values.shape[-1]) ** 2
+            variances, sizes = (
+                squares.mean(axis=0),
+                np.abs(values).reshape(squares.shape).max(axis=0),
+            )
+            weights = weights / np.where(variances > (1e-7 * sizes) ** 2, variances, np.inf)
         return cls(values, weights)
 
     def centered(self) -> Array:
@@ -39,8 +45,7 @@ class Targets(NamedTuple):
     def beside_constant(self, squares: Array) -> float:
         """Squared errors, as a share of those of the best constant. NaN if that has none."""
         total = np.sum(self.centered() ** 2)
-        is_constant = total <= 1e-14 * np.sum(self.weights * self.values**2)
-        return np.nan if is_constant else float(np.sum(self.weights * squares) / total)
+        return float(np.sum(self.weights * squares) / total) if total > 1e-12 else np.nan
 
     def skill(self, predictions: Array) -> float:
         """The share of a constant's root mean square error that `predictions` remove."""

@@ -102,7 +102,7 @@ def _with_noise_shared(refinement: Refinement, reader: Reader) -> Refinement:
     """
     snapshot, signature = reader.mean_pass.snapshot, reader.signature
     others = Ensemble([snapshot.without_spread(refinement.held)], _SAMPLES)
-    inputs = [tf.constant(each[:_PROBED_ROWS]) for each in reader.first.inputs]
+    inputs = [tf.constant(each[:: -(-len(each) // _PROBED_ROWS)]) for each in reader.first.inputs]
     outputs = others.summarize(signature, *inputs)
     shares = np.asarray(outputs["epistemic_variance"] / outputs["aleatoric_variance"], float)
     noise: Any = refinement.noise

@@ -1,5 +1,7 @@
 """Which rows of a fit train the model, and which judge it."""
 
+import itertools
+
 import numpy as np
 
 from tfsvi._training.data import subsets
@@ -11,7 +13,14 @@ from tfsvi._utils.arguments import Array
 
 _START = '`alpha="auto"` holds some rows of `x` out of training'
 _REMEDY = "Pass `validation_data` to steer by, or a number as `alpha`."
-UNJUDGED = f"{_START}, but `x` has too few distinct ones, so it cannot see overfitting. {_REMEDY}"
+UNJUDGED = (
+    f"{_START}, but `x` has too few that do not repeat, so it cannot see overfitting. {_REMEDY}"
+)
+SEEN_BEFORE = (
+    f"{_START}, but the network has been trained before. If that was on these rows, it will be too "
+    "sure of itself. Pass rows that it has never seen as `validation_data`."
+)
+OWN_STEP = f"{_START} by their weights, which a `train_step` of your own may not use. {_REMEDY}"
 NO_ROWS = np.zeros(0, np.int64)
 _FEWEST_STEPS = 20  # between two measurements
 _COST = 0.6  # the rows that a measurement passes forward, for each row that training does
@@ -33,8 +42,8 @@ class Split:
         total = data.count(None) if data.is_finite else count
         judges: Subset
         if validation:
-            most = subsets.most_rows(validation)
-            reach = validation.count(None) if validation.is_finite else most
+            batches = itertools.islice(validation.preview(), validation.steps)
+            most, reach = subsets.most_rows(validation), sum(len(x.weights) for x in batches)
             judges = [*map(data.weighted_by_class, subsets.even_sample(validation, most, reach))]
         else:
             self.held_out, judges = _held_out(data)

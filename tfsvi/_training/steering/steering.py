@@ -26,13 +26,24 @@ class Steering:
         self.held_out = NO_ROWS  # the identities of rows that training has never seen
         self._judges = 0  # a checksum of the rows that the controller's losses are of
         self._split: Split | None = None
+        self._is_fitting = False
 
-    @property
-    def has_judges(self) -> bool:
-        """Whether the last steered fit, if there was one, had any rows to go by."""
-        return bool(self._judges) or not self.controller
+    def may_have_seen_every_row(self) -> bool:
+        """Whether the network was trained, or converted, with none held out.
+
+        Only a new layer has one scale for all its weights.
+        """
+        layers = (
+            each for each in self._objective.inspector.layers if each.built and each.trainable
+        )
+        return not len(self.held_out) and any(np.ptp(x.kernel_rho.numpy()) for x in layers)
 
     def turn_on(self) -> None:
+        if self._is_fitting and not self._split:
+            raise ValueError(
+                '`alpha` cannot become "auto" during a fit, which has chosen its rows already. Set '
+                "it before `fit`."
+            )
         for likelihood in self._objective.inspector.likelihoods.values():
             if isinstance(likelihood, likelihoods.SquaredError):
                 raise ValueError(
@@ -50,10 +61,11 @@ class Steering:
             self.controller = self.controller or Controller()
             if split.checksum != self._judges:
                 self.controller, self._judges = self.controller.for_other_rows(), split.checksum
+        self._is_fitting = True
         try:
             yield
         finally:
-            self._split = None
+            self._split, self._is_fitting = None, False
 
     def begin(self) -> None:
         """Follows the loading of any backup, which only the chief reads."""
