@@ -27,4 +27,4 @@ nav:
   - Shipping: [export.md, serving.md, devices.md]
   - reference.md
   - Background: [method.md, architecture.md]
-  - Benchmarks: [benchmarks-accuracy.md, benchmarks-refining.md, benchmarks.md, benchmarks-export.md]
+  - Benchmarks: [benchmarks-accuracy.md, benchmarks-networks.md, benchmarks-refining.md, benchmarks.md, benchmarks-export.md]

@@ -12,7 +12,6 @@ from tfsvi._utils.numerics import spread_over
 
 MOST_ROWS = 384
 _RIDGES = np.geomspace(1e-3, 1e2, 11)
-_BEYOND_CHANCE = 3.0  # standard errors
 _FAR = 5.0  # spreads, at which an input is cut off
 
 
@@ -76,6 +75,7 @@ def reference_skill(inputs: Sequence[Array], targets: Targets) -> float:
 
     best, constant = min(map(left_out_squares, _RIDGES), key=np.sum), left_out_squares(np.inf)
     gains = constant - best
-    if not gains.mean() > _BEYOND_CHANCE * gains.std() / np.sqrt(len(y)):
+    beyond_chance = 1.8 + 20 / len(y)  # standard errors, which noise passes in under 1 case of 200
+    if not gains.mean() > beyond_chance * gains.std() / np.sqrt(len(y)):
         return 0.0
     return float(1 - np.sqrt(best.sum() / constant.sum()))
