@@ -75,7 +75,7 @@ def reference_skill(inputs: Sequence[Array], targets: Targets) -> float:
 
     best, constant = min(map(left_out_squares, _RIDGES), key=np.sum), left_out_squares(np.inf)
     gains = constant - best
-    beyond_chance = 1.8 + 20 / len(y)  # standard errors, which noise passes in under 1 case of 200
+    beyond_chance = 1.8 + 20 / len(y)  # standard errors, which noise passes in about 1 case of 200
     if not gains.mean() > beyond_chance * gains.std() / np.sqrt(len(y)):
         return 0.0
     return float(1 - np.sqrt(best.sum() / constant.sum()))

@@ -80,7 +80,8 @@ def refine(reader: Reader, asked_rank: int | None, held_out: Any = ()) -> tuple[
     novelty = fitted_novelty(views, rank)
     refinement = Refinement(stages[:depth], held, terms, novelty, noise, rank)
     _require_sound(refinement, observe, rows)
-    if is_free and len(held) < len(mean_pass.structure.layers):
+    # Where the errors' size is only a guess, the other layers' variance stays as a margin.
+    if is_free and len(held_out) and len(held) < len(mean_pass.structure.layers):
         refinement = _with_noise_shared(refinement, reader)
     return refinement, report_on(refinement, mean_pass, reader.count, choices)
 
