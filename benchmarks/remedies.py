@@ -31,10 +31,14 @@ REMEDIES = {
         "has_schedule": True,
     },
     '`alpha="auto"`': {"alpha": "auto"},
+    "That, with only the last layer Bayesian": {"alpha": "auto", "hidden": keras.layers.Dense},
+    "The same, stopped early": {"alpha": "auto", "hidden": keras.layers.Dense, "stops": True},
 }
 
 
-def scores(x, y, *, widths=(128, 128), hidden=None, prior=None, alpha=1.0, has_schedule=False):
+def scores(
+    x, y, *, widths=(128, 128), hidden=None, prior=None, alpha=1.0, has_schedule=False, stops=False
+):
     """Before and after `refine`."""
     keras.utils.set_random_seed(0)
     order = np.random.default_rng(0).permutation(len(x))
@@ -43,8 +47,12 @@ def scores(x, y, *, widths=(128, 128), hidden=None, prior=None, alpha=1.0, has_s
     network = keras.Sequential([keras.Input(x.shape[1:]), *layers, DenseFlipout(1, prior=prior)])
     model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian(), alpha=alpha)
     model.compile(adam(STEPS) if has_schedule else "adam")
+    options = {"steps_per_epoch": STEPS}
+    if stops:
+        stopper = keras.callbacks.EarlyStopping(patience=20, restore_best_weights=True)
+        options = {"epochs": 2000, "validation_split": 0.2, "callbacks": [stopper]}
     with warnings.catch_warnings(action="ignore"):
-        model.fit(x[:ROWS], y[:ROWS], steps_per_epoch=STEPS, verbose=0)
+        model.fit(x[:ROWS], y[:ROWS], verbose=0, **options)
     yield tfsvi.metrics.evaluate(model, x[ROWS:], y[ROWS:])
     model.refine(x[:ROWS], y[:ROWS], verbose=0)
     yield tfsvi.metrics.evaluate(model, x[ROWS:], y[ROWS:])

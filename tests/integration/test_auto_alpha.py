@@ -270,3 +270,12 @@ def test_a_step_of_ones_own_needs_validation_rows():
     with pytest.raises(ValueError, match="`train_step` of your own"):
         model.fit(X, Y, verbose=0)
     assert model.fit(X, Y, validation_split=0.2, verbose=0).history["alpha"] != [1]
+
+
+def test_plain_layers_that_learn_the_rows_by_heart_get_a_warning():
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(64, "relu") for _ in range(2)]
+    network = keras.Sequential([keras.Input((3,)), *layers, DenseFlipout(1)])
+    model = compiled(network, alpha="auto", jit_compile=True)
+    with pytest.warns(UserWarning, match="has overfitted.*`EarlyStopping`"):
+        model.fit(X, np.random.default_rng(1).normal(size=60), steps_per_epoch=1500, verbose=0)

@@ -285,3 +285,13 @@ class Narrow(BayesianRegressor):
 
 def test_a_subclass_with_its_own_arguments_pickles():
     assert pickle.loads(pickle.dumps(Narrow(4))).hidden == 4
+
+
+def test_a_wide_estimator_is_steered_and_pickles():
+    x, y = regression_data(1200)
+    estimator = regressor(hidden=(64, 64)).fit(x[:200], y[:200, 0])
+    assert len(estimator._posterior.held_out) == 40
+    mean, stddev = pickle.loads(pickle.dumps(estimator)).predict(x[200:], return_std=True)
+    assert np.sqrt(np.mean((mean - y[200:, 0]) ** 2)) < 0.62  # the noise is 0.5
+    assert 0.84 < np.mean(np.abs(mean - y[200:, 0]) < 1.645 * stddev) < 0.96
+    assert estimator.model_.alpha == "auto"

@@ -166,7 +166,11 @@ class TrainableModel(keras.Model):
             )
             self._trainer.collapse_check.before_fit()
             run.fit(self._trainer, trained, validation, callbacks, to_run, validation_freq)
-        self._warn_of_collapse(trained)
+            overfitting = self._trainer.steering.finding()
+        if overfitting:
+            warnings.warn(overfitting, stacklevel=2)
+        else:
+            self._warn_of_collapse(trained)
         return self.history
 
     def evaluate(

@@ -178,7 +178,7 @@ def test_the_gradient_of_the_marginal_likelihood_and_the_lengths_that_it_finds()
 def test_leaving_one_out_is_solving_again_without_each_row():
     design, ones = np.hstack([X, np.sin(X)]), np.ones(60)
     sums = design.T @ design, design.T @ Y, np.ones(3), 60, 1.0
-    problem = leave_one_out.Problem(*sums, design, Y, 0 * ones, ones, ones, ones)
+    problem = leave_one_out.Problem(*sums, design, Y, 0 * ones, ones, ones, ones, ones < 0)
     choice = leave_one_out.choose(problem, [2.0], 1.0, df=np.inf, is_free=False, optimism=1.0)
     errors, variances = [], []
     for row, (features, target) in enumerate(zip(design, Y[:, 0], strict=True)):
@@ -190,6 +190,17 @@ def test_leaving_one_out_is_solving_again_without_each_row():
     totals = np.add(variances, 1)
     expected = -np.mean(np.log(totals) + np.square(errors) / totals) / 2
     assert choice.log_likelihood == pytest.approx(expected, rel=1e-4)
+
+
+def test_near_twins_with_one_target_do_not_take_the_noise_away():
+    x, y = regression_data(80)
+    x, y = np.r_[x, x[:30] + 1e-3], np.r_[y, y[:30]]
+    model = tfsvi.BayesianModel(linear(), tfsvi.likelihoods.Gaussian())
+    model.likelihood._log_scale.assign([0.0])
+    model.refine(x, y)
+    outputs, fresh = model.predict(x[:30], verbose=0), regression_data(200, seed=1)[0]
+    typical = np.median(model.predict(fresh, verbose=0)["epistemic_variance"])
+    assert outputs["aleatoric_variance"].min() > 0.02 * typical
 
 
 def test_the_quick_principal_axes_are_the_exact_ones():

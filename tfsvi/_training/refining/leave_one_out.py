@@ -14,6 +14,7 @@ _SIGNAL_SHARE = 0.1  # of a faint signal's variance, that it may add to the squa
 _NATS = 2.0  # over all rows, a difference that is too small to go by
 _GUESS_ROWS = 20  # what the guess at the optimism is worth
 _OUTLIER = 10  # times the ninth decile of the squared errors
+_LEAST_NOISE = 0.05  # beside the upper quartile of the function's variance
 _NOISES = np.geomspace(1e-7, 100, 91)
 
 
@@ -75,7 +76,9 @@ def choose(
         kept[kept <= 0] = 1  # a stream that changes between passes has left this row out already
         errors = (residuals - turned @ (gains[:, None] * pulls)) / kept[:, None]
         variances = variances / kept + amplitude * missed
-        noises = _NOISES if is_free else np.ones(1)
+        # Near twins with one target would ask for no noise, and the next twin may differ.
+        least = _LEAST_NOISE * np.quantile(variances / problem.variances, 0.75)
+        noises = np.unique(np.maximum(_NOISES, least)) if is_free else np.ones(1)
         squares = errors**2 * _optimism(errors, problem, optimism)
         share, score, coverage = _best_noise(squares, variances, noises, problem, df)
         shares = np.full(squares.shape[1], share)

@@ -14,6 +14,8 @@ from tfsvi._training.steering.gauge import Gauge
 from tfsvi._training.steering.split import NO_ROWS, Split
 from tfsvi._utils.arguments import Array
 
+_MOST_RISE = 1.0  # of the held-out loss above its best, in nats for each row
+
 
 class Steering:
     """All that `alpha="auto"` keeps. What it has learned of a fit is saved with the weights."""
@@ -82,14 +84,24 @@ class Steering:
         return interval - step % interval
 
     def steer(self) -> None:
-        if not (self._split and self.controller and self.is_on):
-            return
-        if (key := (Gauge, signature := self._split.data.signature)) not in self._traces:
-            self._traces[key] = Gauge(self._objective, signature)
-        losses, weights, kl = self._traces[key](self._split.measured)
-        sides = self._split.is_judge & (weights > 0), ~self._split.is_judge & (weights > 0)
-        held_out, trained = (_per_weight(losses[side], weights[side]) for side in sides)
-        self._adopt(self.controller.after(held_out, trained, kl / self._split.count))
+        if self._split and self.controller and self.is_on:
+            self._adopt(self.controller.after(*self._measure(self._split)))
+
+    def finding(self) -> str | None:
+        """Says so if the model has overfitted although alpha is at its top."""
+        if not (self._split and self.controller and self.is_on and self.controller.alpha == 1):
+            return None
+        held_out, *_ = self._measure(self._split)  # anew: a callback may have restored weights
+        if not len(held_out):
+            return None
+        rise = held_out.mean() - self.controller.best_held_out
+        if not rise > _MOST_RISE + 2 * held_out.std() / np.sqrt(len(held_out)):
+            return None
+        return (
+            f"The model has overfitted: its loss on unseen rows is {rise:.3g} above its best, and "
+            "alpha can rise no further. The KL term does not hold back plain layers. Make every "
+            "layer that trains variational, or use `EarlyStopping` with `validation_split`."
+        )
 
     def save(self, store: Any) -> None:
         if self.controller:
@@ -112,6 +124,15 @@ class Steering:
 
     def forget(self) -> None:
         self.controller, self.held_out = None, NO_ROWS
+
+    def _measure(self, split: Split) -> tuple[Array, Array, float]:
+        """The losses of the judges and of trained rows, and the KL for each row."""
+        if (key := (Gauge, signature := split.data.signature)) not in self._traces:
+            self._traces[key] = Gauge(self._objective, signature)
+        losses, weights, kl = self._traces[key](split.measured)
+        sides = split.is_judge & (weights > 0), ~split.is_judge & (weights > 0)
+        held_out, trained = (_per_weight(losses[side], weights[side]) for side in sides)
+        return held_out, trained, kl / split.count
 
     def _adopt(self, controller: Controller) -> None:
         self.controller = Controller(*self._cluster.from_chief(np.array(controller)).tolist())
