@@ -10,18 +10,17 @@ import numpy as np
 import scipy.special
 import scipy.stats
 import scoringrules
-import tensorflow as tf
 
+from tfsvi._heads.censored import CensoredHead
 from tfsvi._network.batch import read_batch
+from tfsvi._prediction.points import POINTS, VALUES_PER_CHUNK, points_of, values_between
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
+from tfsvi._utils.numerics import spread_over
 from tfsvi._utils.streams import in_chunks
 from tfsvi.predictor import Predictor
 
 Columns = dict[str, Array]
-
-_POINTS = 4096  # stand in for a row's predictive distribution, where it has no closed form
-_VALUES_PER_CHUNK = 2**21
 
 
 class Assessment:
@@ -39,7 +38,8 @@ class Assessment:
                 "out, or calibrate again."
             )
         self._signature = ensemble.inspector.signature_for("x", x)
-        self._head: Any = ensemble.head(self._signature)
+        head: Any = ensemble.head(self._signature)
+        self._head = head
         self.is_regression = not self._head.classifies
         if len(shape := self._head.output_shape) != 2:
             raise ValueError(
@@ -47,33 +47,52 @@ class Assessment:
                 f"{shape}. For sequences, use `predictor.distribution(x).log_prob(y)`."
             )
         self.inputs = self._signature.arrays("x", x)
-        has_y = needs_y or y is not None
-        self.targets = read_batch(self._signature, [self._head], x, y).targets if has_y else []
+        self.is_censored = isinstance(self._head, CensoredHead)
+        self.targets, self._random = list[Array](), np.random.default_rng(0)
+        if needs_y or y is not None:
+            _, (targets,), (weights,) = read_batch(self._signature, [self._head], x, y)
+            self.targets = [targets if self.is_regression else head.labels("y", targets)]
+            self.weights = weights
+
+    @property
+    def lowest(self) -> float:
+        """Of the values that a regression's target can take."""
+        return self._head.support.low
 
     def rows(self) -> Columns:
         """Each row's outputs and scores, with its `loss` and the `uncertainty` to rank by."""
         score: Any = self._regression if self.is_regression else self._classification
-        points = max(self.predictor.samples, _POINTS * self.is_regression)
-        rows = max(1, _VALUES_PER_CHUNK // (points * self._head.output_shape[-1]))
+        points = max(self.predictor.samples, POINTS * self.is_regression)
+        rows = max(1, VALUES_PER_CHUNK // (points * self._head.output_shape[-1]))
         chunks = [
             score(self._signature.pack(chunk), *chunk[len(self.inputs) :])
             for chunk in in_chunks([*self.inputs, *self.targets], rows)
         ]
-        return {name: np.concatenate([each[name] for each in chunks]) for name in chunks[0]}
+        columns = {name: np.concatenate([each[name] for each in chunks]) for name in chunks[0]}
+        if self.targets:
+            columns["is_known"] = np.broadcast_to(
+                spread_over(self.weights > 0, 2), columns["loss"].shape
+            )
+        return columns
 
     def _regression(self, x: Any, y: Array | None = None) -> Columns:
-        outputs = {k: v for k, v in self.predictor.predict(x).items() if k != "novelty"}
-        members = self.predictor.ensemble.distributions(x, precise=True)
-        points = np.sort(np.dstack([_points(each, _POINTS // len(members)) for each in members]))
+        outputs = {k: v for k, v in self.predictor.predict(x).items() if v.ndim == 2}
+        joint = self.predictor.ensemble.distributions(x, precise=True)
+        points = points_of(members := list(map(self._head.marginals, joint)))
         tail = int(points.shape[-1] * (1 - self.level) / 2)
         columns = {"lower": points[..., tail], "upper": points[..., -1 - tail], **outputs}
         if y is None:
             return columns
-        densities = [each.log_prob(tf.cast(y[:, None], each.dtype)) for each in members]
+        densities = [self._head.log_probabilities(each, y[:, None]) for each in members]
+        if self.is_censored:
+            y = values_between(y, points, self._random)
+        below, up_to = (
+            np.mean(x, axis=-1) for x in (points < y[..., None], points <= y[..., None])
+        )
         return columns | {
             "log_likelihood": _log_mean([_log_mean(each, axis=1) for each in densities], axis=0),
             "crps": scoringrules.crps_ensemble(y, points, sorted_ensemble=True),
-            "quantile": np.mean(points <= y[..., None], axis=-1),
+            "quantile": below + (up_to - below) * self._random.random(y.shape),  # counts have ties
             "covered": (columns["lower"] <= y) & (y <= columns["upper"]),
             "loss": (y - outputs["mean"]) ** 2,
             "uncertainty": outputs["variance"],
@@ -95,6 +114,15 @@ class Assessment:
             sets = self.predictor.predict(x)["prediction_set"].reshape(is_label.shape)
             columns |= {"covered": (sets & is_label).any(axis=-1), "set_size": sets.sum(axis=-1)}
         return columns
+
+
+def known_rows(columns: Columns, output: int) -> Columns:
+    """Those of one output that have its target."""
+    arguments.choice("output", output, range(next(iter(columns.values())).shape[1]))
+    own = {name: values[:, output] for name, values in columns.items()}
+    if not (is_known := own.get("is_known", np.ones((), bool))).any():
+        raise ValueError(f"`y` has no target for output {output}. Pass rows that have one.")
+    return own if is_known.all() else {name: values[is_known] for name, values in own.items()}
 
 
 def novelty_of(predictor: Any, **groups: Any) -> list[Array]:
@@ -119,21 +147,6 @@ def novelty_of(predictor: Any, **groups: Any) -> list[Array]:
             )
         found.append(scores)
     return found
-
-
-def _points(distribution: Any, count: int) -> Array:
-    """At least `count` equally likely values of each row and output, `[rows, outputs, points]`.
-
-    They are evenly spaced quantiles, dealt out to the draws in turn, or else random values.
-    """
-    rows, draws, outputs = distribution.batch_shape
-    rounds = -(-count // draws)
-    levels = ((np.arange(rounds * draws) + 0.5) / (rounds * draws)).reshape(rounds, 1, draws, 1)
-    try:
-        values = distribution.quantile(levels.astype(distribution.dtype.as_numpy_dtype))
-    except NotImplementedError:
-        values = distribution.sample(rounds, seed=(0, 0))
-    return np.asarray(values, float).transpose(1, 3, 0, 2).reshape(rows, outputs, -1)
 
 
 def _log_mean(logs: Any, axis: int) -> Array:

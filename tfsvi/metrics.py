@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.stats
 
-from tfsvi._assessment import Assessment, Columns, novelty_of, reliability, risk_curve
+from tfsvi._assessment import Assessment, Columns, known_rows, novelty_of, reliability, risk_curve
 from tfsvi._diagnosis.diagnosis import Diagnosis, diagnosis_of
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
@@ -69,7 +69,8 @@ def evaluate(predictor: Any, x: Any, y: Any, *, level: float | None = None) -> S
     Args:
         predictor: A `Predictor`, or a model to make one from.
         x: Arrays, as for `fit`.
-        y: Their targets.
+        y: Their targets. Missing ones are left out. Censored ones give no `rmse` or `crps`, and
+            for `coverage` each is drawn from the model, between its bounds.
         level: That of the intervals, 0.9 by default. A calibrated predictor is judged on its own
             intervals or sets, and any other on the central intervals of its distribution.
 
@@ -85,17 +86,20 @@ def evaluate(predictor: Any, x: Any, y: Any, *, level: float | None = None) -> S
     columns = assessment.rows()
     rows, outputs = columns["loss"].shape
     score = _regression if assessment.is_regression else _classification
-    scores = [score({k: v[:, index] for k, v in columns.items()}) for index in range(outputs)]
+    scores = [score(known_rows(columns, index)) for index in range(outputs)]
+    if assessment.is_censored:  # errors from values that the model made up would flatter it
+        scores = [{k: v for k, v in each.items() if k not in ("rmse", "crps")} for each in scores]
     return Scores(scores, assessment.level, rows)
 
 
-def diagnose(model: BayesianModel, x: Any, y: Any) -> Diagnosis:
+def diagnose(model: BayesianModel, x: Any, y: Any, *, head: str | None = None) -> Diagnosis:
     """Tells what is wrong with a trained model, if anything, and what to do next.
 
     Args:
         model: A `BayesianModel`, such as an estimator's `model_`.
         x: Arrays, as for `fit`. Rows that training has seen would hide overfitting.
         y: Their targets. Several count alike, whatever their units.
+        head: Which of several heads to look at.
 
     Returns:
         The findings. They print as a table.
@@ -110,7 +114,7 @@ def diagnose(model: BayesianModel, x: Any, y: Any) -> Diagnosis:
             f"`model` must be a BayesianModel. Received a {type(model).__name__}. Pass the model "
             "that a predictor was made from, or an estimator's `model_`."
         )
-    return diagnosis_of(model, x, y)
+    return diagnosis_of(model, x, y, head)
 
 
 def detection(predictor: Any, familiar: Any, unfamiliar: Any, *, recall: float = 0.95) -> Scores:

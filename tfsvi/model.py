@@ -5,14 +5,16 @@ import json
 import os
 import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._network.inspector import Inspector
+from tfsvi import priors
+from tfsvi._compat import private_keras
+from tfsvi._network.inspector import Inspector, by_head_name
 from tfsvi._network.saving import network_config, pop_network, require_loadable
 from tfsvi._network.signature import Signature
 from tfsvi._prediction import chunks
@@ -33,6 +35,7 @@ from tfsvi._utils.arguments import Array
 from tfsvi._utils.files import replacing
 from tfsvi._utils.streams import Stream, is_stream
 from tfsvi.likelihoods._base import Likelihood
+from tfsvi.likelihoods._standardized import Standardized
 
 __all__ = ["BayesianModel"]
 
@@ -45,8 +48,9 @@ class BayesianModel(TrainableModel):
 
     Args:
         network: A Sequential, Functional or subclassed model with at least one layer from
-            `tfsvi.layers`, and one output.
-        likelihood: An object from `tfsvi.likelihoods`.
+            `tfsvi.layers`.
+        likelihood: An object from `tfsvi.likelihoods`. For a network with several outputs, a dict
+            of them by the outputs' names: the keys of a dict that it returns, or its last layers'.
         alpha: The KL term's weight: a number, a Keras schedule over the training steps, or
             `"auto"`. With a negative log-likelihood as the data loss, 1 gives the evidence lower
             bound. `"auto"` suits a network of any size: `fit` steers alpha by validation rows, or
@@ -63,16 +67,16 @@ class BayesianModel(TrainableModel):
     def __init__(
         self,
         network: keras.Layer,
-        likelihood: Likelihood,
+        likelihood: Likelihood | Mapping[str, Likelihood],
         *,
         alpha: Alpha = 1.0,
         **kwargs: Any,
     ) -> None:
         # Under a mixed policy of its own, it would round the likelihood's variables.
         super().__init__(**{**kwargs, "autocast": False, "dtype": "float32"})
-        self._inspector = Inspector(network, {"": likelihood})
+        self._inspector = Inspector(network, by_head_name(likelihood))
         self.network = network
-        self.likelihood = likelihood
+        self.likelihood: Any = dict(likelihood) if isinstance(likelihood, Mapping) else likelihood
         self._step = self.add_weight(
             name="step", shape=(), dtype="int64", initializer="zeros", trainable=False
         )
@@ -113,11 +117,11 @@ class BayesianModel(TrainableModel):
             self._finish_building()
         return super().__call__(inputs, *args, **kwargs)
 
-    def call(self, inputs: Any, training: bool = False) -> tf.Tensor:
-        """One draw of the mean or the probabilities."""
+    def call(self, inputs: Any, training: bool = False) -> Any:
+        """One draw of the mean or the probabilities, in a dict if there are heads."""
         signature = self._inspector.signature_for("x", inputs)
         flat = signature.tensors("x", inputs)
-        (outputs,) = self._trainer.objective.draw(signature, flat, training=bool(training))
+        outputs = self._trainer.objective.draw(signature, flat, training=bool(training))
         return self._trainer.steps.prediction(signature, outputs)
 
     def refine(
@@ -154,9 +158,15 @@ class BayesianModel(TrainableModel):
             ```
         """
         rank = checked_rank(rank)
+        if len(names := list(self._inspector.likelihoods)) > 1:
+            raise NotImplementedError(
+                f"`refine` takes a model with one head, but this one has {names}. Make a "
+                "BayesianModel of each output, with the trained layers and its likelihood, and "
+                "refine those."
+            )
         data = read_data(self._inspector, (x, y, sample_weight), Batching(None, takes_steps=False))
         self._finish_building()
-        self.likelihood.prepare_to_predict()
+        self._inspector.prepare_to_predict()
         return self._refine(data, rank, num_examples, verbose)
 
     def update(
@@ -209,7 +219,7 @@ class BayesianModel(TrainableModel):
             ```
         """
         self._build_for(x)
-        self.likelihood.prepare_to_predict()
+        self._inspector.prepare_to_predict()
         live = self._snapshot if callbacks else None  # which may swap the weights
         progress = {"callbacks": callbacks, "verbose": verbose, "model": self}
         ensemble = Ensemble([self._snapshot()])
@@ -219,7 +229,7 @@ class BayesianModel(TrainableModel):
         return self.predict(x, verbose=0)
 
     @tf.autograph.experimental.do_not_convert
-    def draws(self, x: Any, samples: int = 1, seed: int | None = None) -> tf.Tensor:
+    def draws(self, x: Any, samples: int = 1, seed: int | None = None) -> Any:
         """Evaluates independent functions from the current posterior. Nothing is traced.
 
         Args:
@@ -228,7 +238,7 @@ class BayesianModel(TrainableModel):
             seed: One seed gives the same functions for any `x`. `None` gives new ones.
 
         Returns:
-            Means or probabilities, `[samples, batch, outputs]`.
+            Means or probabilities, `[samples, batch, outputs]`, in a dict if there are heads.
 
         Example:
             ```python
@@ -237,7 +247,33 @@ class BayesianModel(TrainableModel):
         """
         self._build_for(x)
         seed = random.getrandbits(63) if seed is None else seed
-        return Ensemble([self._snapshot()], samples, seed, balanced=False).expectations(x)
+        ensemble = Ensemble([self._snapshot()], samples, seed, balanced=False)
+        return ensemble.for_each_head(x, Ensemble.expectations)
+
+    def adopt_posterior_as_prior(self) -> None:
+        """Makes each layer's posterior its prior, so that the next `fit` needs only the new rows.
+
+        The targets' units stay as they are from then on, and `alpha="auto"` becomes the number that
+        it has reached. Biases, plain layers and the noise have no posterior, so nothing holds them.
+
+        Example:
+            ```python
+            model.adopt_posterior_as_prior()
+            model.fit(x_test, y_test, verbose=0)
+            ```
+        """
+        for layer in self._inspector.layers:
+            posterior = layer.posterior()
+            center = 0.0 if posterior.center is None else posterior.center
+            layer.prior = priors.Normal(
+                np.array(posterior.mean - center), np.array(posterior.stddev)
+            )
+        for likelihood in self._inspector.likelihoods.values():
+            for each in private_keras.all_layers(likelihood):
+                if isinstance(each, Standardized):
+                    each.keep_units()
+        self.alpha = self._trainer.objective.alpha
+        self._trainer.loops.clear()
 
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         """Raises, because Keras would write a single draw."""

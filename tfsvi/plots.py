@@ -9,7 +9,7 @@ import scipy.stats
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from tfsvi._assessment import Assessment, Columns, novelty_of, reliability, risk_curve
+from tfsvi._assessment import Assessment, known_rows, novelty_of, reliability, risk_curve
 from tfsvi._utils import arguments
 
 __all__ = ["bands", "calibration", "history", "novelty", "risk_coverage"]
@@ -47,25 +47,28 @@ def bands(
     assessment = Assessment(predictor, x, y, level, needs_y=False)
     if not assessment.is_regression:
         raise ValueError("`predictor` is a classifier, which has no bands. Use `calibration`.")
-    rows = _column(assessment.rows(), output)
+    columns = assessment.rows()
+    is_known = columns.pop("is_known", None)
+    rows = known_rows(columns, output)
     places, label = _places(assessment, along, rows["mean"])
     order = np.argsort(places)
     half_width = (
         scipy.stats.norm.ppf(0.5 + assessment.level / 2) * rows["epistemic_variance"] ** 0.5
     )
+    inner_low = np.maximum(rows["mean"] - half_width, assessment.lowest)
     percent = f"{100 * assessment.level:g}%"
     ax = ax or _new_axes(8, 4.5)
     for low, high, opacity, name in [
         (rows["lower"], rows["upper"], 0.2, f"{percent} interval, with noise (aleatoric)"),
-        (rows["mean"] - half_width, rows["mean"] + half_width, 0.45, "weights alone (epistemic)"),
+        (inner_low, rows["mean"] + half_width, 0.45, "weights alone (epistemic)"),
     ]:
         ax.fill_between(
             places[order], low[order], high[order], color="C0", alpha=opacity, lw=0, label=name
         )
     ax.plot(places[order], rows["mean"][order], color="C0", label="predicted mean")
-    if y is not None:
-        targets = assessment.targets[0][:, output]
-        ax.scatter(places, targets, s=10, color="black", label="observed")
+    if is_known is not None:
+        known = is_known[:, output]
+        _scatter(ax, places[known], assessment.targets[0][known, output])
     ax.set(xlabel=label, ylabel="y")
     ax.legend()
     return ax
@@ -89,7 +92,7 @@ def calibration(predictor: Any, x: Any, y: Any, *, output: int = 0, ax: Axes | N
         ```
     """
     assessment = Assessment(predictor, x, y)
-    rows = _column(assessment.rows(), output)
+    rows = known_rows(assessment.rows(), output)
     ax = ax or _new_axes(5, 5)
     ax.plot([0, 1], [0, 1], **_REFERENCE, label="calibrated")
     chance = "within chance (95%)"
@@ -130,7 +133,7 @@ def risk_coverage(
         ```
     """
     assessment = Assessment(predictor, x, y)
-    rows = _column(assessment.rows(), output)
+    rows = known_rows(assessment.rows(), output)
     power = 0.5 if assessment.is_regression else 1
     share = np.arange(1, len(rows["loss"]) + 1) / len(rows["loss"])
     ax = ax or _new_axes(6, 4.5)
@@ -214,10 +217,13 @@ def _new_axes(width: float, height: float) -> Axes:
     return plt.subplots(figsize=(width, height), layout="constrained")[1]
 
 
-def _column(columns: Columns, output: int) -> Columns:
-    outputs = next(iter(columns.values())).shape[1]
-    arguments.choice("output", output, range(outputs))
-    return {name: values[:, output] for name, values in columns.items()}
+def _scatter(ax: Axes, places: Any, targets: Any) -> None:
+    """A censored target gets a triangle at each finite bound, which points to its value."""
+    low, high = (targets, targets) if targets.ndim == 1 else targets.T
+    ax.scatter(places[low == high], low[low == high], s=10, color="black", label="observed")
+    for bound, marker, label in ((low, "^", "at least"), (high, "v", "at most")):
+        if (shown := (low < high) & np.isfinite(bound)).any():
+            ax.scatter(places[shown], bound[shown], s=14, color="C1", marker=marker, label=label)
 
 
 def _places(assessment: Assessment, along: Any, mean: Any) -> tuple[Any, str]:

@@ -3,14 +3,17 @@
 import contextlib
 import copy
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
-import tensorflow_probability as tfp
 
 from tfsvi._compat import private_tfp
-from tfsvi._network.inspector import Inspector
+from tfsvi._heads.quantiles import checked_levels
+from tfsvi._network.batch import as_given
+from tfsvi._network.inspector import Inspector, by_head_name
 from tfsvi._prediction import chunks, conformal
+from tfsvi._prediction.calibration import Calibration
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.state import state_of
@@ -37,6 +40,8 @@ class Predictor:
             regression on dense layers integrates much of the noise. `"weights"` draws whole
             kernels. `"moments"` passes means and variances through a dense network, which is
             approximate; `samples` and `seed` then affect only `draws`.
+        quantiles: Levels from 0.001 to 0.999. A regression then also outputs `quantiles`,
+            `[batch, outputs, levels]`, of a new target, and so do its exports.
 
     Attributes:
         ensemble: What does the work. It is for tfsvi's exports and metrics, and may change.
@@ -49,7 +54,13 @@ class Predictor:
     """
 
     def __init__(
-        self, model: Any, *, samples: int = 64, seed: int = 0, method: str = "local"
+        self,
+        model: Any,
+        *,
+        samples: int = 64,
+        seed: int = 0,
+        method: str = "local",
+        quantiles: Sequence[float] = (),
     ) -> None:
         models = model if isinstance(model, list | tuple) and model else [model]
         snapshots = list(map(_snapshot, models))
@@ -57,7 +68,9 @@ class Predictor:
         for each in snapshots:  # a member that was fitted on arrays follows the others' names
             each.inspector.memory.columns = columns | each.inspector.memory.columns
         _require_alike(snapshots)
-        self.ensemble = Ensemble(snapshots, samples, seed, method, is_kept=True)
+        levels = checked_levels("quantiles", quantiles)
+        _require_quantiles(snapshots[0].inspector, levels)
+        self.ensemble = Ensemble(snapshots, samples, seed, method, is_kept=True, quantiles=levels)
         # Moments refuse at once what they cannot handle.
         if method == "moments" and (signature := self.ensemble.inspector.signature):
             with contextlib.suppress(tf.errors.OpError):  # which would concern the made-up rows
@@ -71,6 +84,32 @@ class Predictor:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Predictor":
         return copy.copy(self)  # nothing in it ever changes
+
+    def __getitem__(self, head: str) -> "Predictor":
+        """Gives the predictor of one of several heads, whose outputs have the plain names.
+
+        Metrics and plots take one head at a time.
+
+        Example:
+            ```python
+            one_head = tfsvi.BayesianModel(network, {"price": tfsvi.likelihoods.Gaussian(0.1)})
+            print(tfsvi.metrics.evaluate(tfsvi.Predictor(one_head)["price"], x_test, y_test))
+            ```
+        """
+        signature: Any = self.ensemble.inspector.signature
+        names = [each.name for each in self.ensemble.heads(signature).values() if each.name]
+        if head not in names:
+            raise KeyError(f"The predictor's named heads are {names}. Received: {head!r}.")
+        alone = copy.copy(self)
+        alone.ensemble = self.ensemble.narrowed(head)
+        return alone
+
+    __iter__ = None  # or Python would iterate by `__getitem__`
+
+    @property
+    def quantiles(self) -> tuple[float, ...]:
+        """The levels of the output `quantiles`."""
+        return self.ensemble.quantiles
 
     @property
     def samples(self) -> int:
@@ -103,7 +142,8 @@ class Predictor:
             For regression `mean`, `variance`, `epistemic_variance` and `aleatoric_variance`, each
             `[batch, outputs]`. For classification `probabilities`, `[batch, classes]`, and
             `entropy` and `mutual_information`, `[batch]`. A refined model adds `novelty`,
-            `[batch]`: the share of familiar rows that are less novel. `calibrate` adds more.
+            `[batch]`: the share of familiar rows that are less novel. `calibrate` adds more. With
+            several heads each name starts with that of its head, as in `price_mean`.
 
         Example:
             ```python
@@ -133,24 +173,24 @@ class Predictor:
         return chunks.predict(self.ensemble, x, batch_size, verbose=verbose)
 
     @tf.autograph.experimental.do_not_convert
-    def draws(self, x: Any) -> tf.Tensor:
+    def draws(self, x: Any) -> Any:
         """Evaluates the network under each sample of the weights, one set for all rows.
 
         Args:
             x: One batch of the network's inputs.
 
         Returns:
-            Means or probabilities, `[samples, batch, outputs]`.
+            Means or probabilities, `[samples, batch, outputs]`, in a dict if there are heads.
 
         Example:
             ```python
             curves = predictor.draws(np.linspace(-3, 3, 50))
             ```
         """
-        return self.ensemble.expectations(x)
+        return self.ensemble.for_each_head(x, Ensemble.expectations)
 
     @tf.autograph.experimental.do_not_convert
-    def distribution(self, x: Any) -> tfp.distributions.Distribution:
+    def distribution(self, x: Any) -> Any:
         """Gives the predictive distribution, from the same noise as the outputs.
 
         Args:
@@ -158,25 +198,37 @@ class Predictor:
 
         Returns:
             A TFP distribution of batch shape `[batch]`, so `log_prob(y)` has a value for each row.
+            With several heads, a dict of them.
 
         Example:
             ```python
             log_likelihoods = predictor.distribution(x).log_prob(y)
             ```
         """
-        head = self.ensemble.head(self.ensemble.inspector.signature_for("x", x))
-        return head.predictive(self.ensemble.distributions(x))
+        return self.ensemble.for_each_head(x, Ensemble.predictive)
 
-    def calibrate(self, x: Any, y: Any, level: float = 0.9) -> "Predictor":
+    def calibrate(
+        self,
+        x: Any,
+        y: Any = None,
+        level: float = 0.9,
+        *,
+        by_class: bool = False,
+        jointly: bool = False,
+    ) -> "Predictor":
         """Gives a copy that also outputs `lower` and `upper`, or a boolean `prediction_set`.
 
         By split conformal prediction, they hold a new target with probability at least `level`.
-        That is an average over rows like these, for each output on its own.
+        That is an average over rows like these, for each output on its own. Where the outputs'
+        length is open, or some targets are missing, it is one over their positions too.
 
         Args:
-            x: Rows that training has not seen, not even for early stopping.
+            x: Rows that training has not seen, not even for early stopping. Or a finite data set
+                of (x, y) batches.
             y: Their targets.
             level: Needs at least `level / (1 - level)` rows, and is steady with ten times that.
+            by_class: Makes the level hold for each true class, however rare. Each needs those rows.
+            jointly: Makes it hold for all of a row's outputs at once, such as a forecast's steps.
 
         Example:
             ```python
@@ -184,7 +236,10 @@ class Predictor:
             ```
         """
         calibrated, level = copy.copy(self), arguments.fraction("level", level)
-        calibrated.ensemble = conformal.calibrated(self.ensemble, x, y, level)
+        for name, flag in (("by_class", by_class), ("jointly", jointly)):
+            arguments.choice(name, flag, [True, False])
+        asked = Calibration(level, by_class, jointly)
+        calibrated.ensemble = conformal.calibrated(self.ensemble, x, y, asked)
         return calibrated
 
 
@@ -195,22 +250,34 @@ def _snapshot(model: Any) -> Snapshot:
             f"{type(model)}. Wrap the network in `tfsvi.BayesianModel`, or pass an estimator's "
             "`model_`."
         )
-    inspector = Inspector(model.network, {"": model.likelihood})
+    inspector = Inspector(model.network, by_head_name(model.likelihood))
     if inspector.signature:
-        model.likelihood.prepare_to_predict()
+        inspector.prepare_to_predict()
     return Snapshot(inspector).refined(state_of(model).for_prediction(model))
+
+
+def _require_quantiles(inspector: Any, levels: tuple[float, ...]) -> None:
+    regressions = [x for x in inspector.heads(inspector.signature) if not x.classifies]
+    if levels and not regressions:
+        raise ValueError("`quantiles` needs a regression, but `model` classifies. Leave it out.")
+    for head in regressions if levels else ():
+        head.require_cdf("`quantiles`")
 
 
 def _require_alike(snapshots: list[Snapshot]) -> None:
     def description(snapshot: Snapshot) -> dict[str, Any]:
         signature: Any = snapshot.inspector.signature
-        (head,) = snapshot.inspector.heads(signature)
-        *positions, width = head.output_shape
+        heads = snapshot.inspector.heads(signature)
+        shapes = [
+            (*x.output_shape[:-1], (x.output_shape[-1] or 0) // x.likelihood.outputs_per_target)
+            for x in heads
+        ]
         return {
             "inputs": signature.get_config()["inputs"],
             "columns": snapshot.inspector.memory.columns,
-            "likelihood": head.family,
-            "output shape": (*positions, (width or 0) // head.likelihood.outputs_per_target),
+            "heads": [head.name for head in heads],
+            "likelihood": as_given(heads, [head.family for head in heads]),
+            "output shape": as_given(heads, shapes),
         }
 
     first, *others = map(description, snapshots)

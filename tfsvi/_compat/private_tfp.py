@@ -7,11 +7,13 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 import tf_keras
 from tensorflow.core.function.polymorphism.function_type import sanitize_arg_name
+from tensorflow_probability.python.distributions.distribution import DiscreteDistributionMixin
 
 from tfsvi._compat.private_keras import Call
 
 # What a `tf.function` makes of a keyword that is no identifier.
 argument_name = sanitize_arg_name
+DiscreteDistribution = DiscreteDistributionMixin
 
 
 class FlipoutWithSigns(tfp.layers.DenseFlipout):

@@ -13,6 +13,7 @@ from tfsvi._diagnosis.layers import switched_off
 from tfsvi._training.health import collapse
 from tfsvi._training.health.skill import MOST_ROWS, Targets, reference_skill
 from tfsvi.model import BayesianModel
+from tfsvi.predictor import Predictor
 
 _LEVEL = 0.9
 _SLACK = 0.02  # of a coverage or a confidence, that is harmless however many rows show it
@@ -81,19 +82,24 @@ class Diagnosis:
         return "\n".join([f"Diagnosis on {self.rows:,} rows", *lines])
 
 
-def diagnosis_of(model: BayesianModel, x: Any, y: Any) -> Diagnosis:
-    assessment = Assessment(model, x, y, _LEVEL)
+def diagnosis_of(model: BayesianModel, x: Any, y: Any, name: str | None) -> Diagnosis:
+    if name is None and isinstance(model.likelihood, dict):
+        raise ValueError(
+            f"`diagnose` takes one of the heads {list(model.likelihood)} at a time. Name it as "
+            "`head`, and pass its targets."
+        )
+    assessment = Assessment(model if name is None else Predictor(model)[name], x, y, _LEVEL)
     ensemble, rows = assessment.predictor.ensemble, assessment.rows()
     signature = ensemble.inspector.signature_for("x", x)
     head, (targets,), count = ensemble.head(signature), assessment.targets, len(rows["loss"])
     outputs = assessment.predictor.predict(x)
-    whole = Targets.of(head, targets)
+    whole, is_known = Targets.of(head, targets, assessment.weights), rows["is_known"]
     if head.classifies:
         uncertainty = outputs["mutual_information"]
-        coverage, promised = 1 - rows["loss"].mean(), 1 - rows["uncertainty"].mean()
+        coverage, promised = (1 - rows[x][is_known].mean() for x in ("loss", "uncertainty"))
     else:
         uncertainty = outputs["epistemic_variance"] * whole.weights
-        coverage, promised = rows["covered"].mean(), _LEVEL
+        coverage, promised = rows["covered"][is_known].mean(), _LEVEL
     if math.isnan(skill := float(whole.skill(head.expectation_in(outputs)))):
         raise ValueError(
             f"`y` has one value in all {count} of its rows, so nothing can beat a constant. Pass "
@@ -110,7 +116,7 @@ def diagnosis_of(model: BayesianModel, x: Any, y: Any) -> Diagnosis:
     found = Diagnosis(
         count,
         skill,
-        reference_skill(sample, Targets.of(head, targets[some])),
+        reference_skill(sample, Targets.of(head, targets[some], assessment.weights[some])),
         float(coverage),
         float(promised),
         switched_off(ensemble.inspector, signature, sample),

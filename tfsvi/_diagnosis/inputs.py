@@ -86,7 +86,7 @@ def _received(
         return run(call, args, kwargs)
 
     with sampling(apply_mean_kernel):
-        signature.graph(inspector.network).walk(map(tf.constant, inputs), visit)
+        inspector.graph(signature).walk(map(tf.constant, inputs), visit)
     return received
 
 

@@ -4,10 +4,11 @@ import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from tfsvi._heads.base import Head
+from tfsvi._heads.censored import CensoredHead
 from tfsvi._heads.classification import BernoulliHead, CategoricalHead
 from tfsvi._heads.regression import RegressionHead
 from tfsvi._utils.arguments import Shape
-from tfsvi.likelihoods import Likelihood
+from tfsvi.likelihoods import Censored, Likelihood
 
 _KINDS = {tfd.Categorical: CategoricalHead, tfd.Bernoulli: BernoulliHead, object: RegressionHead}
 
@@ -29,6 +30,8 @@ def attach(name: str, likelihood: Likelihood, output_shape: Shape, output_op: st
         )
     example = likelihood.distribution(tf.ones((2, 3, width)))
     head_class = next(head for family, head in _KINDS.items() if isinstance(example, family))
+    if isinstance(likelihood, Censored):
+        head_class = CensoredHead
     head = head_class(name, likelihood, output_shape, type(example).__name__)
     head.require_suitable(example, output_op)
     return head

@@ -32,12 +32,23 @@ class Head(abc.ABC):
 
     target_dtype: ClassVar[tf.DType]
     classifies: ClassVar[bool] = False
+    output_names: ClassVar[tuple[str, ...]]  # all that a predictor may give
 
     def label(self, output: str) -> str:
         return f"{self.name}_{output}" if self.name else output
 
+    def labelled(self, summary: Summary) -> Summary:
+        return {self.label(name): value for name, value in summary.items()}
+
+    def summary_in(self, outputs: Summary) -> Summary:
+        """This head's part of a predictor's outputs, under the plain names."""
+        return {x: outputs[self.label(x)] for x in self.output_names if self.label(x) in outputs}
+
     def target_shape(self, output_shape: Any = None) -> Any:
-        """The shape of `y`, for outputs of this shape or else of the declared one."""
+        """That of the targets' losses, for outputs of this shape or else of the declared one.
+
+        It is the shape of `y` too, unless each target is a pair of bounds or a soft label.
+        """
         *positions, width = output_shape or self.output_shape
         return (*positions, (width or 0) // self.likelihood.outputs_per_target)
 
@@ -46,13 +57,20 @@ class Head(abc.ABC):
         shape = self.target_shape(keras.ops.shape(outputs))
         return tf.reshape(tf.cast(y, self.target_dtype), shape)
 
+    def target_spec(self, y: Any) -> tf.TensorSpec:
+        """Of checked targets like these."""
+        return tf.TensorSpec(self.target_shape(), self.target_dtype)
+
+    def for_metrics(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        return self.targets(y, outputs)
+
     def data_loss(self, y: tf.Tensor, outputs: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
         """The mean over the batch of each row's weighted loss, summed over its positions."""
         losses = self.weighted(self.losses(y, outputs), outputs, weights)
         return tf.reduce_sum(losses) / tf.cast(tf.shape(losses)[0], tf.float32)
 
     def losses(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        """Of each target, in the shape of `y`."""
+        """Of each target."""
         return self.likelihood.data_loss(self.targets(y, outputs), tf.cast(outputs, tf.float32))
 
     def weighted(self, values: tf.Tensor, outputs: tf.Tensor, weights: tf.Tensor | None) -> Any:
@@ -67,8 +85,28 @@ class Head(abc.ABC):
         """Checks the network's last op, and the distribution of outputs `[2, 3, width]`."""
 
     @abc.abstractmethod
-    def checked_targets(self, name: str, y: Any) -> Array:
-        """`y` as an array of the target shape."""
+    def log_likelihoods(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        """Of each target on its own, in the type of `outputs`."""
+
+    @abc.abstractmethod
+    def shaped(self, name: str, y: Array) -> Array:
+        """`y` in the target shape, or with one more axis if a target has several values."""
+
+    def says_nothing(self, y: Array) -> Array | bool:
+        """Which of these `shaped` targets stand for none."""
+        return False
+
+    @abc.abstractmethod
+    def placeholder(self, y: Array) -> Any:
+        """A valid value in the place of a missing one of `y`."""
+
+    @abc.abstractmethod
+    def checked_targets(self, name: str, y: Array) -> Array:
+        """`shaped` targets in their type, if the likelihood can give them."""
+
+    def require_separable(self, name: str, weights: Array) -> None:
+        """Refuses weights of single targets that the loss cannot honour."""
+        return
 
     @abc.abstractmethod
     def class_weights(self, y: Array, class_weight: dict[int, float]) -> Array: ...
@@ -103,11 +141,21 @@ class Head(abc.ABC):
 
     @abc.abstractmethod
     def nonconformity(self, y: Array, summary: Summary) -> Array:
-        """A score for each target, which is high where the prediction missed."""
+        """A score for each single value or label, which is high where the prediction missed."""
 
     @abc.abstractmethod
     def conformal(self, summary: Summary, threshold: Array) -> Summary:
         """The outputs that hold every target whose score is at most `threshold`."""
+
+    @property
+    def is_skewed(self) -> bool:
+        """Whether its intervals grow from two quantiles, and not from the mean and the variance."""
+        return False
+
+    @property
+    def whole_outputs(self) -> tuple[str, ...]:
+        """Those that are counts, which rounding can move by 1."""
+        return ()
 
     @abc.abstractmethod
     def error_scales(self, summary: Summary, threshold: Array | None) -> Summary:

@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
@@ -15,13 +16,15 @@ from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import average
 
+_SLACK = 0.01  # of a soft label, which may have been rounded
+
 
 class CategoricalHead(Head):
-    """One label, from 0 to `classes` - 1, at each position."""
+    """One label, from 0 to `classes` - 1, at each position, or a soft one."""
 
     target_dtype = tf.int32
     classifies = True
-    _shape_remedy = "Pass integer labels; for one-hot rows, pass `y.argmax(axis=-1)`."
+    output_names = "probabilities", "entropy", "mutual_information", "prediction_set"
 
     @property
     def classes(self) -> int:
@@ -33,6 +36,30 @@ class CategoricalHead(Head):
 
     def target_shape(self, output_shape: Any = None) -> Any:
         return super().target_shape(output_shape)[:-1]
+
+    def is_soft(self, y: Any) -> bool:
+        """Whether `y` holds probabilities."""
+        return len(y.shape) == len(self.output_shape) and y.shape[-1] == self.classes
+
+    def targets(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        if self.is_soft(y := tf.convert_to_tensor(y)):
+            return tf.reshape(tf.cast(y, tf.float32), keras.ops.shape(outputs))
+        return super().targets(y, outputs)
+
+    def target_spec(self, y: Any) -> tf.TensorSpec:
+        return tf.TensorSpec(self.output_shape) if y.dtype.kind == "f" else super().target_spec(y)
+
+    def losses(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        if self.is_soft(y := self.targets(y, outputs)):
+            return -self.log_likelihoods(y, tf.cast(outputs, tf.float32))
+        return super().losses(y, outputs)
+
+    def log_likelihoods(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        distribution = self.likelihood.distribution(outputs)
+        if isinstance(distribution, tfd.Bernoulli) or not y.dtype.is_floating:
+            return distribution.log_prob(y)
+        logs = tf.nn.log_softmax(self.logits(distribution))
+        return tf.reduce_sum(tf.cast(y, logs.dtype) * logs, axis=-1)
 
     def require_suitable(self, example: tfd.Distribution, output_op: str) -> None:
         kind = type(self.likelihood).__name__
@@ -47,14 +74,45 @@ class CategoricalHead(Head):
                 "Give its last layer as many units as there are classes."
             )
 
-    def checked_targets(self, name: str, y: Any) -> Array:
+    def shaped(self, name: str, y: Array) -> Array:
+        remedy = "Pass an integer label for each row, or each class's probability."
+        shape = self.output_shape if self.is_soft(y) else self.target_shape()
+        return arguments.with_shape(name, y, shape, remedy)
+
+    def says_nothing(self, y: Array) -> Array | bool:
+        ignored = getattr(self.likelihood, "ignore_class", None)
+        return False if ignored is None or self.is_soft(y) else y == ignored
+
+    def placeholder(self, y: Array) -> Any:
+        return np.arange(self.classes) == 0 if y.ndim > len(self.target_shape()) else 0
+
+    def checked_targets(self, name: str, y: Array) -> Array:
+        if self.is_soft(y):
+            return self._checked_probabilities(name, arguments.rows(name, y, np.float32))
         labels = arguments.rows(name, y, np.int32)
-        labels = arguments.with_shape(name, labels, self.target_shape(), self._shape_remedy)
         problem = f"is not a label from 0 to {self.classes - 1}"
         remedy = "Number the classes from 0, and give the last layer a logit for each."
         is_unknown = (labels < 0) | (labels >= self.classes)
         arguments.refuse_rows(name, labels, is_unknown, problem, remedy)
         return labels
+
+    def _checked_probabilities(self, name: str, y: Array) -> Array:
+        remedy = "Pass labels, or soft labels from 0 to 1."
+        arguments.refuse_rows(name, y, np.abs(y - 0.5) > 0.5 + _SLACK, "is no probability", remedy)
+        if y.ndim == len(self.target_shape()):
+            return y
+        totals = y.sum(axis=-1)
+        problem = "is the sum of a soft label, and not 1"
+        remedy = "Divide each by its sum. For several labels in a row, use Bernoulli."
+        arguments.refuse_rows(name, totals, np.abs(totals - 1) > _SLACK, problem, remedy)
+        return y / totals[..., None]
+
+    def labels(self, name: str, y: Array) -> Array:
+        """Checked targets as integers, for what cannot take soft labels."""
+        if y.dtype.kind == "f":
+            problem, remedy = "is a soft label", "Judge and calibrate on the true labels."
+            arguments.refuse_rows(name, y, y != np.round(y), problem, remedy)
+        return y.argmax(axis=-1) if y.ndim > len(self.target_shape()) else y.astype(np.int32)
 
     def class_weights(self, y: Array, class_weight: dict[int, float]) -> Array:
         table = np.ones(self.classes, np.float32)
@@ -65,7 +123,7 @@ class CategoricalHead(Head):
                     f"{self.classes - 1}. Key it by the integers in `y`."
                 )
             table[int(label)] = arguments.number(f"class_weight[{label}]", weight, minimum=0)
-        return table[y]
+        return table[y] if y.dtype.kind == "i" else y @ table
 
     def expectation(self, outputs: tf.Tensor) -> tf.Tensor:
         return self.likelihood.distribution(outputs).probs_parameter()
@@ -74,7 +132,7 @@ class CategoricalHead(Head):
         return summary["probabilities"]
 
     def as_expectation(self, y: Array) -> Array:
-        return 1.0 * (y[..., None] == np.arange(self.classes))
+        return 1.0 * (y if self.is_soft(y) else y[..., None] == np.arange(self.classes))
 
     def curvature(self, probabilities: Array) -> Array:
         """Of the loss along a logit, averaged over the directions that change `probabilities`."""
@@ -115,15 +173,19 @@ class CategoricalHead(Head):
         probabilities = summary["probabilities"]
         labels = y.reshape(*probabilities.shape[:-1], 1)
         # Not 1 - p, in which float32 would lose a small p.
-        return -np.take_along_axis(probabilities, labels, axis=-1)[..., 0]
+        return -np.take_along_axis(probabilities, labels, axis=-1).reshape(y.shape)
 
     def conformal(self, summary: Summary, threshold: Array) -> Summary:
-        return {"prediction_set": summary["probabilities"] >= -threshold[..., None]}
+        return {"prediction_set": summary["probabilities"] >= -self._by_class(threshold)}
+
+    def _by_class(self, threshold: Array) -> Array:
+        """From one that broadcasts to `[*targets, classes]`, to fit the probabilities."""
+        return threshold
 
     def error_scales(self, summary: Summary, threshold: Array | None) -> Summary:
         scales: Summary = dict.fromkeys(summary, 1.0)
         if threshold is not None:  # rounding may put a class at the threshold on either side
-            borderline = np.abs(summary["probabilities"] + threshold[..., None]) < 1e-4
+            borderline = np.abs(summary["probabilities"] + self._by_class(threshold)) < 1e-4
             scales["prediction_set"] = np.where(borderline, np.inf, 1.0)
         return scales
 
@@ -139,9 +201,21 @@ class BernoulliHead(CategoricalHead):
     classes = 2
     target_shape = Head.target_shape
     as_expectation = Head.as_expectation
-    _shape_remedy = (
-        "Pass a column of 0 and 1 for each logit; for one class of many use Categorical."
-    )
+
+    def is_soft(self, y: Any) -> bool:
+        return bool(tf.as_dtype(y.dtype).is_floating)
+
+    def shaped(self, name: str, y: Array) -> Array:
+        remedy = "Pass a column of 0 and 1 for each logit; for one class of many use Categorical."
+        return arguments.with_shape(name, y, self.target_shape(), remedy)
+
+    def checked_targets(self, name: str, y: Array) -> Array:
+        if self.is_soft(y) and (arguments.rows(name, y, np.float32) == np.round(y)).all():
+            y = arguments.rows(name, y, np.int32)
+        return super().checked_targets(name, y)
+
+    def _by_class(self, threshold: Array) -> Array:
+        return threshold[..., 0, :] if self.output_shape[-1] == 1 else threshold
 
     def logits(self, distribution: tfd.Distribution) -> tf.Tensor:
         logit = distribution.logits_parameter()
@@ -160,7 +234,8 @@ class BernoulliHead(CategoricalHead):
                 f"`class_weight` needs one label for each row, but `y` has {y.shape[-1]}. Use "
                 "`sample_weight`."
             )
-        return super().class_weights(y[..., 0], class_weight)
+        labels = np.concatenate([1 - y, y], axis=-1) if self.is_soft(y) else y[..., 0]
+        return super().class_weights(labels, class_weight)
 
 
 def _log(probabilities: tf.Tensor) -> tf.Tensor:

@@ -1,6 +1,7 @@
 """The head for targets that have a mean and a variance."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,20 +10,84 @@ import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from tfsvi._heads.base import Head, Summary
+from tfsvi._heads.cdf import cdf
 from tfsvi._heads.distributions import mixture
+from tfsvi._heads.support import Support
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import average
 
+_IF_MISSING = (
+    "Drop, fill or rescale those rows, or mark targets as missing with `np.ma.masked_invalid`."
+)
+_MOMENTS = "mean", "variance", "epistemic_variance", "aleatoric_variance"
+
 
 class RegressionHead(Head):
     target_dtype = tf.float32
+    output_names = *_MOMENTS, "quantiles", "lower", "upper"
+
+    @functools.cached_property
+    def support(self) -> Support:
+        with tf.init_scope():
+            return Support.of(self.marginals(self._example))
+
+    @functools.cached_property
+    def is_skewed(self) -> bool:
+        if self.likelihood.has_location_and_scale or not self._has_cdf:
+            return False
+        with tf.init_scope():
+            example = self.marginals(self._example)
+            below = cdf(example, self.expectation(self._varied_outputs)).numpy()
+        return not (self.support.is_real and np.allclose(below, 0.5, atol=1e-3))
+
+    @property
+    def whole_outputs(self) -> tuple[str, ...]:
+        return ("quantiles", "lower", "upper") if self.support.is_discrete else ()
+
+    @functools.cached_property
+    def is_joint(self) -> bool:
+        """Whether the targets of a row are one event."""
+        return bool(self._example.event_shape.rank)
+
+    @functools.cached_property
+    def _has_cdf(self) -> bool:
+        with tf.init_scope(), contextlib.suppress(NotImplementedError):
+            cdf(self.marginals(self._example), self.expectation(self._varied_outputs))
+            return True
+        return False
+
+    @property
+    def _varied_outputs(self) -> tf.Tensor:
+        values = np.random.default_rng(0).uniform(0.2, 0.9, (4, self.output_shape[-1] or 0))
+        return tf.constant(values, tf.float32)
+
+    @property
+    def _example(self) -> tfd.Distribution:
+        with tf.init_scope():
+            return self.likelihood.distribution(self._varied_outputs)
+
+    def marginals(self, distribution: tfd.Distribution) -> tfd.Distribution:
+        """Of each target on its own."""
+        if isinstance(distribution, tfd.MultivariateNormalTriL):
+            squares = tf.reduce_sum(tf.square(distribution.scale_tril), axis=-1)
+            return tfd.Normal(distribution.loc, tf.sqrt(squares))
+        return distribution
+
+    def require_cdf(self, purpose: str) -> None:
+        if not self._has_cdf:
+            raise ValueError(
+                f"{purpose} needs a distribution with a `cdf`, but the likelihood gives a "
+                f"{self.family}. Choose another."
+            )
 
     def require_suitable(self, example: tfd.Distribution, output_op: str) -> None:
         start = f"{type(self.likelihood).__name__}.distribution must return a TFP distribution"
         width, wanted = self.output_shape[-1], (2, 3, self.target_shape()[-1])
         is_distribution = isinstance(example, tfd.Distribution)
-        if not is_distribution or (example.batch_shape, example.event_shape) != (wanted, ()):
+        is_joint = isinstance(example, tfd.MultivariateNormalTriL)
+        shapes = (wanted[:-1], wanted[-1:]) if is_joint else (wanted, ())
+        if not is_distribution or (example.batch_shape, example.event_shape) != shapes:
             raise ValueError(
                 f"{start} of batch shape {wanted} for outputs of shape {(2, 3, width)}. Received: "
                 f"{example}. Keep the last axis, and set `outputs_per_target`."
@@ -36,14 +101,34 @@ class RegressionHead(Head):
             "define `moments`."
         )
 
-    def checked_targets(self, name: str, y: Any) -> Array:
-        arguments.rows(name, array := arguments.numeric(name, y), np.float32)
+    def log_likelihoods(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        return self.log_probabilities(self.likelihood.distribution(outputs), y)
+
+    def log_probabilities(self, distribution: tfd.Distribution, y: Any) -> tf.Tensor:
+        """Of each target on its own."""
+        return self.marginals(distribution).log_prob(tf.cast(y, distribution.dtype))
+
+    def shaped(self, name: str, y: Array) -> Array:
         remedy = (
             f"{type(self.likelihood).__name__} needs {self.likelihood.outputs_per_target} network "
             f"output(s) for each column of `{name}`: change the last layer's units, or the columns."
         )
-        # Still float64, so that standardisation can see what float32 would lose.
-        return arguments.with_shape(name, array.astype(np.float64), self.target_shape(), remedy)
+        return arguments.with_shape(name, y, self.target_shape(), remedy)
+
+    def placeholder(self, y: Array) -> Any:
+        return self.support.inner_value
+
+    def checked_targets(self, name: str, y: Array) -> Array:
+        rounded = arguments.rows(name, y, np.float32, _IF_MISSING)
+        self.support.require(name, rounded, self.family)
+        return y.astype(np.float64)  # so that standardisation can see what float32 would lose
+
+    def require_separable(self, name: str, weights: Array) -> None:
+        if self.is_joint:
+            problem = "is above the weight of the target before it, on which its noise depends"
+            remedy = "Leave out only a row's last targets, or use `Gaussian`."
+            rises = np.diff(weights, prepend=np.inf) > 0
+            arguments.refuse_rows(name, weights, rises, problem, remedy)
 
     def class_weights(self, y: Array, class_weight: dict[int, float]) -> Array:
         raise ValueError(
@@ -83,7 +168,7 @@ class RegressionHead(Head):
         }
 
     def predictive(self, members: Sequence[tfd.Distribution]) -> tfd.Distribution:
-        return mixture(members, event_rank=len(self.output_shape) - 1)
+        return mixture(members, event_rank=len(self.output_shape) - 1 - self.is_joint)
 
     def has_no_spread(self, summary: Summary) -> bool:
         variance, epistemic = summary["variance"], summary["epistemic_variance"]
@@ -92,21 +177,40 @@ class RegressionHead(Head):
         return bool((epistemic <= (1e-6 * summary["mean"]) ** 2 + 1e-24 * variance).all())
 
     def nonconformity(self, y: Array, summary: Summary) -> Array:
-        return np.abs(y - summary["mean"]) / np.sqrt(summary["variance"])
+        if not self.is_skewed:
+            return np.abs(y - summary["mean"]) / np.sqrt(summary["variance"])
+        center, half_width = _center_and_half_width(summary)
+        ends = y, y + self.support.is_discrete  # a count stands for all up to the next
+        first, last = (self.support.to_line(tf.constant(each, tf.float64)) for each in ends)
+        return np.abs(np.clip(center, first, last) - center) / np.asarray(half_width)
 
     def conformal(self, summary: Summary, threshold: Array) -> Summary:
+        """A skewed head's `lower` and `upper` arrive as two quantiles, on the support's line."""
+        if self.is_skewed:
+            center, half_width = _center_and_half_width(summary)
+            ends = center - half_width * threshold, center + half_width * threshold
+            lower, upper = map(self.support.value_at, ends)
+            return {"lower": lower, "upper": upper}
         half_width = tf.sqrt(summary["variance"]) * threshold
-        return {"lower": summary["mean"] - half_width, "upper": summary["mean"] + half_width}
+        ends = summary["mean"] - half_width, summary["mean"] + half_width
+        if not self.support.is_real:
+            ends = tuple(tf.clip_by_value(x, self.support.low, self.support.high) for x in ends)
+        return {"lower": ends[0], "upper": ends[1]}
 
     def error_scales(self, summary: Summary, threshold: Array | None) -> Summary:
         # The share of the mean allows for float32's rounding where the spread is tiny beside it.
         spread = np.sqrt(summary["variance"]) + 0.01 * np.abs(summary["mean"])
-        floor = 1e-4 * spread**2
-        return {
-            name: value + floor if name.endswith("variance") else spread
+        scales = {
+            name: value + 1e-4 * spread**2 if name.endswith("variance") else spread
             for name, value in summary.items()
         }
+        return scales | {"quantiles": spread[..., None]}
 
     def checked_moments(self, summary: Summary) -> tuple[Array, Array, Array]:
         variance = summary["variance"]
         return summary["mean"], variance, summary["epistemic_variance"] + 1e-10 * variance
+
+
+def _center_and_half_width(summary: Summary) -> tuple[Any, Any]:
+    lower, upper = summary["lower"], summary["upper"]
+    return (lower + upper) / 2, (upper - lower) / 2 + 1e-12

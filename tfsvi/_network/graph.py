@@ -32,10 +32,11 @@ class Graph(NamedTuple):
         return cls(graph.inputs, list(private_keras.calls_in_order(graph)), graph.outputs)
 
     @classmethod
-    def flattened(cls, network: keras.Layer, inputs: Any) -> "Graph":
+    def flattened(cls, network: keras.Layer, inputs: Any, count: int = 1) -> "Graph":
         """The calls that `network` makes on inputs like these, with every nested model opened.
 
-        A layer with a `call` of its own, such as a subclassed model, stays one call.
+        A layer with a `call` of its own, such as a subclassed model, stays one call, which
+        must have `count` outputs.
         """
         calls: list[Call] = []
 
@@ -50,7 +51,9 @@ class Graph(NamedTuple):
             return calls[-1].outputs
 
         symbols = keras.tree.map_structure(_symbol, inputs)
-        outputs = record(Call(network, (), {}, [keras.KerasTensor((None, None))]), (symbols,), {})
+        outputs = record(
+            Call(network, (), {}, [keras.KerasTensor((None, None))] * count), (symbols,), {}
+        )
         return cls(keras.tree.flatten(symbols), calls, outputs)
 
     def walk(self, inputs: Iterable[Any], visit: Visitor) -> list[Any]:
@@ -101,7 +104,8 @@ def run(call: Call, args: Sequence[Any], kwargs: dict[str, Any], *, training: bo
 def require_outputs(count: int, expected: int = 1) -> None:
     if count != expected:
         raise UnsupportedNetworkError(
-            f"`network` must have one output tensor. Received {count}. Join them with "
+            f"`network` must have one output tensor for each likelihood, so {expected}. Received "
+            f"{count}. Pass a dict of likelihoods by the outputs' names, or join the outputs with "
             "`keras.layers.Concatenate`."
         )
 

@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import re
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -12,7 +14,7 @@ from tfsvi import _heads
 from tfsvi._compat import private_keras
 from tfsvi._compat.twin import twins_of
 from tfsvi._heads import Head
-from tfsvi._network.graph import UnsupportedNetworkError, require_outputs
+from tfsvi._network.graph import Graph, UnsupportedNetworkError, require_outputs
 from tfsvi._network.signature import Signature
 from tfsvi._network.structure import Structure, apply_mean_kernel, structure_of
 from tfsvi._utils.arguments import Array
@@ -35,6 +37,26 @@ _memories: weakref.WeakKeyDictionary[keras.Layer, Memory] = weakref.WeakKeyDicti
 
 def memory_of(network: keras.Layer) -> Memory:
     return _memories.setdefault(network, Memory())
+
+
+def by_head_name(likelihood: Any) -> dict[str, Likelihood]:
+    """From a model's `likelihood`, which is one or a dict of them."""
+    if not isinstance(likelihood, Mapping):
+        return {"": likelihood}
+    names = list(likelihood)
+    if not (
+        names and all(isinstance(x, str) and re.fullmatch(r"[A-Za-z]\w*", x, re.A) for x in names)
+    ):
+        raise ValueError(
+            f"The keys of `likelihood` start the names of outputs, so they must be words of "
+            f"letters, digits and underscores. Received: {names}. Rename the network's outputs."
+        )
+    if len(set(map(id, likelihood.values()))) < len(names):
+        raise ValueError(
+            "`likelihood` has one object under several keys, but it learns the units and the noise "
+            "of one output. Make one for each."
+        )
+    return dict(likelihood)
 
 
 class Inspector:
@@ -78,25 +100,58 @@ class Inspector:
         """All that has weights."""
         return [self.network, *self.likelihoods.values()]
 
+    def prepare_to_predict(self) -> None:
+        for likelihood in self.likelihoods.values():
+            likelihood.prepare_to_predict()
+
+    def graph(self, signature: Signature) -> Graph:
+        return signature.graph(self.network, len(self.likelihoods))
+
     def structure(self, signature: Signature, *, training: bool = False) -> Structure:
         if (key := (signature, training)) not in self.structures:
             with tf.init_scope(), scope_of(self.strategy):
-                self.structures[key] = structure_of(self.network, signature, training=training)
+                self.structures[key] = structure_of(
+                    self.network, signature, len(self.likelihoods), training=training
+                )
         return self.structures[key]
 
     def heads(self, signature: Signature) -> list[Head]:
+        """In the order of the network's outputs."""
         if signature not in self._heads:
             outputs = self.structure(signature).outputs
             require_outputs(len(outputs), len(self.likelihoods))
-            pairs = zip(self.likelihoods.items(), outputs, strict=True)
+            pairs = zip(self._output_names(signature), outputs, strict=True)
             try:
                 with tf.init_scope(), scope_of(self.strategy):
                     self._heads[signature] = [
-                        _heads.attach(*head, *output) for head, output in pairs
+                        _heads.attach(name, self.likelihoods[name], *output)
+                        for name, output in pairs
                     ]
             except ValueError as error:
                 raise UnsupportedNetworkError(str(error)) from None
         return self._heads[signature]
+
+    def _output_names(self, signature: Signature) -> list[str]:
+        """The keys of a dict of outputs, or else the names of the layers that give them."""
+        if len(wanted := list(self.likelihoods)) == 1:
+            return wanted
+        if graph := private_keras.graph_of(self.network):
+            outputs, names = graph.output, list(graph.output_names)
+        else:
+            outputs, names = self._example_outputs(signature), []
+        if isinstance(outputs, dict):
+            names = keras.tree.flatten({name: name for name in outputs})
+        if sorted(names) != sorted(wanted):
+            raise UnsupportedNetworkError(
+                f"`likelihood` has the keys {wanted}, but the network's outputs have the names "
+                f"{names}. Let the network return a dict with those keys."
+            )
+        return names
+
+    def _example_outputs(self, signature: Signature) -> Any:
+        with tf.init_scope(), scope_of(self.strategy), sampling(apply_mean_kernel):
+            example = signature.pack(list(map(tf.constant, signature.example(2))))
+            return self.network(example, training=False)
 
     def twin(self) -> "Inspector":
         """One for a copy of the network that later changes do not reach.
@@ -164,9 +219,7 @@ class Inspector:
         try:
             for layer in policies:
                 layer.dtype_policy = "float32"
-            with tf.init_scope(), scope_of(self.strategy), sampling(apply_mean_kernel):
-                example = signature.pack(list(map(tf.constant, signature.example(2))))
-                self.network(example, training=False)
+            self._example_outputs(signature)
         finally:
             for layer, policy in policies.items():
                 layer.dtype_policy = policy

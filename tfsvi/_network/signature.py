@@ -86,9 +86,9 @@ class Signature:
         """The inputs as the network's `call` wants them."""
         return keras.tree.map_structure(lambda index: flat[index], self.layout)
 
-    def graph(self, network: keras.Layer) -> Graph:
+    def graph(self, network: keras.Layer, outputs: int = 1) -> Graph:
         """The network's calls on these inputs, the same however its models are nested."""
-        return Graph.flattened(network, self.pack(self.specs)).by_depth()
+        return Graph.flattened(network, self.pack(self.specs), outputs).by_depth()
 
     def covers(self, other: "Signature") -> bool:
         """Whether data that looks like `other` can be given to this signature without loss."""

@@ -48,7 +48,9 @@ class Structure:
         return max(1, values // max(1, self.values_per_row * length))
 
 
-def structure_of(network: keras.Layer, signature: Signature, *, training: bool) -> Structure:
+def structure_of(
+    network: keras.Layer, signature: Signature, heads: int = 1, *, training: bool
+) -> Structure:
     uses: dict[VariationalLayer, list[str]] = collections.defaultdict(list)
     leading_axes, outputs, products = set(), [], {}
 
@@ -68,7 +70,7 @@ def structure_of(network: keras.Layer, signature: Signature, *, training: bool) 
 
         visit = functools.partial(run, training=training)
         with sampling(note):
-            outputs.extend(signature.graph(network).walk(inputs, visit))
+            outputs.extend(signature.graph(network, heads).walk(inputs, visit))
 
     specs = [tf.TensorSpec((_BATCH, *spec.shape[1:]), spec.dtype) for spec in signature.specs]
     with keras.StatelessScope():

@@ -14,9 +14,12 @@ from tensorflow_probability import distributions as tfd
 
 from tfsvi._heads import Head
 from tfsvi._heads.base import Summary
+from tfsvi._heads.quantiles import LEAST_LEVEL, quantiles_on_line
+from tfsvi._network.batch import as_given
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
 from tfsvi._prediction import guard
+from tfsvi._prediction.calibration import Calibration
 from tfsvi._prediction.guided.method import GuidedSamples
 from tfsvi._prediction.local import LocalNoise
 from tfsvi._prediction.mean_pass import MeanPass
@@ -40,6 +43,7 @@ _MOST_SAMPLES, _MOST_BYTES = 2**20, 2**32
 _VALUES_PER_CHUNK = 2**21  # in the widest tensor: 8 MB, whatever the rows and the samples
 _EAGER_CALLS = 8  # running this many eagerly is quicker than one trace
 _MOMENT_POINTS = 64
+_LEVELS_AT_NO_COST = 8  # of quantiles, since outputs are narrower than hidden layers
 _TRACING = threading.RLock()
 
 
@@ -55,8 +59,9 @@ class Ensemble:
     is_kept: bool = False  # if not, it traces only for a large job
     dtype: tf.DType = tf.float32
     is_precise: bool = False  # whether a refinement runs in float64, whatever the `dtype`
-    level: float | None = None
-    threshold: Array | None = None
+    quantiles: tuple[float, ...] = ()
+    calibration: Calibration | None = None
+    only: str | None = None  # a head that is to stand alone, without its name
 
     def __post_init__(self) -> None:
         arguments.choice("method", self.method, METHODS)
@@ -79,9 +84,42 @@ class Ensemble:
     def inspector(self) -> Inspector:
         return self.snapshots[0].inspector  # which speaks for all, since they are alike
 
+    @property
+    def level(self) -> float | None:
+        return self.calibration.level if self.calibration else None
+
+    def heads(self, signature: Signature) -> dict[int, Head]:
+        """Those that it answers for, by their places among the network's outputs."""
+        heads = dict(enumerate(self.inspector.heads(signature)))
+        if self.only is None:
+            return heads
+        return {i: dataclasses.replace(x, name="") for i, x in heads.items() if x.name == self.only}
+
     def head(self, signature: Signature) -> Head:
-        (only,) = self.inspector.heads(signature)
-        return only
+        """For what looks at one head."""
+        first, *_ = heads = list(self.heads(signature).values())
+        if first.name:
+            raise ValueError(
+                f"This needs one head of the predictor, which has {[x.name for x in heads]}. Pass "
+                f"`predictor[{first.name!r}]`, with that head's targets."
+            )
+        return first
+
+    def threshold(self, index: int) -> Array | None:
+        thresholds = self.calibration and self.calibration.thresholds
+        return thresholds[index] if thresholds else None
+
+    def for_each_head(self, x: Any, function: Callable[["Ensemble", Any], Any]) -> Any:
+        """`function` of the ensemble of each head alone, in a dict if the heads have names."""
+        heads = list(self.heads(self.inspector.signature_for("x", x)).values())
+        return as_given(heads, [function(self.narrowed(head.name), x) for head in heads])
+
+    def narrowed(self, name: str) -> "Ensemble":
+        if not name:
+            return self
+        alone = dataclasses.replace(self, only=name)
+        vars(alone)["_methods"] = self._methods  # with their noise
+        return alone
 
     def methods(self, signature: Signature, name: str | None = None) -> list[Method | Refined]:
         """One for each snapshot."""
@@ -92,7 +130,7 @@ class Ensemble:
 
     def summarize(self, signature: Signature, *inputs: tf.Tensor) -> Summary:
         """The predictor's outputs, computed or traced in place."""
-        draws = self._draws(self.methods(signature), *inputs, for_summary=True)
+        draws = self._draws(self.methods(signature), *inputs, for_summary=not self.quantiles)
         return self._summary(signature, *draws)
 
     def function(self, signature: Signature) -> Any:
@@ -111,8 +149,9 @@ class Ensemble:
         return self._traced(signature, summarize, "summary")
 
     def draws(self, x: Any, method: str | None = None) -> list[tf.Tensor]:
-        """Each snapshot's draws of the network's output, `[draws, batch, ..., width]`."""
+        """Each snapshot's draws of a lone head's output, `[draws, batch, ..., width]`."""
         signature = self.inspector.signature_for("x", x)
+        (index,) = self.heads(signature)
         inputs = signature.tensors("x", x)
         function = functools.partial(self._draws, self.methods(signature, method))
         if self.is_kept and self.inspector.structure(signature).loops:
@@ -120,7 +159,7 @@ class Ensemble:
 
         def guarded(chunk: Sequence[tf.Tensor]) -> list[tf.Tensor]:
             members, alarm, _ = function(*chunk)
-            return [guard.with_alarm(only, alarm, batch_axis=1) for (only,) in members]
+            return [guard.with_alarm(each[index], alarm, batch_axis=1) for each in members]
 
         if not tf.executing_eagerly():
             return guarded(inputs)
@@ -137,9 +176,12 @@ class Ensemble:
     ) -> list[Any]:
         """`function` of each snapshot, its head and its draws, with its copied weights."""
         signature, results = self.inspector.signature_for("x", x), []
+        (index,) = self.heads(signature)
         for snapshot, draws in zip(self.snapshots, self.draws(x, method), strict=True):
             with snapshot.frozen():
-                results.append(function(snapshot, snapshot.inspector.heads(signature)[0], draws))
+                results.append(
+                    function(snapshot, snapshot.inspector.heads(signature)[index], draws)
+                )
         return results
 
     def expectations(self, x: Any) -> tf.Tensor:
@@ -153,12 +195,12 @@ class Ensemble:
         def distribution(snapshot: Snapshot, head: Head, draws: tf.Tensor) -> Any:
             is_wide = precise and head.likelihood.accepts_float64
             outputs = tf.cast(draws, tf.float64) if is_wide else draws
-            likelihood: Any = head.likelihood
-            pools = snapshot.refinement and likelihood.has_location_and_scale
-            of_draws = likelihood.pooled if pools else likelihood.distribution
-            return of_draws(tf.experimental.numpy.swapaxes(outputs, 0, 1))
+            return _distribution(snapshot, head, tf.experimental.numpy.swapaxes(outputs, 0, 1), 1)
 
         return self.by_member(x, distribution)
+
+    def predictive(self, x: Any) -> tfd.Distribution:
+        return self.head(self.inspector.signature_for("x", x)).predictive(self.distributions(x))
 
     def chunk_rows(
         self,
@@ -168,14 +210,16 @@ class Ensemble:
         *,
         for_summary: bool = True,
     ) -> int:
-        methods = self.methods(signature, method)
+        methods, for_summary = self.methods(signature, method), for_summary and not self.quantiles
         values = _VALUES_PER_CHUNK // sum(each.copies(for_summary=for_summary) for each in methods)
+        values //= 1 + len(self.quantiles) // _LEVELS_AT_NO_COST
         return min(each.structure.rows_within(values, inputs, signature) for each in methods)
 
     def check(self, signature: Signature, summary: Summary, inputs: Sequence[Any]) -> None:
         """Refuses rows without a finite answer, and warns if the draws never differ."""
         guard.require_finite(list(summary.values()))
-        is_flat = self.samples > 1 and self.head(signature).has_no_spread(summary)
+        heads = self.heads(signature).values()
+        is_flat = self.samples > 1 and any(x.has_no_spread(x.summary_in(summary)) for x in heads)
         if is_flat and any(map(np.any, inputs)):  # rows of zeros meet no kernel
             warnings.warn(
                 "All of the predictor's draws are the same on these rows, so it reports no "
@@ -216,19 +260,49 @@ class Ensemble:
         self, signature: Signature, members: list[Any], alarm: Any, novelties: list[tf.Tensor]
     ) -> Summary:
         outputs: Summary = {}
-        for index, head in enumerate(self.inspector.heads(signature)):
-            statistics = []
-            for snapshot, draws in zip(self.snapshots, members, strict=True):
-                own_head = snapshot.inspector.heads(signature)[index]
-                with snapshot.frozen():
-                    statistics.append(own_head.statistics(draws[index]))
-            summary = {k: guard.with_alarm(v, alarm) for k, v in head.summarize(statistics).items()}
-            if self.threshold is not None:
-                summary |= head.conformal(summary, self.threshold)
-            outputs |= {head.label(name): value for name, value in summary.items()}
+        for index, head in self.heads(signature).items():
+            own = self._head_summary(signature, index, [each[index] for each in members], alarm)
+            outputs |= head.labelled(own)
         if novelties:
             outputs["novelty"] = guard.with_alarm(average(novelties), alarm)
         return outputs
+
+    def _head_summary(
+        self, signature: Signature, index: int, members: list[tf.Tensor], alarm: Any
+    ) -> Summary:
+        head: Any = self.inspector.heads(signature)[index]
+
+        def by_member(function: Callable[[Snapshot, Head, tf.Tensor], Any]) -> list[Any]:
+            results = []
+            for snapshot, draws in zip(self.snapshots, members, strict=True):
+                with snapshot.frozen():
+                    own_head = snapshot.inspector.heads(signature)[index]
+                    results.append(function(snapshot, own_head, draws))
+            return results
+
+        summary = head.summarize(by_member(lambda _, own, draws: own.statistics(draws)))
+        tails = []
+        if self.level and head.is_skewed:
+            tails = [
+                max((1 - self.level) / 2, LEAST_LEVEL),
+                min((1 + self.level) / 2, 1 - LEAST_LEVEL),
+            ]
+        if not head.classifies and (levels := [*self.quantiles, *tails]):
+            marginals = by_member(lambda *parts: head.marginals(_distribution(*parts)))
+            moments = summary["mean"], summary["variance"]
+            places = quantiles_on_line(marginals, levels, *moments, head.support)
+            if self.quantiles:
+                asked = tf.transpose(places[: len(self.quantiles)], [*range(1, places.shape.rank), 0])
+                summary["quantiles"] = head.support.value_at(asked)
+            if tails:
+                summary["lower"], summary["upper"] = places[-2], places[-1]
+        threshold = self.threshold(index)
+        if threshold is not None and head.is_skewed:  # whose floors and bounds could hide an alarm
+            summary |= head.conformal(summary, threshold)
+        summary = {name: guard.with_alarm(value, alarm) for name, value in summary.items()}
+        if threshold is not None and not head.is_skewed:
+            summary |= head.conformal(summary, threshold)
+        return summary
 
     def _traced_draws(self, signature: Signature, name: str) -> Any:
         methods = self.methods(signature, name)
@@ -242,3 +316,13 @@ class Ensemble:
                     traced = tf.function(function, autograph=False)
                     self._functions[key] = traced.get_concrete_function(*specs)
         return self._functions[key]
+
+
+def _distribution(
+    snapshot: Snapshot, head: Head, draws: tf.Tensor, axis: int = 0
+) -> tfd.Distribution:
+    """The likelihood at the draws, which lie along `axis`."""
+    likelihood: Any = head.likelihood
+    if snapshot.refinement and likelihood.has_location_and_scale:
+        return likelihood.pooled(draws, axis)
+    return likelihood.distribution(draws)

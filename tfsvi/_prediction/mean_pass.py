@@ -44,7 +44,7 @@ class Trace:
 class MeanPass:
     def __init__(self, snapshot: Snapshot, signature: Signature, dtype: tf.DType) -> None:
         self.snapshot, self.dtype = snapshot, dtype
-        self.graph = signature.graph(snapshot.inspector.network)
+        self.graph = snapshot.inspector.graph(signature)
         self.structure = snapshot.inspector.structure(signature).with_layers(snapshot.own)
         (self.head,) = snapshot.inspector.heads(signature)
 

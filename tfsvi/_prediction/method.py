@@ -35,7 +35,7 @@ class Method(abc.ABC):
     def __init__(self, snapshot: Snapshot, signature: Signature, sampling: Sampling) -> None:
         self.snapshot, self.posteriors = snapshot, snapshot.posteriors
         self.samples, self.seed, self.balanced = sampling
-        self.graph = signature.graph(snapshot.inspector.network)
+        self.graph = snapshot.inspector.graph(signature)
         self.structure = snapshot.inspector.structure(signature).with_layers(snapshot.own)
         self.heads = snapshot.inspector.heads(signature)
         self.uncertain: dict[int, Any] = {}  # by id, the symbols that depend on the weights

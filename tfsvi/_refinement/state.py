@@ -62,5 +62,6 @@ def state_of(model: Any) -> State:
 
 def _checksum(model: Any) -> int:
     """Of the weights, in any order."""
-    weights = (*model.network.weights, *model.likelihood.weights)
+    owners = model.network, *keras.tree.flatten(model.likelihood)
+    weights = (weight for each in owners for weight in each.weights)
     return sum(zlib.crc32(each.numpy().tobytes()) for each in weights)

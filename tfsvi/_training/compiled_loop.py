@@ -18,7 +18,8 @@ from tfsvi._utils.interrupts import uninterrupted
 _ODD_SHAPES = 3
 _REGULAR_SHAPES = 8
 _STEPS_TO_EARN_IT = 1000  # beyond those, a regular shape is compiled once it has run this often
-_MEANS = ("loss", "data_loss", "kl")  # other logs keep their last value
+_MEANS = ("loss", "data_loss", "kl")  # with the heads' losses; other logs keep their last value
+HEAD_LOSS = "_data_loss"
 
 # (one batch of each array, the number of its first row) -> logs
 Step = Callable[[list[tf.Tensor], tf.Tensor], dict[str, tf.Tensor]]
@@ -125,7 +126,7 @@ class CompiledLoop:
 
         def take_step(index: tf.Tensor, totals: dict[str, tf.Tensor]) -> Any:
             logs = self._step([array[index] for array in arrays], first_row + index * rows)
-            sums = {name: totals.get(name, 0.0) + logs[name] for name in _MEANS if name in logs}
+            sums = {name: totals.get(name, 0.0) + logs[name] for name in _means_among(logs)}
             return index + 1, {**logs, **sums}
 
         if self._eager:
@@ -137,7 +138,7 @@ class CompiledLoop:
             logs = tf.while_loop(
                 lambda index, _: index < count, take_step, (0, zeros), parallel_iterations=1
             )[1]
-        logs |= {name: logs[name] / tf.cast(count, tf.float32) for name in _MEANS if name in logs}
+        logs |= {name: logs[name] / tf.cast(count, tf.float32) for name in _means_among(logs)}
         if self._guarded:
             logs["loss"] = self._guard(logs.get("loss", tf.constant(0.0)), before)
         return {**self._results(), **logs}
@@ -153,6 +154,10 @@ class CompiledLoop:
         for variable, old in zip(self._guarded, before, strict=True):
             variable.assign(tf.where(finite, variable.value, old))
         return tf.where(finite, loss, np.nan)
+
+
+def _means_among(logs: dict[str, Any]) -> list[str]:
+    return [name for name in logs if name in _MEANS or name.endswith(HEAD_LOSS)]
 
 
 def _log_order(name: str) -> int:
@@ -182,7 +187,6 @@ class Averages:
         share = rows / self.rows
         means = {
             name: (1 - share) * self.logs.get(name, 0.0) + share * logs[name]
-            for name in _MEANS
-            if name in logs
+            for name in _means_among(logs)
         }
         self.logs = logs | means

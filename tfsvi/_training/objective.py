@@ -1,5 +1,6 @@
 """The variational objective: data loss + alpha * KL / N."""
 
+import collections
 from typing import Any, NamedTuple
 
 import keras
@@ -23,6 +24,10 @@ class Terms(NamedTuple):
     data_loss: tf.Tensor
     kl: tf.Tensor
     alpha: tf.Tensor
+    by_head: dict[str, tf.Tensor]  # each named head's data loss
+
+    def logs(self) -> dict[str, tf.Tensor]:
+        return dict(zip(self._fields[:-1], self, strict=False)) | self.by_head
 
 
 class Objective:
@@ -71,20 +76,26 @@ class Objective:
     ) -> tuple[Terms, list[tf.Tensor]]:
         """The terms, as means over a step's draws, and the last draw's outputs."""
         network = self.inspector.network
-        data_loss = regularizers = 0.0
+        regularizers, by_head = 0.0, collections.defaultdict[str, Any](float)
         for _ in range(self.draws):
             outputs = self.draw(signature, batch.inputs, first_row, training=True)
-            data_loss += self.data_loss(signature, batch, outputs) / self.draws
+            for name, loss in self.data_losses(signature, batch, outputs).items():
+                by_head[name] += loss / self.draws
             for loss in network.losses:
                 regularizers += tf.cast(tf.reduce_sum(loss), tf.float32) / self.draws
-        kl = kl_divergence(network)
+        data_loss, kl = by_head.pop("loss"), kl_divergence(network)
         alpha = self.current_alpha()
         loss = data_loss + alpha * kl / self._num_examples + regularizers
-        return Terms(loss, data_loss, kl, alpha), outputs
+        return Terms(loss, data_loss, kl, alpha, dict(by_head)), outputs
 
-    def data_loss(self, signature: Signature, batch: Batch, outputs: list[tf.Tensor]) -> tf.Tensor:
-        parts = zip(self.inspector.heads(signature), batch.targets, outputs, strict=True)
-        return sum(head.data_loss(y, output, batch.weights) for head, y, output in parts)
+    def data_losses(
+        self, signature: Signature, batch: Batch, outputs: list[tf.Tensor]
+    ) -> dict[str, tf.Tensor]:
+        """Their sum as `loss`, and each named head's."""
+        parts = zip(self.inspector.heads(signature), *batch[1:], outputs, strict=True)
+        losses = {head.name: head.data_loss(y, x, weights) for head, y, weights, x in parts}
+        named = {f"{name}_data_loss": loss for name, loss in losses.items() if name}
+        return {"loss": sum(losses.values()), **named}
 
     def draw(
         self,

@@ -6,9 +6,10 @@ import keras
 import tensorflow as tf
 
 from tfsvi._compat import private_keras
-from tfsvi._network.batch import Batch
+from tfsvi._heads import Head
+from tfsvi._network.batch import Batch, as_given
 from tfsvi._network.signature import Signature
-from tfsvi._training.objective import Objective, Terms
+from tfsvi._training.objective import Objective
 from tfsvi._training.precision import unless_stalled
 from tfsvi._utils.numerics import spread_over
 
@@ -24,35 +25,52 @@ class Steps:
         with tf.GradientTape() as tape:
             terms, outputs = self.objective.terms(signature, batch)
             scaled_loss = self.model.optimizer.scale_loss(terms.loss)
-        self.update_metrics(signature, batch, *outputs)
-        return self.apply(terms, tape.gradient(scaled_loss, self.model.trainable_weights))
+        self.update_metrics(signature, batch, outputs)
+        return self.apply(terms.logs(), tape.gradient(scaled_loss, self.model.trainable_weights))
 
-    def apply(self, terms: Terms, gradients: list[Any]) -> Logs:
+    def apply(self, logs: Logs, gradients: list[Any]) -> Logs:
         """Ends a step, and returns its logs."""
         self.model.optimizer.apply(gradients, self.model.trainable_weights)
         self.objective.step.assign_add(1)
-        return terms._replace(loss=unless_stalled(terms.loss, self.model.optimizer))._asdict()
+        return {**logs, "loss": unless_stalled(logs["loss"], self.model.optimizer)}
 
     def test(self, signature: Signature, batch: Batch, first_row: Any = 0) -> Logs:
         outputs = self.objective.draw(signature, batch.inputs, first_row, fixed=0)
-        self.update_metrics(signature, batch, *outputs)
-        return {"loss": self.objective.data_loss(signature, batch, outputs)}
+        self.update_metrics(signature, batch, outputs)
+        return self.objective.data_losses(signature, batch, outputs)
 
-    def prediction(self, signature: Signature, outputs: tf.Tensor) -> tf.Tensor:
-        """What `model(x)` returns and metrics see: the mean or the probabilities, with any mask."""
-        (head,) = self.objective.inspector.heads(signature)
-        expectation = head.expectation(tf.cast(outputs, tf.float32))
-        private_keras.set_mask(expectation, private_keras.get_mask(outputs))
-        return expectation
+    def prediction(self, signature: Signature, outputs: list[tf.Tensor]) -> Any:
+        """What `model(x)` returns: each head's mean or probabilities."""
+        heads = self.objective.inspector.heads(signature)
+        return as_given(heads, list(map(_expectation, heads, outputs)))
 
-    def update_metrics(self, signature: Signature, batch: Batch, outputs: tf.Tensor) -> None:
-        (head,), (inputs, (y,), weights) = self.objective.inspector.heads(signature), batch
-        if weights is not None and (mask := private_keras.get_mask(outputs)) is not None:
-            weights = spread_over(weights, mask.shape.rank)  # Keras aligns them by the last axis
-        prediction = self.prediction(signature, outputs)
-        x, y = signature.pack(inputs), head.targets(y, outputs)
-        self.model.compute_metrics(x, y, prediction, weights)
+    def update_metrics(self, signature: Signature, batch: Batch, outputs: list[tf.Tensor]) -> None:
+        heads = self.objective.inspector.heads(signature)
+        parts = zip(*map(_for_metrics, heads, *batch[1:], outputs), strict=True)
+        y, prediction, weights = (as_given(heads, each) for each in parts)
+        self.model.compute_metrics(signature.pack(batch.inputs), y, prediction, weights)
 
     def metric_results(self) -> Logs:
         results = self.model.get_metrics_result()
         return {name: value for name, value in results.items() if name != "loss"}
+
+
+def _expectation(head: Head, outputs: tf.Tensor) -> tf.Tensor:
+    """With any mask that the outputs carry."""
+    expectation = head.expectation(tf.cast(outputs, tf.float32))
+    private_keras.set_mask(expectation, private_keras.get_mask(outputs))
+    return expectation
+
+
+def _for_metrics(head: Head, y: tf.Tensor, weights: Any, outputs: tf.Tensor) -> tuple[Any, ...]:
+    y, prediction = head.for_metrics(y, outputs), _expectation(head, outputs)
+    if weights is not None and weights.shape.rank == outputs.shape.rank:
+        # Keras averages over the last axis before it weighs, so each target gets its own.
+        return (
+            y[..., None],
+            prediction[..., None],
+            head.weighted(tf.ones(tf.shape(y)), outputs, weights),
+        )
+    if weights is not None and (mask := private_keras.get_mask(outputs)) is not None:
+        weights = spread_over(weights, mask.shape.rank)  # Keras aligns them by the last axis
+    return y, prediction, weights

@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tfsvi._compat import private_keras
-from tfsvi._network.batch import Batch
+from tfsvi._network.batch import Batch, by_head
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
 from tfsvi._training import epochs as run
@@ -29,6 +28,7 @@ from tfsvi._utils.strategies import scope_of
 from tfsvi._utils.streams import is_stream
 
 _ALL_ROWS = 2**31
+_LIGHT = 0.1  # a mean weight that is more likely a share than a count
 _VALIDATION_NAMES = ("validation_data[0]", "validation_data[1]", "validation_data[2]")
 
 
@@ -88,6 +88,7 @@ class TrainableModel(keras.Model):
         if trainer.is_replicated:
             replicas.keep_local([self.metrics, metrics, weighted_metrics])
         trainer.xla, trainer.objective.draws = jit_compile, draws
+        trainer.has_plain_metrics = bool(metrics)
         if self.optimizer is not None:
             updater, *_ = private_keras.inner_optimizers(self.optimizer) or [self.optimizer]
             trainer.objective.accumulate_over(updater.gradient_accumulation_steps or 1)
@@ -133,7 +134,10 @@ class TrainableModel(keras.Model):
         Args:
             x: The network's inputs, `[rows, ...]`: arrays, lists, a DataFrame or a dict of those.
                 Or a `tf.data.Dataset`, a `PyDataset` or a generator of (x, y) batches.
-            y: The targets, `[rows]` or `[rows, targets]`.
+            y: The targets, `[rows]` or `[rows, targets]`, or a dict of them by head. Those that a
+                NumPy masked array masks are missing, as is a NaN whose weight is 0.
+            sample_weight: How many rows each counts as, `[rows]`. It may have one for each target,
+                in the shape of `y`, and may be a dict by head.
             num_examples: N, the number of distinct training rows. It is counted unless `x` is
                 endless or a generator. The other arguments are as in Keras.
 
@@ -148,13 +152,13 @@ class TrainableModel(keras.Model):
         if isinstance(validation_freq, numbers.Number):
             validation_freq = arguments.integer("validation_freq", validation_freq, minimum=1)
         options: Any = {"shuffle": bool(shuffle), "class_weight": class_weight}
-        batching = Batching(batch_size, steps_per_epoch, "steps_per_epoch", **options)
+        batching = self._batching(batch_size, steps_per_epoch, "steps_per_epoch", **options)
         size = validation_batch_size or batch_size
         data, validation = self._with_validation(
             read_data(self._inspector, (x, y, sample_weight), batching),
             validation_data,
             validation_split,
-            Batching(size, validation_steps, "validation_steps", _VALIDATION_NAMES),
+            self._batching(size, validation_steps, "validation_steps", _VALIDATION_NAMES),
         )
         to_run = range(first_epoch, epochs)
         with (
@@ -194,7 +198,7 @@ class TrainableModel(keras.Model):
             ```
         """
         self._require_compiled("evaluate")
-        data = read_data(self._inspector, (x, y, sample_weight), Batching(batch_size, steps))
+        data = read_data(self._inspector, (x, y, sample_weight), self._batching(batch_size, steps))
         self._finish_building()
         self._trainer.prepare()
         callbacks = run.callback_list(self._trainer, callbacks, verbose, epochs=1, steps=data.steps)
@@ -227,7 +231,7 @@ class TrainableModel(keras.Model):
                 "show. Call `fit`, or set `model.alpha` to a number."
             )
         trainer, rows = self._trainer, self._require_num_examples(num_examples)
-        batching = Batching(_ALL_ROWS, class_weight=class_weight)
+        batching = self._batching(_ALL_ROWS, class_weight=class_weight)
         data = read_data(self._inspector, (x, y, sample_weight), batching)
         with self._training_on(data, rows, is_one_batch=True):
             trainer.reset_metrics()
@@ -254,10 +258,16 @@ class TrainableModel(keras.Model):
     def test_step(self, data: Any) -> dict[str, tf.Tensor]:
         return self._trainer.steps.test(*self._unpack(data)) | self._trainer.steps.metric_results()
 
+    def _batching(self, *args: Any, **kwargs: Any) -> Batching:
+        kwargs["has_plain_metrics"] = self._trainer.has_plain_metrics
+        return Batching(*args, **kwargs)
+
     def _unpack(self, data: Any) -> tuple[Signature, Batch]:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
         signature = self._inspector.signature_for("x", x)
-        return signature, Batch(signature.tensors("x", x), [y], weights)
+        heads = self._inspector.heads(signature)
+        weights = by_head("sample_weight", heads, weights, may_share=True)
+        return signature, Batch(signature.tensors("x", x), by_head("y", heads, y), weights)
 
     def _with_validation(self, data: Data, given: Any, split: float, batching: Batching) -> Any:
         """The rows to train on, and those to validate on or None."""
@@ -292,8 +302,7 @@ class TrainableModel(keras.Model):
         """Makes the last checks, readies the model, and gives the rows to train on."""
         objective, steering = self._trainer.objective, self._trainer.steering
         rows = data.count(arguments.optional_integer("num_examples", num_examples, minimum=1))
-        if not any(np.any(each.weights) for each in itertools.chain([data.first], data.preview())):
-            raise ValueError("`sample_weight` is 0 for every row. Give some row a weight above 0.")
+        _check_weights(data)
         self._finish_building()
         self._trainer.prepare()
         if self.optimizer is None or not self.trainable_weights:
@@ -357,6 +366,20 @@ class TrainableModel(keras.Model):
 
     def _finish_building(self) -> None:
         raise NotImplementedError
+
+
+def _check_weights(data: Data) -> None:
+    batches = itertools.chain([data.first], data.preview())
+    if (first := next((each for each in batches if each.counts().any()), None)) is None:
+        raise ValueError("`sample_weight` is 0 for every row. Give some row a weight above 0.")
+    typical = max(each[each > 0].mean() for each in first.weights if each.any())
+    if typical < _LIGHT:
+        warnings.warn(
+            f"The rows' weights are about {typical:.2g}. A weight counts as that many rows, so the "
+            "model will be as unsure as with hardly any data. If only their ratios are meant, "
+            "divide them by their mean.",
+            stacklevel=5,
+        )
 
 
 def _report(logs: dict[str, Any], *, as_dict: bool) -> Any:

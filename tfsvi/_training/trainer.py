@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from tfsvi._compat import private_keras
-from tfsvi._network.batch import Batch
+from tfsvi._network.batch import Batch, as_given
 from tfsvi._network.inspector import tensor_attributes
 from tfsvi._network.signature import Signature
 from tfsvi._training.compiled_loop import CompiledLoop
@@ -29,6 +29,7 @@ class Trainer:
     def __init__(self, model: keras.Model, objective: Objective) -> None:
         self.model, self.objective, self.steps = model, objective, Steps(model, objective)
         self.xla: bool | str = "auto"
+        self.has_plain_metrics = False  # which take no weights
         self.strategy: Any = objective.inspector.strategy
         self.is_replicated = replicas.is_replicated(self.strategy)
         self.cluster = cluster_of(self.strategy if self.is_replicated else None)
@@ -60,7 +61,9 @@ class Trainer:
                 model.optimizer.build(model.trainable_weights)
         # Decay pulls a raw scale toward 0, which is a standard deviation of 0.7 or 1.
         scales = [layer.kernel_rho for layer in variational_layers(model.network) if layer.built]
-        private_keras.exclude_from_weight_decay(model.optimizer, scales + model.likelihood.weights)
+        likelihoods = self.objective.inspector.likelihoods.values()
+        noise = [weight for each in likelihoods for weight in each.weights]
+        private_keras.exclude_from_weight_decay(model.optimizer, [*scales, *noise])
 
     def state(self) -> list[keras.Variable]:
         """All that a training step changes, but for the metrics."""
@@ -80,7 +83,8 @@ class Trainer:
             metric.reset_state()
 
     def loop(self, signature: Signature, block: Block, *, training: bool) -> CompiledLoop:
-        if (key := (signature, block.arrays[-1].ndim, training)) not in self.loops:
+        kinds = tuple((each.ndim, each.dtype.kind) for each in block.arrays)
+        if (key := (signature, kinds, training)) not in self.loops:
             with uninterrupted():  # the first trace builds the metrics
                 self.loops[key] = self._new_loop(signature, block, training=training)
         return self.loops[key]
@@ -104,10 +108,8 @@ class Trainer:
     def _new_loop(self, signature: Signature, block: Block, *, training: bool) -> CompiledLoop:
         model, heads = self.model, self.objective.inspector.heads(signature)
         self.objective.inspector.structure(signature, training=training)  # outside any replica
-        specs = Batch(
-            [tf.TensorSpec(spec.shape, spec.dtype) for spec in signature.specs],
-            [tf.TensorSpec(head.target_shape(), head.target_dtype) for head in heads],
-            tf.TensorSpec(heads[0].target_shape()[: block.arrays[-1].ndim - 1], tf.float32),
+        specs = Batch.from_flat(signature, [each[0] for each in block.arrays]).specs(
+            signature, heads
         )
         # A subclass's own step takes Keras' (x, y, sample_weight), and may return any logs.
         public = model.train_step if training else model.test_step
@@ -123,7 +125,8 @@ class Trainer:
         def step(flat: list[tf.Tensor], first_row: tf.Tensor) -> Logs:
             batch = Batch.from_flat(signature, flat)
             if is_custom:
-                return public((signature.pack(batch.inputs), *batch.targets, batch.weights))
+                y, weights = (as_given(heads, each) for each in batch[1:])
+                return public((signature.pack(batch.inputs), y, weights))
             if training:
                 return self.steps.train(signature, batch)
             return self.steps.test(signature, batch, first_row)
@@ -134,7 +137,7 @@ class Trainer:
         return (replicas.ReplicatedLoop if self.is_replicated else CompiledLoop)(
             shared_out if self.is_replicated else step,
             self.steps.metric_results,
-            specs.flat(),
+            specs,
             guarded=self.state() if training else [],
             eager=model.run_eagerly or tf.config.functions_run_eagerly(),
             xla=self.xla_for(signature),

@@ -80,7 +80,9 @@ def numeric(name: str, value: Any) -> Array:
     return array
 
 
-def rows(name: str, value: Any, dtype: DTypeLike) -> Array:
+def rows(
+    name: str, value: Any, dtype: DTypeLike, remedy: str = "Drop, fill or rescale those rows."
+) -> Array:
     """`value` as an array of `dtype` that has rows, and whose values survive the conversion."""
     array = numeric(name, value)
     require_rows(name, array)
@@ -89,7 +91,7 @@ def rows(name: str, value: Any, dtype: DTypeLike) -> Array:
     if converted.dtype.kind in "fV":  # the second is bfloat16
         if not (finite := np.isfinite(converted)).all():
             problem = f"is not a finite {converted.dtype}"
-            refuse_rows(name, array, ~finite, problem, "Drop, fill or rescale those rows.")
+            refuse_rows(name, array, ~finite, problem, remedy)
     elif converted is not array and (changed := converted != array).any():
         problem = f"is not a whole number that fits {converted.dtype}"
         refuse_rows(name, array, changed, problem, "Correct those rows.")

@@ -39,20 +39,28 @@ class Comparison:
     """
 
     def __init__(self, graph: ServingGraph, actual: Tensors, tolerance: Tolerance) -> None:
-        expected, threshold = graph.expected, graph.ensemble.threshold
-        if tolerance is not EXACT and threshold is not None:
-            # A quantised file's intervals and sets follow from its own means or probabilities.
-            own = graph.head.conformal(tf.nest.map_structure(tf.constant, actual), threshold)
-            expected = expected | {name: value.numpy() for name, value in own.items()}
-        scales = graph.head.error_scales(expected, threshold) | {"novelty": 1.0}
+        expected, scales, steps = dict(graph.expected), {"novelty": 1.0}, dict[str, float]()
+        for index, head in graph.heads.items():
+            threshold = graph.ensemble.threshold(index)
+            if tolerance is not EXACT and threshold is not None and not head.is_skewed:
+                # A quantised file's intervals and sets follow from its own means or probabilities.
+                own = tf.nest.map_structure(tf.constant, head.summary_in(actual))
+                expected |= head.labelled(
+                    {k: v.numpy() for k, v in head.conformal(own, threshold).items()}
+                )
+            scales |= head.labelled(head.error_scales(head.summary_in(expected), threshold))
+            steps |= head.labelled(dict.fromkeys(head.whole_outputs, 1.0))
         limits = {"novelty": np.clip(tolerance.worst, *_NOVELTY_ERRORS)}
         self.worst, found = {}, []
         for name, value in expected.items():
             error = functools.partial(_largest_error, actual[name], value, scales[name])
-            self.worst[name], allowed = error(0), _ROUNDINGS * graph.rounding.get(name, 0)
+            self.worst[name], allowed = (
+                error(0),
+                max(_ROUNDINGS * graph.rounding.get(name, 0), steps.get(name, 0)),
+            )
             found.append((f"`{name}`", error(allowed), limits.get(name, tolerance.worst)))
         is_finite = math.isfinite(max(self.worst.values()))
-        self.moments = _moment_errors(graph.head, expected, actual) if is_finite else {}
+        self.moments = _moment_errors(graph, expected, actual) if is_finite else {}
         for name, typical in self.moments.items():
             limit = tolerance.mean if name == "mean" else tolerance.stddev
             found.append((f"{name}, at the 95th percentile,", typical, limit))
@@ -75,7 +83,7 @@ def monte_carlo_errors(graph: ServingGraph) -> dict[str, float]:
     seeds = range(ensemble.seed + 1, ensemble.seed + 1 + _OTHER_SEEDS)
     others = [chunks.predict(dataclasses.replace(ensemble, seed=seed), rows) for seed in seeds]
     average = {name: np.mean([each[name] for each in others], 0, float) for name in graph.expected}
-    errors = _moment_errors(graph.head, average, graph.expected)
+    errors = _moment_errors(graph, average, graph.expected)
     # The average has an error too, which adds to the predictor's in squares.
     return {name: error / math.sqrt(1 + 1 / _OTHER_SEEDS) for name, error in errors.items()}
 
@@ -88,7 +96,15 @@ def _largest_error(actual: Array, expected: Array, scale: Any, allowed: float) -
     return math.inf if np.isnan(error) else float(error)
 
 
-def _moment_errors(head: Head, expected: Tensors, actual: Tensors) -> dict[str, float]:
+def _moment_errors(graph: ServingGraph, expected: Tensors, actual: Tensors) -> dict[str, float]:
+    """Those of the worst head."""
+    found = [
+        _head_errors(x, x.summary_in(expected), x.summary_in(actual)) for x in graph.heads.values()
+    ]
+    return {name: max(each[name] for each in found) for name in found[0]}
+
+
+def _head_errors(head: Head, expected: Tensors, actual: Tensors) -> dict[str, float]:
     """The 95th percentile, over rows, of the error of a row's worst output."""
     mean, variance, epistemic = head.checked_moments(expected)
     its_mean, its_variance, its_epistemic = head.checked_moments(actual)

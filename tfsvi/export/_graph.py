@@ -45,7 +45,7 @@ class ServingGraph:
             signature = ensemble.inspector.signature_for("sample_inputs", sample_inputs)
             rows = signature.arrays("sample_inputs", sample_inputs)
         _refuse_oversized(ensemble, signature)
-        self.ensemble, self.head = ensemble, ensemble.head(signature)
+        self.ensemble, self.heads = ensemble, ensemble.heads(signature)
         self.signature = signature
         self.batch_size = batch_size
         self._specs = [

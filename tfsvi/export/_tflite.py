@@ -64,12 +64,14 @@ def tflite(
     if sample_inputs is None and calibration_data:
         sample_inputs = calibration_data[0]
 
-    graph = ServingGraph(ensemble, sample_inputs, batch_size, kind.checked_rows)
+    calibration = calibration_data and ensemble.calibration
+    first = conformal.probing(ensemble, calibration) if calibration else ensemble
+    graph = ServingGraph(first, sample_inputs, batch_size, kind.checked_rows)
     quantizer = kind(graph, original := _convert(graph))
     content = quantizer.apply(original)
-    if calibration_data and ensemble.level:
+    if calibration_data and calibration:
         predict = functools.partial(_outputs_of, content, graph)
-        calibrated = conformal.calibrated(ensemble, *calibration_data, ensemble.level, predict)
+        calibrated = conformal.calibrated(ensemble, *calibration_data, calibration, predict)
         graph = ServingGraph(calibrated, sample_inputs, batch_size, kind.checked_rows)
         content = quantizer.apply(original := _convert(graph))
 
@@ -111,7 +113,7 @@ def _check_calibration_data(ensemble: Ensemble, quantize: str | None, data: Any)
                 "`calibration_data=(x, y)`."
             )
         return
-    if ensemble.level is None:
+    if ensemble.calibration is None:
         raise ValueError(
             "`calibration_data` was given, but `predictor` is not calibrated. Pass "
             "`predictor.calibrate(x, y)` for intervals or sets, or pass the rows as "
@@ -123,7 +125,7 @@ def _check_calibration_data(ensemble: Ensemble, quantize: str | None, data: Any)
             "Pass held-out rows and their targets as `(x, y)`."
         )
     try:
-        conformal.calibrated(ensemble, data[0], data[1], ensemble.level)
+        conformal.calibrated(ensemble, data[0], data[1], ensemble.calibration)
     except ValueError as error:
         raise ValueError(f"In `calibration_data=(x, y)`: {error}") from None
 

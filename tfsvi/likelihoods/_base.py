@@ -10,7 +10,7 @@ import tensorflow_probability as tfp
 from tfsvi._utils.arguments import Array, Shape
 from tfsvi._utils.named_weights import NamedWeightsLayer
 
-# Pairs of values `[rows, ..., k]` and their weights `[rows, ...]`.
+# Pairs of values `[rows, ..., k]` and their weights, in that shape or in its first axes.
 WeightedChunks = Iterable[tuple[Array, Array]]
 
 
@@ -23,6 +23,7 @@ class TrainingTargets(NamedTuple):
     read: Callable[[], WeightedChunks]
     residuals: Callable[[], WeightedChunks]  # the targets less the predicted means
     output_range: Callable[[], tuple[Array, Array]]
+    outputs: Callable[[], Array]  # the network's at its mean weights, on a few rows
 
 
 class Likelihood(NamedWeightsLayer):
@@ -45,17 +46,17 @@ class Likelihood(NamedWeightsLayer):
         ```
     """
 
-    outputs_per_target: ClassVar[int] = 1
-    accepts_float64: ClassVar[bool] = False  # in which metrics then run
+    outputs_per_target: int = 1
+    accepts_float64: bool = False  # in which metrics then run
     has_additive_noise: ClassVar[bool] = False  # a linear mean and a constant variance
     has_location_and_scale: ClassVar[bool] = False  # and is a `LocationScale`
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Drops the shortcuts of a built-in likelihood whose distribution a user replaces."""
         super().__init_subclass__(**kwargs)
-        if "distribution" in vars(cls):
+        if "distribution" in vars(cls) and not cls.__module__.startswith("tfsvi."):
             flags = "accepts_float64", "has_additive_noise", "has_location_and_scale"
-            for name in ("data_loss", "moments", *flags):
+            for name in ("data_loss", "moments", "information", *flags):
                 owner = next(each for each in cls.__mro__ if name in vars(each))
                 if owner is not cls and owner.__module__.startswith("tfsvi."):
                     setattr(cls, name, vars(Likelihood)[name])
@@ -76,12 +77,17 @@ class Likelihood(NamedWeightsLayer):
         Returns:
             A TFP distribution of batch shape `[..., k]`, with a mean and a variance. A
             `Categorical`, of batch shape `[...]`, or a `Bernoulli` makes the model a classifier.
+            For related noise it may be a `MultivariateNormalTriL`, whose event is the k targets.
         """
         raise NotImplementedError(f"{type(self).__name__} must define `distribution(outputs)`.")
 
     def data_loss(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         """What training minimises for each target: by default its negative log-likelihood."""
-        return -self.distribution(outputs).log_prob(y)
+        distribution = self.distribution(outputs)
+        losses = -distribution.log_prob(y)
+        if distribution.event_shape.rank:  # the targets of one event share its loss
+            return losses[..., None] * tf.ones_like(y) / y.shape[-1]
+        return losses
 
     def moments(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | float]:
         """The targets' mean less an offset, their variance, and that offset.
@@ -91,6 +97,13 @@ class Likelihood(NamedWeightsLayer):
         """
         distribution = self.distribution(outputs)
         return distribution.mean(), distribution.variance(), 0.0
+
+    def information(self, outputs: tf.Tensor) -> tf.Tensor | None:
+        """Each target's Fisher information about the output that moves its mean, for `refine`.
+
+        With `None`, it follows from the mean and the variance, as in an exponential family.
+        """
+        return None
 
     def fitting(self, targets: TrainingTargets) -> contextlib.AbstractContextManager[None]:
         """Is entered for as long as `fit` runs."""

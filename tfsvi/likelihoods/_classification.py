@@ -1,9 +1,12 @@
 """Likelihoods for class labels."""
 
+from typing import Any
+
 import keras
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
+from tfsvi._utils import arguments
 from tfsvi.likelihoods._base import Likelihood
 
 
@@ -12,6 +15,10 @@ class Categorical(Likelihood):
     """One class out of several.
 
     The network outputs logits, `[batch, classes]`, and labels are integers from 0, `[batch]`.
+    Soft labels, `[batch, classes]`, are each class's probability.
+
+    Args:
+        ignore_class: A label that stands for none, such as 255 in a segmentation's masks.
 
     Example:
         ```python
@@ -21,6 +28,16 @@ class Categorical(Likelihood):
     """
 
     accepts_float64 = True
+
+    def __init__(self, *, ignore_class: int | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.ignore_class = arguments.optional_integer(
+            "ignore_class", ignore_class, minimum=-(2**31)
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        own = {} if self.ignore_class is None else {"ignore_class": self.ignore_class}
+        return {**super().get_config(), **own}
 
     def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
         return tfd.Categorical(logits=outputs)
@@ -33,6 +50,7 @@ class Categorical(Likelihood):
 class Bernoulli(Likelihood):
     """Yes or no, for each of the network's k logits. Labels are 0 and 1, `[batch, k]`.
 
+    A soft label, between those, is the probability of a 1.
     `probabilities` holds P(0) and P(1): it is `[batch, 2]` for one logit, `[batch, k, 2]` for k.
     `model(x)` and `draws` give P(1) alone, as Keras' binary metrics expect.
 

@@ -20,7 +20,7 @@ from tfsvi.likelihoods._standardization import SPREAD_RANGE, Tally
 _INITIAL_LOG_SCALE = np.float32(math.log(0.5))
 
 
-class _ConstantNoise(LocationScale):
+class ConstantNoise(LocationScale):
     """Noise with one scale for each target, which is either given or found from the data."""
 
     has_additive_noise = True
@@ -79,7 +79,7 @@ class _ConstantNoise(LocationScale):
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
-class Gaussian(_ConstantNoise):
+class Gaussian(ConstantNoise):
     """Normal noise of constant size around the network's outputs, `[batch, k]` for k targets.
 
     Args:
@@ -104,7 +104,7 @@ class Gaussian(_ConstantNoise):
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
-class SquaredError(_ConstantNoise):
+class SquaredError(ConstantNoise):
     """Trains on the plain squared error, in the target's units, and predicts with normal noise.
 
     The objective is the ELBO, up to scale, when `alpha` is twice the noise variance.
@@ -155,7 +155,7 @@ class SquaredError(_ConstantNoise):
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
-class StudentT(_ConstantNoise):
+class StudentT(ConstantNoise):
     """Heavy-tailed noise of a learned, constant size, which outliers barely move.
 
     Args:

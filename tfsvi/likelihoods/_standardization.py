@@ -3,6 +3,7 @@
 import numpy as np
 
 from tfsvi._utils.arguments import Array
+from tfsvi._utils.numerics import spread_over
 from tfsvi.likelihoods._base import TrainingTargets, WeightedChunks
 
 SPREAD_RANGE = (1e-15, 1e15)  # variances, and small fractions of them, must fit float32
@@ -15,23 +16,29 @@ class Tally:
 
     def __init__(self) -> None:
         self.rows = 0
-        self._total = 0.0
-        self._origin = self._first = self._second = np.zeros(())
+        self._total = self._origin = self._first = self._second = np.zeros(())
 
     def add(self, chunks: WeightedChunks) -> "Tally":
         for chunk, chunk_weights in chunks:
             values = chunk.reshape(-1, chunk.shape[-1]).astype(np.float64)
-            weights = chunk_weights.reshape(-1).astype(np.float64)
-            if self._total == 0:
-                # Sums about one of the values do not cancel, and are 0 for a constant column.
-                self._origin = values[np.argmax(weights)]
+            weights = np.broadcast_to(spread_over(chunk_weights, chunk.ndim), chunk.shape)
+            weights = weights.reshape(values.shape)
+            # Sums about one of the values do not cancel, and are 0 for a constant column.
+            heaviest = values[weights.argmax(axis=0), np.arange(values.shape[1])]
+            self._origin = np.where(self._total > 0, self._origin, heaviest)
             self.rows += len(chunk)
-            self._total += weights.sum()
-            self._first = self._first + weights @ (values - self._origin)
-            self._second = self._second + weights @ (values - self._origin) ** 2
+            self._total = self._total + weights.sum(axis=0, dtype=float)
+            values -= self._origin
+            self._first = self._first + np.einsum("ij,ij->j", weights, values)
+            self._second = self._second + np.einsum("ij,ij,ij->j", weights, values, values)
         return self
 
     def mean_and_spread(self) -> tuple[Array, Array]:
+        if not np.all(self._total):
+            raise ValueError(
+                f"Target {np.argmin(self._total)} is missing, or has a weight of 0, in every row. "
+                "Pass rows that have it."
+            )
         shift = self._first / self._total
         mean = self._origin + shift
         spread = np.sqrt(np.maximum(self._second / self._total - shift**2, 0.0))
@@ -46,8 +53,9 @@ def units_within(mean: Array, spread: Array, targets: TrainingTargets) -> tuple[
             "The likelihood needs raw scales of any sign, but `network` keeps them above "
             f"{scales_low.max():.3g}. Remove the activation of its last layer."
         )
-    y, slack = targets.first()[0], 0.1 * spread + 1e-6 * np.abs(mean)
-    outside = ((y < low - slack) | (y > high + slack)).reshape(-1, len(mean)).mean(axis=0)
+    (y, weights), slack = targets.first(), 0.1 * spread + 1e-6 * np.abs(mean)
+    is_outside = ((y < low - slack) | (y > high + slack)) & (weights > 0)
+    outside = is_outside.reshape(-1, len(mean)).mean(axis=0)
     if outside[worst := outside.argmax()] > _MOST_OUTSIDE and len(y) >= FEWEST_ROWS:
         raise ValueError(
             f"Output {worst} of `network` stays in [{low[worst]:.3g}, {high[worst]:.3g}], but "

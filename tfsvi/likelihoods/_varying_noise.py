@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfsvi.likelihoods._regression import SMALLEST_SCALE, LocationScale
+from tfsvi.likelihoods._regression import LocationScale, positive_scale
 
 
 class _VaryingNoise(LocationScale):
@@ -14,8 +14,7 @@ class _VaryingNoise(LocationScale):
 
     def _location_and_scale(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         location, raw = tf.split(outputs, 2, axis=-1)
-        # exp(raw) below 0 and 1 + raw above. TFLite's softplus rounds small scales, and overflows.
-        return location, tf.exp(tf.minimum(raw, 0.0)) + tf.nn.relu(raw) + SMALLEST_SCALE
+        return location, positive_scale(raw)
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")

@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -80,3 +81,65 @@ def test_mistakes():
         predictor.calibrate(X, Y, 90)
     with pytest.raises(ValueError, match="`y` has 95 rows"):
         predictor.calibrate(X, Y[1:])
+
+
+def scoring(*shape, **options):
+    """A classifier of each position, whose logits are about its inputs."""
+    layer = tfsvi.layers.DenseFlipout(shape[-1], init_stddev=0.01)
+    network = keras.Sequential([keras.Input(shape), keras.layers.Masking(9.0), layer])
+    layer.set_kernel_posterior(np.eye(shape[-1]), 0.01)
+    return tfsvi.Predictor(
+        tfsvi.BayesianModel(network, tfsvi.likelihoods.Categorical(**options)), samples=4
+    )
+
+
+def labelled(*shape, seed):
+    """The last class is about 3% of the labels."""
+    random = np.random.default_rng(seed)
+    logits = random.normal(size=(*shape, 3)) - [0, 0, 3]
+    return logits, np.argmax(logits + random.gumbel(size=logits.shape), axis=-1)
+
+
+def holds(predictor, x, y):
+    return np.take_along_axis(predictor.predict(x)["prediction_set"], y[..., None], -1)[..., 0]
+
+
+def test_by_class_covers_a_rare_class():
+    predictor, held_out, (x, y) = scoring(3), labelled(10_000, seed=0), labelled(50_000, seed=1)
+    assert holds(predictor.calibrate(*held_out), x, y)[y == 2].mean() < 0.2
+    inside = holds(predictor.calibrate(*held_out, by_class=True), x, y)
+    assert_same(np.bincount(y, inside) / np.bincount(y), np.full(3, 0.9), atol=0.03)
+
+
+def test_a_class_with_too_few_rows_is_in_every_set():
+    with pytest.warns(UserWarning, match=r"fewer than 9 rows of the classes \[2\]"):
+        predictor = scoring(3).calibrate(*labelled(100, seed=0), by_class=True)
+    assert predictor.predict(labelled(50, seed=1)[0])["prediction_set"][:, 2].all()
+
+
+@pytest.mark.filterwarnings("ignore:.*draws are the same")
+@pytest.mark.parametrize("by_class", [False, True])
+def test_images_of_any_size_with_ignored_pixels_and_padding(by_class):
+    def batches():
+        for side in (8, 12):
+            x, y = labelled(100, side, side, seed=side)
+            x[:, 0], y[:, 0], y[:, 1] = 9.0, 2, 255
+            yield x, y
+
+    predictor = scoring(None, None, 3, ignore_class=255).calibrate(batches(), by_class=by_class)
+    x, y = labelled(100, 20, 20, seed=0)
+    inside = holds(predictor, x, y)
+    assert inside[y == 2 if by_class else ...].mean() == pytest.approx(0.905, abs=0.025)
+
+
+def test_one_position_for_each_row_gives_the_usual_threshold():
+    x, y = labelled(50, seed=0)
+    usual, pooled = scoring(3).calibrate(x, y), scoring(None, 3).calibrate(x[:, None], y[:, None])
+    assert holds(usual, x, y).sum() == holds(pooled, x[:, None], y[:, None]).sum() == 46
+
+
+def test_jointly_holds_whole_rows():
+    x, y = labelled(199, 5, seed=0)
+    assert holds(scoring(5, 3).calibrate(x, y, jointly=True), x, y).all(axis=1).sum() == 180
+    with pytest.raises(ValueError, match="cannot both be set"):
+        scoring(5, 3).calibrate(x, y, jointly=True, by_class=True)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -73,8 +73,8 @@ def blocks_of_batches(batches: Iterable[Rows], regular: Rows, sizer: BlockSizer)
             yield Block(arrays, count, shapes == _shapes(regular))
 
 
-def _shapes(rows: Rows) -> list[tuple[int, ...]]:
-    return [array.shape for array in rows]
+def _shapes(rows: Rows) -> list[Any]:
+    return [(array.shape, array.dtype.kind) for array in rows]
 
 
 def _padded(batches: Array, capacity: int) -> Array:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -20,7 +20,6 @@ from tfsvi._training.data.blocks import Block, BlockSizer, blocks_by_index, bloc
 from tfsvi._training.data.identities import identities
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
-from tfsvi._utils.numerics import spread_over
 from tfsvi._utils.streams import Stream, is_stream
 
 _ROUND_ROWS = 2**16  # passes over a small table are shuffled together, up to this many rows
@@ -37,6 +36,7 @@ class Batching:
     shuffle: bool = False
     class_weight: dict[int, float] | None = None
     takes_steps: bool = True  # or else it reads one pass, of `count` rows
+    has_plain_metrics: bool = False  # which take no weights
 
     def __post_init__(self) -> None:
         arguments.optional_integer("batch_size", self.batch_size, minimum=1)
@@ -96,13 +96,17 @@ class Data(abc.ABC):
             return batch
         chosen, factor = self.left_out
         factors = np.where(np.isin(identities(batch.inputs), chosen), 0, np.float32(factor))
-        return batch._replace(weights=batch.weights * spread_over(factors, batch.weights.ndim))
+        return batch.scaled(factors)
 
     def weighted_by_class(self, batch: Batch) -> Batch:
         if self.batching.class_weight is None:
             return batch
-        by_class = self.heads[0].class_weights(batch.targets[0], dict(self.batching.class_weight))
-        return batch._replace(weights=by_class * spread_over(batch.weights, by_class.ndim))
+        if len(self.heads) > 1:
+            raise ValueError(
+                "`class_weight` needs a model with one head. Pass a `sample_weight` for each head."
+            )
+        class_weight = dict(self.batching.class_weight)
+        return batch.scaled(self.heads[0].class_weights(batch.targets[0], class_weight))
 
 
 class ArrayData(Data):
@@ -111,7 +115,7 @@ class ArrayData(Data):
     ) -> None:
         super().__init__(signature, heads, batching)
         self._unweighted, self.first = batch, self.weighted_by_class(batch)
-        self._rows, self.batch_size = len(batch.weights), int(batching.batch_size or 32)
+        self._rows, self.batch_size = batch.size, int(batching.batch_size or 32)
         self.steps = batching.steps or math.ceil(self._rows / self.batch_size)
         self._round = functools.lru_cache(1)(self._passes)
 
@@ -177,7 +181,7 @@ class StreamData(Data):
         self._batches = stream.steps  # in one pass
         self._unending: Iterator[Batch] | None = None
         (self.first,) = self._checked([stream.first])
-        self.batch_size = len(self.first.weights)
+        self.batch_size = self.first.size
 
     def count(self, given: int | None) -> int:
         """Reads the stream once, unless told its size, which also checks every row."""
@@ -209,7 +213,7 @@ class StreamData(Data):
         seen = 0
         for batch in self._checked(batches):
             yield batch
-            if (seen := seen + len(batch.weights)) >= self._rows:
+            if (seen := seen + batch.size) >= self._rows:
                 return
 
     @functools.cached_property
@@ -218,7 +222,7 @@ class StreamData(Data):
         if not (stream.is_endless or stream.is_generator):
             # A data set of unknown size that comes with `steps_per_epoch` may never end.
             limit = max(10 * steps, 1000) if stream.steps is None and steps else None
-            sizes = [len(batch.weights) for batch in itertools.islice(self.preview(), limit)]
+            sizes = [batch.size for batch in itertools.islice(self.preview(), limit)]
             if len(sizes) != limit:
                 self._batches, self.steps = len(sizes), steps or len(sizes)
                 return sum(sizes)
@@ -243,9 +247,10 @@ class StreamData(Data):
                 return
 
     def _checked(self, batches: Any) -> Iterator[Batch]:
+        read = _reader(self.signature, self.heads, self.batching)
         for index, each in enumerate(batches):
             try:
-                batch = self.weighted_by_class(read_batch(self.signature, self.heads, *each))
+                batch = self.weighted_by_class(read(*each))
             except ValueError as error:
                 raise ValueError(
                     f"In batch {index} of `{self._stream.name}`, which must yield batches of "
@@ -282,4 +287,11 @@ def read_data(
     heads = inspector.heads(signature)
     if stream:
         return StreamData(signature, heads, batching, stream)
-    return ArrayData(signature, heads, batching, read_batch(signature, heads, x, y, weights, names))
+    read = _reader(signature, heads, batching)
+    return ArrayData(signature, heads, batching, read(x, y, weights, names))
+
+
+def _reader(signature: Signature, heads: list[Head], batching: Batching) -> Callable[..., Batch]:
+    return functools.partial(
+        read_batch, signature, heads, has_plain_metrics=batching.has_plain_metrics
+    )

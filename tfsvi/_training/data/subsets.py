@@ -23,7 +23,7 @@ Subset = Sequence[Batch]  # one for each shape of row
 
 
 def size_of(subset: Subset) -> int:
-    return sum(len(batch.weights) for batch in subset)
+    return sum(batch.size for batch in subset)
 
 
 def most_rows(data: Data) -> int:
@@ -52,8 +52,11 @@ def choose_held_out(data: Data) -> Array:
     by_class = data.heads[0].classifies and set(data.heads[0].target_shape()[1:]) <= {1}
     parts = []
     for batch in data.preview():
-        labels = batch.targets[0].ravel() if by_class else np.zeros(len(batch.weights), int)
-        parts.append(np.stack([identities(batch.inputs), labels])[:, _counts(batch)])
+        labels = batch.targets[0].reshape(batch.size, -1)
+        if labels.dtype.kind == "f":
+            labels = np.round(labels) if labels.shape[1] == 1 else labels.argmax(axis=1)
+        labels = labels.ravel().astype(int) if by_class else np.zeros(batch.size, int)
+        parts.append(np.stack([identities(batch.inputs), labels])[:, batch.counts()])
     found, labels = np.concatenate(parts, axis=1)
     room = min(len(found) // 5, round(1.4 * len(found) ** (2 / 3)), most_rows(data))
     spare = np.bincount(labels) * _MOST_OF_A_CLASS
@@ -77,18 +80,14 @@ def joined_by_shape(parts: Iterable[Any]) -> list[Any]:
     return list(map(joined, groups.values()))
 
 
-def _counts(batch: Batch) -> Array:
-    return batch.weights.reshape(len(batch.weights), -1).any(axis=1)
-
-
 def _gathered(
     batches: Iterable[Batch], is_wanted: Callable[[Batch, Array], Array], stop: float = math.inf
 ) -> Subset:
     """`is_wanted` takes a batch, and its rows' numbers."""
     parts, start = [], 0
     for batch in batches:
-        numbers = start + np.arange(len(batch.weights))
-        if (keeps := is_wanted(batch, numbers) & _counts(batch)).any():
+        numbers = start + np.arange(batch.size)
+        if (keeps := is_wanted(batch, numbers) & batch.counts()).any():
             parts.append(batch.map(operator.itemgetter(keeps)))
         if (start := start + len(numbers)) >= stop:
             break

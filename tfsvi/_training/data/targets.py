@@ -2,27 +2,38 @@
 
 from collections.abc import Iterator
 
+import keras
 import numpy as np
+import tensorflow as tf
 
 from tfsvi._network.batch import Batch
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.output_range import output_range
+from tfsvi._network.structure import apply_mean_kernel
 from tfsvi._prediction import chunks
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._training.data.sources import Data
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import spread_over
+from tfsvi.layers._sampling import sampling
 from tfsvi.likelihoods._base import TrainingTargets
+
+_FEW_ROWS = 64
 
 
 def training_targets(
     inspector: Inspector, data: Data, head: int, rows: int, *, is_one_batch: bool
 ) -> TrainingTargets:
     def weighted(batch: Batch, less: Array | float = 0.0) -> tuple[Array, Array]:
-        positions = batch.targets[head].shape[:-1]
-        weights = np.broadcast_to(spread_over(batch.weights, len(positions)), positions)
-        return batch.targets[head] - less, weights
+        values = data.heads[head].as_expectation(batch.targets[head]) - less
+        return values, np.broadcast_to(spread_over(batch.weights[head], values.ndim), values.shape)
+
+    def outputs() -> Array:
+        some = [tf.constant(each[:: -(-len(each) // _FEW_ROWS)]) for each in data.first.inputs]
+        with sampling(apply_mean_kernel):
+            found = inspector.network(data.signature.pack(some), training=False)
+        return np.asarray(keras.tree.flatten(found)[head], float)
 
     def residuals() -> Iterator[tuple[Array, Array]]:
         ensemble, name = Ensemble([Snapshot(inspector)], samples=32), data.heads[head].label("mean")
@@ -35,6 +46,7 @@ def training_targets(
         first=lambda: weighted(data.first),
         read=lambda: map(weighted, data.preview()),
         residuals=residuals,
+        outputs=outputs,
         output_range=lambda: output_range(
             inspector.network, data.signature, data.first.inputs, head
         ),

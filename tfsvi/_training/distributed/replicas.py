@@ -71,7 +71,8 @@ class ReplicatedStep:
     ) -> None:
         self._steps, self._model, self._objective = steps, steps.model, steps.objective
         self._signature, self._training, self._has_metrics = signature, training, has_metrics
-        self.log_names = Terms._fields if training else ("loss",)
+        names = [f"{name}_data_loss" for name in self._objective.inspector.likelihoods if name]
+        self.log_names = [*(Terms._fields[:-1] if training else ["loss"]), *names]
 
     def __call__(self, batch: list[tf.Tensor], first_row: tf.Tensor, *, xla: bool = False) -> Any:
         strategy: Any = self._objective.inspector.strategy
@@ -91,8 +92,8 @@ class ReplicatedStep:
         if "outputs" in sums:
             with tf.control_dependencies([total]):
                 whole = Batch.from_flat(self._signature, list(map(tf.identity, batch)))
-            if "mask" in sums:
-                private_keras.set_mask(sums["outputs"], sums["mask"] > 0)
+            for index, mask in sums["masks"].items():
+                private_keras.set_mask(sums["outputs"][index], mask > 0)
             self._steps.update_metrics(self._signature, whole, sums["outputs"])
         with tf.control_dependencies([total]):
             return self._update(sums, counters)
@@ -104,9 +105,7 @@ class ReplicatedStep:
         if not self._training:
             return sums["logs"]
         count = len(self._model.trainable_weights)
-        return self._steps.apply(
-            Terms(**sums["logs"]), list(map(sums["gradients"].get, range(count)))
-        )
+        return self._steps.apply(sums["logs"], list(map(sums["gradients"].get, range(count))))
 
     def _share_of(self, batch: list[tf.Tensor], first_row: tf.Tensor, *, xla: bool) -> Any:
         context = tf.distribute.get_replica_context()
@@ -121,9 +120,13 @@ class ReplicatedStep:
             compute = tf.function(compute, autograph=False, jit_compile=True)
         # Each row gets the noise that it would get on one device.
         sums, counters = compute(part, start + (0 if self._training else first_row), share, replica)
-        for name in sums.keys() & {"outputs", "mask"}:
-            own = sums[name][: stop - start]
-            sums[name] = tf.pad(own, [[start, rows - stop], *[[0, 0]] * (own.shape.rank - 1)])
+
+        def in_place(own: tf.Tensor) -> tf.Tensor:
+            paddings = [[start, rows - stop], *[[0, 0]] * (own.shape.rank - 1)]
+            return tf.pad(own[: stop - start], paddings)
+
+        for name in sums.keys() & {"outputs", "masks"}:
+            sums[name] = tf.nest.map_structure(in_place, sums[name])
         return sums, counters
 
     def _compute(
@@ -137,22 +140,22 @@ class ReplicatedStep:
             before = self._values(replica)
             with keras.StatelessScope(before, collect_losses=True) as scope:
                 if self._training:
-                    terms, (outputs,) = objective.terms(signature, batch, first_row)
-                    logs = terms._asdict()
+                    terms, outputs = objective.terms(signature, batch, first_row)
+                    logs = terms.logs()
                     logs["loss"] += self._mislaid_losses(scope)
                     scaled_loss = model.optimizer.scale_loss(share * logs["loss"])
                 else:
-                    (outputs,) = objective.draw(signature, batch.inputs, first_row, fixed=0)
-                    logs = {"loss": objective.data_loss(signature, batch, [outputs])}
+                    outputs = objective.draw(signature, batch.inputs, first_row, fixed=0)
+                    logs = objective.data_losses(signature, batch, outputs)
         # The shares add up to 1, so the KL and the regularisers count once.
         sums["logs"] = {name: share * value for name, value in logs.items()}
         if self._training:
             gradients = enumerate(tape.gradient(scaled_loss, model.trainable_weights))
             sums["gradients"] = {i: tf.convert_to_tensor(g) for i, g in gradients if g is not None}
         if self._has_metrics:
-            sums["outputs"] = tf.cast(outputs, tf.float32)
-            if (mask := private_keras.get_mask(outputs)) is not None:
-                sums["mask"] = tf.cast(mask, tf.float32)
+            sums["outputs"] = [tf.cast(each, tf.float32) for each in outputs]
+            masks = enumerate(map(private_keras.get_mask, outputs))
+            sums["masks"] = {i: tf.cast(x, tf.float32) for i, x in masks if x is not None}
         sums["changes"], counters = self._changes(before, scope, share)
         return sums, counters
 

@@ -45,7 +45,7 @@ class CollapseCheck:
         pairs = zip(self._strengths(), self._first_strengths, strict=False)
         if not any(now < _FAINT * min(first, 1) for now, first in pairs):
             return None
-        near = max(len(data.first.weights), min(rows, _NEAR_ROWS))
+        near = max(data.first.size, min(rows, _NEAR_ROWS))
         found = self._look(data, near)
         return self._look(data, rows) if found and rows > near else found  # they may be sorted
 
@@ -58,11 +58,15 @@ class CollapseCheck:
         """At a sample of this many first rows."""
         if not (sample := subsets.even_sample(data, min(MOST_ROWS, subsets.most_rows(data)), rows)):
             return None
-        batch = max(sample, key=lambda each: len(each.weights))
+        batch = max(sample, key=lambda each: each.size)
         structure = self._objective.inspector.structure(data.signature)
         most = structure.rows_within(_MOST_VALUES, batch.inputs, data.signature)
         batch = batch.map(lambda each: each[:: -(-len(each) // most)])
-        skill, noise, targets = self._measure(data, batch)
+        findings = (self._finding_for(data, batch, index) for index in range(len(data.heads)))
+        return next(filter(None, findings), None)
+
+    def _finding_for(self, data: Data, batch: Batch, head: int) -> str | None:
+        skill, noise, targets = self._measure(data, batch, head)
         if not (skill < KEPT_SKILL or noise > MOST_NOISE):
             return None
         if not (reference := reference_skill(batch.inputs, targets)):
@@ -80,15 +84,17 @@ class CollapseCheck:
             )
         return None
 
-    def _measure(self, data: Data, batch: Batch) -> tuple[float, float, Targets]:
+    def _measure(self, data: Data, batch: Batch, index: int) -> tuple[float, float, Targets]:
         """The skill, by the mean weights or the predictor, and the relative epistemic variance."""
-        (head,), (y,), inspector = data.heads, batch.targets, self._objective.inspector
+        head, y, inspector = data.heads[index], batch.targets[index], self._objective.inspector
         inputs = list(map(tf.constant, batch.inputs))
         with sampling(apply_mean_kernel):
             outputs = inspector.network(data.signature.pack(inputs), training=False)
-        (outputs,) = keras.tree.flatten(outputs)
-        targets = Targets.of(head, y, head.weighted(tf.ones(y.shape), outputs, batch.weights))
+        outputs = keras.tree.flatten(outputs)[index]
+        ones = tf.ones(head.target_shape(outputs.shape))
+        targets = Targets.of(head, y, head.weighted(ones, outputs, batch.weights[index]))
         found = Ensemble([Snapshot(inspector)], _SAMPLES).summarize(data.signature, *inputs)
+        found = head.summary_in(found)
         at_means = head.expectation(tf.cast(outputs, tf.float32))
         skill = max(targets.skill(each.numpy()) for each in (at_means, head.expectation_in(found)))
         return skill, targets.beside_constant(np.array(found.get("epistemic_variance", 0))), targets

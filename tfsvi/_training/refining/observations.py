@@ -12,6 +12,8 @@ from tfsvi._refinement.readings import Stage
 from tfsvi._utils.arguments import Array
 
 _MOST_WEIGHT = 4.0  # of a row, beside its variance's inverse; Laplace noise would give any
+_STEP, _FARTHEST = 0.2, 3.0  # deviations of the noise
+_LEAST_KEPT = 1e-3
 
 
 class Observations(NamedTuple):
@@ -27,11 +29,13 @@ class Observer:
 
     def __init__(self, mean_pass: MeanPass, stages: Sequence[Stage], width: int) -> None:
         self._pass, self._stages, self._width = mean_pass, stages, width
-        self._head: Any = mean_pass.head
+        head: Any = mean_pass.head
+        self._head = head
         self._dtype = tf.float64 if self._head.likelihood.accepts_float64 else tf.float32
         likelihood = self._head.likelihood
         # Whether the latent outputs are the means, and whether the noise is normal too.
         self.is_linear = likelihood.has_location_and_scale and mean_pass.is_linear(stages)
+        self.has_log_link = not (head.classifies or head.support.is_real)
         self.is_exact = self.is_linear and likelihood.df == np.inf
 
     @functools.cached_property
@@ -47,11 +51,12 @@ class Observer:
 
     def log_likelihood(self, latent: Any, targets: Array) -> tf.Tensor:
         """`[rows, n]`."""
-        outputs, y = self._outputs(latent), targets.reshape(-1)
+        outputs = self._outputs(latent)
+        y = targets.reshape(*self._head.target_shape(outputs.shape), *targets.shape[2:])
         with self._pass.snapshot.frozen():
-            distribution = self._head.likelihood.distribution(outputs)
-            y = tf.cast(tf.reshape(y, distribution.batch_shape), distribution.dtype)
-            return tf.reshape(distribution.log_prob(y), targets.shape)
+            return tf.reshape(
+                self._head.log_likelihoods(tf.constant(y), outputs), targets.shape[:2]
+            )
 
     def __call__(self, latent: Array, targets: Array) -> Observations:
         values = tf.constant(latent, self._dtype)
@@ -70,16 +75,45 @@ class Observer:
             return Observations(score / precisions, precisions, 1 / precisions)
         slope = np.asarray(tape.gradient(mean, values), float)[:, self.columns]
         slope = np.where(np.abs(slope) > 1e-30, slope, 1e-30)
-        errors = targets.reshape(mean.shape) - np.float64(offset) - np.float64(mean)
-        residuals = errors.reshape(slope.shape) / slope
         variances = (
             np.broadcast_to(np.float64(variance), mean.shape).reshape(slope.shape) / slope**2
         )
+        with self._pass.snapshot.frozen():
+            information = self._head.likelihood.information(self._outputs(values))
+        if information is not None or targets.ndim > 2:
+            precisions = 1 / variances
+            if information is not None:
+                precisions = np.broadcast_to(np.float64(information), mean.shape).reshape(
+                    slope.shape
+                )
+            if targets.ndim > 2:
+                precisions = precisions * self._kept_by_bounds(latent, targets, score, precisions)
+            return Observations(score / precisions, precisions, 1 / precisions)
+        errors = targets.reshape(mean.shape) - np.float64(offset) - np.float64(mean)
+        residuals = errors.reshape(slope.shape) / slope
         # Skewed noise can pull the other way than the residual; then it is Fisher's scoring.
         agrees = (score * residuals > 0) & (residuals**2 > 1e-8 * variances)
         secant = np.minimum(score / np.where(agrees, residuals, 1), _MOST_WEIGHT / variances)
         precisions = np.where(agrees, secant, 1 / variances)
         return Observations(np.where(agrees, residuals, score * variances), precisions, variances)
+
+    def _kept_by_bounds(
+        self, latent: Array, bounds: Array, score: Array, precisions: Array
+    ) -> Array:
+        """The share of an observed value's information that each censored one still has."""
+        steps, moved = _STEP / np.sqrt(precisions), np.array(latent)
+        moved[:, self.columns] += steps
+        values = tf.constant(moved, self._dtype)
+        with tf.GradientTape() as tape:
+            tape.watch(values)
+            log_likelihood = self.log_likelihood(values, bounds)
+        curvatures = (
+            score - np.asarray(tape.gradient(log_likelihood, values))[:, self.columns]
+        ) / steps
+        # Enough that no bound looks further off than a value can plausibly be.
+        least = np.maximum(score**2 / precisions / _FARTHEST**2, _LEAST_KEPT)
+        shares = np.minimum(np.maximum(curvatures / precisions, least), 1)
+        return np.where(bounds[..., 0] == bounds[..., 1], 1, shares)
 
     def _outputs(self, latent: Any) -> tf.Tensor:
         latent = tf.cast(latent, self._dtype)

@@ -43,7 +43,9 @@ def refine(reader: Reader, asked_rank: int | None, held_out: Any = ()) -> tuple[
     observe = Observer(mean_pass, stages, rows.readings.latent.shape[1])
     observations = observe(rows.readings.latent, rows.targets)
     latent = rows.readings.latent[:, observe.columns]
-    groups = [np.arange(latent.shape[1])] if head.classifies else _groups(latent, observations)
+    groups = [np.arange(latent.shape[1])]
+    if not head.classifies:
+        groups = _groups(latent, observations, rows.shares)
     rank = asked_rank or default_rank(len(groups))
 
     likelihood: Any = head.likelihood
@@ -56,7 +58,15 @@ def refine(reader: Reader, asked_rank: int | None, held_out: Any = ()) -> tuple[
         points = min(rank * 7 // 8 - len(included.prior_means), max(_POINTS, rank * 3 // 8))
         points = 0 if head.classifies else points
         solvers.append(
-            TermSolver(included, columns, group, (rows, observations), points, is_free=is_free)
+            TermSolver(
+                included,
+                columns,
+                group,
+                (rows, observations),
+                points,
+                is_free=is_free,
+                has_log_link=observe.has_log_link,
+            )
         )
     for chunk in [rows] if is_everything else (each.rows for each in reader.chunks(stages)):
         observed = observations if is_everything else observe(chunk.readings.latent, chunk.targets)
@@ -86,9 +96,12 @@ def refine(reader: Reader, asked_rank: int | None, held_out: Any = ()) -> tuple[
     return refinement, report_on(refinement, mean_pass, reader.count, choices)
 
 
-def _groups(latent: Array, observations: Observations) -> list[Array]:
-    """A term for each target. If they are many, those that are about as noisy share one."""
-    if latent.shape[1] <= _MOST_TERMS:
+def _groups(latent: Array, observations: Observations, shares: Array) -> list[Array]:
+    """A term for each target. If they are many, those that are about as noisy share one.
+
+    A term weighs its targets alike, so they cannot share one if some are missing.
+    """
+    if latent.shape[1] <= _MOST_TERMS or not np.allclose(shares, 1):
         return list(np.arange(latent.shape[1])[:, None])
     spread = np.var(latent + observations.residuals, axis=0)
     clarity = np.log2(1 + spread / np.median(observations.variances, axis=0))
@@ -120,6 +133,9 @@ def _require_sound(refinement: Refinement, observe: Observer, rows: Rows) -> Non
     before, after = rows.readings.latent, rows.readings.latent.copy()
     for term in refinement.terms:
         after[:, term.columns] += term.design(rows.readings) @ term.mean * term.scales
-    old, new = (np.mean(observe.log_likelihood(each, rows.targets)) for each in (before, after))
+    old, new = (
+        np.mean(rows.shares * observe.log_likelihood(each, rows.targets).numpy())
+        for each in (before, after)
+    )
     if not new > old - 1:
         raise np.linalg.LinAlgError("its mean fits the rows much worse than the network does")

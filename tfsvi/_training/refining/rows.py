@@ -15,7 +15,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._compat import private_keras
 from tfsvi._network.batch import Batch
 from tfsvi._network.graph import UnsupportedNetworkError
 from tfsvi._network.signature import Signature
@@ -26,7 +25,6 @@ from tfsvi._training.data.identities import identities
 from tfsvi._training.data.sources import Data
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
-from tfsvi._utils.numerics import spread_over
 from tfsvi._utils.streams import in_chunks, joined
 
 _CHUNK_ROWS, _CHUNK_VALUES = 2048, 2**22
@@ -38,8 +36,9 @@ class Rows(NamedTuple):
     """Rows of weight above 0. Where the outputs are a sequence, each position counts as one."""
 
     readings: Readings
-    targets: Array  # `[rows, n]`
+    targets: Array  # `[rows, n]`, or `[rows, n, values]` for soft labels and bounds
     weights: Array
+    shares: Array  # of each target's weight in its row's, `[rows, n]`, which average 1
     identities: Array  # equal where the inputs and the position are
 
     def are_among(self, chosen: Array) -> Array:
@@ -47,6 +46,10 @@ class Rows(NamedTuple):
         starts = np.sort([-_MOST_POSITIONS, *chosen])
         nearest = starts[np.searchsorted(starts, self.identities, side="right") - 1]
         return self.identities - nearest < _MOST_POSITIONS
+
+    def of_targets(self, places: Array) -> "Rows":
+        """With the weights of these targets, which may be 0."""
+        return self._replace(weights=self.weights * self.shares[:, places].mean(axis=1))
 
     def take(self, index: Any) -> "Rows":
         return tf.nest.map_structure(lambda each: each[index], self)
@@ -78,7 +81,7 @@ class Reader:
         def chosen() -> Iterator[Batch]:
             start = 0
             for batch in self._shown(self.read()):
-                first, start = start, start + len(batch.weights)
+                first, start = start, start + batch.size
                 if only is not None:
                     index = only[slice(*np.searchsorted(only, [first, start]))] - first
                     batch = batch.map(operator.itemgetter(index))
@@ -103,15 +106,17 @@ class Reader:
         readings, views = self.mean_pass.read(trace, stages)
         readings = tf.nest.map_structure(np.asarray, readings)
         views = [view._replace(values=view.values.numpy()) for view in views]
-        positions = trace.outputs.shape[:-1]
-        weights = np.broadcast_to(spread_over(batch.weights, len(positions)), positions)
-        if (mask := private_keras.get_mask(trace.outputs)) is not None:
-            weights = weights * spread_over(mask.numpy(), len(positions))
-        _require_usable(readings, views, len(batch.weights))
+        head, (y,) = self.mean_pass.head, batch.targets
+        ones = tf.ones(head.target_shape(trace.outputs.shape))
+        by_target = np.asarray(head.weighted(ones, trace.outputs, *batch.weights), float)
+        _require_usable(readings, views, batch.size)
         count, by_row = len(readings.latent), identities(batch.inputs)
-        weights = self.weight * weights.reshape(count, -1).mean(axis=-1, dtype=float)
+        targets = y.reshape(count, -1, *y.shape[by_target.ndim :])
+        by_target = by_target.reshape(count, -1)
+        weights = by_target.mean(axis=1)
+        shares = by_target / np.where(weights > 0, weights, 1)[:, None]
         by_position = (by_row[:, None] + np.arange(count // len(by_row))).ravel()
-        rows = Rows(readings, batch.targets[0].reshape(count, -1), weights, by_position)
+        rows = Rows(readings, targets, self.weight * weights, shares, by_position)
         return Chunk(rows.take(weights > 0), views, by_row)
 
     def _rebatched(self, batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -156,7 +161,7 @@ def reading(
     given = arguments.optional_integer("num_examples", num_examples, minimum=1)
     count = data.count(None if data.is_finite else given)
     with _repeatable(data) as read:
-        if given and not data.is_finite and not (count := sum(len(x.weights) for x in read())):
+        if given and not data.is_finite and not (count := sum(x.size for x in read())):
             raise ValueError("`x` is a generator that has run out of rows. Make a new one.")
         weight = min((given or count) / count, 1.0) if data.is_finite else 1.0
         mean_pass = MeanPass(snapshot, data.signature, tf.float64)

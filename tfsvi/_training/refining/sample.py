@@ -50,7 +50,8 @@ def sample_of(reader: Reader, stages: Sequence[Stage]) -> Sample:
 def _with_copies_merged(rows: Rows) -> Rows:
     """Rows with equal inputs are copies if all their targets are equal too, and else repeats."""
     _, firsts, group = np.unique(rows.identities, return_index=True, return_inverse=True)
-    differs = np.bincount(group, (rows.targets != rows.targets[firsts[group]]).any(axis=1)) > 0
+    values = np.hstack([rows.targets.reshape(len(group), -1), rows.shares])
+    differs = np.bincount(group, (values != values[firsts[group]]).any(axis=1)) > 0
     keepers = np.where(differs[group] | (len(firsts) < 2), np.arange(len(group)), firsts[group])
     merged = rows._replace(weights=np.bincount(keepers, rows.weights, len(group)))
     return merged.take(np.unique(keepers))

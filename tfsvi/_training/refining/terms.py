@@ -26,6 +26,7 @@ _FAMILIAR = 0.75  # the share of familiar rows whose variance is not widened
 _FEW_ROWS = 10  # which the network may fit by chance, so the amplitude has a floor that fades
 _ROUNDS = 4  # of choosing the noise, and solving with it
 _MOST_OPTIMISM = 2.0
+_LEAST_LOG_VARIANCE, _MOST_LOG_VARIANCE = 0.1, 1.0  # of the kernel term, under a log link
 
 
 class TermSolver:
@@ -40,6 +41,7 @@ class TermSolver:
         points: int,
         *,
         is_free: bool,
+        has_log_link: bool,
     ) -> None:
         """`places` are those of `columns` in the observations, and `sample` is rows with those.
 
@@ -47,7 +49,13 @@ class TermSolver:
         """
         self._is_free = is_free
         self.included, self._columns, self._places = included, columns, places
-        self._rows, observations = sample
+        self._has_kernel, self._has_log_link = bool(points), has_log_link
+        self._rows, observations = self._known(*sample)
+        if len(self._rows.weights) < 2:
+            raise ValueError(
+                f"`refine` needs each target in at least 2 rows, but found target {places[0]} in "
+                "fewer. Pass more rows that have it."
+            )
         self._scales = np.ones(len(columns))
         self.kernel: Kernel | None = None
         if points:
@@ -70,6 +78,7 @@ class TermSolver:
         self._gram, self._moments, self._count = np.zeros((size, size)), 0 * self._prior_means, 0
 
     def add(self, rows: Rows, observations: Observations) -> None:
+        rows, observations = self._known(rows, observations)
         residuals, precisions, _ = self._own(observations)
         roots = np.sqrt(precisions * rows.weights[:, None])
         features = design(self.included.linearization, self.kernel, rows.readings)
@@ -93,7 +102,11 @@ class TermSolver:
         optimism = np.mean(variances) / (np.mean(residuals**2) + 1e-30)
         optimism = 1.0 if is_whole else np.clip(optimism, 1, _MOST_OPTIMISM)
         variance = self._targets.var(axis=0).mean()
-        amplitudes = _AMPLITUDES * max(_MOST_AMPLITUDE * variance, 2 * self._signal)
+        most = max(_MOST_AMPLITUDE * variance, 2 * self._signal)
+        if self._has_log_link:  # where a wide latent value would blow up the mean
+            variance = problem.signal + _LEAST_LOG_VARIANCE / np.mean(self._scales**2)
+            most = variance = min(variance, _MOST_LOG_VARIANCE / np.mean(self._scales**2))
+        amplitudes = _AMPLITUDES * most
         amplitudes = amplitudes[amplitudes >= variance * min(_FEW_ROWS / self._count, 1) ** 2]
         noise = min(1.0, self._noise) if self._is_free else 1.0
         for done in range(1, _ROUNDS + 1):
@@ -146,6 +159,15 @@ class TermSolver:
             rows.weights,
             rows.are_among(held_out),
         )
+
+    def _known(self, rows: Rows, observations: Observations) -> tuple[Rows, Observations]:
+        """Those that have this term's targets."""
+        if not self._has_kernel:
+            return rows, observations
+        rows = rows.of_targets(self._places)
+        if (is_known := rows.weights > 0).all():
+            return rows, observations
+        return rows.take(is_known), Observations(*(each[is_known] for each in observations))
 
     def _own(self, observations: Observations) -> Observations:
         return in_units(observations, self._places, self._scales)

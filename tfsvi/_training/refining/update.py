@@ -26,9 +26,12 @@ def update(reader: Reader, refinement: Refinement) -> Refinement:
         novelty, has_room = with_familiar_rows(novelty, views, refinement.rank)
         is_full |= not has_room
         for index, term in enumerate(terms):
-            term = _grown(term, rows, refinement.rank)
-            for start in range(0, len(rows.weights), _ROWS_AT_ONCE):
-                part = rows.take(slice(start, start + _ROWS_AT_ONCE))
+            own = rows
+            if term.kernel:
+                own = _of_term(rows, np.searchsorted(observe.columns, term.columns))
+            term = _grown(term, own, refinement.rank) if len(own.weights) else term
+            for start in range(0, len(own.weights), _ROWS_AT_ONCE):
+                part = own.take(slice(start, start + _ROWS_AT_ONCE))
                 term, missed = _conditioned(term, part, observe)
                 is_far = missed > 4 * term.familiar_variance
                 is_full |= is_far and len(term.mean) >= refinement.rank
@@ -41,6 +44,16 @@ def update(reader: Reader, refinement: Refinement) -> Refinement:
             stacklevel=4,
         )
     return dataclasses.replace(refinement, terms=terms, novelty=novelty)
+
+
+def _of_term(rows: Rows, places: Array) -> Rows:
+    if not np.allclose(rows.shares[:, places], rows.shares[:, places[:1]]):
+        raise ValueError(
+            "`y` has missing targets or weights for each, but the refinement treats its many "
+            "targets together. Call `refine` on all the rows."
+        )
+    own = rows.of_targets(places)
+    return own.take(own.weights > 0)
 
 
 def _grown(term: Term, rows: Rows, rank: int) -> Term:
@@ -74,12 +87,16 @@ def _conditioned(term: Term, rows: Rows, observe: Observer) -> tuple[Term, float
 
     def objective(pulls: Array) -> float:
         by_target = observe.log_likelihood(latent(pulls), rows.targets).numpy()
-        own = by_target[:, places] if term.kernel else by_target
+        own = by_target[:, places] if term.kernel else rows.shares * by_target
         return np.sum(weights * own) - np.vdot(pulls, covariance @ pulls) / 2
 
     pulls = np.zeros_like(start)
     for step in range(_STEPS):
         observed = in_units(observe(latent(pulls), rows.targets), places, term.scales)
+        if not term.kernel:  # a missing label pulls nowhere
+            observed = observed._replace(
+                residuals=observed.residuals * _by_column(rows.shares, pulls)
+            )
         if step == 0:  # what the inducing points miss of a row is noise to them
             weights = rows.weights[:, None] / np.maximum(term.noise, missed / observed.variances)
         precisions = weights * observed.precisions
@@ -100,3 +117,7 @@ def _conditioned(term: Term, rows: Rows, observe: Observer) -> tuple[Term, float
     weighted = features * np.sqrt(precisions)
     precision = term.precision + weighted.T @ weighted
     return dataclasses.replace(term, mean=mean, precision=precision), np.max(missed)
+
+
+def _by_column(shares: Array, like: Array) -> Array:
+    return shares.repeat(like.shape[1] // shares.shape[1], axis=1)

@@ -43,7 +43,7 @@ class Split:
         judges: Subset
         if validation:
             batches = itertools.islice(validation.preview(), validation.steps)
-            most, reach = subsets.most_rows(validation), sum(len(x.weights) for x in batches)
+            most, reach = subsets.most_rows(validation), sum(x.size for x in batches)
             judges = [*map(data.weighted_by_class, subsets.even_sample(validation, most, reach))]
         else:
             self.held_out, judges = _held_out(data)
@@ -52,7 +52,7 @@ class Split:
             self.count = max(round(count * share), 1)
         trained = subsets.even_sample(self.data, max(size_of(judges), _FEWEST_TRAINED), total)
         marked = [
-            (batch, np.full(len(batch.weights), index < len(judges)))
+            (batch, np.full(batch.size, index < len(judges)))
             for index, batch in enumerate([*judges, *trained])
         ]
         self.measured, marks = zip(*subsets.joined_by_shape(marked), strict=True)

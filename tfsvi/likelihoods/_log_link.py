@@ -1,0 +1,72 @@
+"""What the likelihoods for counts and amounts share."""
+
+import contextlib
+from typing import Any
+
+import keras
+import numpy as np
+import scipy.special
+import tensorflow as tf
+
+from tfsvi._utils.arguments import Array, Shape
+from tfsvi.likelihoods._base import Likelihood, TrainingTargets
+from tfsvi.likelihoods._standardization import Tally
+
+_LOG_RANGE = 36.0  # beyond which a variance would overflow float32
+_DISPERSIONS = 1e-8, 1e3
+
+
+class LogLink(Likelihood):
+    """The network's output is the logarithm of the target's mean, less a constant level."""
+
+    accepts_float64 = True
+    _has_dispersion = True
+
+    def __init__(self, *, standardize: bool = True, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.standardize = bool(standardize)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "standardize": self.standardize}
+
+    def build(self, input_shape: Shape) -> None:
+        def zeros(name: str, shape: Shape, *, trainable: bool = False) -> keras.Variable:
+            return self.add_weight(shape, "zeros", name=name, trainable=trainable)
+
+        self._level, self._adapted = zeros("level", input_shape[-1:]), zeros("adapted", ())
+        if self._has_dispersion:
+            self._log_dispersion = zeros("log_dispersion", input_shape[-1:], trainable=True)
+
+    def moments(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, float]:
+        mean = tf.exp(self._log_mean(outputs))
+        return mean, self._variance(mean), 0.0
+
+    def fitting(self, targets: TrainingTargets) -> contextlib.AbstractContextManager[None]:
+        if self.standardize and not self._adapted.numpy():
+            self._start_at(Tally().add(targets.read()), targets.outputs())
+        return super().fitting(targets)
+
+    def _start_at(self, tally: Tally, outputs: Array) -> None:
+        """Matches the targets' mean and variance. The outputs may hold an exposure already."""
+        mean, spread = tally.mean_and_spread()
+        mean = np.where(mean > 0, mean, 0.5 / tally.rows)
+        outputs = outputs.reshape(-1, len(mean))
+        own = scipy.special.logsumexp(outputs, axis=0) - np.log(len(outputs))
+        self._level.assign(np.log(mean) - np.minimum(own, outputs.mean(axis=0) + 1))
+        if self._has_dispersion:
+            squared_variation = np.where(spread > 0, (spread / mean) ** 2, 1.0)
+            self._log_dispersion.assign(np.log(np.clip(squared_variation, *_DISPERSIONS)))
+        self._adapted.assign(1.0)
+
+    def _log_mean(self, outputs: tf.Tensor) -> tf.Tensor:
+        log_mean = outputs + tf.cast(self._level, outputs.dtype)
+        # Past the range, the gradient must still lead back.
+        bounded = tf.stop_gradient(tf.clip_by_value(log_mean, -_LOG_RANGE, _LOG_RANGE))
+        return bounded + (log_mean - tf.stop_gradient(log_mean))
+
+    def _dispersion(self, dtype: tf.DType) -> tf.Tensor:
+        """The noise's variance, beside the squared mean."""
+        return tf.exp(tf.cast(self._log_dispersion, dtype)) + _DISPERSIONS[0]
+
+    def _variance(self, mean: tf.Tensor) -> tf.Tensor:
+        return self._dispersion(mean.dtype) * tf.square(mean)

@@ -1,0 +1,91 @@
+"""Likelihoods under which the network works on standardised targets."""
+
+import contextlib
+import math
+import warnings
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfsvi._utils.arguments import Array, Shape
+from tfsvi.likelihoods._base import Likelihood, TrainingTargets
+from tfsvi.likelihoods._standardization import FEWEST_ROWS, Tally, require_float32, units_within
+
+_FAR = 10  # spreads
+
+
+class Standardized(Likelihood):
+    """Keeps each target's mean and scale, which the first `fit` measures."""
+
+    def __init__(self, *, standardize: bool, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.standardize = bool(standardize)
+        self._measured_rows: float = math.inf  # unless `fit` found the units, they are final
+        self._single_batches = Tally()
+
+    def build(self, input_shape: Shape) -> None:
+        self._targets = (input_shape[-1] or 0) // self.outputs_per_target
+        self._target_mean = self._add_state("target_mean", 0.0)
+        self._target_scale = self._add_state("target_scale", 1.0)
+        self._adapted = self.add_weight(
+            name="adapted", shape=(), initializer="zeros", trainable=False
+        )
+
+    def fitting(self, targets: TrainingTargets) -> contextlib.AbstractContextManager[None]:
+        if self.standardize:
+            self._measure_units(targets)
+        return super().fitting(targets)
+
+    def set_units(self, mean: Array, spread: Array) -> None:
+        """Standardises each target by this mean and spread."""
+        require_float32("y", mean, spread)
+        self._target_mean.assign(mean)
+        self._target_scale.assign(np.where(spread > 0, spread, 1.0))
+        self._adapted.assign(1.0)
+
+    def keep_units(self) -> None:
+        """No later `fit` measures them again."""
+        self._measured_rows = math.inf
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        store["measured_rows"] = np.array(self._measured_rows)
+
+    def load_own_variables(self, store: Any) -> None:
+        values = {name: store[name] for name in store.keys()}  # noqa: SIM118 (a store is no dict)
+        self._measured_rows = float(np.array(values.pop("measured_rows", math.inf)))
+        super().load_own_variables(values)
+
+    def _add_state(self, name: str, value: float, *, trainable: bool = False) -> keras.Variable:
+        initializer = keras.initializers.Constant(float(value))
+        return self.add_weight(
+            name=name, shape=(self._targets,), initializer=initializer, trainable=trainable
+        )
+
+    def _measure_units(self, targets: TrainingTargets) -> None:
+        """Measures the targets' units, and again once there are twice the rows to go by."""
+        is_first = not self._adapted.numpy()
+        enough = 0 if is_first else 2 * self._measured_rows
+        tally = self._single_batches if targets.is_one_batch else Tally()
+        if targets.rows < enough or tally.add(targets.read()).rows < enough:
+            return self._warn_if_far(*targets.first())
+        mean, spread = units_within(*tally.mean_and_spread(), targets)
+        scale = np.where(spread > 0, spread, 1.0)
+        shift = (self._target_mean.numpy() - mean) / scale
+        ratio = self._target_scale.numpy() / scale
+        if is_first or (np.abs(shift) > 0.5).any() or (np.abs(np.log2(ratio)) > 1).any():
+            self.set_units(mean, spread)
+        self._measured_rows = tally.rows
+
+    def _warn_if_far(self, y: Array, weights: Array) -> None:
+        mean, scale = self._target_mean.numpy(), self._target_scale.numpy()
+        is_far = (np.abs(y - mean) > _FAR * scale) & (weights > 0)
+        far, known = (each.reshape(-1, len(mean)).sum(axis=0) for each in (is_far, weights > 0))
+        if ((known >= FEWEST_ROWS) & (2 * far > known)).any():
+            warnings.warn(
+                f"Most of `y` is over {_FAR} spreads from the targets that this model was first "
+                f"fitted on (mean {mean}, spread {scale}), so it will fit badly. Use the same "
+                "units, or make a new model with a new likelihood.",
+                stacklevel=6,
+            )
