@@ -1,27 +1,29 @@
 """scikit-learn estimators that take raw tables and need no tuning. Needs the `sklearn` extra."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
-from sklearn.utils import check_random_state
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
+import scipy.special
+import scipy.stats
+from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.utils.multiclass import check_classification_targets, is_multilabel
+from sklearn.utils.validation import check_array, column_or_1d
 
-from tfsvi._network.inspector import memory_of
-from tfsvi._network.saving import FORMAT_VERSION, require_known_format
-from tfsvi._refinement.refinement import Refinement
-from tfsvi._tables import recipe, workers
+from tfsvi import likelihoods
+from tfsvi._heads import attach
+from tfsvi._heads.quantiles import checked_levels
+from tfsvi._tables import choosing, recipe, table
+from tfsvi._tables.blueprint import Blueprint
+from tfsvi._tables.estimator import Estimator, mean_and_spread
 from tfsvi._tables.fitted import Fitted
-from tfsvi._training.refining.refine import checked_rank
+from tfsvi._tables.rows import Rows
+from tfsvi._tables.table import Table
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
-from tfsvi.likelihoods._standardization import Tally
-from tfsvi.model import BayesianModel
+from tfsvi.likelihoods import Likelihood
 
 __all__ = ["BayesianClassifier", "BayesianRegressor"]
 
@@ -29,127 +31,7 @@ _CHECKED_ROWS = 20_000
 _LEAST_NOISE = 1e-4  # of the targets' spread
 
 
-class _NoModelError(ValueError, AttributeError):
-    """As an `AttributeError` too, it lets `dir`, `hasattr` and a notebook pass over `model_`."""
-
-
-class _Estimator(BaseEstimator):
-    # For a pickle from before format 3, and a subclass that does not know these arguments.
-    refine: bool = False
-    rank: int | None = None
-    noise: Any = None
-
-    def __init__(
-        self,
-        hidden: int | Sequence[int] = (50,),
-        random_state: Any = None,
-        *,
-        steps: int | None = None,
-        verbose: bool | int = False,
-        refine: bool = True,
-        rank: int | None = None,
-    ) -> None:
-        self.hidden = hidden
-        self.random_state = random_state
-        self.steps = steps
-        self.verbose = verbose
-        self.refine = refine
-        self.rank = rank
-
-    def novelty(self, X: Any) -> Array:
-        """Gives for each row, `[rows]`, the share of familiar rows that are less novel.
-
-        About 5% of fresh rows like the training rows are above 0.95.
-        """
-        x = self._rows(X)
-        return self._refined("novelty").outputs(x)["novelty"]
-
-    @functools.cached_property
-    def model_(self) -> BayesianModel:
-        """The fitted `BayesianModel`, which takes raw rows: for `Predictor`, metrics and export.
-
-        It is built on first use. Training it further does not change the estimator.
-        """
-        check_is_fitted(self)
-        try:
-            model = self._posterior.model()
-        except ValueError as error:
-            raise _NoModelError(str(error)) from None
-        if len(names := getattr(self, "feature_names_in_", ())) > 1:
-            memory_of(model.network).columns = {"0": list(names)}
-        return model
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_posterior")
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = {**super().__getstate__(), "format_version": FORMAT_VERSION}
-        state.pop("model_", None)
-        if "_posterior" in state:
-            fields = (each.name for each in dataclasses.fields(Fitted))
-            state["_posterior"] = {name: getattr(self._posterior, name) for name in fields}
-            if refinement := self._posterior.refinement:
-                state["_posterior"]["refinement"] = refinement.to_bytes()
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        require_known_format(state.pop("format_version"))
-        if "_posterior" in state:
-            fields = dict(state["_posterior"])
-            if content := fields.get("refinement"):
-                fields["refinement"] = Refinement.from_bytes(content)
-            state["_posterior"] = Fitted(**fields)
-        super().__setstate__(state)
-
-    def _train(
-        self,
-        x: Array,
-        y: Array,
-        outputs: int,
-        df: float = recipe.DEGREES_OF_FREEDOM,
-        **units: Any,
-    ) -> Fitted:
-        checked_rank(self.rank)
-        arguments.choice("refine", self.refine, [True, False])
-        given = np.asarray(self.hidden, object).reshape(-1)
-        hidden = [arguments.integer("hidden", each, minimum=1) for each in given]
-        mean, spread = _mean_and_spread("X", x)
-        scale = np.where(spread > 0, spread, 1.0)
-        x = (x - mean) / scale
-        widths, is_steered = (x.shape[1], *hidden, outputs), recipe.is_steered(hidden, x)
-        weights, held_out = workers.train(
-            recipe.Architecture(widths, not units, df, is_steered=is_steered),
-            x,
-            y,
-            steps=arguments.optional_integer("steps", self.steps, minimum=1),
-            seed=check_random_state(self.random_state).randint(2**31 - 1),
-            verbose=int(bool(self.verbose)),
-        )
-        return Fitted(
-            weights, mean, scale, df=df, held_out=held_out if is_steered else None, **units
-        )
-
-    def _finish(self, fitted: Fitted, x: Array, y: Array) -> None:
-        self._keep(fitted.refined(x, y, self.rank, self.verbose) if self.refine else fitted)
-
-    def _keep(self, fitted: Fitted) -> None:
-        self._posterior = fitted
-        self.__dict__.pop("model_", None)
-
-    def _refined(self, method: str) -> Fitted:
-        if not self._posterior.refinement:
-            raise ValueError(
-                f"`{method}` needs a refined estimator, but this one was fitted with "
-                "`refine=False`. Set `refine=True`, and fit again."
-            )
-        return self._posterior
-
-    def _rows(self, X: Any) -> Array:
-        check_is_fitted(self)
-        return validate_data(self, X, dtype=np.float64, reset=False)
-
-
-class BayesianRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
+class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
     """A Bayesian network for one target or several, with noise that varies by row.
 
     The noise has heavy tails, unless the targets are so skewed that those would bias the mean.
@@ -164,6 +46,8 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         rank: As for that.
         noise: Fixes the noise as normal with this standard deviation, in the target's units: one
             number, or one for each target. 0 is for exact values. `None` learns it.
+        likelihood: Another kind of noise, from `tfsvi.likelihoods`. `"auto"` chooses among those
+            for counts, amounts, any numbers and several modes, by short fits with rows held out.
 
     Example:
         ```python
@@ -182,30 +66,37 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         refine: bool = True,
         rank: int | None = None,
         noise: Any = None,
+        likelihood: Likelihood | Literal["auto"] | None = None,
     ) -> None:
         super().__init__(
             hidden, random_state, steps=steps, verbose=verbose, refine=refine, rank=rank
         )
         self.noise = noise
+        self.likelihood = likelihood
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Trains on `X`, `[rows, columns]`, and `y`, `[rows]` or `[rows, targets]`."""
-        x, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, ensure_min_samples=2)
-        y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
-        targets = y.reshape(len(y), -1)
-        mean, spread = _mean_and_spread("y", targets)
-        # A constant target gets about the smallest scale that float32 can hold beside it.
-        scale = np.where(spread > 0, spread, np.maximum(1e-5 * np.abs(mean), 1e-14))
-        standard = (targets - mean) / scale
-        noise = None if self.noise is None else _standard_noise(self.noise, scale)
-        fitted = self._train(x, standard, 2 * len(mean), y_mean=mean, y_scale=scale)
-        rows = np.random.default_rng(0).permutation(len(x))[:_CHECKED_ROWS]
-        outputs = fitted.outputs(x[rows])
-        by_target = standard[rows].T, outputs["mean"].T, outputs["variance"].T
-        if any(map(recipe.misses_the_mean, *by_target)):
-            fitted = self._train(x, standard, 2 * len(mean), math.inf, y_mean=mean, y_scale=scale)
-        self._finish(fitted if noise is None else fitted.with_fixed_noise(noise), x, standard)
-        self._target_shape = y.shape[1:]
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Trains on a table.
+
+        Args:
+            X: Numbers, `[rows, columns]`, or a DataFrame that also has strings, categories,
+                booleans and dates. Values may be missing.
+            y: `[rows]` or `[rows, targets]`.
+            sample_weight: How many rows each counts as.
+        """
+        self._require_likelihood()
+        is_censored = isinstance(self.likelihood, likelihoods.Censored)
+        options: Any = {"ensure_2d": False, "allow_nd": is_censored, "input_name": "y"}
+        y = check_array(_given(y), dtype=np.float64, ensure_all_finite=not is_censored, **options)
+        shape = y.shape[1 : -1 if is_censored else None]
+        targets, values = self._targets(y, math.prod(shape))
+        outline, rows = self._read(X, targets, sample_weight)
+        outline, features = table.fitted(outline, rows.x, _ranks(values(rows.y)))
+        rows, likelihood = rows._replace(x=features), self.likelihood
+        if likelihood == "auto":
+            trial = functools.partial(self._fit_with, outline, is_trial=True)
+            likelihood = choosing.chosen(rows, trial)
+        self._finish(self._fit_with(outline, rows, likelihood), rows)
+        self._target_shape = shape
         return self
 
     def update(self, X: Any, y: Any) -> Self:
@@ -213,8 +104,10 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         x = self._rows(X)
         fitted: Any = self._refined("update")
         y = arguments.numeric("y", y).astype(np.float64)
-        y = arguments.with_shape("y", y, (None, len(fitted.y_mean)), "Pass the targets of `fit`.")
-        self._keep(fitted.updated(x, (y - fitted.y_mean) / fitted.y_scale))
+        if not fitted.blueprint:
+            shape = None, len(fitted.y_mean)
+            y = arguments.with_shape("y", y, shape, "Pass the targets of `fit`.")
+        self._keep(fitted.updated(x, y))
         return self
 
     def predict(
@@ -238,9 +131,80 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         stddev = (fitted.y_scale * np.sqrt(variance)).reshape(shape)
         return (mean, stddev) if return_std else mean
 
+    def predict_quantiles(self, X: Any, quantiles: Sequence[float]) -> Array:
+        """Gives quantiles of each row's target, `[rows, levels]` or `[rows, targets, levels]`.
 
-class BayesianClassifier(ClassifierMixin, _Estimator):
+        Args:
+            X: Rows, with the columns of `fit`.
+            quantiles: Levels from 0.001 to 0.999.
+
+        Example:
+            ```python
+            regressor = tfsvi.sklearn.BayesianRegressor().fit(x, y[:, 0])
+            medians = regressor.predict_quantiles(x_test, [0.5])[:, 0]
+            ```
+        """
+        x, levels = self._rows(X), checked_levels("quantiles", quantiles)
+        if not levels:
+            raise ValueError("`quantiles` is empty. Pass, for example, (0.05, 0.5, 0.95).")
+        return self._posterior.quantiles(x, levels).reshape(len(x), *self._target_shape, -1)
+
+    def predict_interval(self, X: Any, level: float = 0.9) -> Array:
+        """Gives the ends of each row's central interval, `[rows, 2]` or `[rows, targets, 2]`.
+
+        Both ends belong to it, so for counts it holds more than `level`, which is at most 0.998.
+        """
+        level = arguments.fraction("level", level)
+        return self.predict_quantiles(X, [(1 - level) / 2, (1 + level) / 2])
+
+    def _require_likelihood(self) -> None:
+        given = self.likelihood
+        if not (given is None or isinstance(given, Likelihood) or given == "auto"):
+            raise ValueError(
+                '`likelihood` must be None, "auto" or an object from `tfsvi.likelihoods`. '
+                f"Received: {given!r}."
+            )
+        if isinstance(given, likelihoods.Categorical | likelihoods.Bernoulli):
+            raise ValueError(f"`likelihood` is a {type(given).__name__}. Use BayesianClassifier.")
+        if given is not None and self.noise is not None:
+            raise ValueError(
+                "`noise` fixes the likelihood as normal. Leave it or `likelihood` out."
+            )
+
+    def _targets(self, y: Array, count: int) -> tuple[Array, Any]:
+        """`y` as the likelihood takes it, and a function that gives one value for each target."""
+        if not isinstance(self.likelihood, Likelihood):
+            return y.reshape(len(y), -1), np.asarray
+        likelihood = Blueprint.of(self.likelihood).build()
+        head = attach("", likelihood, (None, count * likelihood.outputs_per_target), "")
+        targets = head.checked_targets("y", head.shaped("y", y))
+        return targets, lambda each: np.nan_to_num(head.as_expectation(each))
+
+    def _fit_with(
+        self, outline: Table, rows: Rows, likelihood: Likelihood | None, *, is_trial: bool = False
+    ) -> Fitted:
+        count = rows.y.shape[1]
+        train: Any = functools.partial(self._train, outline, rows, is_trial=is_trial)
+        if likelihood:
+            units = {"y_mean": np.zeros(count), "y_scale": np.ones(count)}
+            outputs = count * likelihood.outputs_per_target
+            return train(outputs, blueprint=Blueprint.of(likelihood), **units)
+        mean, spread = mean_and_spread("y", rows.y, rows.weights)
+        # A constant target gets about the smallest scale that float32 can hold beside it.
+        scale = np.where(spread > 0, spread, np.maximum(1e-5 * np.abs(mean), 1e-14))
+        noise = None if self.noise is None else _standard_noise(self.noise, scale)
+        fitted = train(2 * count, y_mean=mean, y_scale=scale)
+        some = fitted.standardized(rows).sample(_CHECKED_ROWS)
+        found = fitted.outputs(some.x)
+        if any(map(recipe.misses_the_mean, some.y.T, found["mean"].T, found["variance"].T)):
+            fitted = train(2 * count, y_mean=mean, y_scale=scale, df=math.inf)
+        return fitted if noise is None else fitted.with_fixed_noise(noise)
+
+
+class BayesianClassifier(ClassifierMixin, Estimator):
     """A Bayesian network for labels of any type. `model_` numbers them as in `classes_`.
+
+    For several labels in a row, `y` is a matrix of 0 and 1, with a column for each label.
 
     Args:
         hidden: The width of each hidden layer.
@@ -256,38 +220,75 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
         ```
     """
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Trains on `X`, `[rows, columns]`, and the labels `y`, `[rows]`."""
-        x, y = validate_data(self, X, y, dtype=np.float64)
-        check_classification_targets(y)
-        classes, labels = np.unique(y, return_inverse=True)
+    _is_multilabel = False
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Trains on the labels `y`, `[rows]`. The rest is as for `BayesianRegressor.fit`."""
+        y = check_array(_given(y), dtype=None, ensure_2d=False, input_name="y")
+        fields: Any = {}
+        if has_several := is_multilabel(y):
+            classes, labels = np.arange(y.shape[1]), arguments.rows("y", y, np.int32)
+            fields["blueprint"] = Blueprint.of(likelihoods.Bernoulli())
+        else:
+            check_classification_targets(y := column_or_1d(y, warn=True))
+            classes, labels = np.unique(y, return_inverse=True)
+        outline, rows = self._read(X, labels, sample_weight)
+        if not has_several:
+            present, labels = np.unique(rows.y, return_inverse=True)
+            classes, rows = classes[present], rows._replace(y=labels)
         if len(classes) < 2:
             raise ValueError(f"`y` has only one class, {classes[0]}. Pass rows of at least two.")
-        self._finish(self._train(x, labels, len(classes)), x, labels)
-        self.classes_ = classes
+        indicators = rows.y if has_several else rows.y[:, None] == np.arange(len(classes))
+        outline, features = table.fitted(outline, rows.x, indicators)
+        rows, priors = rows._replace(x=features), recipe.classifier_priors(features.shape[1])
+        self._finish(self._train(outline, rows, len(classes), priors=priors, **fields), rows)
+        self.classes_, self._is_multilabel = classes, has_several
         return self
 
     def update(self, X: Any, y: Any) -> Self:
         """Takes in new rows with no training, as [`update`][tfsvi.BayesianModel.update] does."""
-        x, y = self._rows(X), column_or_1d(y)
+        x = self._rows(X)
+        labels = np.asarray(y) if self._is_multilabel else self._numbered(column_or_1d(y))
+        self._keep(self._refined("update").updated(x, labels))
+        return self
+
+    def predict_proba(self, X: Any) -> Array:
+        """Gives each class's probability, `[rows, classes]`, in the order of `classes_`."""
+        x = self._rows(X)
+        probabilities = self._posterior.outputs(x)["probabilities"]
+        return probabilities[..., 1] if self._is_multilabel else probabilities
+
+    def predict(self, X: Any) -> Array:
+        """Gives each row's likeliest label, `[rows]`, or 0 and 1 for each of several."""
+        probabilities = self.predict_proba(X)
+        if self._is_multilabel:
+            return (probabilities > 0.5).astype(int)
+        return self.classes_[probabilities.argmax(axis=1)]
+
+    def _numbered(self, y: Array) -> Array:
         is_class = y[:, None].astype(object) == self.classes_.astype(object)
         if not is_class.any(axis=1).all():
             raise ValueError(
                 f"`y` has the label {y[~is_class.any(axis=1)].tolist()[0]!r}, which `fit` never "
                 "saw. Call `fit` on all the rows to add a class."
             )
-        self._keep(self._refined("update").updated(x, is_class.argmax(axis=1)))
-        return self
+        return is_class.argmax(axis=1)
 
-    def predict_proba(self, X: Any) -> Array:
-        """Gives each class's probability, `[rows, classes]`, in the order of `classes_`."""
-        x = self._rows(X)
-        return self._posterior.outputs(x)["probabilities"]
 
-    def predict(self, X: Any) -> Array:
-        """Gives each row's likeliest label, `[rows]`."""
-        likeliest = self.predict_proba(X).argmax(axis=1)
-        return self.classes_[likeliest]
+def _given(y: Any) -> Any:
+    if y is None:
+        raise ValueError("`fit` requires y to be passed, but the target y is None.")
+    return y
+
+
+def _ranks(y: Array) -> Array:
+    """Normal scores, so that a few large targets do not decide what a category's levels mean."""
+    return scipy.special.ndtri((scipy.stats.rankdata(y, axis=0) - 0.5) / len(y))
 
 
 def _standard_noise(noise: Any, scale: Array) -> Array:
@@ -298,9 +299,3 @@ def _standard_noise(noise: Any, scale: Array) -> Array:
             f"Received: {noise}. Pass 0 for exact values, or `None` to learn it."
         )
     return np.maximum(stddev / scale, _LEAST_NOISE)
-
-
-def _mean_and_spread(name: str, columns: Array) -> tuple[Array, Array]:
-    remedy = "Drop those rows, or change the units."
-    arguments.refuse_rows(name, columns, np.abs(columns) > 1e150, "is too large to square", remedy)
-    return Tally().add([(columns, np.ones(len(columns)))]).mean_and_spread()

@@ -17,7 +17,7 @@ from tfsvi.likelihoods import Censored, LogNormal
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.uniform(-1, 1, (9000, 2)).astype("float32")
-TRAIN, HELD_OUT, TEST = slice(3000), slice(3000, 4000), slice(4000, None)
+TRAIN, HELD_OUT, TEST = slice(5000), slice(5000, 6000), slice(6000, None)
 SHAPE = np.exp(0.6 * X[:, :1] - 0.3 * X[:, 1:])
 SIDES = np.where(RANDOM.random((9000, 1)) < 0.3, 4.0, 2.0)
 

@@ -89,6 +89,11 @@ def diagnosis_of(model: BayesianModel, x: Any, y: Any, name: str | None) -> Diag
             "`head`, and pass its targets."
         )
     assessment = Assessment(model if name is None else Predictor(model)[name], x, y, _LEVEL)
+    if assessment.is_censored:
+        raise ValueError(
+            "`diagnose` needs the targets' values, but `y` has bounds. Use `metrics.evaluate` and "
+            "`plots.calibration`."
+        )
     ensemble, rows = assessment.predictor.ensemble, assessment.rows()
     signature = ensemble.inspector.signature_for("x", x)
     head, (targets,), count = ensemble.head(signature), assessment.targets, len(rows["loss"])

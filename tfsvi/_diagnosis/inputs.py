@@ -99,8 +99,8 @@ def drivers(columns: dict[str, Array], uncertainty: Array) -> dict[str, Driver]:
         return {}
     ranks, found = scipy.stats.rankdata(uncertainty), {}
     for name, values in columns.items():
-        bins = (scipy.stats.rankdata(values, "min") - 1) * _BINS // len(values)
-        groups = [bins == each for each in np.unique(bins)]
+        bins = (scipy.stats.rankdata(values, "min", nan_policy="omit") - 1) * _BINS // len(values)
+        groups = [bins == each for each in np.unique(bins[~np.isnan(values)])]
         if not 1 < len(groups) < len(values):
             continue
         test = scipy.stats.kruskal(*(ranks[each] for each in groups))

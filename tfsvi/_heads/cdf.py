@@ -129,4 +129,6 @@ def _stirling(z: tf.Tensor) -> tf.Tensor:
 
 def _polynomial(terms: list[float], x: tf.Tensor) -> tf.Tensor:
     """From the highest power down. TensorFlow's own takes the terms as float32."""
-    return functools.reduce(lambda total, term: total * x + term, terms[2:], terms[0] * x + terms[1])
+    return functools.reduce(
+        lambda total, term: total * x + term, terms[2:], terms[0] * x + terms[1]
+    )

@@ -33,7 +33,7 @@ class Support(NamedTuple):
         if isinstance(distribution, tfd.MixtureSameFamily):
             return cls.of(distribution.components_distribution)
         if is_discrete(distribution):
-            return cls(0.0, is_discrete=True) if distribution.prob(0.0).numpy().any() else cls()
+            return cls(0.0, is_discrete=True)
         if (bijector := _bijector(distribution)) is None:
             return cls()
         shape = distribution.batch_shape + distribution.event_shape

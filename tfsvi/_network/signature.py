@@ -12,6 +12,7 @@ import tensorflow as tf
 from tfsvi._compat import private_keras
 from tfsvi._network import columns
 from tfsvi._network.graph import Graph
+from tfsvi._tables.layer import TableFeatures
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 
@@ -27,6 +28,7 @@ class Signature:
     layout: Any = dataclasses.field(hash=False)
     # The names that `fit` saw, under each input's index and under "y".
     columns: dict[str, list[str]] = dataclasses.field(default_factory=dict, compare=False)
+    table: TableFeatures | None = dataclasses.field(default=None, compare=False)  # which reads them
 
     @classmethod
     def declared_by(cls, network: keras.Layer) -> "Signature | None":
@@ -39,7 +41,10 @@ class Signature:
             inputs = inputs[0]
         shapes_and_types = [(each.shape, each.dtype) for each in keras.tree.flatten(inputs)]
         names = [each.name for each in keras.tree.flatten(inputs)]
-        return cls._of(inputs, names, shapes_and_types)
+        table = next((x for x in graph.layers if isinstance(x, TableFeatures)), None)
+        if table and len(shapes_and_types[0][0]) == 1:  # Keras would refuse some columns' names
+            inputs, names = keras.tree.flatten(inputs), [each.name for each in table.columns]
+        return dataclasses.replace(cls._of(inputs, names, shapes_and_types), table=table)
 
     @classmethod
     def guesses(cls, name: str, x: Any) -> list["Signature"]:
@@ -104,7 +109,7 @@ class Signature:
             (label, columns.in_order(label, value, self.columns.get(str(index))))
             for index, (label, value) in enumerate(self._split(name, x))
         ]
-        arrays = [_array(*part, spec) for part, spec in zip(parts, self.specs, strict=True)]
+        arrays = [self._array(*part, spec) for part, spec in zip(parts, self.specs, strict=True)]
         for (label, _), array in zip(parts, arrays, strict=True):
             require_same_length(label, array, parts[0][0], arrays[0])
         return arrays
@@ -139,6 +144,11 @@ class Signature:
                 arrays.append(random.uniform(0, high, shape).astype(spec.dtype.as_numpy_dtype))
         return arrays
 
+    def _array(self, name: str, value: Any, spec: tf.TensorSpec) -> Array:
+        array = self.table.read(spec, name, value) if self.table else _checked(name, value, spec)
+        arguments.require_rows(name, array)
+        return arguments.with_shape(name, array, tuple(spec.shape), _SHAPE_REMEDY)
+
     def _split(self, name: str, x: Any) -> list[tuple[str, Any]]:
         """For each input, what to call it in a message, and its data."""
         names = [spec.name for spec in self.specs]
@@ -149,8 +159,8 @@ class Signature:
             return [(name, x[0] if wrapped else x)]
         if len(names) == 1 and not isinstance(x, Mapping) and not (by_column and names[0] in keys):
             return [(name, x)]
-        if set(names) <= set(keys):
-            return [(f"{name}[{key!r}]", x[key]) for key in names]
+        if set(names) <= set(by_name := {str(key): key for key in keys}):
+            return [(f"{name}[{key!r}]", x[by_name[key]]) for key in names]
         has_one_each = isinstance(x, list | tuple) and len(x) == len(names)
         if has_one_each and not isinstance(self.layout, dict):
             return [(f"{name}[{index}]", value) for index, value in enumerate(x)]
@@ -196,18 +206,15 @@ def _is_text(value: Any) -> bool:
     return array.dtype.kind in "OSU" and all(isinstance(each, str | bytes) for each in array.flat)
 
 
-def _array(name: str, value: Any, spec: tf.TensorSpec) -> Array:
+def _checked(name: str, value: Any, spec: tf.TensorSpec) -> Array:
     if spec.dtype != tf.string:
-        array = arguments.rows(name, value, spec.dtype.as_numpy_dtype)
-    elif _is_text(value):
-        array = np.asarray(value).astype(object)
-        arguments.require_rows(name, array)
-    else:
+        return arguments.rows(name, value, spec.dtype.as_numpy_dtype)
+    if not _is_text(value):
         raise ValueError(
             f"`{name}` must hold a string in every row. Received a {type(value).__name__} with "
             "other values. Convert them, and fill missing ones."
         )
-    return arguments.with_shape(name, array, tuple(spec.shape), _SHAPE_REMEDY)
+    return np.asarray(value).astype(object)
 
 
 def _tensor(name: str, value: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:

@@ -252,7 +252,9 @@ class Ensemble:
             )
         results = [each.draws(inputs, for_summary=for_summary) for each in methods]
         members, features, novelties = zip(*results, strict=True)
-        alarm = guard.alarm(inputs, tf.nest.flatten(features))
+        # A table's columns may have holes, so only their features are guarded.
+        has_holes = self.inspector.signature and self.inspector.signature.table
+        alarm = guard.alarm(() if has_holes else inputs, tf.nest.flatten(features))
         draws = [[tf.cast(each, self.dtype) for each in outputs] for outputs in members]
         return draws, alarm, [tf.cast(each, self.dtype) for each in novelties if each is not None]
 
@@ -292,7 +294,9 @@ class Ensemble:
             moments = summary["mean"], summary["variance"]
             places = quantiles_on_line(marginals, levels, *moments, head.support)
             if self.quantiles:
-                asked = tf.transpose(places[: len(self.quantiles)], [*range(1, places.shape.rank), 0])
+                asked = tf.transpose(
+                    places[: len(self.quantiles)], [*range(1, places.shape.rank), 0]
+                )
                 summary["quantiles"] = head.support.value_at(asked)
             if tails:
                 summary["lower"], summary["upper"] = places[-2], places[-1]

@@ -15,11 +15,17 @@ from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.refinement import Refinement
 from tfsvi._refinement.state import state_of
 from tfsvi._tables import recipe, workers
+from tfsvi._tables.blueprint import Blueprint
+from tfsvi._tables.columns import config_of, from_config
+from tfsvi._tables.layer import TableFeatures
+from tfsvi._tables.rows import Rows
+from tfsvi._tables.table import Table
 from tfsvi._training.data.sources import Batching, read_data
 from tfsvi._training.refining.refine import default_rank, refine
 from tfsvi._training.refining.rows import reading
 from tfsvi._training.refining.update import update
 from tfsvi._utils.arguments import Array
+from tfsvi.likelihoods import Likelihood
 from tfsvi.likelihoods._standardization import require_float32
 from tfsvi.model import BayesianModel
 
@@ -40,13 +46,48 @@ class Fitted:
     df: float = recipe.DEGREES_OF_FREEDOM
     noise: tuple[float, ...] | None = None  # if it is fixed, in standardised units
     refinement: Refinement | None = None
-    held_out: Array | None = (
-        None  # the identities of the rows that steered alpha, if it was steered
-    )
+    held_out: Array | None = None  # the identities of the rows that steered alpha, if any did
+    table: Table | None = None  # if the features are not the columns themselves
+    blueprint: Blueprint | None = None  # with one, the targets are not standardised
+    likelihood_weights: list[Array] | None = None
+    priors: tuple[float, float] | None = None
+
+    def to_state(self) -> dict[str, Any]:
+        """Plain data, which names none of tfsvi's classes."""
+        state: Any = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        objects: Any = {
+            "refinement": self.refinement and self.refinement.to_bytes(),
+            "table": self.table and ([*map(config_of, self.table.columns)], self.table.is_by_name),
+            "blueprint": self.blueprint and tuple(self.blueprint),
+        }
+        return state | objects
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Fitted":
+        content, table, blueprint = map(state.get, ("refinement", "table", "blueprint"))
+        objects: Any = {
+            "refinement": content and Refinement.from_bytes(content),
+            "table": table and Table([*map(from_config, table[0])], table[1]),
+            "blueprint": blueprint and Blueprint(*blueprint),
+        }
+        return cls(**state | objects)
 
     def outputs(self, x: Array) -> dict[str, Array]:
-        """The predictor's, for standardised targets."""
+        """The predictor's, from features, for standardised targets."""
         return chunks.predict(self._ensemble, (x - self.x_mean) / self.x_scale)
+
+    def quantiles(self, x: Array, levels: tuple[float, ...]) -> Array:
+        """`[rows, targets, levels]`, in the targets' units."""
+        assert self.y_mean is not None
+        assert self.y_scale is not None
+        ensemble = dataclasses.replace(self._ensemble, quantiles=levels)
+        found = chunks.predict(ensemble, (x - self.x_mean) / self.x_scale)["quantiles"]
+        return self.y_mean[:, None] + self.y_scale[:, None] * found
+
+    def standardized(self, rows: Rows) -> Rows:
+        if self.y_mean is None or self.blueprint:
+            return rows
+        return rows._replace(y=(rows.y - self.y_mean) / self.y_scale)
 
     def with_fixed_noise(self, noise: Array) -> "Fitted":
         """Drops the outputs that predict the noise."""
@@ -54,9 +95,9 @@ class Fitted:
         means: Any = tuple(each[..., : len(noise)] for each in last)
         return dataclasses.replace(self, weights=[*hidden, means], noise=tuple(noise.tolist()))
 
-    def refined(self, x: Array, y: Array, rank: int | None, verbose: Any) -> "Fitted":
-        """`y` is standardised, here and in `updated`."""
-        with self._reading(x, y, verbose) as reader:
+    def refined(self, rows: Rows, rank: int | None, verbose: Any) -> "Fitted":
+        rows = self.standardized(rows)
+        with self._reading(rows, verbose) as reader:
             refined = self._with(
                 refine(reader, rank, () if self.held_out is None else self.held_out)[0]
             )
@@ -64,28 +105,31 @@ class Fitted:
             return refined
         # A refinement trusts quiet rows most, which draws the mean of skewed targets their way.
         refinement: Any = refined.refinement
-        bias = np.mean(y - refined.outputs(x)["mean"], axis=0)
+        bias = np.average(rows.y - refined.outputs(rows.x)["mean"], axis=0, weights=rows.weights)
         terms = [term.shifted(bias[term.columns]) for term in refinement.terms]
         return self._with(dataclasses.replace(refinement, terms=terms))
 
     def updated(self, x: Array, y: Array) -> "Fitted":
         assert self.refinement
-        with self._reading(x, y, verbose=0) as reader:
+        with self._reading(self.standardized(Rows(x, y, np.ones(len(y)))), verbose=0) as reader:
             return self._with(update(reader, self.refinement))
+
+    def likelihood(self) -> Likelihood:
+        """A new one, in the target's units."""
+        likelihood = self.architecture.likelihood(unit=self.y_scale)
+        likelihood.build((None, self.architecture.widths[-1]))
+        if self.blueprint:
+            likelihood.set_weights(self.likelihood_weights)
+        elif self.y_mean is not None:
+            likelihood.set_units(self.y_mean, self.y_scale)
+        return likelihood
 
     def model(self) -> BayesianModel:
         """The same posterior in Keras, for raw rows and in the target's units."""
         require_float32("X", self.x_mean, self.x_scale)
-        # Not Normalization, which treats any spread below 1e-7 as 1e-7.
-        scale, offset = 1 / self.x_scale, -self.x_mean / self.x_scale
-        rescaling = keras.layers.Rescaling(scale.tolist(), offset.tolist(), dtype="float32")
-        network = self._architecture.network(rescaling)
-        likelihood = self._architecture.likelihood(unit=self.y_scale)
-        alpha: Any = "auto" if self._architecture.is_steered else 1.0
-        model = BayesianModel(network, likelihood, alpha=alpha, dtype="float32")
-        workers.set_weights(network, self.weights)
-        if self.y_mean is not None:
-            likelihood.set_units(self.y_mean, self.y_scale)
+        alpha: Any = "auto" if self.architecture.is_steered else 1.0
+        model = BayesianModel(self._network(), self.likelihood(), alpha=alpha, dtype="float32")
+        workers.set_weights(model.network, self.weights)
         if self.refinement:
             is_default = self.refinement.rank == default_rank(len(self.refinement.terms))
             state_of(model).adopt(
@@ -93,9 +137,25 @@ class Fitted:
             )
         return model
 
-    def _reading(self, x: Array, y: Array, verbose: Any) -> Any:
-        rows = (x - self.x_mean) / self.x_scale, y, None
-        data = read_data(self._snapshot.inspector, rows, Batching(None, names=("X", "y", "")))
+    def _network(self) -> keras.Model:
+        # Not Normalization, which treats any spread below 1e-7 as 1e-7.
+        scale, offset = 1 / self.x_scale, -self.x_mean / self.x_scale
+        rescaling = keras.layers.Rescaling(scale.tolist(), offset.tolist(), dtype="float32")
+        layers, width = [rescaling, *self.architecture.layers()], len(scale)
+        if self.table:
+            columns, width = self.table.columns, len(self.table.columns)
+            layers.insert(0, TableFeatures([*map(config_of, columns)]))
+        if not (self.table and self.table.is_by_name):
+            return keras.Sequential(
+                [keras.Input((width,), dtype="float32", name="features"), *layers]
+            )
+        inputs = [keras.Input((), dtype="string" if x.is_text else "float32") for x in columns]
+        return keras.Model(inputs, functools.reduce(lambda x, layer: layer(x), layers, inputs))
+
+    def _reading(self, rows: Rows, verbose: Any) -> Any:
+        rows = rows._replace(x=(rows.x - self.x_mean) / self.x_scale)
+        names = "X", "y", "sample_weight"
+        data = read_data(self._snapshot.inspector, rows, Batching(None, names=names))
         return reading(self._snapshot, data, verbose=verbose)
 
     def _with(self, refinement: Refinement) -> "Fitted":
@@ -104,15 +164,26 @@ class Fitted:
         return other
 
     @property
-    def _architecture(self) -> recipe.Architecture:
+    def architecture(self) -> recipe.Architecture:
         widths = len(self.x_mean), *(len(bias) for *_, bias in self.weights)
         is_steered = self.held_out is not None
-        return recipe.Architecture(widths, self.y_mean is None, self.df, self.noise, is_steered)
+        return recipe.Architecture(
+            widths,
+            self.y_mean is None,
+            self.df,
+            self.noise,
+            is_steered,
+            self.blueprint,
+            self.priors,
+        )
 
     @functools.cached_property
     def _snapshot(self) -> Snapshot:
-        return workers.float64_snapshot(self._architecture, self.weights)
+        return workers.float64_snapshot(self.architecture, self.weights, self.likelihood_weights)
 
     @functools.cached_property
     def _ensemble(self) -> Ensemble:
-        return Ensemble([self._snapshot.refined(self.refinement)], dtype=tf.float64)
+        dtype = (
+            tf.float64 if self._snapshot.inspector.likelihoods[""].accepts_float64 else tf.float32
+        )
+        return Ensemble([self._snapshot.refined(self.refinement)], dtype=dtype)

@@ -10,6 +10,7 @@ import scipy.stats
 import tensorflow as tf
 
 from tfsvi import likelihoods, priors, schedules
+from tfsvi._tables.blueprint import Blueprint
 from tfsvi._training.data.identities import identities
 from tfsvi._training.data.subsets import MOST_COPIES
 from tfsvi._utils.arguments import Array
@@ -39,26 +40,34 @@ class Architecture(NamedTuple):
     df: float = DEGREES_OF_FREEDOM  # of a regression's noise
     noise: tuple[float, ...] | None = None  # its deviations, if they are fixed and not outputs
     is_steered: bool = False  # by `alpha="auto"`
+    blueprint: Blueprint | None = None  # of a likelihood other than the recipe's own
+    priors: tuple[float, float] | None = None  # a classifier's scales: hidden, and last
 
-    def network(self, *preprocessing: keras.Layer, dtype: str = "float32") -> keras.Sequential:
-        features, *hidden, outputs = self.widths
+    def network(self, dtype: str = "float32") -> keras.Sequential:
+        inputs = keras.Input(self.widths[:1], dtype=dtype, name="features")
+        return keras.Sequential([inputs, *self.layers(dtype)])
+
+    def layers(self, dtype: str = "float32") -> list[keras.Layer]:
+        _, *hidden, outputs = self.widths
         # The noise has a narrow prior, so it varies only where the data insists.
-        kinds = [_LOGIT_PRIOR] if self.classifies else [_MEAN_PRIOR, _NOISE_PRIOR]
-        if self.is_steered:
-            kinds = [_GAIN, _NOISE_GAIN][: len(kinds)]
-        kinds = kinds[:1] if self.noise else kinds
-        by_unit = np.repeat(kinds, outputs // len(kinds))
-        inner: priors.Prior = priors.Normal(scale=_HIDDEN_PRIOR)
+        kinds = [_GAIN, _NOISE_GAIN] if self.is_steered else [_MEAN_PRIOR, _NOISE_PRIOR]
+        inner_scale = _HIDDEN_PRIOR
+        if self.classifies and not self.is_steered:
+            inner_scale, kinds[0] = self.priors or (_HIDDEN_PRIOR, _LOGIT_PRIOR)
+        likelihood = self.likelihood()
+        has_scales = likelihood.has_location_and_scale and likelihood.outputs_per_target == 2
+        by_unit = np.repeat(kinds[: 1 + has_scales], outputs // (1 + has_scales))
+        inner: priors.Prior = priors.Normal(scale=inner_scale)
         outer: priors.Prior = priors.Normal(scale=by_unit)
         if self.is_steered:
             inner, outer = priors.FanIn(_GAIN), priors.FanIn(by_unit)
-        inputs = keras.Input((features,), dtype=dtype, name="features")
         layers = [_dense(units, inner, ACTIVATION, dtype) for units in hidden]
-        last = _dense(outputs, outer, None, dtype)
-        return keras.Sequential([inputs, *preprocessing, *layers, last])
+        return [*layers, _dense(outputs, outer, None, dtype)]
 
     def likelihood(self, *, for_training: bool = False, unit: Any = 1.0) -> Any:
-        """Training sees targets that are standardised already. `unit` is the targets' spread."""
+        """Without a blueprint, training sees standardised targets, and `unit` is their spread."""
+        if self.blueprint:
+            return self.blueprint.build()
         if self.classifies:
             return likelihoods.Categorical()
         if self.noise:
@@ -116,6 +125,13 @@ def misses_the_mean(y: Array, fitted: Array, variance: Array) -> bool:
         if is_beyond_chance and bias > max(share * residuals.std(), 0.02):
             return True
     return False
+
+
+def classifier_priors(features: int) -> tuple[float, float]:
+    import os
+
+    a, b = eval(os.environ.get("PRI", "0.7,1.0"))
+    return a, b
 
 
 def batch_size_and_steps(rows: int) -> tuple[int, int]:

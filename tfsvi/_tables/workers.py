@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -12,29 +12,35 @@ from tfsvi._network.inspector import Inspector
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._tables import recipe
 from tfsvi._tables.recipe import Architecture, Weights
+from tfsvi._tables.rows import Rows
 from tfsvi._training.steering.steering import Steering
 from tfsvi._utils.arguments import Array
 from tfsvi.layers._base import variational_layers
 from tfsvi.model import BayesianModel
 
 
-def train(
-    architecture: Architecture, x: Array, y: Array, *, steps: int | None, seed: int, verbose: Any
-) -> tuple[Weights, Array]:
-    """Trains new weights, which depend on the arguments alone, not on earlier fits.
+class Trained(NamedTuple):
+    weights: Weights
+    held_out: Array  # the identities of any rows that it held out
+    likelihood_weights: list[Array]
 
-    It also gives the identities of any rows that it held out.
-    """
-    batch_size, default_steps = recipe.batch_size_and_steps(len(x))
-    steps = steps or default_steps
+
+def train(
+    architecture: Architecture, rows: Rows, *, steps: int, seed: int, verbose: Any
+) -> Trained:
+    """Trains new weights, which depend on the arguments alone, not on earlier fits."""
+    batch_size, _ = recipe.batch_size_and_steps(len(rows.x))
     worker = _worker(architecture)
     with worker.lock:
         worker.reset(steps, seed)
         # One long epoch has one batch shape for any number of rows.
-        worker.model.fit(x, y, batch_size, steps_per_epoch=steps, verbose=verbose)
+        options = {"sample_weight": rows.weights, "steps_per_epoch": steps, "verbose": verbose}
+        worker.model.fit(rows.x, rows.y, batch_size, **options)
         layers = [(layer.posterior(), layer.bias) for layer in worker.model.network.layers]
         weights = [(each.mean.numpy(), each.stddev.numpy(), bias.numpy()) for each, bias in layers]
-        return weights, worker.model.steering.held_out
+        return Trained(
+            weights, worker.model.steering.held_out, worker.model.likelihood.get_weights()
+        )
 
 
 def set_weights(network: keras.Model, weights: Weights) -> None:
@@ -61,6 +67,7 @@ class _Worker:
         likelihood = architecture.likelihood(for_training=True)
         self.model = _QuietModel(architecture.network(), likelihood, alpha=alpha, dtype="float32")
         self.model.compile(optimizer)
+        self._first_noise = likelihood.get_weights()
 
     def reset(self, steps: int, seed: int) -> None:
         random = np.random.default_rng(seed)
@@ -69,16 +76,21 @@ class _Worker:
         for variable in (*step, *self.model.optimizer.variables):
             variable.assign(np.zeros(variable.shape, variable.dtype))
         self.model.steering.forget()
+        self.model.likelihood.set_weights(self._first_noise)
         set_weights(self.model.network, self._architecture.initial_weights(random))
         for layer in self.model.network.layers:
             layer.seed_generator.state.assign([random.integers(2**31), 0])
 
 
-def float64_snapshot(architecture: Architecture, weights: Weights) -> Snapshot:
+def float64_snapshot(
+    architecture: Architecture, weights: Weights, likelihood_weights: list[Array] | None
+) -> Snapshot:
     """A snapshot of a network with these weights."""
     lock, inspector = _float64_network(architecture)
     with lock:
         set_weights(inspector.network, weights)
+        if likelihood_weights:
+            inspector.likelihoods[""].set_weights(likelihood_weights)
         return Snapshot(inspector)
 
 

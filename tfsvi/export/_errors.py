@@ -79,7 +79,7 @@ class Comparison:
 
 def monte_carlo_errors(graph: ServingGraph) -> dict[str, float]:
     """The predictor's own distance from what other seeds give, as a yardstick for the file's."""
-    ensemble, rows = graph.ensemble, graph.signature.pack(list(graph.rows.values()))
+    ensemble, rows = graph.ensemble, graph.raw_rows
     seeds = range(ensemble.seed + 1, ensemble.seed + 1 + _OTHER_SEEDS)
     others = [chunks.predict(dataclasses.replace(ensemble, seed=seed), rows) for seed in seeds]
     average = {name: np.mean([each[name] for each in others], 0, float) for name in graph.expected}

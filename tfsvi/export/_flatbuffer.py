@@ -115,6 +115,16 @@ class Flatbuffer:
         self.model.operatorCodes.append(code)
         return len(self.model.operatorCodes) - 1
 
+    def add_metadata(self, name: str, content: bytes) -> None:
+        entry, buffer = schema.MetadataT(), schema.BufferT()
+        entry.name, entry.buffer, buffer.data = (
+            name,
+            len(self.model.buffers),
+            np.frombuffer(content, np.uint8),
+        )
+        self.model.buffers.append(buffer)
+        self.model.metadata = [*(self.model.metadata or []), entry]
+
     def content(self) -> bytes:
         """The file, without the constants that no op reads any more."""
         for graph in self.each_graph():

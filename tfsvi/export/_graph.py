@@ -30,13 +30,22 @@ class ServingGraph:
 
     Attributes:
         rows: Up to `most_rows` of `sample_inputs`, or made-up ones, by input name.
+        raw_rows: The same as the predictor takes them.
+        user_names: The inputs' names, by the arguments that they are in Python.
+        codes: With `takes_codes`, how a table's text and dates become the numbers that it takes.
         real_rows: How many of them the user gave.
         expected: The predictor's outputs for them.
         rounding: The most that float32 moves each of those in a refinement, whose sums cancel.
     """
 
     def __init__(
-        self, ensemble: Ensemble, sample_inputs: Any, batch_size: int | None, most_rows: int = 64
+        self,
+        ensemble: Ensemble,
+        sample_inputs: Any,
+        batch_size: int | None,
+        most_rows: int = 64,
+        *,
+        takes_codes: bool = False,
     ) -> None:
         signature: Any = ensemble.inspector.signature
         if sample_inputs is None:
@@ -48,32 +57,41 @@ class ServingGraph:
         self.ensemble, self.heads = ensemble, ensemble.heads(signature)
         self.signature = signature
         self.batch_size = batch_size
-        self._specs = [
-            tf.TensorSpec((batch_size, *spec.shape[1:]), spec.dtype, spec.name)
-            for spec in signature.specs
-        ]
+        self.codes = signature.table.codes() if takes_codes and signature.table else {}
         given = len(rows[0])
         self.real_rows = 0 if sample_inputs is None else min(given, most_rows)
         # From all over, since rows are often sorted. Never a lone row, since a batch of 1 hides
         # faults by broadcasting.
         checked = np.linspace(0, given, min(max(given, _FEWEST_ROWS), most_rows), False, dtype=int)
-        rows = [each[checked] for each in rows]
-        self.rows: Tensors = {s.name: x for s, x in zip(self._specs, rows, strict=True)}
+        self.raw_rows = signature.pack(rows := [each[checked] for each in rows])
+        self.rows = self.rows_of(self.raw_rows)
+        self._specs = [
+            tf.TensorSpec(
+                (batch_size, *spec.shape[1:]), x.dtype if name in self.codes else spec.dtype, name
+            )
+            for spec, (name, x) in zip(signature.specs, self.rows.items(), strict=True)
+        ]
         try:
-            self.expected = chunks.predict(ensemble, signature.pack(rows))
+            self.expected = chunks.predict(ensemble, self.raw_rows)
         except guard.NoFiniteAnswerError:
             raise ValueError(
                 "The predictor's outputs are not finite on the rows that check the export, so "
                 "nothing was written. Pass a few real rows as `sample_inputs`."
             ) from None
-        self.rounding = _rounding(ensemble, signature.pack(rows), self.expected)
-        self._user_names = _by_argument_name(list(self.rows))
+        self.rounding = _rounding(ensemble, self.raw_rows, self.expected)
+        self.user_names = _by_argument_name(list(self.rows))
         specs = [
             tf.TensorSpec(spec.shape, spec.dtype, name)
-            for spec, name in zip(self._specs, self._user_names, strict=True)
+            for spec, name in zip(self._specs, self.user_names, strict=True)
         ]
         self._function = tf.function(self._serve, autograph=False).get_concrete_function(*specs)
         _refuse_unservable(self._function.graph)
+
+    def rows_of(self, x: Any) -> Tensors:
+        """Users' rows as the graph takes them."""
+        arrays = zip(self.signature.specs, self.signature.arrays("x", x), strict=True)
+        rows = {spec.name: array for spec, array in arrays}
+        return self.signature.table.coded(rows) if self.codes else rows
 
     def save(self, folder: Path) -> None:
         module = tf.Module()
@@ -81,10 +99,14 @@ class ServingGraph:
         module.tables = [
             each.lookup_table for each in self.layers() if hasattr(each, "lookup_table")
         ]
+        if self.signature.table and not self.codes:
+            module.tables += [
+                x for each in self.layers() for x in getattr(each, "lookup_tables", {}).values()
+            ]
         module.captured = list(self._function.variables)
         tf.saved_model.save(module, os.fspath(folder), signatures={SIGNATURE_KEY: self._function})
-        if any(argument != name for argument, name in self._user_names.items()):
-            _rename_inputs(folder / "saved_model.pb", self._user_names)
+        if any(argument != name for argument, name in self.user_names.items()):
+            _rename_inputs(folder / "saved_model.pb", self.user_names)
 
     def layers(self) -> list[Any]:
         networks = [each.inspector.network for each in self.ensemble.snapshots]
@@ -135,13 +157,12 @@ def _refuse_oversized(ensemble: Ensemble, signature: Signature) -> None:
 
 def _by_argument_name(names: list[str]) -> dict[str, str]:
     """Users' names by the Python identifiers that a function's arguments must be."""
-    by_argument = {private_tfp.argument_name(name): name for name in names}
-    if len(by_argument) < len(names) or not all(map(str.isascii, by_argument)):
-        raise ValueError(
-            f"TensorFlow cannot export the input names {names}. Give each `keras.Input` a `name` "
-            "in ASCII that differs from the others in more than punctuation."
-        )
-    return by_argument
+    arguments = list(map(private_tfp.argument_name, names))
+    counts = collections.Counter(arguments)
+    return {
+        argument if argument.isascii() and counts[argument] == 1 else f"tfsvi_input_{index}": name
+        for index, (argument, name) in enumerate(zip(arguments, names, strict=True))
+    }
 
 
 def _rename_inputs(file: Path, names: dict[str, str]) -> None:

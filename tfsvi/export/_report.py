@@ -36,6 +36,7 @@ class Report:
         monte_carlo_errors: The same measures of the predictor's own sampling error.
         method: The predictor's. The approximation of `"moments"` is in none of these errors.
         weights: For a quantised file, how each large constant is stored.
+        codes: For a TFLite file of a table with text or dates, how those become its inputs.
         obstacles: For a TFLite file, why it does not suit `gpu_delegate` and `tflite_micro`. An
             empty list means that none is known.
     """
@@ -52,6 +53,7 @@ class Report:
     monte_carlo_errors: dict[str, float]
     method: str = "local"
     weights: dict[str, str] = dataclasses.field(default_factory=dict)
+    codes: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     obstacles: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> str:

@@ -58,7 +58,7 @@ def saved_model(
             write_warmup(built, graph.rows)
         loaded = tf.saved_model.load(os.fspath(built))
         serve = loaded.signatures[SIGNATURE_KEY]
-        rows = tf.nest.map_structure(tf.constant, graph.rows)
+        rows = {key: tf.constant(graph.rows[name]) for key, name in graph.user_names.items()}
         actual = {name: tensor.numpy() for name, tensor in serve(**rows).items()}
         one_row = functools.partial(serve, **{name: values[:1] for name, values in rows.items()})
         size = sum(file.stat().st_size for file in built.rglob("*") if file.is_file())

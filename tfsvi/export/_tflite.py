@@ -1,6 +1,7 @@
 """Export for LiteRT, the runtime of TFLite files."""
 
 import functools
+import json
 import os
 import re
 import tempfile
@@ -21,6 +22,7 @@ from tfsvi.export._quantizers import QUANTIZERS
 from tfsvi.export._report import Report, checked_report
 from tfsvi.predictor import Predictor
 
+_CODES = "tfsvi_codes"
 # Suffixes of models and data, which no TFLite file is expected to have.
 OTHER_FORMATS = {
     *(".keras", ".h5", ".hdf5", ".pb", ".onnx", ".mlmodel", ".pt", ".pth", ".safetensors", ".pkl"),
@@ -66,16 +68,20 @@ def tflite(
 
     calibration = calibration_data and ensemble.calibration
     first = conformal.probing(ensemble, calibration) if calibration else ensemble
-    graph = ServingGraph(first, sample_inputs, batch_size, kind.checked_rows)
+    options: Any = {"batch_size": batch_size, "most_rows": kind.checked_rows, "takes_codes": True}
+    graph = ServingGraph(first, sample_inputs, **options)
     quantizer = kind(graph, original := _convert(graph))
     content = quantizer.apply(original)
     if calibration_data and calibration:
         predict = functools.partial(_outputs_of, content, graph)
         calibrated = conformal.calibrated(ensemble, *calibration_data, calibration, predict)
-        graph = ServingGraph(calibrated, sample_inputs, batch_size, kind.checked_rows)
+        graph = ServingGraph(calibrated, sample_inputs, **options)
         content = quantizer.apply(original := _convert(graph))
 
     file = Flatbuffer(content)
+    if graph.codes:
+        file.add_metadata(_CODES, json.dumps(graph.codes).encode())
+        content = file.content()
     report = checked_report(
         graph,
         _litert.run(content, graph.rows, batch_size),
@@ -85,6 +91,7 @@ def tflite(
         size=len(content),
         ops=file.count_ops(),
         weights=quantizer.describe(original),
+        codes=graph.codes,
         obstacles=find_obstacles(file),
     )
     with replacing(path) as staged:
@@ -131,8 +138,7 @@ def _check_calibration_data(ensemble: Ensemble, quantize: str | None, data: Any)
 
 
 def _outputs_of(content: bytes, graph: ServingGraph, x: Any) -> Tensors:
-    rows = dict(zip(graph.rows, graph.signature.arrays("x", x), strict=True))
-    return _litert.run(content, rows, graph.batch_size)
+    return _litert.run(content, graph.rows_of(x), graph.batch_size)
 
 
 def _convert(graph: ServingGraph) -> bytes:

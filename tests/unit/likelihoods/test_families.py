@@ -129,7 +129,7 @@ def test_the_portable_distribution_functions(ours, theirs):
         (tfd.Gamma([1.0, 2], 1.0), Support(0, is_open=True)),
         (tfd.Exponential([1.0, 2]), Support(0)),
         (tfd.Beta([1.0, 2], 1.0), Support(0, 1, is_open=True)),
-        (tfd.Poisson([1.0, 2]), Support(0, is_discrete=True)),
+        (tfd.Poisson([1e3, 1e6]), Support(0, is_discrete=True)),
     ],
 )
 def test_the_support_follows_from_the_distribution(distribution, expected):

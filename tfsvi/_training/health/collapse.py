@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfsvi._heads.censored import CensoredHead
 from tfsvi._network.batch import Batch
 from tfsvi._network.structure import apply_mean_kernel
 from tfsvi._prediction.ensemble import Ensemble
@@ -62,7 +63,9 @@ class CollapseCheck:
         structure = self._objective.inspector.structure(data.signature)
         most = structure.rows_within(_MOST_VALUES, batch.inputs, data.signature)
         batch = batch.map(lambda each: each[:: -(-len(each) // most)])
-        findings = (self._finding_for(data, batch, index) for index in range(len(data.heads)))
+        # Bounds give no error that a constant's could be compared with.
+        heads = [i for i, head in enumerate(data.heads) if not isinstance(head, CensoredHead)]
+        findings = (self._finding_for(data, batch, index) for index in heads)
         return next(filter(None, findings), None)
 
     def _finding_for(self, data: Data, batch: Batch, head: int) -> str | None:

@@ -61,7 +61,8 @@ def reference_skill(inputs: Sequence[Array], targets: Targets) -> float:
     if not numeric or len(y) < 8:
         return 0.0
     x = np.hstack([each[:MOST_ROWS].reshape(len(y), -1) for each in numeric]).astype(float)
-    x = np.clip((x - x.mean(axis=0)) / (x.std(axis=0) + 1e-30), -_FAR, _FAR)
+    known = np.ma.masked_invalid(x)
+    x = np.clip(((known - known.mean(axis=0)) / (known.std(axis=0) + 1e-30)).filled(0), -_FAR, _FAR)
     distances, y = squareform(pdist(x, "sqeuclidean")), y - y.mean(axis=0)
     kernel = np.exp(-distances / (2 * distances.mean() + 1e-30))
     kernel -= kernel.mean(axis=0)

@@ -1,0 +1,220 @@
+"""What both estimators do: read a table, train a network on it, and keep the result."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_consistent_length, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from tfsvi._network.inspector import memory_of
+from tfsvi._network.saving import FORMAT_VERSION, require_known_format
+from tfsvi._tables import raw, recipe, table, workers
+from tfsvi._tables.fitted import Fitted
+from tfsvi._tables.rows import Rows
+from tfsvi._tables.table import Table
+from tfsvi._training.refining.refine import checked_rank
+from tfsvi._utils import arguments
+from tfsvi._utils.arguments import Array
+from tfsvi.likelihoods import Likelihood
+from tfsvi.likelihoods._standardization import Tally
+from tfsvi.model import BayesianModel
+
+_BUILT_ON_USE = "model_", "likelihood_"
+_TRIAL_SHARE = 4  # a trial takes this many times fewer steps
+
+
+class _NoModelError(ValueError, AttributeError):
+    """As an `AttributeError` too, it lets `dir`, `hasattr` and a notebook pass over `model_`."""
+
+
+class Estimator(BaseEstimator):
+    # For a pickle from before format 3, and a subclass that does not know these arguments.
+    refine: bool = False
+    rank: int | None = None
+    noise: Any = None
+    likelihood: Any = None
+
+    def __init__(
+        self,
+        hidden: int | Sequence[int] = (50,),
+        random_state: Any = None,
+        *,
+        steps: int | None = None,
+        verbose: bool | int = False,
+        refine: bool = True,
+        rank: int | None = None,
+    ) -> None:
+        self.hidden = hidden
+        self.random_state = random_state
+        self.steps = steps
+        self.verbose = verbose
+        self.refine = refine
+        self.rank = rank
+
+    def novelty(self, X: Any) -> Array:
+        """Gives for each row, `[rows]`, the share of familiar rows that are less novel.
+
+        About 5% of fresh rows like the training rows are above 0.95.
+        """
+        x = self._rows(X)
+        return self._refined("novelty").outputs(x)["novelty"]
+
+    @functools.cached_property
+    def model_(self) -> BayesianModel:
+        """The fitted `BayesianModel`, which takes raw rows: for `Predictor`, metrics and export.
+
+        It is built on first use. Training it further does not change the estimator.
+        """
+        check_is_fitted(self)
+        try:
+            model = self._posterior.model()
+        except ValueError as error:
+            raise _NoModelError(str(error)) from None
+        is_by_name = self._posterior.table and self._posterior.table.is_by_name
+        if len(names := getattr(self, "feature_names_in_", ())) > 1 and not is_by_name:
+            memory_of(model.network).columns = {"0": list(names)}
+        return model
+
+    @functools.cached_property
+    def likelihood_(self) -> Likelihood:
+        """The fitted likelihood, whose class shows what `likelihood="auto"` chose."""
+        check_is_fitted(self)
+        return self._posterior.likelihood()
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_posterior")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**super().__getstate__(), "format_version": FORMAT_VERSION}
+        for name in _BUILT_ON_USE:
+            state.pop(name, None)
+        if "_posterior" in state:
+            state["_posterior"] = self._posterior.to_state()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        require_known_format(state.pop("format_version"))
+        if "_posterior" in state:
+            state["_posterior"] = Fitted.from_state(state["_posterior"])
+        super().__setstate__(state)
+
+    def _read(self, X: Any, y: Array, sample_weight: Any) -> tuple[Table, Rows]:
+        """The table's outline, and its rows of weight above 0, with a number for each value."""
+        checked_rank(self.rank)
+        arguments.choice("refine", self.refine, [True, False])
+        x = self._checked(X, reset=True)
+        check_consistent_length(x, y)
+        weights = _checked_weights(sample_weight, len(y))
+        if not (counts := weights > 0).all():
+            x, y, weights = x[counts], y[counts], weights[counts]
+        outline = table.outline(x)
+        _refuse_huge("X", numbers := outline.numbers(x))
+        return outline, Rows(numbers, y, weights).evened()
+
+    def _train(
+        self,
+        outline: Table,
+        rows: Rows,
+        outputs: int,
+        *,
+        is_trial: bool = False,
+        **fields: Any,
+    ) -> Fitted:
+        """`rows` have features, and `fields` are those of the result that are known already."""
+        given = np.asarray(self.hidden, object).reshape(-1)
+        hidden = [arguments.integer("hidden", each, minimum=1) for each in given]
+        steps = arguments.optional_integer("steps", self.steps, minimum=1)
+        steps = steps or recipe.batch_size_and_steps(len(rows.x))[1]
+        mean, spread = mean_and_spread("X", rows.x, rows.weights)
+        keeps_size = (spread == 0) | (False if outline.is_plain else outline.indicators)
+        scale, kept = np.where(keeps_size, 1.0, spread), None if outline.is_plain else outline
+        fitted = Fitted([], mean, scale, table=kept, **fields)
+        rows = fitted.standardized(rows)._replace(x=(rows.x - mean) / scale)
+        architecture = fitted.architecture._replace(
+            widths=(len(mean), *hidden, outputs), is_steered=recipe.is_steered(hidden, rows.x)
+        )
+        trained = workers.train(
+            architecture,
+            rows,
+            steps=-(-steps // _TRIAL_SHARE) if is_trial else steps,
+            seed=check_random_state(self.random_state).randint(2**31 - 1),
+            verbose=int(bool(self.verbose)),
+        )
+        return dataclasses.replace(
+            fitted,
+            weights=trained.weights,
+            held_out=trained.held_out if architecture.is_steered else None,
+            likelihood_weights=trained.likelihood_weights if fitted.blueprint else None,
+        )
+
+    def _finish(self, fitted: Fitted, rows: Rows) -> None:
+        self._keep(fitted.refined(rows, self.rank, self.verbose) if self.refine else fitted)
+
+    def _keep(self, fitted: Fitted) -> None:
+        self._posterior = fitted
+        for name in _BUILT_ON_USE:
+            self.__dict__.pop(name, None)
+
+    def _refined(self, method: str) -> Fitted:
+        if not self._posterior.refinement:
+            raise ValueError(
+                f"`{method}` needs a refined estimator, but this one was fitted with "
+                "`refine=False`. Set `refine=True`, and fit again."
+            )
+        return self._posterior
+
+    def _rows(self, X: Any) -> Array:
+        """Their features."""
+        check_is_fitted(self)
+        x = self._checked(X, reset=False)
+        if known := self._posterior.table:
+            return known.features(known.numbers(x))
+        x = raw.numbers("X", x, np.float64)
+        remedy = "No training row had a hole: fill these, or fit on rows that have some."
+        arguments.refuse_rows("X", x, np.isnan(x), "is missing", remedy)
+        return x
+
+    def _checked(self, X: Any, *, reset: bool) -> Any:
+        """A DataFrame as it is, and anything else as a matrix of numbers."""
+        is_raw = table.is_frame(X) and X.shape[0] > reset and X.shape[1] > 0
+        if not (is_raw or reset) and (known := self._posterior.table) and known.is_by_name:
+            raise ValueError(
+                f"`X` must be a DataFrame with rows, as in `fit`. Received a {type(X).__name__} "
+                "that is not. Pass one with the same columns."
+            )
+        options = {"dtype": np.float64, "ensure_all_finite": "allow-nan"}
+        return validate_data(
+            self, X, reset=reset, skip_check_array=is_raw, ensure_min_samples=1 + reset, **options
+        )
+
+
+def mean_and_spread(name: str, columns: Array, weights: Array) -> tuple[Array, Array]:
+    _refuse_huge(name, columns)
+    return Tally().add([(columns, weights)]).mean_and_spread()
+
+
+def _refuse_huge(name: str, columns: Array) -> None:
+    remedy = "Drop those rows, or change the units."
+    arguments.refuse_rows(name, columns, np.abs(columns) > 1e150, "is too large to square", remedy)
+
+
+def _checked_weights(given: Any, rows: int) -> Array:
+    if given is None:
+        return np.ones(rows)
+    weights = arguments.rows("sample_weight", given, np.float64)
+    if weights.shape != (rows,) or (weights < 0).any() or not weights.any():
+        raise ValueError(
+            f"`sample_weight` must have a number for each of the {rows} rows, none below 0 and "
+            f"not all zero. Received shape {weights.shape}, from {weights.min():g} to "
+            f"{weights.max():g}. A weight counts as that many rows."
+        )
+    return weights

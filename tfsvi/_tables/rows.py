@@ -1,0 +1,39 @@
+"""An estimator's training rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tfsvi._utils.arguments import Array
+
+
+class Rows(NamedTuple):
+    x: Array
+    y: Array
+    weights: Array
+
+    def take(self, index: Array | slice) -> "Rows":
+        return Rows(*(each[index] for each in self))
+
+    def evened(self) -> "Rows":
+        """The same evidence, in a shuffled order and with weights that depend on nothing else.
+
+        So the order of the rows does not matter, and a weight of 2 is exactly a second copy. Equal
+        rows are merged, and heavy ones are then split, so that batches weigh about the same.
+        """
+        values = np.column_stack([self.x, self.y.reshape(len(self.y), -1)])
+        values = values[order := np.lexsort(values.T)]
+        is_same = (values[1:] == values[:-1]) | np.isnan(values[1:]) & np.isnan(values[:-1])
+        firsts = np.flatnonzero(np.r_[True, ~is_same.all(axis=1)])
+        weights = np.add.reduceat(self.weights[order], firsts)
+        copies = np.ceil(weights / max(weights.mean(), 1.0) - 1e-9).clip(1).astype(int)
+        index = np.random.default_rng(0).permutation(np.repeat(np.arange(len(firsts)), copies))
+        return self.take(order[firsts][index])._replace(weights=(weights / copies)[index])
+
+    def sample(self, most: int) -> "Rows":
+        """Up to this many, which count alike."""
+        if np.ptp(self.weights) == 0:
+            return self.take(slice(most))
+        count = min(most, len(self.weights))
+        places = (np.arange(count) + 0.5) / count * self.weights.sum()
+        return self.take(np.searchsorted(np.cumsum(self.weights), places))
