@@ -245,8 +245,8 @@ class BayesianClassifier(ClassifierMixin, Estimator):
             raise ValueError(f"`y` has only one class, {classes[0]}. Pass rows of at least two.")
         indicators = rows.y if has_several else rows.y[:, None] == np.arange(len(classes))
         outline, features = table.fitted(outline, rows.x, indicators)
-        rows, priors = rows._replace(x=features), recipe.classifier_priors(features.shape[1])
-        self._finish(self._train(outline, rows, len(classes), priors=priors, **fields), rows)
+        rows = rows._replace(x=features)
+        self._finish(self._train(outline, rows, len(classes), learns_prior=True, **fields), rows)
         self.classes_, self._is_multilabel = classes, has_several
         return self
 

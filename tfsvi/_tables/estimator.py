@@ -137,6 +137,8 @@ class Estimator(BaseEstimator):
         mean, spread = mean_and_spread("X", rows.x, rows.weights)
         keeps_size = (spread == 0) | (False if outline.is_plain else outline.indicators)
         scale, kept = np.where(keeps_size, 1.0, spread), None if outline.is_plain else outline
+        if kept and (blueprint := fields.get("blueprint")) and blueprint.has_log_link:
+            scale[kept.long_tails] = np.inf  # or the mean would grow exponentially along them
         fitted = Fitted([], mean, scale, table=kept, **fields)
         rows = fitted.standardized(rows)._replace(x=(rows.x - mean) / scale)
         architecture = fitted.architecture._replace(

@@ -40,7 +40,7 @@ class Fitted:
 
     weights: recipe.Weights
     x_mean: Array
-    x_scale: Array
+    x_scale: Array  # infinite for a feature that is left out
     y_mean: Array | None = None  # these two are None for a classifier
     y_scale: Array | None = None
     df: float = recipe.DEGREES_OF_FREEDOM
@@ -50,7 +50,7 @@ class Fitted:
     table: Table | None = None  # if the features are not the columns themselves
     blueprint: Blueprint | None = None  # with one, the targets are not standardised
     likelihood_weights: list[Array] | None = None
-    priors: tuple[float, float] | None = None
+    learns_prior: bool = False
 
     def to_state(self) -> dict[str, Any]:
         """Plain data, which names none of tfsvi's classes."""
@@ -126,7 +126,7 @@ class Fitted:
 
     def model(self) -> BayesianModel:
         """The same posterior in Keras, for raw rows and in the target's units."""
-        require_float32("X", self.x_mean, self.x_scale)
+        require_float32("X", self.x_mean, np.nan_to_num(self.x_scale, posinf=0))
         alpha: Any = "auto" if self.architecture.is_steered else 1.0
         model = BayesianModel(self._network(), self.likelihood(), alpha=alpha, dtype="float32")
         workers.set_weights(model.network, self.weights)
@@ -174,7 +174,7 @@ class Fitted:
             self.noise,
             is_steered,
             self.blueprint,
-            self.priors,
+            self.learns_prior,
         )
 
     @functools.cached_property

@@ -20,7 +20,8 @@ from tfsvi.layers._activations import sharp_silu
 # Pickles hold only the weights, so a change to these needs a new format version.
 ACTIVATION = sharp_silu
 DEGREES_OF_FREEDOM = 7.0
-_HIDDEN_PRIOR, _MEAN_PRIOR, _NOISE_PRIOR, _LOGIT_PRIOR = 0.7, 0.25, 0.06, 1.0
+_HIDDEN_PRIOR, _MEAN_PRIOR, _NOISE_PRIOR, _LOGIT_PRIOR = 0.7, 0.25, 0.06, 0.7
+_FORMAT_1_LOGIT_PRIOR = 1.0
 
 _GAIN, _NOISE_GAIN = 2.0, 0.2  # of a steered network's `FanIn` priors
 
@@ -41,7 +42,7 @@ class Architecture(NamedTuple):
     noise: tuple[float, ...] | None = None  # its deviations, if they are fixed and not outputs
     is_steered: bool = False  # by `alpha="auto"`
     blueprint: Blueprint | None = None  # of a likelihood other than the recipe's own
-    priors: tuple[float, float] | None = None  # a classifier's scales: hidden, and last
+    learns_prior: bool = False  # of its hidden layers, as a classifier does
 
     def network(self, dtype: str = "float32") -> keras.Sequential:
         inputs = keras.Input(self.widths[:1], dtype=dtype, name="features")
@@ -51,13 +52,12 @@ class Architecture(NamedTuple):
         _, *hidden, outputs = self.widths
         # The noise has a narrow prior, so it varies only where the data insists.
         kinds = [_GAIN, _NOISE_GAIN] if self.is_steered else [_MEAN_PRIOR, _NOISE_PRIOR]
-        inner_scale = _HIDDEN_PRIOR
         if self.classifies and not self.is_steered:
-            inner_scale, kinds[0] = self.priors or (_HIDDEN_PRIOR, _LOGIT_PRIOR)
+            kinds = [_LOGIT_PRIOR if self.learns_prior else _FORMAT_1_LOGIT_PRIOR]
         likelihood = self.likelihood()
         has_scales = likelihood.has_location_and_scale and likelihood.outputs_per_target == 2
         by_unit = np.repeat(kinds[: 1 + has_scales], outputs // (1 + has_scales))
-        inner: priors.Prior = priors.Normal(scale=inner_scale)
+        inner: priors.Prior = priors.Normal(scale=None if self.learns_prior else _HIDDEN_PRIOR)
         outer: priors.Prior = priors.Normal(scale=by_unit)
         if self.is_steered:
             inner, outer = priors.FanIn(_GAIN), priors.FanIn(by_unit)
@@ -125,13 +125,6 @@ def misses_the_mean(y: Array, fitted: Array, variance: Array) -> bool:
         if is_beyond_chance and bias > max(share * residuals.std(), 0.02):
             return True
     return False
-
-
-def classifier_priors(features: int) -> tuple[float, float]:
-    import os
-
-    a, b = eval(os.environ.get("PRI", "0.7,1.0"))
-    return a, b
 
 
 def batch_size_and_steps(rows: int) -> tuple[int, int]:

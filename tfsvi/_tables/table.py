@@ -32,6 +32,20 @@ class Table(NamedTuple):
     def indicators(self) -> Array:
         return np.array([*(x for column in self.columns for x in column.indicators), True])
 
+    @property
+    def long_tails(self) -> Array:
+        """Which features are a skewed column as it came."""
+        return np.array(
+            [
+                *(
+                    at == 0 and bool(getattr(x, "knee", None))
+                    for x in self.columns
+                    for at in range(len(x.indicators))
+                ),
+                False,
+            ]
+        )
+
     def numbers(self, x: Any) -> Array:
         """Each value of a DataFrame or a matrix as one number."""
         pairs = zip(self.columns, _columns_of(x), strict=True)
