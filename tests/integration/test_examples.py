@@ -71,6 +71,12 @@ def test_the_forecast():
     names = run("forecast.py")
     assert 0.8 < names["scores"]["coverage"].mean() < 0.97
     assert names["scores"]["rmse"].mean() < names["naive_rmse"]
+    assert min(names["totals_held"], names["days_held"]) > 0.8
+
+
+def test_batches():
+    errors = run("batches.py")["errors"]
+    assert errors[True] < 0.35 < 1 < errors[False]
 
 
 def test_active_learning():

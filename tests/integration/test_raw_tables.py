@@ -75,6 +75,15 @@ def test_what_fit_never_saw_raises_the_uncertainty(regressor, change):
     assert covered(regressor, NEW.assign(**change), NEW_PRICES) > 0.8
 
 
+def test_a_typing_error_is_flagged_and_does_not_blow_up_the_mean(regressor):
+    rows = NEW[:50].assign(size=100.0)  # where the truth grows by a factor of e for each 3
+    assert regressor.predict(rows).max() < 30 * PRICES.max()
+    assert regressor.novelty(rows).min() > 0.99
+    assert_same(
+        regressor.model_.predict(rows, verbose=0)["mean"][:, 0], regressor.predict(rows), 0.01
+    )
+
+
 def test_other_spellings_of_the_same_values_give_the_same_answers(regressor):
     other = NEW.astype({"shop": "category", "floor": int, "is new": object, "size": "Float64"})
     other["sold"] = NEW["sold"].dt.tz_convert("UTC").dt.strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -9,10 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfsvi._columns.layer import TableFeatures
 from tfsvi._compat import private_keras
 from tfsvi._network import columns
 from tfsvi._network.graph import Graph
-from tfsvi._tables.layer import TableFeatures
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 

@@ -10,9 +10,10 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_consistent_length, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from tfsvi._columns import raw
 from tfsvi._network.inspector import memory_of
 from tfsvi._network.saving import FORMAT_VERSION, require_known_format
-from tfsvi._tables import raw, recipe, table, workers
+from tfsvi._tables import recipe, table, workers
 from tfsvi._tables.fitted import Fitted
 from tfsvi._tables.rows import Rows
 from tfsvi._tables.table import Table
@@ -24,6 +25,7 @@ from tfsvi.likelihoods._standardization import Tally
 from tfsvi.model import BayesianModel
 
 _BUILT_ON_USE = "model_", "likelihood_"
+_NO_LIMIT = 1e30
 _TRIAL_SHARE = 4  # a trial takes this many times fewer steps
 
 
@@ -134,12 +136,10 @@ class Estimator(BaseEstimator):
         hidden = [arguments.integer("hidden", each, minimum=1) for each in given]
         steps = arguments.optional_integer("steps", self.steps, minimum=1)
         steps = steps or recipe.batch_size_and_steps(len(rows.x))[1]
-        mean, spread = mean_and_spread("X", rows.x, rows.weights)
-        keeps_size = (spread == 0) | (False if outline.is_plain else outline.indicators)
-        scale, kept = np.where(keeps_size, 1.0, spread), None if outline.is_plain else outline
-        if kept and (blueprint := fields.get("blueprint")) and blueprint.has_log_link:
-            scale[kept.long_tails] = np.inf  # or the mean would grow exponentially along them
-        fitted = Fitted([], mean, scale, table=kept, **fields)
+        has_log_link = bool((blueprint := fields.get("blueprint")) and blueprint.has_log_link)
+        mean, scale, limits = _scaling(outline, rows, has_log_link=has_log_link)
+        kept = None if outline.is_plain else outline
+        fitted = Fitted([], mean, scale, table=kept, x_limits=limits, **fields)
         rows = fitted.standardized(rows)._replace(x=(rows.x - mean) / scale)
         architecture = fitted.architecture._replace(
             widths=(len(mean), *hidden, outputs), is_steered=recipe.is_steered(hidden, rows.x)
@@ -197,6 +197,24 @@ class Estimator(BaseEstimator):
         return validate_data(
             self, X, reset=reset, skip_check_array=is_raw, ensure_min_samples=1 + reset, **options
         )
+
+
+def _scaling(
+    outline: Table, rows: Rows, *, has_log_link: bool
+) -> tuple[Array, Array, Array | None]:
+    """Each feature's mean, scale and soft limits."""
+    mean, spread = mean_and_spread("X", rows.x, rows.weights)
+    nothing = np.zeros(len(mean), bool)
+    indicators, tails = (
+        (nothing,) * 2 if outline.is_plain else (outline.indicators, outline.long_tails)
+    )
+    scale = np.where((spread == 0) | indicators, 1.0, spread)
+    if has_log_link:  # the mean would grow exponentially along a tail
+        scale[tails] = np.inf
+    if not (is_limited := ~indicators if has_log_link else tails).any():
+        return mean, scale, None
+    ends = (np.array([rows.x.min(axis=0), rows.x.max(axis=0)]) - mean) / scale
+    return mean, scale, np.where(is_limited, ends, [[-_NO_LIMIT], [_NO_LIMIT]])
 
 
 def mean_and_spread(name: str, columns: Array, weights: Array) -> tuple[Array, Array]:

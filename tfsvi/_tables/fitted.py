@@ -9,6 +9,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfsvi._columns.kinds import config_of, from_config
+from tfsvi._columns.layer import TableFeatures
+from tfsvi._columns.limits import SoftLimits, softly_limited
 from tfsvi._prediction import chunks
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
@@ -16,8 +19,6 @@ from tfsvi._refinement.refinement import Refinement
 from tfsvi._refinement.state import state_of
 from tfsvi._tables import recipe, workers
 from tfsvi._tables.blueprint import Blueprint
-from tfsvi._tables.columns import config_of, from_config
-from tfsvi._tables.layer import TableFeatures
 from tfsvi._tables.rows import Rows
 from tfsvi._tables.table import Table
 from tfsvi._training.data.sources import Batching, read_data
@@ -51,6 +52,7 @@ class Fitted:
     blueprint: Blueprint | None = None  # with one, the targets are not standardised
     likelihood_weights: list[Array] | None = None
     learns_prior: bool = False
+    x_limits: Array | None = None  # soft ones for the standardised features, `[2, features]`
 
     def to_state(self) -> dict[str, Any]:
         """Plain data, which names none of tfsvi's classes."""
@@ -74,14 +76,14 @@ class Fitted:
 
     def outputs(self, x: Array) -> dict[str, Array]:
         """The predictor's, from features, for standardised targets."""
-        return chunks.predict(self._ensemble, (x - self.x_mean) / self.x_scale)
+        return chunks.predict(self._ensemble, self._inputs(x))
 
     def quantiles(self, x: Array, levels: tuple[float, ...]) -> Array:
         """`[rows, targets, levels]`, in the targets' units."""
         assert self.y_mean is not None
         assert self.y_scale is not None
         ensemble = dataclasses.replace(self._ensemble, quantiles=levels)
-        found = chunks.predict(ensemble, (x - self.x_mean) / self.x_scale)["quantiles"]
+        found = chunks.predict(ensemble, self._inputs(x))["quantiles"]
         return self.y_mean[:, None] + self.y_scale[:, None] * found
 
     def standardized(self, rows: Rows) -> Rows:
@@ -137,11 +139,19 @@ class Fitted:
             )
         return model
 
+    def _inputs(self, x: Array) -> Array:
+        x = (x - self.x_mean) / self.x_scale
+        return (
+            x if self.x_limits is None else softly_limited(tf.constant(x), *self.x_limits).numpy()
+        )
+
     def _network(self) -> keras.Model:
         # Not Normalization, which treats any spread below 1e-7 as 1e-7.
         scale, offset = 1 / self.x_scale, -self.x_mean / self.x_scale
         rescaling = keras.layers.Rescaling(scale.tolist(), offset.tolist(), dtype="float32")
         layers, width = [rescaling, *self.architecture.layers()], len(scale)
+        if self.x_limits is not None:
+            layers.insert(1, SoftLimits(*self.x_limits.tolist()))
         if self.table:
             columns, width = self.table.columns, len(self.table.columns)
             layers.insert(0, TableFeatures([*map(config_of, columns)]))
@@ -153,7 +163,7 @@ class Fitted:
         return keras.Model(inputs, functools.reduce(lambda x, layer: layer(x), layers, inputs))
 
     def _reading(self, rows: Rows, verbose: Any) -> Any:
-        rows = rows._replace(x=(rows.x - self.x_mean) / self.x_scale)
+        rows = rows._replace(x=self._inputs(rows.x))
         names = "X", "y", "sample_weight"
         data = read_data(self._snapshot.inspector, rows, Batching(None, names=names))
         return reading(self._snapshot, data, verbose=verbose)

@@ -8,8 +8,8 @@ import numpy as np
 import scipy.stats
 import tensorflow as tf
 
-from tfsvi._tables import raw
-from tfsvi._tables.columns import MISSING_LEVEL, Category, Column, Date, Number, features_of
+from tfsvi._columns import raw
+from tfsvi._columns.kinds import MISSING_LEVEL, Category, Column, Date, Number, features_of
 from tfsvi._tables.effects import level_effects, unexplained
 from tfsvi._utils.arguments import Array
 

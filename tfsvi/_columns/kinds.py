@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._tables import raw
+from tfsvi._columns import raw
 from tfsvi._utils.arguments import Array
 
 MISSING_LEVEL = float(np.finfo(np.float32).min)  # among levels that are numbers

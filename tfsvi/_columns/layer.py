@@ -7,8 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._tables import columns as kinds
-from tfsvi._tables import raw
+from tfsvi._columns import kinds, raw
 from tfsvi._utils.arguments import Array
 
 

@@ -1,0 +1,1 @@
+"""A table's raw columns, and the features that a network gets from them."""
