@@ -57,7 +57,7 @@ class Assessment:
     @property
     def lowest(self) -> float:
         """Of the values that a regression's target can take."""
-        return self._head.support.low
+        return self._head.lowest
 
     def rows(self) -> Columns:
         """Each row's outputs and scores, with its `loss` and the `uncertainty` to rank by."""
@@ -80,7 +80,8 @@ class Assessment:
         joint = self.predictor.ensemble.distributions(x, precise=True)
         points = points_of(members := list(map(self._head.marginals, joint)))
         tail = int(points.shape[-1] * (1 - self.level) / 2)
-        columns = {"lower": points[..., tail], "upper": points[..., -1 - tail], **outputs}
+        lower, upper = (np.maximum(points[..., at], self.lowest) for at in (tail, -1 - tail))
+        columns = {"lower": lower, "upper": upper, **outputs}
         if y is None:
             return columns
         densities = [self._head.log_probabilities(each, y[:, None]) for each in members]

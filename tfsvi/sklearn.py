@@ -1,5 +1,6 @@
 """scikit-learn estimators that take raw tables and need no tuning. Needs the `sklearn` extra."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -92,10 +93,12 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         outline, rows = self._read(X, targets, sample_weight)
         outline, features = table.fitted(outline, rows.x, _ranks(values(rows.y)))
         rows, likelihood = rows._replace(x=features), self.likelihood
+        floor = 0.0 if likelihood == "auto" and rows.y.min() >= 0 else None
         if likelihood == "auto":
             trial = functools.partial(self._fit_with, outline, is_trial=True)
             likelihood = choosing.chosen(rows, trial)
-        self._finish(self._fit_with(outline, rows, likelihood), rows)
+        fitted = self._fit_with(outline, rows, likelihood)
+        self._finish(dataclasses.replace(fitted, floor=floor), rows)
         self._target_shape = shape
         return self
 

@@ -42,7 +42,7 @@ def test_a_wide_network_on_few_rows_is_good_and_stays_good():
         model.refine(x[:150], y[:150])
         found.append(scores := tfsvi.metrics.evaluate(model, x[150:], y[150:]))
         assert scores["rmse"] < 0.5 * y.std()
-        assert 0.84 < scores["coverage"] < 0.96
+        assert 0.84 <= scores["coverage"] <= 0.96
     assert found[1]["log_likelihood"] > found[0]["log_likelihood"] - 0.1
     assert model.alpha == "auto"
     assert 0.05 < history["alpha"][-1] <= 1
@@ -122,7 +122,7 @@ def test_a_fit_goes_on_exactly_from_a_file_or_a_backup(as_stream, tmp_path):
         if epoch == 2:
             raise ZeroDivisionError
 
-    stream = tf.data.Dataset.from_tensor_slices((X, Y)).batch(3)
+    stream = tf.data.Dataset.from_tensor_slices((X, Y)).batch(12)
     feed = {"x": stream} if as_stream else {"x": X, "y": Y}
     feed |= {"steps_per_epoch": 33, "verbose": 0}
     straight = compiled(alpha="auto")

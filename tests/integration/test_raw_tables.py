@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
-from helpers import assert_same, regression_data
+from helpers import FIXTURES, assert_same, regression_data
 from sklearn.base import clone
 
 import tfsvi
@@ -184,6 +184,18 @@ def test_the_default_keeps_the_mean_of_rare_counts_and_of_waiting_times(y):
     )
 
 
+def test_auto_keeps_amounts_with_zeros_from_going_below_zero(tmp_path):
+    y = np.maximum(X[:800, 0] + np.random.default_rng(0).normal(size=800), 0)
+    regressor = BayesianRegressor(random_state=0, likelihood="auto", steps=2000).fit(X[:800], y)
+    intervals = regressor.predict_interval(X[:100])
+    assert intervals.min() == 0
+    regressor.model_.save(tmp_path / "model.keras")
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    outputs = tfsvi.Predictor(model, quantiles=(0.05, 0.95)).calibrate(X[:800], y).predict(X[:100])
+    assert_same(outputs["quantiles"][:, 0], intervals, atol=0.01)
+    assert outputs["lower"].min() == 0
+
+
 def test_a_censored_regressor():
     bounds = np.c_[np.minimum(WAITS, 1), np.where(WAITS > 1, np.inf, WAITS)]
     likelihood = likelihoods.Censored(likelihoods.Gamma())
@@ -206,3 +218,12 @@ def test_several_labels_for_a_row():
     assert classifier.update(X[1000:1100], y[1000:1100]).score(X[2000:], y[2000:]) > 0.9
     found = classifier.model_.predict(X[:9], verbose=0)["probabilities"][..., 1]
     assert_same(found, classifier.predict_proba(X[:9]), atol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_a_raw_table_of_format_version_3_opens_whole():
+    saved = pickle.loads((FIXTURES / "format_3_table.pickle").read_bytes())
+    rows = pd.DataFrame(saved["rows"])
+    assert_same(saved["regressor"].predict_interval(rows), saved["intervals"])
+    predictor = tfsvi.Predictor(keras.saving.load_model(FIXTURES / "format_3_table.keras"))
+    assert_same(predictor.predict(rows)["mean"][:, 0], saved["means"], rtol=1e-3)

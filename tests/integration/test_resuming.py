@@ -104,7 +104,7 @@ def test_a_backup_within_an_epoch_resumes_at_its_batch(tmp_path):
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_epochs_of_a_given_length_go_through_whole_passes(shuffle, monkeypatch):
     monkeypatch.setattr(sources, "_ROUND_ROWS", 15)
-    rows = Batch([np.arange(10)], [], np.ones(10))
+    rows = Batch([np.arange(10)], [], [np.ones(10)])
     source = sources.ArrayData(None, [], sources.Batching(4, 3, shuffle=shuffle), rows)
     blocks = (
         each

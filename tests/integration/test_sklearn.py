@@ -80,8 +80,9 @@ def test_string_labels():
 
 @pytest.mark.parametrize(("scale", "offset"), [(1e9, 0), (1e-9, 0), (1, 1e9), (1e-12, 1e-9)])
 def test_the_targets_units_do_not_matter(scale, offset):
-    mean, stddev = regressor().fit(X, Y).predict(X, return_std=True)
-    ours, spread = regressor().fit(X, Y * scale + offset).predict(X, return_std=True)
+    y = np.round(Y * 2**16 / len(Y)) * len(Y) / 2**16  # which, like its mean, 1e9 does not round
+    mean, stddev = regressor().fit(X, y).predict(X, return_std=True)
+    ours, spread = regressor().fit(X, y * scale + offset).predict(X, return_std=True)
     assert_same([(ours - offset) / scale, spread / scale], [mean, stddev], rtol=0.01)
 
 

@@ -78,7 +78,7 @@ def test_fit_refuses_before_any_weight_changes(arguments, message):
         ({"y": spoiled(LABELS, 3)}, "`y` has 3 in row 70, which is not a label from 0 to 2"),
         ({"y": spoiled(LABELS, -1)}, "`y` has -1 in row 70"),
         ({"y": spoiled(LABELS, 0.5)}, "not a whole number"),
-        ({"y": np.eye(3)[LABELS]}, "argmax"),
+        ({"y": np.eye(4)[LABELS]}, "or each class's probability"),
         ({"y": np.array(["a", "b", "c"])[LABELS]}, "Encode it as numbers"),
         ({"class_weight": {3: 1.0}}, "the key 3"),
     ],

@@ -42,6 +42,17 @@ class RegressionHead(Head):
         return not (self.support.is_real and np.allclose(below, 0.5, atol=1e-3))
 
     @property
+    def lowest(self) -> float:
+        """Of its quantiles and intervals."""
+        floor = getattr(self.likelihood, "floor", None)
+        return self.support.low if floor is None else floor
+
+    def value_at(self, place: tf.Tensor) -> tf.Tensor:
+        """The target for a place on the support's line."""
+        value = self.support.value_at(place)
+        return value if self.lowest == self.support.low else tf.maximum(value, self.lowest)
+
+    @property
     def whole_outputs(self) -> tuple[str, ...]:
         return ("quantiles", "lower", "upper") if self.support.is_discrete else ()
 
@@ -189,12 +200,12 @@ class RegressionHead(Head):
         if self.is_skewed:
             center, half_width = _center_and_half_width(summary)
             ends = center - half_width * threshold, center + half_width * threshold
-            lower, upper = map(self.support.value_at, ends)
+            lower, upper = map(self.value_at, ends)
             return {"lower": lower, "upper": upper}
         half_width = tf.sqrt(summary["variance"]) * threshold
         ends = summary["mean"] - half_width, summary["mean"] + half_width
-        if not self.support.is_real:
-            ends = tuple(tf.clip_by_value(x, self.support.low, self.support.high) for x in ends)
+        if self.lowest > -np.inf:
+            ends = tuple(tf.clip_by_value(x, self.lowest, self.support.high) for x in ends)
         return {"lower": ends[0], "upper": ends[1]}
 
     def error_scales(self, summary: Summary, threshold: Array | None) -> Summary:

@@ -297,7 +297,7 @@ class Ensemble:
                 asked = tf.transpose(
                     places[: len(self.quantiles)], [*range(1, places.shape.rank), 0]
                 )
-                summary["quantiles"] = head.support.value_at(asked)
+                summary["quantiles"] = head.value_at(asked)
             if tails:
                 summary["lower"], summary["upper"] = places[-2], places[-1]
         threshold = self.threshold(index)

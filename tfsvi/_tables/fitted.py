@@ -28,6 +28,7 @@ from tfsvi._training.refining.update import update
 from tfsvi._utils.arguments import Array
 from tfsvi.likelihoods import Likelihood
 from tfsvi.likelihoods._standardization import require_float32
+from tfsvi.likelihoods._standardized import Standardized
 from tfsvi.model import BayesianModel
 
 
@@ -52,6 +53,7 @@ class Fitted:
     blueprint: Blueprint | None = None  # with one, the targets are not standardised
     likelihood_weights: list[Array] | None = None
     learns_prior: bool = False
+    floor: float | None = None  # of the quantiles, in the targets' units
     x_limits: Array | None = None  # soft ones for the standardised features, `[2, features]`
 
     def to_state(self) -> dict[str, Any]:
@@ -84,7 +86,7 @@ class Fitted:
         assert self.y_scale is not None
         ensemble = dataclasses.replace(self._ensemble, quantiles=levels)
         found = chunks.predict(ensemble, self._inputs(x))["quantiles"]
-        return self.y_mean[:, None] + self.y_scale[:, None] * found
+        return np.clip(self.y_mean[:, None] + self.y_scale[:, None] * found, self.floor, np.inf)
 
     def standardized(self, rows: Rows) -> Rows:
         if self.y_mean is None or self.blueprint:
@@ -124,6 +126,8 @@ class Fitted:
             likelihood.set_weights(self.likelihood_weights)
         elif self.y_mean is not None:
             likelihood.set_units(self.y_mean, self.y_scale)
+        if isinstance(likelihood, Standardized):
+            likelihood.floor = self.floor
         return likelihood
 
     def model(self) -> BayesianModel:

@@ -16,13 +16,20 @@ _FAR = 10  # spreads
 
 
 class Standardized(Likelihood):
-    """Keeps each target's mean and scale, which the first `fit` measures."""
+    """Keeps each target's mean and scale, which the first `fit` measures.
 
-    def __init__(self, *, standardize: bool, **kwargs: Any) -> None:
+    An estimator sets `floor`, at which quantiles and intervals are cut off.
+    """
+
+    def __init__(self, *, standardize: bool, floor: float | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self.floor = floor
         self.standardize = bool(standardize)
         self._measured_rows: float = math.inf  # unless `fit` found the units, they are final
         self._single_batches = Tally()
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | ({} if self.floor is None else {"floor": self.floor})
 
     def build(self, input_shape: Shape) -> None:
         self._targets = (input_shape[-1] or 0) // self.outputs_per_target

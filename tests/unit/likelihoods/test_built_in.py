@@ -110,7 +110,7 @@ def test_several_outputs_are_saved_and_exported(likelihood, width, y, tmp_path):
         (lambda: compiled(mlp(3), HeteroscedasticGaussian()), "two units for each target"),
         (lambda: compiled(mlp(2), HeteroscedasticGaussian()).fit(X, TARGETS), "2 network output"),
         (lambda: compiled(mlp(), Bernoulli()).fit(X, np.full(96, 2)), "not a label from 0 to 1"),
-        (lambda: compiled(mlp(), Bernoulli()).fit(X, np.full(96, 0.5)), "not a whole number"),
+        (lambda: compiled(mlp(), Bernoulli()).fit(X, np.full(96, 1.5)), "is no probability"),
     ],
 )
 def test_mistakes(mistake, message):

@@ -76,8 +76,8 @@ def test_rows_of_weight_0_common_inputs_and_rare_classes_are_not_held_out():
 def test_the_other_rows_make_up_the_weight_of_those_held_out():
     x, y = regression_data(100)
     split = Split(data := data_of(x, y), None, 100)
-    assert_same(split.data.first.weights, np.where(held_out_rows(x, y), 0, 1.25))
-    assert (data.first.weights == 1).all()
+    assert_same(split.data.first.weights[0], np.where(held_out_rows(x, y), 0, 1.25))
+    assert (data.first.weights[0] == 1).all()
     (measured,) = split.measured
     assert (np.isin(identities(measured.inputs), split.held_out) == split.is_judge).all()
     assert (split.count, split.is_judge.sum()) == (80, 20)

@@ -107,7 +107,7 @@ class Reader:
         readings = tf.nest.map_structure(np.asarray, readings)
         views = [view._replace(values=view.values.numpy()) for view in views]
         head, (y,) = self.mean_pass.head, batch.targets
-        ones = tf.ones(head.target_shape(trace.outputs.shape))
+        ones = tf.constant(np.ones(head.target_shape(trace.outputs.shape), np.float32))
         by_target = np.asarray(head.weighted(ones, trace.outputs, *batch.weights), float)
         _require_usable(readings, views, batch.size)
         count, by_row = len(readings.latent), identities(batch.inputs)
