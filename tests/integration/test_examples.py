@@ -76,7 +76,7 @@ def test_the_forecast():
 
 def test_batches():
     errors = run("batches.py")["errors"]
-    assert errors[True] < 0.35 < 1 < errors[False]
+    assert errors[True] < 0.35 < errors[False] / 2
 
 
 def test_active_learning():

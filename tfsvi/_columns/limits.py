@@ -6,12 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-
-def softly_limited(x: tf.Tensor, low: Any, high: Any) -> tf.Tensor:
-    """`x` between the limits, and past them the logarithm of 1 plus its distance."""
-    low, high = (tf.constant(each, x.dtype) for each in (low, high))
-    above, below = tf.nn.relu(x - high), tf.nn.relu(low - x)
-    return tf.minimum(tf.maximum(x, low), high) + tf.math.log((1 + above) / (1 + below))
+from tfsvi._utils.numerics import softly_limited
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
@@ -29,4 +24,4 @@ class SoftLimits(keras.layers.Layer):
         return input_shape
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        return softly_limited(inputs, self.low, self.high)
+        return softly_limited(inputs, tf.constant(self.low), tf.constant(self.high))

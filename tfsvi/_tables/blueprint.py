@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import keras
 
 from tfsvi.likelihoods import Likelihood
-from tfsvi.likelihoods._log_link import LogLink
 
 
 class Blueprint(NamedTuple):
@@ -21,11 +20,6 @@ class Blueprint(NamedTuple):
         own = {type(x): None for x in parts if not type(x).__module__.startswith("tfsvi.")}
         config = _anonymous(keras.saving.serialize_keras_object(likelihood))
         return cls(json.dumps(config), tuple(own))
-
-    @property
-    def has_log_link(self) -> bool:
-        likelihood = self.build()
-        return isinstance(getattr(likelihood, "likelihood", likelihood), LogLink)
 
     def build(self) -> Any:
         classes = {keras.saving.get_registered_name(each): each for each in self.classes}

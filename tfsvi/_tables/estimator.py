@@ -14,6 +14,7 @@ from tfsvi._columns import raw
 from tfsvi._network.inspector import memory_of
 from tfsvi._network.saving import FORMAT_VERSION, require_known_format
 from tfsvi._tables import recipe, table, workers
+from tfsvi._tables.blueprint import Blueprint
 from tfsvi._tables.fitted import Fitted
 from tfsvi._tables.rows import Rows
 from tfsvi._tables.table import Table
@@ -21,6 +22,7 @@ from tfsvi._training.refining.refine import checked_rank
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi.likelihoods import Likelihood
+from tfsvi.likelihoods._log_link import log_link_of
 from tfsvi.likelihoods._standardization import Tally
 from tfsvi.model import BayesianModel
 
@@ -101,12 +103,16 @@ class Estimator(BaseEstimator):
             state.pop(name, None)
         if "_posterior" in state:
             state["_posterior"] = self._posterior.to_state()
+        if isinstance(state.get("likelihood"), Likelihood):  # whose module is no part of the format
+            state["_blueprint"] = tuple(Blueprint.of(state.pop("likelihood")))
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_known_format(state.pop("format_version"))
         if "_posterior" in state:
             state["_posterior"] = Fitted.from_state(state["_posterior"])
+        if "_blueprint" in state:
+            state["likelihood"] = Blueprint(*state.pop("_blueprint")).build()
         super().__setstate__(state)
 
     def _read(self, X: Any, y: Array, sample_weight: Any) -> tuple[Table, Rows]:
@@ -136,7 +142,9 @@ class Estimator(BaseEstimator):
         hidden = [arguments.integer("hidden", each, minimum=1) for each in given]
         steps = arguments.optional_integer("steps", self.steps, minimum=1)
         steps = steps or recipe.batch_size_and_steps(len(rows.x))[1]
-        has_log_link = bool((blueprint := fields.get("blueprint")) and blueprint.has_log_link)
+        has_log_link = bool(
+            (blueprint := fields.get("blueprint")) and log_link_of(blueprint.build())
+        )
         mean, scale, limits = _scaling(outline, rows, has_log_link=has_log_link)
         kept = None if outline.is_plain else outline
         fitted = Fitted([], mean, scale, table=kept, x_limits=limits, **fields)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfsvi._columns.kinds import config_of, from_config
 from tfsvi._columns.layer import TableFeatures
-from tfsvi._columns.limits import SoftLimits, softly_limited
+from tfsvi._columns.limits import SoftLimits
 from tfsvi._prediction import chunks
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
@@ -26,6 +26,7 @@ from tfsvi._training.refining.refine import default_rank, refine
 from tfsvi._training.refining.rows import reading
 from tfsvi._training.refining.update import update
 from tfsvi._utils.arguments import Array
+from tfsvi._utils.numerics import softly_limited
 from tfsvi.likelihoods import Likelihood
 from tfsvi.likelihoods._standardization import require_float32
 from tfsvi.likelihoods._standardized import Standardized

@@ -16,6 +16,7 @@ from tfsvi._tables.rows import Rows
 from tfsvi._training.steering.steering import Steering
 from tfsvi._utils.arguments import Array
 from tfsvi.layers._base import variational_layers
+from tfsvi.likelihoods._log_link import log_link_of
 from tfsvi.model import BayesianModel
 
 
@@ -36,11 +37,19 @@ def train(
         # One long epoch has one batch shape for any number of rows.
         options = {"sample_weight": rows.weights, "steps_per_epoch": steps, "verbose": verbose}
         worker.model.fit(rows.x, rows.y, batch_size, **options)
+        if link := log_link_of(worker.model.likelihood):
+            link.grow_linearly_above(_largest(rows.y))
         layers = [(layer.posterior(), layer.bias) for layer in worker.model.network.layers]
         weights = [(each.mean.numpy(), each.stddev.numpy(), bias.numpy()) for each, bias in layers]
         return Trained(
             weights, worker.model.steering.held_out, worker.model.likelihood.get_weights()
         )
+
+
+def _largest(y: Array) -> Array:
+    """Of each target, or of its finite bounds. Counts that are all 0 get 1."""
+    largest = np.max(y, axis=(0, *range(2, y.ndim)), where=np.isfinite(y), initial=0)
+    return np.where(largest > 0, largest, 1.0)
 
 
 def set_weights(network: keras.Model, weights: Weights) -> None:

@@ -35,6 +35,12 @@ def safe_sqrt(variance: tf.Tensor) -> tf.Tensor:
     return tf.sqrt(variance + 1e-30)
 
 
+def softly_limited(x: tf.Tensor, low: Any, high: Any) -> tf.Tensor:
+    """`x` between the limits, and past them the logarithm of 1 plus its distance."""
+    above, below = tf.nn.relu(x - high), tf.nn.relu(low - x)
+    return tf.minimum(tf.maximum(x, low), high) + tf.math.log((1 + above) / (1 + below))
+
+
 def constant(array: Any, dtype: Any = None) -> tf.Tensor:
     """A tensor that outlives the trace that first asks for it."""
     with tf.init_scope():

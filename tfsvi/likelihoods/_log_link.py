@@ -9,10 +9,11 @@ import scipy.special
 import tensorflow as tf
 
 from tfsvi._utils.arguments import Array, Shape
+from tfsvi._utils.numerics import softly_limited
 from tfsvi.likelihoods._base import Likelihood, TrainingTargets
 from tfsvi.likelihoods._standardization import Tally
 
-_LOG_RANGE = 36.0  # beyond which a variance would overflow float32
+_LOG_RANGE = 30.0  # beyond which a variance would soon overflow float32
 _DISPERSIONS = 1e-8, 1e3
 
 
@@ -34,6 +35,8 @@ class LogLink(Likelihood):
             return self.add_weight(shape, "zeros", name=name, trainable=trainable)
 
         self._level, self._adapted = zeros("level", input_shape[-1:]), zeros("adapted", ())
+        start = keras.initializers.Constant(_LOG_RANGE)
+        self._ceiling = self.add_weight(input_shape[-1:], start, name="ceiling", trainable=False)
         if self._has_dispersion:
             self._log_dispersion = zeros("log_dispersion", input_shape[-1:], trainable=True)
 
@@ -45,6 +48,10 @@ class LogLink(Likelihood):
         if self.standardize and not self._adapted.numpy():
             self._start_at(Tally().add(targets.read()), targets.outputs())
         return super().fitting(targets)
+
+    def grow_linearly_above(self, means: Array) -> None:
+        """Past these, one for each target, the mean is no longer exponential in the output."""
+        self._ceiling.assign(np.log(means))
 
     def _start_at(self, tally: Tally, outputs: Array) -> None:
         """Matches the targets' mean and variance. The outputs may hold an exposure already."""
@@ -59,10 +66,8 @@ class LogLink(Likelihood):
         self._adapted.assign(1.0)
 
     def _log_mean(self, outputs: tf.Tensor) -> tf.Tensor:
-        log_mean = outputs + tf.cast(self._level, outputs.dtype)
-        # Past the range, the gradient must still lead back.
-        bounded = tf.stop_gradient(tf.clip_by_value(log_mean, -_LOG_RANGE, _LOG_RANGE))
-        return bounded + (log_mean - tf.stop_gradient(log_mean))
+        level, ceiling = (tf.cast(each, outputs.dtype) for each in (self._level, self._ceiling))
+        return softly_limited(outputs + level, -_LOG_RANGE, ceiling)
 
     def _dispersion(self, dtype: tf.DType) -> tf.Tensor:
         """The noise's variance, beside the squared mean."""
@@ -70,3 +75,9 @@ class LogLink(Likelihood):
 
     def _variance(self, mean: tf.Tensor) -> tf.Tensor:
         return self._dispersion(mean.dtype) * tf.square(mean)
+
+
+def log_link_of(likelihood: Likelihood) -> LogLink | None:
+    """The likelihood, or the one that it censors, if that is one."""
+    inner = getattr(likelihood, "likelihood", likelihood)
+    return inner if isinstance(inner, LogLink) else None
