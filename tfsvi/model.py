@@ -60,7 +60,7 @@ class BayesianModel(TrainableModel):
         ```python
         model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian(), alpha="auto")
         model.compile("adam", jit_compile=False)
-        model.fit(x, y, verbose=0)
+        model.fit(x, y, validation_data=(x_test, y_test), verbose=0)
         ```
     """
 

@@ -60,9 +60,10 @@ class Fitted:
     def to_state(self) -> dict[str, Any]:
         """Plain data, which names none of tfsvi's classes."""
         state: Any = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        table: Any = self.table
         objects: Any = {
             "refinement": self.refinement and self.refinement.to_bytes(),
-            "table": self.table and ([*map(config_of, self.table.columns)], self.table.is_by_name),
+            "table": table and ([*map(config_of, table.columns)], table.is_by_name),
             "blueprint": self.blueprint and tuple(self.blueprint),
         }
         return state | objects
