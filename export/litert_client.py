@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 from numpy.typing import ArrayLike, NDArray
 
@@ -25,6 +26,7 @@ class Model:
         self._interpreter = Interpreter(os.fspath(path))
         self._run = self._interpreter.get_signature_runner("serving_default")
         self._inputs = self._run.get_input_details()
+        self._codes = codes_in(path)
 
     def predict(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         if not isinstance(inputs, Mapping) or inputs.keys() != self._inputs.keys():
@@ -64,6 +66,8 @@ class Model:
         axes = ", ".join(["rows", *("any" if size == OPEN else str(size) for size in sizes[1:])])
         wanted = f"`inputs[{name!r}]` must be finite {dtype} of shape [{axes}]."
         try:
+            if self._codes and name in self._codes:
+                rows = encoded(rows, self._codes[name])
             with np.errstate(over="ignore", invalid="ignore"):
                 array = np.asarray(rows, dtype)
         except (OverflowError, TypeError, ValueError) as error:
@@ -71,11 +75,35 @@ class Model:
         fits = array.ndim == len(sizes) and np.all((sizes == OPEN)[1:] | (sizes == array.shape)[1:])
         if not array.size or not fits:
             raise ValueError(f"{wanted} Received shape {list(array.shape)}.")
-        if dtype.kind == "f" and not np.isfinite(array).all():
-            raise ValueError(f"{wanted} Received {array[~np.isfinite(array)][0]}.")
+        if dtype.kind == "f":
+            is_wrong = ~np.isfinite(array) if self._codes is None else np.isinf(array)
+            if is_wrong.any():
+                raise ValueError(f"{wanted} Received {array[is_wrong][0]}.")
         if dtype.kind in "iu" and not np.array_equal(array, rows):
             raise ValueError(f"{wanted} Received values that are not whole numbers.")
         return array
+
+
+def codes_in(path: str | os.PathLike[str]) -> dict[str, Any] | None:
+    """How the file of a raw table takes its text and dates. Only such a file takes NaN."""
+    with open(path, "rb") as file:
+        model = schema.Model.GetRootAs(file.read())
+    for entry in map(model.Metadata, range(model.MetadataLength())):
+        if entry.Name() == b"tfsvi_codes":
+            return json.loads(model.Buffers(entry.Buffer()).DataAsNumpy().tobytes())
+    return None
+
+
+def encoded(values: Any, code: dict[str, Any]) -> Any:
+    """Strings, or None for a missing one, as a category's codes or a date's days."""
+    if not all(each is None or isinstance(each, str) for each in values):
+        return values
+    if "levels" in code:
+        places = {level: place for place, level in enumerate(code["levels"])}
+        return [places.get(each or "", -1) for each in values]
+    return (np.array(values, "datetime64[s]") - np.datetime64(code["days_since"])) / np.timedelta64(
+        1, "D"
+    )
 
 
 def main() -> None:

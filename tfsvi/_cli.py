@@ -23,7 +23,6 @@ from tfsvi.model import BayesianModel
 from tfsvi.predictor import Predictor
 
 _FAILED_CHECK, _BAD_INPUT = 1, 2
-_LEVEL = 0.9
 _FILE_SUFFIXES = {*OTHER_FORMATS, ".bin", ".fb", ".litert", ".tfl"}
 # As text, since TensorFlow's errors have no `errno`.
 _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
@@ -78,10 +77,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--samples", type=int, help="posterior samples (default: 64)")
     add("--seed", type=int, help="fixes the noise (default: 0)")
     add("--method", help="local (the default), weights or moments")
+    add("--quantiles", type=float, nargs="+", metavar="LEVEL", help="adds these to the outputs")
     add("--sample-inputs", type=Path, metavar="X", help="real rows on which to check the export")
     add("--calibration-data", nargs=2, type=Path, metavar=("X", "Y"), help="held-out rows and "
         "targets, which add intervals or sets to the outputs")  # fmt: skip
-    add("--level", type=float, help=f"their coverage (default: {_LEVEL})")
+    add("--level", type=float, help="their coverage (default: 0.9)")
+    add("--by-class", action="store_true", default=None, help="holds it for each class")
+    add("--jointly", action="store_true", default=None, help="holds it for whole rows")
     add("--quantize", choices=["float16", "int8"], help="TFLite only: shrinks the stored weights")
     add("--batch-size", type=int, help="TFLite only: fixes the batch size")
     add("--warmup", action="store_true", default=None, help="SavedModel only: for TF Serving")
@@ -100,19 +102,20 @@ def _export(options: argparse.Namespace) -> export.Report:
             f"--{wrong[0].replace('_', '-')} does not apply to the format of OUTPUT. Received: "
             f"{options.output}. Drop that option, or {remedy}."
         )
-    if options.level is not None and not options.calibration_data:
-        raise ValueError("--level needs held-out rows. Pass them as `--calibration-data X Y`.")
+    coverage = _given(options, "level", "by_class", "jointly")
+    if coverage and not options.calibration_data:
+        flag = next(iter(coverage)).replace("_", "-")
+        raise ValueError(f"--{flag} needs held-out rows. Pass them as `--calibration-data X Y`.")
     rows = options.sample_inputs and _read_arrays("--sample-inputs", options.sample_inputs)
     held_out = [_read_arrays("--calibration-data", each) for each in options.calibration_data or []]
     for module in options.modules:
         _import(module)
     models = [_read_model(path) for path in options.models]
 
-    predictor = Predictor(models, **_given(options, "samples", "seed", "method"))
+    predictor = Predictor(models, **_given(options, "samples", "seed", "method", "quantiles"))
     rows = _as_inputs(predictor, rows)
     if held_out:
-        level = _LEVEL if options.level is None else options.level
-        predictor, x, y = _calibrate(predictor, held_out, options.calibration_data, level)
+        predictor, x, y = _calibrate(predictor, held_out, options.calibration_data, coverage)
         rows = x if rows is None else rows
         if options.quantize:
             for_tflite["calibration_data"] = x, y
@@ -139,13 +142,13 @@ def _is_tflite(output: str) -> bool:
 
 
 def _calibrate(
-    predictor: Predictor, arrays: list[Any], paths: list[Path], level: float
+    predictor: Predictor, arrays: list[Any], paths: list[Path], coverage: dict[str, Any]
 ) -> tuple[Predictor, Any, Any]:
     """The calibrated predictor, with the rows and the targets that it took."""
 
     def attempt(x: Any, y: Any) -> tuple[Predictor, Any, Any]:
-        x, y = _as_inputs(predictor, x), _as_targets(y)
-        return predictor.calibrate(x, y, level), x, y
+        x, y = _as_inputs(predictor, x), _as_targets(predictor, y)
+        return predictor.calibrate(x, y, **coverage), x, y
 
     try:
         return attempt(*arrays)
@@ -170,8 +173,8 @@ def _as_inputs(predictor: Predictor, loaded: Any) -> Any:
     return signature.pack([array])
 
 
-def _as_targets(loaded: Any) -> Any:
-    if not isinstance(loaded, dict):
+def _as_targets(predictor: Predictor, loaded: Any) -> Any:
+    if not isinstance(loaded, dict) or any(predictor.ensemble.inspector.likelihoods):
         return loaded
     if len(loaded) != 1:
         raise ValueError(

@@ -91,8 +91,8 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         shape = y.shape[1 : -1 if is_censored else None]
         targets, values = self._targets(y, math.prod(shape))
         outline, rows = self._read(X, targets, sample_weight)
-        outline, features = table.fitted(outline, rows.x, _ranks(values(rows.y)))
-        rows, likelihood = rows._replace(x=features), self.likelihood
+        outline, rows = table.fitted(outline, rows, lambda y: _ranks(values(y)))
+        likelihood = self.likelihood
         floor = 0.0 if likelihood == "auto" and rows.y.min() >= 0 else None
         if likelihood == "auto":
             trial = functools.partial(self._fit_with, outline, is_trial=True)
@@ -110,7 +110,8 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         if not fitted.blueprint:
             shape = None, len(fitted.y_mean)
             y = arguments.with_shape("y", y, shape, "Pass the targets of `fit`.")
-        self._keep(fitted.updated(x, y))
+        floor = fitted.floor if y.min() >= 0 else None
+        self._keep(dataclasses.replace(fitted.updated(x, y), floor=floor))
         return self
 
     def predict(
@@ -246,9 +247,9 @@ class BayesianClassifier(ClassifierMixin, Estimator):
             classes, rows = classes[present], rows._replace(y=labels)
         if len(classes) < 2:
             raise ValueError(f"`y` has only one class, {classes[0]}. Pass rows of at least two.")
-        indicators = rows.y if has_several else rows.y[:, None] == np.arange(len(classes))
-        outline, features = table.fitted(outline, rows.x, indicators)
-        rows = rows._replace(x=features)
+        outline, rows = table.fitted(
+            outline, rows, lambda y: y if has_several else y[:, None] == np.arange(len(classes))
+        )
         self._finish(self._train(outline, rows, len(classes), learns_prior=True, **fields), rows)
         self.classes_, self._is_multilabel = classes, has_several
         return self
@@ -286,7 +287,7 @@ class BayesianClassifier(ClassifierMixin, Estimator):
 def _given(y: Any) -> Any:
     if y is None:
         raise ValueError("`fit` requires y to be passed, but the target y is None.")
-    return y
+    return arguments.numeric("y", y) if isinstance(y, np.ma.MaskedArray) else y  # refuses a mask
 
 
 def _ranks(y: Array) -> Array:

@@ -1,5 +1,6 @@
 """The estimators on tables as people hold them."""
 
+import datetime
 import json
 import pickle
 
@@ -8,11 +9,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
-from helpers import FIXTURES, assert_same, regression_data
+from helpers import FIXTURES, assert_same, client, regression_data
 from sklearn.base import clone
 
 import tfsvi
 from tfsvi import likelihoods
+from tfsvi._tables import table
 from tfsvi.export import _litert
 from tfsvi.export._flatbuffer import Flatbuffer
 from tfsvi.sklearn import BayesianClassifier, BayesianRegressor
@@ -110,7 +112,7 @@ def test_the_model_and_its_files_take_raw_columns(regressor, tmp_path):
     text["sold"] = rows["sold"].dt.strftime("%Y-%m-%d %H:%M:%S").fillna("").tolist()
     numbers = {name: rows[name].astype("float32").to_numpy() for name in rows if name not in text}
     check(served(tmp_path / "1", text | numbers))
-    wrong = served(tmp_path / "1", text | numbers | {"sold": ["yesterday", *text["sold"][1:]]})
+    wrong = served(tmp_path / "1", text | numbers | {"sold": ["2023-04-31", *text["sold"][1:]]})
     assert np.isnan(wrong["mean"]).ravel().tolist() == [True] + [False] * 19
 
     report = tfsvi.export.tflite(predictor, tmp_path / "model.tflite", sample_inputs=rows)
@@ -123,6 +125,7 @@ def test_the_model_and_its_files_take_raw_columns(regressor, tmp_path):
     since = rows["sold"].dt.tz_localize(None) - pd.Timestamp(codes["sold"]["days_since"])
     numbers["sold"] = np.float32(since / pd.Timedelta(days=1))
     check(_litert.run(content, numbers, None))
+    check(client("litert_client").Model(tmp_path / "model.tflite").predict(numbers | text))
     assert tfsvi.metrics.diagnose(regressor.model_, NEW, NEW_PRICES).skill > 0.5
 
 
@@ -194,6 +197,7 @@ def test_auto_keeps_amounts_with_zeros_from_going_below_zero(tmp_path):
     outputs = tfsvi.Predictor(model, quantiles=(0.05, 0.95)).calibrate(X[:800], y).predict(X[:100])
     assert_same(outputs["quantiles"][:, 0], intervals, atol=0.01)
     assert outputs["lower"].min() == 0
+    assert regressor.update(X[:1].repeat(50, 0), np.full(50, -3)).predict_interval(X[:1]).min() < 0
 
 
 def test_a_censored_regressor():
@@ -210,6 +214,34 @@ def test_a_weight_counts_as_that_many_rows():
     weights = np.repeat([1.5, 0.5], 200)
     found = regressor.fit(x, y, sample_weight=weights).predict(x[:1])
     assert found.item() == pytest.approx(np.average(y, weights=weights), rel=0.03)
+
+
+def test_an_id_column_neither_leaks_weighted_targets_nor_widens_new_rows():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"a": X[:2000, 0], "id": [f"row {at}" for at in range(2000)]})
+    frame["noise"] = random.integers(500, size=2000).astype(str).astype(object) + "x"
+    y, fresh = X[:2000, 0] + random.normal(size=(2, 2000))
+    weights = random.choice([0.5, 3], 1000, p=[0.8, 0.2])
+    regressor = BayesianRegressor(random_state=0, steps=4000).fit(frame[:1000], y[:1000], weights)
+    for rows in (slice(1000), slice(1000, None)):
+        assert 0.84 < covered(regressor, frame[rows], fresh[rows]) < 0.95
+
+
+def test_what_would_be_misread_is_told():
+    frame, quick = pd.DataFrame(X[:200, :2]), BayesianRegressor(steps=10, refine=False)
+    with pytest.raises(ValueError, match="is masked"):
+        quick.fit(frame, np.ma.masked_greater(X[:200, 0], 1))
+    with pytest.raises(ValueError, match="same order"):
+        quick.fit(frame, X[:200, 0]).predict(frame[[1, 0]])
+    with pytest.warns(UserWarning, match=r"holds numbers, but also '\?'"):
+        table.outline(pd.DataFrame({"a": [*X[:200, 0], "?"]}))
+    columns = {
+        "postcode": ["01234", "90210"],
+        "wait": pd.Series([datetime.timedelta(1), None], dtype=object),
+        "day": pd.to_datetime(["2024-01-01", None]).tz_localize("dateutil/Europe/Oslo"),
+    }
+    kinds = [each.kind for each in table.outline(pd.DataFrame(columns)).columns]
+    assert kinds == ["category", "number", "date"]
 
 
 def test_several_labels_for_a_row():

@@ -10,6 +10,7 @@ from helpers import assert_same, classification_data, compiled, eager, regressio
 from scipy import special, stats
 
 import tfsvi
+from tfsvi._cli import main
 from tfsvi._network.structure import apply_mean_kernel
 from tfsvi.layers import DenseFlipout
 from tfsvi.layers._sampling import sampling
@@ -84,7 +85,7 @@ def test_outputs_carry_their_heads_names(make, method):
 
 
 @pytest.mark.slow
-def test_several_heads_are_steered_saved_calibrated_and_exported(tmp_path):
+def test_several_heads_are_steered_saved_calibrated_and_exported(tmp_path, capsys):
     (x, y), labels = regression_data(600), classification_data(600)[1]
     table = pandas.DataFrame({"price": np.exp(y[:, 0] / 10), "kind": labels})
     likelihoods = {"price": tfsvi.likelihoods.Gamma(), "kind": Categorical()}
@@ -104,6 +105,15 @@ def test_several_heads_are_steered_saved_calibrated_and_exported(tmp_path):
     assert tfsvi.metrics.diagnose(loaded, x, table["price"], head="price").skill > 0.3
     report = tfsvi.export.tflite(predictor, tmp_path / "model.tflite")
     assert report.outputs.keys() == outputs.keys()
+
+    np.save(tmp_path / "x.npy", x)
+    np.savez(tmp_path / "y.npz", **table)
+    model_file, file, *data = (
+        str(tmp_path / each) for each in ("model.keras", "model.tflite", "x.npy", "y.npz")
+    )
+    options = ["--by-class", "--quantiles", "0.5", "--calibration-data", *data]
+    assert main(["export", model_file, file, *options]) == 0
+    assert {"price_quantiles", "kind_prediction_set"} <= set(capsys.readouterr().out.split())
 
 
 def test_mistakes_with_heads_are_refused():

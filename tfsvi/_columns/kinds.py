@@ -14,6 +14,7 @@ import tensorflow as tf
 from tfsvi._columns import raw
 from tfsvi._utils.arguments import Array
 
+SURPRISE = 0.5  # at a value that `fit` never saw, in standard deviations of a feature
 MISSING_LEVEL = float(np.finfo(np.float32).min)  # among levels that are numbers
 
 
@@ -52,7 +53,7 @@ class Number:
             tf.cast(is_missing, x.dtype),
         )
         blocks = self._of_filled(x, missing)
-        return ([*blocks, missing], 0.0) if self.has_holes else (blocks, missing)
+        return ([*blocks, missing], 0.0) if self.has_holes else (blocks, SURPRISE * missing)
 
     def _of_filled(self, x: tf.Tensor, missing: tf.Tensor) -> list[tf.Tensor]:
         if not self.knee:
@@ -116,7 +117,7 @@ class Category:
     levels: tuple[Any, ...]  # the commonest first; a code is a place here, or -1
     common: int = 0
     effects: tuple[tuple[float, ...], ...] = ()  # of an unseen level, and then of each
-    surprise: float = 1.0
+    surprise: float = SURPRISE
 
     kind: ClassVar[str] = "category"
 

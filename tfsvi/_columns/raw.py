@@ -9,9 +9,8 @@ from numpy.typing import DTypeLike
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 
-LOCAL_TIME = (
-    r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])([T ]([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d+)?)?)?"
-)
+_DAY = r"((0[1-9]|1[0-2])-(0[1-9]|[12]\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+LOCAL_TIME = r"\d{4}-" + _DAY + r"([T ]([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d+)?)?)?"
 OFFSET = r"(Z|[+-]\d\d:?\d\d)"
 
 

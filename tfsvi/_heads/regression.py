@@ -136,7 +136,7 @@ class RegressionHead(Head):
 
     def require_separable(self, name: str, weights: Array) -> None:
         if self.is_joint:
-            problem = "is above the weight of the target before it, on which its noise depends"
+            problem = "is a weight above that of the target before it, on which its noise depends"
             remedy = "Leave out only a row's last targets, or use `Gaussian`."
             rises = np.diff(weights, prepend=np.inf) > 0
             arguments.refuse_rows(name, weights, rises, problem, remedy)

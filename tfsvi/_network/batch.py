@@ -97,7 +97,7 @@ def read_batch(
             )
             factors = spread_over(factors, is_missing.ndim) * ~is_missing
         if factors.ndim == len(head.output_shape):
-            head.require_separable(own_name, factors)
+            head.require_separable(own_y_name if its_weights is None else own_name, factors)
             factors = factors[..., 0] if factors.shape[-1] == 1 else factors
         targets.append(head.checked_targets(own_y_name, values))
         weights.append(factors)

@@ -56,8 +56,8 @@ def calibrated(
     _require_possible(calibration, heads, stream, y)
     predict = predict or functools.partial(chunks.predict, probing(ensemble, calibration))
     found: dict[int, list[_Scores]] = {index: [] for index in heads}
-    for rows, targets, *_ in stream or [(x, y)]:
-        batch = read_batch(signature, list(heads.values()), rows, targets)
+    for parts in stream or [(x, y)]:
+        batch = read_batch(signature, list(heads.values()), *parts)
         outputs = predict(signature.pack(batch.inputs))
         for index, its_y, weights in zip(heads, *batch[1:], strict=True):
             own = Batch(batch.inputs, [its_y], [weights])
@@ -65,6 +65,8 @@ def calibrated(
     # If all heads are to hold at once, each may miss only its share.
     level = Fraction(str(calibration.level))  # 9/10 for 0.9, whose float would ask for a row more
     level = 1 - (1 - level) / (len(heads) if calibration.jointly else 1)
+    rows = sum(len(each.values) for each in next(iter(found.values())))
+    _require_rows(rows, level, calibration.level)
     thresholds = {i: _thresholds(heads[i], found[i], level, calibration) for i in heads}
     return dataclasses.replace(ensemble, calibration=calibration._replace(thresholds=thresholds))
 
@@ -148,7 +150,6 @@ def _thresholds(head: Any, parts: list[_Scores], level: Fraction, asked: Calibra
 
 
 def _by_class(head: Any, parts: list[_Scores], level: Fraction) -> Array:
-    _require_rows(sum(len(each.values) for each in parts), level)
     found = np.zeros((parts[0].values.shape[-1], head.classes))  # which every probability passes
     rare = set()
     for column, label in np.ndindex(found.shape):
@@ -195,11 +196,11 @@ def _fewest_rows(level: Fraction) -> int:
     return math.ceil(level / (1 - level))
 
 
-def _require_rows(rows: int, level: Fraction) -> None:
+def _require_rows(rows: int, level: Fraction, asked: float | None = None) -> None:
     if rows < (needed := _fewest_rows(level)):
         raise ValueError(
-            f"`level={float(level):g}` needs at least {needed} rows, but `x` has {rows}. Pass more "
-            "held-out rows, or a lower level."
+            f"`level={asked or float(level):g}` needs at least {needed} rows, but `x` has {rows}. "
+            "Pass more held-out rows, or a lower level."
         )
 
 

@@ -7,6 +7,7 @@ from tfsvi._utils.arguments import Array
 _FOLDS = 10
 _MOST_DIRECTIONS = 4
 _RIDGE = 1.0
+_GUESSED_ROWS = 10  # what the guess that the levels do not differ is worth
 
 
 def unexplained(features: Array, targets: Array) -> Array:
@@ -28,12 +29,12 @@ def level_effects(codes: Array, residuals: Array) -> tuple[Array, Array, float]:
     total = residuals.var(axis=0) + 1e-30
     spare = len(codes) - len(counts)  # rows that repeat a level
     squares = np.sum((residuals - (sums / counts)[codes]) ** 2, axis=0)
-    within = (squares + 10 * total) / (spare + 10)
-    between = np.maximum(total - within, 1e-3 * total)
+    between = np.maximum(spare * total - squares, 0) / (spare + _GUESSED_ROWS)
+    within = total - between
 
     def shrunken(counts: Array, sums: Array) -> Array:
-        rows = counts + within / between
-        return np.hstack([sums / rows, np.sqrt(1 - counts / rows[:, :1])])
+        shares = between / (within + counts * between)  # of the effect, for each row
+        return np.hstack([sums * shares, np.sqrt(1 - counts * shares[:, :1])])
 
     by_row, folds = np.empty((len(codes), len(total) + 1)), np.arange(len(codes)) % _FOLDS
     for fold in range(_FOLDS):
@@ -41,6 +42,7 @@ def level_effects(codes: Array, residuals: Array) -> tuple[Array, Array, float]:
         its_counts, its_sums = _totals(codes[own], residuals[own], len(counts))
         by_row[own] = shrunken(counts - its_counts, sums - its_sums)[codes[own]]
     effects = shrunken(*(np.pad(each, [(1, 0), (0, 0)]) for each in (counts, sums)))
+    effects[0, -1] = by_row[:, -1].max()  # the network knows nothing of more
     return effects, by_row, float(np.sqrt(between.max()))
 
 

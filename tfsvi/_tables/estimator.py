@@ -41,6 +41,7 @@ class Estimator(BaseEstimator):
     rank: int | None = None
     noise: Any = None
     likelihood: Any = None
+    _labels: Sequence[Any] = ()
 
     def __init__(
         self,
@@ -126,7 +127,7 @@ class Estimator(BaseEstimator):
             x, y, weights = x[counts], y[counts], weights[counts]
         outline = table.outline(x)
         _refuse_huge("X", numbers := outline.numbers(x))
-        return outline, Rows(numbers, y, weights).evened()
+        return outline, Rows(numbers, y, weights)
 
     def _train(
         self,
@@ -195,6 +196,17 @@ class Estimator(BaseEstimator):
 
     def _checked(self, X: Any, *, reset: bool) -> Any:
         """A DataFrame as it is, and anything else as a matrix of numbers."""
+        X = np.ma.filled(X.astype(float), np.nan) if isinstance(X, np.ma.MaskedArray) else X
+        labels = list(X.columns) if table.is_frame(X) else []
+        if reset:
+            self._labels = labels
+        elif (
+            labels and labels != self._labels and set(labels) == set(self._labels)
+        ):  # scikit-learn minds only strings
+            raise ValueError(
+                "The feature names should match those that were passed during fit.\nFeature names "
+                f"must be in the same order as they were in fit.\nPass `X[{self._labels}]`."
+            )
         is_raw = table.is_frame(X) and X.shape[0] > reset and X.shape[1] > 0
         if not (is_raw or reset) and (known := self._posterior.table) and known.is_by_name:
             raise ValueError(

@@ -135,6 +135,8 @@ class Fitted:
     def model(self) -> BayesianModel:
         """The same posterior in Keras, for raw rows and in the target's units."""
         require_float32("X", self.x_mean, np.nan_to_num(self.x_scale, posinf=0))
+        if self.y_mean is not None and self.y_scale is not None:
+            require_float32("y", self.y_mean, self.y_scale)
         alpha: Any = "auto" if self.architecture.is_steered else 1.0
         model = BayesianModel(self._network(), self.likelihood(), alpha=alpha, dtype="float32")
         workers.set_weights(model.network, self.weights)

@@ -15,13 +15,18 @@ class Rows(NamedTuple):
     def take(self, index: Array | slice) -> "Rows":
         return Rows(*(each[index] for each in self))
 
+    def shuffled(self) -> "Rows":
+        """In an order that does not depend on the present one."""
+        order = np.lexsort([self.weights, *self._values().T])
+        return self.take(np.random.default_rng(0).permutation(order))
+
     def evened(self) -> "Rows":
         """The same evidence, in a shuffled order and with weights that depend on nothing else.
 
         So the order of the rows does not matter, and a weight of 2 is exactly a second copy. Equal
         rows are merged, and heavy ones are then split, so that batches weigh about the same.
         """
-        values = np.column_stack([self.x, self.y.reshape(len(self.y), -1)])
+        values = self._values()
         values = values[order := np.lexsort(values.T)]
         is_same = (values[1:] == values[:-1]) | np.isnan(values[1:]) & np.isnan(values[:-1])
         firsts = np.flatnonzero(np.r_[True, ~is_same.all(axis=1)])
@@ -37,3 +42,6 @@ class Rows(NamedTuple):
         count = min(most, len(self.weights))
         places = (np.arange(count) + 0.5) / count * self.weights.sum()
         return self.take(np.searchsorted(np.cumsum(self.weights), places))
+
+    def _values(self) -> Array:
+        return np.column_stack([self.x, self.y.reshape(len(self.y), -1)])

@@ -1,7 +1,10 @@
 """What an estimator learns about its table before it trains: how each column becomes features."""
 
+import contextlib
 import dataclasses
 import re
+import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +14,15 @@ import tensorflow as tf
 from tfsvi._columns import raw
 from tfsvi._columns.kinds import MISSING_LEVEL, Category, Column, Date, Number, features_of
 from tfsvi._tables.effects import level_effects, unexplained
+from tfsvi._tables.rows import Rows
 from tfsvi._utils.arguments import Array
 
 _SKEWED = 2.0
 _MOST_INDICATORS, _COMMON = 32, 16  # with more levels than the first, that many get one
 _PERIODS = {1.0: 3, 7.0: 3, 365.2425: 2}  # in days, with their harmonics
 _LEAST_SURPRISE = 0.2
+_STRAY = 0.1  # of a column's distinct values, below which they look like mistakes
+_NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
 
 
 class Table(NamedTuple):
@@ -75,51 +81,55 @@ def outline(x: Any) -> Table:
     return Table(columns, bool(is_by_name))
 
 
-def fitted(table: Table, numbers: Array, targets: Array) -> tuple[Table, Array]:
-    """The whole table, and the features to train on.
+def fitted(outline: Table, rows: Rows, as_numbers: Callable[[Array], Array]) -> tuple[Table, Rows]:
+    """The whole table, and the evened rows to train on, with their features.
 
-    In those, no row's level has an effect that its own target went into.
+    In those, no row's level has an effect that its own target went into. `as_numbers` turns targets
+    into the columns that effects are about.
     """
-    numbers = numbers.copy()
-    columns = [
-        _completed(column, values) for column, values in zip(table.columns, numbers.T, strict=True)
-    ]
-    if (table := table._replace(columns=columns)).is_plain:
-        return table, numbers
-    many = [
-        i for i, x in enumerate(columns) if isinstance(x, Category) and x.common < len(x.levels)
-    ]
-    residuals = unexplained(table.features(numbers), targets) if many else targets
+    typical = rows.evened()
+    columns = list(map(_completed, outline.columns, typical.x.T))
+    if (table := outline._replace(columns=columns)).is_plain:
+        return table, typical
+    rows, many = rows.shuffled(), []  # and not yet split, since a copy would leak the target
+    for at, (old, new) in enumerate(zip(outline.columns, columns, strict=True)):
+        if isinstance(old, Category) and isinstance(new, Category):
+            codes = {level: code for code, level in enumerate(new.levels)}
+            rows.x[:, at] = np.array([codes[each] for each in old.levels])[
+                rows.x[:, at].astype(int)
+            ]
+            many += [at] * (new.common < len(new.levels))
+    residuals = unexplained(table.features(rows.x), as_numbers(rows.y)) if many else rows.y
     unseen = {}
     for at in many:
-        effects, unseen[at], share = level_effects(numbers[:, at].astype(int), residuals)
-        changes: Any = {"effects": effects.tolist(), "surprise": max(share, _LEAST_SURPRISE)}
+        effects, unseen[at], spread = level_effects(rows.x[:, at].astype(int), residuals)
+        # Where most rows have a level of their own, a new one is no surprise.
+        repeats = 1 - len(effects) / (len(residuals) + 1)
+        changes: Any = {
+            "effects": effects.tolist(),
+            "surprise": max(spread, _LEAST_SURPRISE * repeats),
+        }
         columns[at] = dataclasses.replace(columns[at], **changes)
-    features, ends = table.features(numbers), np.cumsum([len(x.indicators) for x in columns])
+    features, ends = table.features(rows.x), np.cumsum([len(x.indicators) for x in columns])
     for at, values in unseen.items():
         features[:, ends[at] - values.shape[1] : ends[at]] = values
-    return table, features
+    return table, rows._replace(x=features).evened()
 
 
 def _columns_of(x: Any) -> list[Any]:
-    return [x.iloc[:, at] for at in range(x.shape[1])] if is_frame(x) else list(np.transpose(x))
+    return (
+        [x.iloc[:, at].infer_objects() for at in range(x.shape[1])]
+        if is_frame(x)
+        else list(np.transpose(x))
+    )
 
 
 def _outline(name: str, values: Any) -> Column:
     label, is_category = f"X[{name!r}]", values.dtype.name == "category"
-    if values.dtype.kind == "M":
-        return _date(name, values, values.dt.tz and str(values.dt.tz))
+    if values.dtype.kind == "M":  # a zone that has no name is kept as UTC
+        return _date(name, values, values.dt.tz and getattr(values.dt.tz, "key", "UTC"))
     if values.dtype.kind in "biufcm" and not is_category:
         return Number(name)
-    try:
-        numbers = raw.numbers(label, values, np.float64)
-        if not is_category:
-            return Number(name)
-        levels = np.unique(np.nan_to_num(numbers, nan=MISSING_LEVEL))
-        if (np.float32(levels) == levels).all() and values.cat.categories.dtype.kind in "biuf":
-            return Category(name, tuple(levels.tolist()))
-    except ValueError:
-        pass
     try:
         words = sorted(set(raw.text(values)))
     except TypeError as error:
@@ -127,11 +137,25 @@ def _outline(name: str, values: Any) -> Column:
             f"`{label}` must hold a number, a string or a date in each row, but has an {error}. "
             "Give each part a column of its own."
         ) from None
-    if all(re.fullmatch(f"({raw.LOCAL_TIME}{raw.OFFSET}?)?", each) for each in words) and any(
-        words
-    ):
-        is_local = re.fullmatch(raw.LOCAL_TIME, words[-1])
-        return _date(name, values, None if is_local else "UTC")
+    if is_category and values.cat.categories.dtype.kind in "biuf":
+        levels = np.unique(np.nan_to_num(raw.numbers(label, values, float), nan=MISSING_LEVEL))
+        is_exact = (np.float32(levels) == levels).all()
+        return Category(name, tuple(levels.tolist() if is_exact else words))
+    if not (is_category or any(re.fullmatch(r"0\d+", each) for each in words)):  # as a postcode
+        with contextlib.suppress(ValueError):
+            raw.numbers(label, values, np.float64)
+            return Number(name)
+    present = [each for each in words if each]
+    for kind, pattern in {"dates": f"{raw.LOCAL_TIME}{raw.OFFSET}?", "numbers": _NUMBER}.items():
+        others = [each for each in present if not re.fullmatch(pattern, each)]
+        if kind == "dates" and present and not others:
+            return _date(name, values, None if re.fullmatch(raw.LOCAL_TIME, words[-1]) else "UTC")
+        if 0 < len(others) < _STRAY * len(present) and not is_category:
+            warnings.warn(
+                f"`{label}` holds {kind}, but also {others[0]!r}, so each value is taken as a "
+                'category. Replace such values with NaN, or use `astype("category")`.',
+                stacklevel=5,
+            )
     return Category(name, tuple(words))
 
 
@@ -142,11 +166,9 @@ def _date(name: str, values: Any, zone: str | None) -> Date:
 
 
 def _completed(column: Column, values: Array) -> Column:
-    """A category's levels go in order of their frequency, and so `values` change to match."""
     if isinstance(column, Category):
         counts = np.bincount(values.astype(int), minlength=len(column.levels))
         order = np.argsort(-counts, kind="stable")
-        values[:] = np.argsort(order)[values.astype(int)]
         common = len(order) if len(order) <= _MOST_INDICATORS else _COMMON
         return Category(column.name, tuple(column.levels[at] for at in order), common)
     known = values[~np.isnan(values)]

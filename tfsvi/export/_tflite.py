@@ -79,7 +79,7 @@ def tflite(
         content = quantizer.apply(original := _convert(graph))
 
     file = Flatbuffer(content)
-    if graph.codes:
+    if graph.signature.table:
         file.add_metadata(_CODES, json.dumps(graph.codes).encode())
         content = file.content()
     report = checked_report(

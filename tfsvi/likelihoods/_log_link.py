@@ -14,6 +14,7 @@ from tfsvi.likelihoods._base import Likelihood, TrainingTargets
 from tfsvi.likelihoods._standardization import Tally
 
 _LOG_RANGE = 30.0  # beyond which a variance would soon overflow float32
+_MOST_DIGITS = 11
 _DISPERSIONS = 1e-8, 1e3
 
 
@@ -57,6 +58,11 @@ class LogLink(Likelihood):
         """Matches the targets' mean and variance. The outputs may hold an exposure already."""
         mean, spread = tally.mean_and_spread()
         mean = np.where(mean > 0, mean, 0.5 / tally.rows)
+        if (np.abs(np.log10(mean)) > _MOST_DIGITS).any():
+            raise ValueError(
+                f"`y` has a mean of {mean}, whose variance float32 cannot carry. Change its units, "
+                f"to between 1e-{_MOST_DIGITS} and 1e{_MOST_DIGITS}."
+            )
         outputs = outputs.reshape(-1, len(mean))
         own = scipy.special.logsumexp(outputs, axis=0) - np.log(len(outputs))
         self._level.assign(np.log(mean) - np.minimum(own, outputs.mean(axis=0) + 1))

@@ -46,7 +46,6 @@ class Standardized(Likelihood):
 
     def set_units(self, mean: Array, spread: Array) -> None:
         """Standardises each target by this mean and spread."""
-        require_float32("y", mean, spread)
         self._target_mean.assign(mean)
         self._target_scale.assign(np.where(spread > 0, spread, 1.0))
         self._adapted.assign(1.0)
@@ -82,6 +81,7 @@ class Standardized(Likelihood):
         shift = (self._target_mean.numpy() - mean) / scale
         ratio = self._target_scale.numpy() / scale
         if is_first or (np.abs(shift) > 0.5).any() or (np.abs(np.log2(ratio)) > 1).any():
+            require_float32("y", mean, spread)
             self.set_units(mean, spread)
         self._measured_rows = tally.rows
 

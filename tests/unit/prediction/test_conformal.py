@@ -143,3 +143,10 @@ def test_jointly_holds_whole_rows():
     assert holds(scoring(5, 3).calibrate(x, y, jointly=True), x, y).all(axis=1).sum() == 180
     with pytest.raises(ValueError, match="cannot both be set"):
         scoring(5, 3).calibrate(x, y, jointly=True, by_class=True)
+
+
+def test_a_data_sets_weights_of_zero_leave_targets_out():
+    x, y = labelled(100, seed=0)
+    is_known = np.arange(100) < 60
+    streamed = scoring(3).calibrate(iter([(x, np.where(is_known, y, 2), is_known)]))
+    assert_same(streamed.predict(x), scoring(3).calibrate(x[:60], y[:60]).predict(x))
