@@ -13,7 +13,7 @@ import scoringrules
 
 from tfsvi._heads.censored import CensoredHead
 from tfsvi._network.batch import read_batch
-from tfsvi._prediction.points import POINTS, VALUES_PER_CHUNK, points_of, values_between
+from tfsvi._prediction.points import POINTS, SEED, VALUES_PER_CHUNK, points_of, values_between
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import spread_over
@@ -48,7 +48,7 @@ class Assessment:
             )
         self.inputs = self._signature.arrays("x", x)
         self.is_censored = isinstance(self._head, CensoredHead)
-        self.targets, self._random = list[Array](), np.random.default_rng(0)
+        self.targets, self._random = list[Array](), np.random.default_rng(SEED)
         if needs_y or y is not None:
             _, (targets,), (weights,) = read_batch(self._signature, [self._head], x, y)
             self.targets = [targets if self.is_regression else head.labels("y", targets)]

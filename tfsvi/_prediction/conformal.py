@@ -110,7 +110,7 @@ def _scores(
 
 def _imputed(ensemble: Ensemble, signature: Signature, batch: Batch) -> Iterator[Array]:
     """Censored targets, drawn from the model between their bounds."""
-    random, targets = np.random.default_rng(0), batch.targets[0][0].size
+    random, targets = np.random.default_rng(points.SEED), batch.targets[0][0].size
     rows = max(points.VALUES_PER_CHUNK // (points.POINTS * targets), 1)
     for *inputs, bounds in in_chunks([*batch.inputs, *batch.targets], rows):
         members = ensemble.distributions(signature.pack(inputs))

@@ -9,6 +9,7 @@ from tfsvi._utils.arguments import Array
 
 POINTS = 4096
 VALUES_PER_CHUNK = 2**21
+SEED = 0x7F5F1C0DE  # not 0, whose numbers a user's simulated data may be made of
 
 
 def points_of(members: Sequence[Any]) -> Array:

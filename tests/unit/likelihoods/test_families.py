@@ -1,6 +1,7 @@
 """The likelihoods for counts, amounts, modes, steps and bounds, against SciPy."""
 
 import keras
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -13,6 +14,7 @@ from tfsvi import likelihoods
 from tfsvi._heads import attach
 from tfsvi._heads.cdf import cdf
 from tfsvi._heads.support import Support
+from tfsvi.layers import DenseFlipout
 from tfsvi.likelihoods import Censored, Gamma, LogNormal, NegativeBinomial, Poisson
 
 X, Y = regression_data(40)
@@ -229,3 +231,19 @@ def test_they_are_saved_whole(make, y, tmp_path):
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert_same(loaded.predict(X, verbose=0), model.predict(X, verbose=0), 0, 0)
     assert loaded.evaluate(X, y, verbose=0) == model.evaluate(X, y, verbose=0)
+
+
+@pytest.mark.slow
+def test_the_calibration_curve_of_true_counts_is_the_diagonal():
+    random, network = (
+        np.random.default_rng(0),
+        keras.Sequential([keras.Input((1,)), DenseFlipout(1)]),
+    )
+    network.layers[0].set_kernel_posterior(1.0, 0.01)
+    x = random.uniform(-2, 2, (1000, 1))
+    ax = tfsvi.plots.calibration(
+        tfsvi.BayesianModel(network, Poisson()), x, random.poisson(np.exp(x))
+    )
+    promised, observed = ax.lines[-1].get_data()
+    plt.close(ax.figure)
+    assert_same(observed, promised, atol=0.045)
