@@ -9,7 +9,7 @@ from tensorflow_probability import distributions as tfd
 
 from tfsvi._heads.support import is_discrete
 
-# Abramowitz and Stegun, 26.2.17: the normal tail to within 7.5e-8.
+# Hastings' polynomial for the normal tail.
 _TAIL_SLOPE = 0.2316419
 _TAIL_TERMS = [1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530, 0.0]
 _ENDLESS = 1e12  # a shape at which a gamma variable no longer varies
