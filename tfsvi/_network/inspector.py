@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import re
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -104,6 +104,11 @@ class Inspector:
         for likelihood in self.likelihoods.values():
             likelihood.prepare_to_predict()
 
+    def outputs_at_means(self, signature: Signature, inputs: Sequence[Array]) -> Any:
+        """What the network returns with every kernel at its mean."""
+        with sampling(apply_mean_kernel):
+            return self.network(signature.pack(list(map(tf.constant, inputs))), training=False)
+
     def graph(self, signature: Signature) -> Graph:
         return signature.graph(self.network, len(self.likelihoods))
 
@@ -149,9 +154,8 @@ class Inspector:
         return names
 
     def _example_outputs(self, signature: Signature) -> Any:
-        with tf.init_scope(), scope_of(self.strategy), sampling(apply_mean_kernel):
-            example = signature.pack(list(map(tf.constant, signature.example(2))))
-            return self.network(example, training=False)
+        with tf.init_scope(), scope_of(self.strategy):
+            return self.outputs_at_means(signature, signature.example(2))
 
     def twin(self) -> "Inspector":
         """One for a copy of the network that later changes do not reach.

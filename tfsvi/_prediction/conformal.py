@@ -10,21 +10,18 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfsvi._compat import private_keras
 from tfsvi._heads import Head
 from tfsvi._heads.censored import CensoredHead
 from tfsvi._network.batch import Batch, read_batch
 from tfsvi._network.signature import Signature
-from tfsvi._network.structure import apply_mean_kernel
 from tfsvi._prediction import chunks, points
 from tfsvi._prediction.calibration import Calibration
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import spread_over
 from tfsvi._utils.streams import Stream, in_chunks, is_stream
-from tfsvi.layers._sampling import sampling
 
 _MARGIN = 1e-5  # keeps tied scores inside when another runtime rounds them differently
 
@@ -121,9 +118,9 @@ def _masks(ensemble: Ensemble, signature: Signature, index: int, batch: Batch) -
     """Which positions of the outputs are no padding."""
     snapshot = ensemble.snapshots[0]
     for inputs in in_chunks(batch.inputs, ensemble.chunk_rows(signature, batch.inputs)):
-        with snapshot.frozen(), sampling(apply_mean_kernel):
-            x = signature.pack(list(map(tf.constant, inputs)))
-            outputs = keras.tree.flatten(snapshot.inspector.network(x, training=False))[index]
+        with snapshot.frozen():
+            found = snapshot.inspector.outputs_at_means(signature, inputs)
+        outputs = keras.tree.flatten(found)[index]
         mask = private_keras.get_mask(outputs)
         yield np.ones(len(outputs), bool) if mask is None else mask.numpy()
 

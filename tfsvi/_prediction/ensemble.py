@@ -175,14 +175,9 @@ class Ensemble:
         method: str | None = None,
     ) -> list[Any]:
         """`function` of each snapshot, its head and its draws, with its copied weights."""
-        signature, results = self.inspector.signature_for("x", x), []
+        signature = self.inspector.signature_for("x", x)
         (index,) = self.heads(signature)
-        for snapshot, draws in zip(self.snapshots, self.draws(x, method), strict=True):
-            with snapshot.frozen():
-                results.append(
-                    function(snapshot, snapshot.inspector.heads(signature)[index], draws)
-                )
-        return results
+        return self._on_members(signature, index, self.draws(x, method), function)
 
     def expectations(self, x: Any) -> tf.Tensor:
         """The mean or the probabilities under each draw of the weights."""
@@ -273,15 +268,7 @@ class Ensemble:
         self, signature: Signature, index: int, members: list[tf.Tensor], alarm: Any
     ) -> Summary:
         head: Any = self.inspector.heads(signature)[index]
-
-        def by_member(function: Callable[[Snapshot, Head, tf.Tensor], Any]) -> list[Any]:
-            results = []
-            for snapshot, draws in zip(self.snapshots, members, strict=True):
-                with snapshot.frozen():
-                    own_head = snapshot.inspector.heads(signature)[index]
-                    results.append(function(snapshot, own_head, draws))
-            return results
-
+        by_member = functools.partial(self._on_members, signature, index, members)
         summary = head.summarize(by_member(lambda _, own, draws: own.statistics(draws)))
         tails = []
         if self.level and head.is_skewed:
@@ -307,6 +294,20 @@ class Ensemble:
         if threshold is not None and not head.is_skewed:
             summary |= head.conformal(summary, threshold)
         return summary
+
+    def _on_members(
+        self,
+        signature: Signature,
+        index: int,
+        members: list[tf.Tensor],
+        function: Callable[[Snapshot, Head, tf.Tensor], Any],
+    ) -> list[Any]:
+        results = []
+        for snapshot, draws in zip(self.snapshots, members, strict=True):
+            with snapshot.frozen():
+                head = snapshot.inspector.heads(signature)[index]
+                results.append(function(snapshot, head, draws))
+        return results
 
     def _traced_draws(self, signature: Signature, name: str) -> Any:
         methods = self.methods(signature, name)

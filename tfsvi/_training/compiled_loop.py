@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tfsvi._compat import private_tfp
 from tfsvi._training.data.blocks import Block
+from tfsvi._training.objective import HEAD_LOSS
 from tfsvi._utils.interrupts import uninterrupted
 
 # XLA takes seconds for each shape, so data of ever new sizes must not be compiled again and again.
@@ -19,7 +20,6 @@ _ODD_SHAPES = 3
 _REGULAR_SHAPES = 8
 _STEPS_TO_EARN_IT = 1000  # beyond those, a regular shape is compiled once it has run this often
 _MEANS = ("loss", "data_loss", "kl")  # with the heads' losses; other logs keep their last value
-HEAD_LOSS = "_data_loss"
 
 # (one batch of each array, the number of its first row) -> logs
 Step = Callable[[list[tf.Tensor], tf.Tensor], dict[str, tf.Tensor]]

@@ -16,6 +16,8 @@ from tfsvi._utils.noise import Noise
 from tfsvi.layers._base import VariationalLayer, kl_divergence
 from tfsvi.layers._sampling import sampling
 
+HEAD_LOSS = "_data_loss"  # follows a head's name in the logs
+
 
 class Terms(NamedTuple):
     """The scalars that `fit` logs."""
@@ -94,7 +96,7 @@ class Objective:
         """Their sum as `loss`, and each named head's."""
         parts = zip(self.inspector.heads(signature), *batch[1:], outputs, strict=True)
         losses = {head.name: head.data_loss(y, x, weights) for head, y, weights, x in parts}
-        named = {f"{name}_data_loss": loss for name, loss in losses.items() if name}
+        named = {name + HEAD_LOSS: loss for name, loss in losses.items() if name}
         return {"loss": sum(losses.values()), **named}
 
     def draw(

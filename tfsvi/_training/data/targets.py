@@ -4,19 +4,16 @@ from collections.abc import Iterator
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfsvi._network.batch import Batch
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.output_range import output_range
-from tfsvi._network.structure import apply_mean_kernel
 from tfsvi._prediction import chunks
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._training.data.sources import Data
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import spread_over
-from tfsvi.layers._sampling import sampling
 from tfsvi.likelihoods._base import TrainingTargets
 
 _FEW_ROWS = 64
@@ -30,9 +27,8 @@ def training_targets(
         return values, np.broadcast_to(spread_over(batch.weights[head], values.ndim), values.shape)
 
     def outputs() -> Array:
-        some = [tf.constant(each[:: -(-len(each) // _FEW_ROWS)]) for each in data.first.inputs]
-        with sampling(apply_mean_kernel):
-            found = inspector.network(data.signature.pack(some), training=False)
+        some = [each[:: -(-len(each) // _FEW_ROWS)] for each in data.first.inputs]
+        found = inspector.outputs_at_means(data.signature, some)
         return np.asarray(keras.tree.flatten(found)[head], float)
 
     def residuals() -> Iterator[tuple[Array, Array]]:

@@ -16,7 +16,7 @@ from tfsvi._compat import private_keras
 from tfsvi._network.batch import Batch
 from tfsvi._network.signature import Signature
 from tfsvi._training.compiled_loop import CompiledLoop
-from tfsvi._training.objective import Terms
+from tfsvi._training.objective import HEAD_LOSS, Terms
 from tfsvi._training.progress import seed_states
 from tfsvi._training.steps import Steps
 from tfsvi._utils.strategies import current_strategy, outside_scope
@@ -71,7 +71,7 @@ class ReplicatedStep:
     ) -> None:
         self._steps, self._model, self._objective = steps, steps.model, steps.objective
         self._signature, self._training, self._has_metrics = signature, training, has_metrics
-        names = [f"{name}_data_loss" for name in self._objective.inspector.likelihoods if name]
+        names = [name + HEAD_LOSS for name in self._objective.inspector.likelihoods if name]
         self.log_names = [*(Terms._fields[:-1] if training else ["loss"]), *names]
 
     def __call__(self, batch: list[tf.Tensor], first_row: tf.Tensor, *, xla: bool = False) -> Any:

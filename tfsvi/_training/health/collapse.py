@@ -6,14 +6,12 @@ import tensorflow as tf
 
 from tfsvi._heads.censored import CensoredHead
 from tfsvi._network.batch import Batch
-from tfsvi._network.structure import apply_mean_kernel
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._training.data import subsets
 from tfsvi._training.data.sources import Data
 from tfsvi._training.health.skill import MOST_ROWS, Targets, reference_skill
 from tfsvi._training.objective import Objective
-from tfsvi.layers._sampling import sampling
 
 KEPT_SKILL = 0.5  # of the reference's, below which a model has lost the data
 MOST_NOISE = 2.0  # that the weights' draws add to the outputs, beside the targets' variance
@@ -91,8 +89,7 @@ class CollapseCheck:
         """The skill, by the mean weights or the predictor, and the relative epistemic variance."""
         head, y, inspector = data.heads[index], batch.targets[index], self._objective.inspector
         inputs = list(map(tf.constant, batch.inputs))
-        with sampling(apply_mean_kernel):
-            outputs = inspector.network(data.signature.pack(inputs), training=False)
+        outputs = inspector.outputs_at_means(data.signature, batch.inputs)
         outputs = keras.tree.flatten(outputs)[index]
         ones = tf.ones(head.target_shape(outputs.shape))
         targets = Targets.of(head, y, head.weighted(ones, outputs, batch.weights[index]))
