@@ -1,4 +1,4 @@
-"""A trained image classifier learns to say "I don't know", and says it from its TFLite file."""
+"""A trained image classifier learns to say "I don't know", in integers on a microcontroller."""
 
 import keras
 import matplotlib.pyplot as plt
@@ -30,8 +30,16 @@ plain.fit(x, y, batch_size=64, epochs=30, verbose=0)
 
 # Its Bayesian copy needs no more training to learn what its data looks like.
 model = tfsvi.BayesianModel(tfsvi.bayesianize(plain), tfsvi.likelihoods.Categorical())
-print(model.refine(x, y))
-print(tfsvi.export.tflite(tfsvi.Predictor(model), "output/digits.tflite", sample_inputs=x))
+print(model.refine(x, y, rank=64))
+names = {"classes": ["zero", "one", "two", "three", "four", "five", "six"]}
+options = {"quantize": "full_int8", "sample_inputs": x, "labels": names}
+report = tfsvi.export.tflite(tfsvi.Predictor(model, samples=32), "output/digits.tflite", **options)
+print(report)
+# Without the `micro` extra, the arena has not been measured.
+tfsvi.export.c_array(report.path, "output/model.h", arena_bytes=report.arena_bytes or 48_000)
+np.savetxt(
+    "output/rows.txt", [x_test[0].ravel(), 1 - x_test[0].ravel()]
+)  # for export/micro/main.cc
 
 # From here on, only what a device has.
 run = Interpreter("output/digits.tflite").get_signature_runner()
@@ -45,7 +53,8 @@ groups = {
 figure, rows = plt.subplots(len(groups), 8, figsize=(10, 7), layout="constrained")
 declined, guesses = [], []
 for row, (name, shown) in zip(rows, groups.items(), strict=True):
-    outputs = run(image=shown.astype("float32"))
+    answers = [run(image=image[None].astype("float32")) for image in shown]
+    outputs = {key: np.concatenate([each[key] for each in answers]) for key in answers[0]}
     declined.append(outputs["novelty"] > 0.95)
     guesses.append(outputs["probabilities"].argmax(axis=1))
     print(f"{' '.join(name.split()):<20}{declined[-1].mean():>5.0%} declined")
@@ -57,4 +66,4 @@ for row, (name, shown) in zip(rows, groups.items(), strict=True):
 accuracy_when_answering = (guesses[0] == y_test)[~declined[0]].mean()
 print(f"Of the familiar digits that it answers, {accuracy_when_answering:.1%} are right")
 figure.savefig("output/dont_know.png", dpi=100)
-print("Plot: output/dont_know.png")
+print("Plot: output/dont_know.png\nC array: output/model.h")

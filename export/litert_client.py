@@ -1,6 +1,7 @@
 """Runs an exported TFLite file. Needs only ai-edge-litert, which brings NumPy.
 
 Reads a JSON object of inputs by name, such as {"features": [[1, 2, 3]]}, and prints the outputs.
+Where the file has labels for an input's values, they serve too: {"age": [59], "dose": [2]}.
 """
 
 import argparse
@@ -20,20 +21,21 @@ MOST_ROWS = 256  # in one run of a file with an open batch axis, which bounds it
 
 
 class Model:
-    """Takes any number of rows, even if the file's batch size is fixed. For one thread."""
+    """Takes any number of rows, even if the file's batch size is fixed. For one thread.
+
+    `description` is what the file says about itself, and is empty if it says nothing.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._interpreter = Interpreter(os.fspath(path))
         self._run = self._interpreter.get_signature_runner("serving_default")
         self._inputs = self._run.get_input_details()
-        self._codes = codes_in(path)
+        self.description = description_in(path)
+        self._about = {each["name"]: each for each in self.description.get("inputs", [])}
 
     def predict(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         if not isinstance(inputs, Mapping) or inputs.keys() != self._inputs.keys():
-            received = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
-            raise ValueError(
-                f"`inputs` must have the keys {sorted(self._inputs)}. Received: {received}."
-            )
+            inputs = self._from_labels(inputs)
         arrays = {name: self._array(name, rows) for name, rows in inputs.items()}
         counts = {len(rows) for rows in arrays.values()}
         if len(counts) > 1:
@@ -61,13 +63,34 @@ class Model:
             "outputs": ordered(self._run.get_output_details(), interpreter.get_output_details()),
         }
 
+    def _from_labels(self, columns: Any) -> dict[str, Any]:
+        labels = {
+            name: [x["label"] for x in each.get("values", [])] for name, each in self._about.items()
+        }
+        wanted = [label for each in labels.values() for label in each]
+        if not (wanted and isinstance(columns, Mapping) and sorted(wanted) == sorted(columns)):
+            received = list(columns) if isinstance(columns, Mapping) else type(columns).__name__
+            others = f", or {wanted}" if wanted and set(wanted) != set(self._inputs) else ""
+            raise ValueError(
+                f"`inputs` must have the keys {sorted(self._inputs)}{others}. Received: {received}."
+            )
+        if len({np.shape(each) for each in columns.values()}) > 1:
+            raise ValueError("`inputs` must all be lists of as many rows.")
+        return {
+            name: np.stack([columns[label] for label in each], axis=-1)
+            if len(self._about[name]["shape"]) > 1
+            else columns[each[0]]
+            for name, each in labels.items()
+        }
+
     def _array(self, name: str, rows: ArrayLike) -> NDArray[Any]:
         dtype, sizes = np.dtype(self._inputs[name]["dtype"]), self._inputs[name]["shape_signature"]
         axes = ", ".join(["rows", *("any" if size == OPEN else str(size) for size in sizes[1:])])
         wanted = f"`inputs[{name!r}]` must be finite {dtype} of shape [{axes}]."
+        about = self._about.get(name, {})
         try:
-            if self._codes and name in self._codes:
-                rows = encoded(rows, self._codes[name])
+            if len(sizes) == 1 and "values" in about:
+                rows = encoded(rows, *about["values"])
             with np.errstate(over="ignore", invalid="ignore"):
                 array = np.asarray(rows, dtype)
         except (OverflowError, TypeError, ValueError) as error:
@@ -76,7 +99,7 @@ class Model:
         if not array.size or not fits:
             raise ValueError(f"{wanted} Received shape {list(array.shape)}.")
         if dtype.kind == "f":
-            is_wrong = ~np.isfinite(array) if self._codes is None else np.isinf(array)
+            is_wrong = np.isinf(array) if about.get("takes_missing") else ~np.isfinite(array)
             if is_wrong.any():
                 raise ValueError(f"{wanted} Received {array[is_wrong][0]}.")
         if dtype.kind in "iu" and not np.array_equal(array, rows):
@@ -84,26 +107,26 @@ class Model:
         return array
 
 
-def codes_in(path: str | os.PathLike[str]) -> dict[str, Any] | None:
-    """How the file of a raw table takes its text and dates. Only such a file takes NaN."""
+def description_in(path: str | os.PathLike[str]) -> dict[str, Any]:
     with open(path, "rb") as file:
         model = schema.Model.GetRootAs(file.read())
     for entry in map(model.Metadata, range(model.MetadataLength())):
-        if entry.Name() == b"tfsvi_codes":
+        if entry.Name() == b"tfsvi":
             return json.loads(model.Buffers(entry.Buffer()).DataAsNumpy().tobytes())
-    return None
+    return {}
 
 
-def encoded(values: Any, code: dict[str, Any]) -> Any:
+def encoded(values: Any, column: dict[str, Any]) -> Any:
     """Strings, or None for a missing one, as a category's codes or a date's days."""
     if not all(each is None or isinstance(each, str) for each in values):
         return values
-    if "levels" in code:
-        places = {level: place for place, level in enumerate(code["levels"])}
+    if "days_since" in column:
+        since = np.array(values, "datetime64[s]") - np.datetime64(column["days_since"])
+        return since / np.timedelta64(1, "D")
+    if isinstance(column.get("levels", [0])[0], str):
+        places = {level: place for place, level in enumerate(column["levels"])}
         return [places.get(each or "", -1) for each in values]
-    return (np.array(values, "datetime64[s]") - np.datetime64(code["days_since"])) / np.timedelta64(
-        1, "D"
-    )
+    return values
 
 
 def main() -> None:
@@ -112,11 +135,14 @@ def main() -> None:
     parser.add_argument(
         "--positions", action="store_true", help="print the inputs and outputs in order, and stop"
     )
+    parser.add_argument("--describe", action="store_true", help="print the description, and stop")
     options = parser.parse_args()
     try:
         model = Model(options.model)
         if options.positions:
             print(json.dumps(model.positions()))
+        elif options.describe:
+            print(json.dumps(model.description))
         else:
             outputs = model.predict(json.load(sys.stdin))
             print(json.dumps({name: rows.tolist() for name, rows in outputs.items()}))

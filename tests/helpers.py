@@ -13,6 +13,7 @@ import pytest
 
 import tfsvi
 from tfsvi._refinement.state import state_of
+from tfsvi.export import _micro
 from tfsvi.layers import DenseFlipout, DenseLocalReparameterization, DenseReparameterization
 
 ROOT = Path(__file__).parents[1]
@@ -115,6 +116,7 @@ def client(name):
 
 # For networks that are made certain on purpose, so that their outputs have closed forms.
 without_spread = pytest.mark.filterwarnings("ignore:.*(draws are the same|has no spread)")
+needs_micro = pytest.mark.skipif(not _micro.is_installed(), reason="it has no wheel here")
 
 
 def method_of(predictor, name=None):

@@ -11,18 +11,20 @@ class Served:
         self.session = tf.Session(graph=tf.Graph())
         with self.session.graph.as_default():
             loaded = tf.saved_model.load(self.session, ["serve"], str(folder))
-        self.signature = loaded.signature_def["serving_default"]
+        self.signatures = dict(loaded.signature_def)
+        self.signature = self.signatures["serving_default"]
 
-    def run(self, inputs):
-        feed = {self.signature.inputs[name].name: rows for name, rows in inputs.items()}
-        return self.session.run({k: v.name for k, v in self.signature.outputs.items()}, feed)
+    def run(self, inputs, key="serving_default"):
+        signature = self.signatures[key]
+        feed = {signature.inputs[name].name: rows for name, rows in inputs.items()}
+        return self.session.run({k: v.name for k, v in signature.outputs.items()}, feed)
 
     def answer(self, request):
         """For a `PredictRequest`, whose tensors the server never converts."""
-        assert request.model_spec.signature_name == "serving_default"
-        types = {name: info.dtype for name, info in self.signature.inputs.items()}
+        key = request.model_spec.signature_name
+        types = {name: info.dtype for name, info in self.signatures[key].inputs.items()}
         assert {name: tensor.dtype for name, tensor in request.inputs.items()} == types
-        return self.run({name: tf.make_ndarray(each) for name, each in request.inputs.items()})
+        return self.run({name: tf.make_ndarray(each) for name, each in request.inputs.items()}, key)
 
 
 if __name__ == "__main__":

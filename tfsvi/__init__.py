@@ -6,11 +6,11 @@ from types import ModuleType
 from tfsvi import export, layers, likelihoods, posteriors, priors, schedules
 from tfsvi._conversion.bayesianize import bayesianize, mean_network
 from tfsvi._conversion.from_tfp import from_tfp
+from tfsvi._version import __version__ as __version__
 from tfsvi.layers._base import kl_divergence
 from tfsvi.model import BayesianModel
 from tfsvi.predictor import Predictor
 
-__version__ = "0.2.0"
 __all__ = [
     "BayesianModel",
     "Predictor",

@@ -41,6 +41,8 @@ __all__ = ["BayesianModel"]
 
 Alpha: TypeAlias = float | Schedule | Literal["auto"]
 
+_REMEMBERED = "columns", "facts"
+
 
 @keras.saving.register_keras_serializable(package="tfsvi")
 class BayesianModel(TrainableModel):
@@ -306,9 +308,10 @@ class BayesianModel(TrainableModel):
         store["step"] = self._step
         store["position"] = np.array(self._trainer.position)
         store["alpha_offset"] = self._trainer.objective.alpha_offset.numpy()
-        columns = json.dumps(self._inspector.memory.columns)
         self._trainer.steering.save(store)
-        store["columns"] = np.frombuffer(columns.encode(), np.uint8)
+        for name in _REMEMBERED:
+            text = json.dumps(getattr(self._inspector.memory, name))
+            store[name] = np.frombuffer(text.encode(), np.uint8)
         progress.save_seeds(self.network, store)
         state_of(self).save(self, store)
 
@@ -321,7 +324,8 @@ class BayesianModel(TrainableModel):
             progress.load_seeds(self.network, store)
         if "columns" in store.keys():  # noqa: SIM118
             self._trainer.objective.alpha_offset.assign(store["alpha_offset"])
-            self._inspector.memory.columns = json.loads(bytes(np.array(store["columns"])))
+        for name in set(_REMEMBERED) & set(store.keys()):
+            setattr(self._inspector.memory, name, json.loads(bytes(np.array(store[name]))))
 
     def get_config(self) -> dict[str, Any]:
         config = {"name": self.name, "trainable": self.trainable, **network_config(self.network)}

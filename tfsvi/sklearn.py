@@ -18,7 +18,7 @@ from tfsvi._heads import attach
 from tfsvi._heads.quantiles import checked_levels
 from tfsvi._tables import choosing, recipe, table
 from tfsvi._tables.blueprint import Blueprint
-from tfsvi._tables.estimator import Estimator, mean_and_spread
+from tfsvi._tables.estimator import Estimator, facts_of, mean_and_spread
 from tfsvi._tables.fitted import Fitted
 from tfsvi._tables.rows import Rows
 from tfsvi._tables.table import Table
@@ -87,10 +87,14 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         self._require_likelihood()
         is_censored = isinstance(self.likelihood, likelihoods.Censored)
         options: Any = {"ensure_2d": False, "allow_nd": is_censored, "input_name": "y"}
-        y = check_array(_given(y), dtype=np.float64, ensure_all_finite=not is_censored, **options)
+        given, y = (
+            y,
+            check_array(_given(y), dtype=np.float64, ensure_all_finite=not is_censored, **options),
+        )
         shape = y.shape[1 : -1 if is_censored else None]
         targets, values = self._targets(y, math.prod(shape))
         outline, rows = self._read(X, targets, sample_weight)
+        facts = facts_of(outline, rows, given)
         outline, rows = table.fitted(outline, rows, lambda y: _ranks(values(y)))
         likelihood = self.likelihood
         floor = 0.0 if likelihood == "auto" and rows.y.min() >= 0 else None
@@ -98,7 +102,7 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
             trial = functools.partial(self._fit_with, outline, is_trial=True)
             likelihood = choosing.chosen(rows, trial)
         fitted = self._fit_with(outline, rows, likelihood)
-        self._finish(dataclasses.replace(fitted, floor=floor), rows)
+        self._finish(dataclasses.replace(fitted, floor=floor), rows, facts)
         self._target_shape = shape
         return self
 
@@ -233,7 +237,7 @@ class BayesianClassifier(ClassifierMixin, Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Trains on the labels `y`, `[rows]`. The rest is as for `BayesianRegressor.fit`."""
-        y = check_array(_given(y), dtype=None, ensure_2d=False, input_name="y")
+        given, y = y, check_array(_given(y), dtype=None, ensure_2d=False, input_name="y")
         fields: Any = {}
         if has_several := is_multilabel(y):
             classes, labels = np.arange(y.shape[1]), arguments.rows("y", y, np.int32)
@@ -247,10 +251,13 @@ class BayesianClassifier(ClassifierMixin, Estimator):
             classes, rows = classes[present], rows._replace(y=labels)
         if len(classes) < 2:
             raise ValueError(f"`y` has only one class, {classes[0]}. Pass rows of at least two.")
+        facts = facts_of(outline, rows, given)
+        facts |= {} if has_several else {"classes": list(map(str, classes))}
         outline, rows = table.fitted(
             outline, rows, lambda y: y if has_several else y[:, None] == np.arange(len(classes))
         )
-        self._finish(self._train(outline, rows, len(classes), learns_prior=True, **fields), rows)
+        fitted = self._train(outline, rows, len(classes), learns_prior=True, **fields)
+        self._finish(fitted, rows, facts)
         self.classes_, self._is_multilabel = classes, has_several
         return self
 

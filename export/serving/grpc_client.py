@@ -84,6 +84,14 @@ class Client:
             for name in sorted(answers[0])
         }
 
+    def describe(self) -> Any:
+        """What the model says about itself: its labels, ranges, vocabularies and classes."""
+        request = predict_pb2.PredictRequest(model_spec=self._spec)
+        request.model_spec.signature_name = "description"
+        request.inputs["rows"].CopyFrom(tf.make_tensor_proto([0], tf.int32))
+        answer = self._stub.Predict(request, timeout=self._timeout).outputs["description"]
+        return json.loads(tf.make_ndarray(answer)[0])
+
     def _array(self, name: str, rows: ArrayLike) -> NDArray[Any]:
         dtype = tf.as_dtype(self._inputs[name].dtype)
         shape = tf.TensorShape(self._inputs[name].tensor_shape)
@@ -106,18 +114,20 @@ def main() -> None:
     parser.add_argument("--version", type=int, help="default: the latest")
     parser.add_argument("--batch-size", type=int, help="rows in a request; default: 256")
     parser.add_argument("--timeout", type=float, help="seconds for a request; default: 30")
+    parser.add_argument("--describe", action="store_true", help="print the description, and stop")
     options = vars(parser.parse_args())
-    address = options.pop("address")
+    address, describes = options.pop("address"), options.pop("describe", False)
     try:
         with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
-            outputs = Client(channel, **options).predict(json.load(sys.stdin))
+            client = Client(channel, **options)
+            answer = client.describe() if describes else client.predict(json.load(sys.stdin))
     except grpc.RpcError as error:
         sys.exit(f"{address}: {error.code().name}: {error.details()}")
     except json.JSONDecodeError as error:
         sys.exit(f"Expected JSON, but: {error}.")
     except ValueError as error:
         sys.exit(str(error))
-    print(json.dumps({name: rows.tolist() for name, rows in outputs.items()}))
+    print(json.dumps(answer, default=np.ndarray.tolist))
 
 
 if __name__ == "__main__":

@@ -26,14 +26,30 @@ def predict(
     """Each output's rows. Sends at most `batch_size` rows at a time, as a batching server needs."""
     if batch_size < 1:
         raise ValueError(f"`batch_size` must be at least 1. Received: {batch_size}.")
-    address = f"{url.rstrip('/')}/v1/models/{urllib.parse.quote(model, safe='')}"
-    address += ":predict" if version is None else f"/versions/{version}:predict"
+    address = _address(url, model, version)
     outputs: Columns = {}
     for start in range(0, _count_rows(inputs), batch_size):
         batch = {name: rows[start : start + batch_size] for name, rows in inputs.items()}
         for name, rows in _post(address, {"inputs": batch}, timeout)["outputs"].items():
             outputs.setdefault(name, []).extend(rows)
     return outputs
+
+
+def describe(
+    *,
+    url: str = "http://localhost:8501",
+    model: str = "model",
+    version: int | None = None,
+    timeout: float = 30,
+) -> Any:
+    """What the model says about itself: its labels, ranges, vocabularies and classes."""
+    body = {"signature_name": "description", "inputs": {"rows": [0]}}
+    return json.loads(_post(_address(url, model, version), body, timeout)["outputs"][0])
+
+
+def _address(url: str, model: str, version: int | None) -> str:
+    address = f"{url.rstrip('/')}/v1/models/{urllib.parse.quote(model, safe='')}"
+    return address + (":predict" if version is None else f"/versions/{version}:predict")
 
 
 def _count_rows(inputs: Any) -> int:
@@ -69,9 +85,14 @@ def main() -> None:
     parser.add_argument("--version", type=int, help="default: the latest")
     parser.add_argument("--batch-size", type=int, help="rows in a request; default: 256")
     parser.add_argument("--timeout", type=float, help="seconds for a request; default: 30")
+    parser.add_argument("--describe", action="store_true", help="print the description, and stop")
     options = vars(parser.parse_args())
     try:
-        print(json.dumps(predict(json.load(sys.stdin), **options)))
+        if options.pop("describe", False):
+            options.pop("batch_size", None)
+            print(json.dumps(describe(**options)))
+        else:
+            print(json.dumps(predict(json.load(sys.stdin), **options)))
     except json.JSONDecodeError as error:
         sys.exit(f"Expected JSON, but: {error}.")
     except (OSError, RuntimeError, ValueError) as error:

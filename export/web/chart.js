@@ -1,17 +1,19 @@
 // Draws curves and bands into an <svg>.
 
-const MARGIN = { left: 56, right: 14, top: 12, bottom: 46 };
+const MARGIN = { right: 14, top: 12, bottom: 46 };
+const CHARACTER = 8; // pixels, at most, in a tick's label
 
 /**
  * `bands` are `{low, high, color, opacity}` and `lines` are `{values, color}`, with one value for
- * each of `xs`. `marker` is `{x, points}`, and a point is `{value, color}`.
+ * each of `xs`. `marker` is `{x, points}`, and a point is `{value, color}`. `format` writes an x.
  */
-export function draw(svg, { xs, bands, lines, marker, xLabel, range }) {
+export function draw(svg, { xs, bands, lines, marker, xLabel, format, range }) {
   const { width, height } = svg.getBoundingClientRect();
   const right = width - MARGIN.right, bottom = height - MARGIN.bottom;
   const all = [...bands.flatMap((b) => [...b.low, ...b.high]), ...lines.flatMap((l) => l.values)];
   const [low, high] = range ?? padded(Math.min(...all), Math.max(...all));
-  const x = (value) => MARGIN.left + ((right - MARGIN.left) * (value - xs[0])) / (xs.at(-1) - xs[0]);
+  const levels = ticks(low, high, 6), left = 12 + room(levels.map(String));
+  const x = (value) => left + ((right - left) * (value - xs[0])) / (xs.at(-1) - xs[0]);
   const y = (value) => bottom - ((bottom - MARGIN.top) * (value - low)) / (high - low);
   const points = (values) => values.map((value, i) => `${x(xs[i])},${y(value)}`);
   const add = (tag, attributes, text = "") => {
@@ -22,15 +24,18 @@ export function draw(svg, { xs, bands, lines, marker, xLabel, range }) {
   };
 
   svg.replaceChildren();
-  for (const tick of ticks(low, high, 6)) {
-    add("line", { class: "grid", x1: MARGIN.left, x2: right, y1: y(tick), y2: y(tick) });
-    add("text", { x: MARGIN.left - 8, y: y(tick) + 4, "text-anchor": "end" }, tick);
+  for (const tick of levels) {
+    add("line", { class: "grid", x1: left, x2: right, y1: y(tick), y2: y(tick) });
+    add("text", { x: left - 8, y: y(tick) + 4, "text-anchor": "end" }, tick);
   }
-  for (const tick of ticks(xs[0], xs.at(-1), width / 90)) {
-    add("text", { x: x(tick), y: bottom + 18, "text-anchor": "middle" }, tick);
+  const widest = room(ticks(xs[0], xs.at(-1), 8).map(format));
+  for (const tick of ticks(xs[0], xs.at(-1), Math.max(2, (right - left) / Math.max(widest + 16, 64)))) {
+    const half = room([format(tick)]) / 2, place = Math.min(Math.max(x(tick), half), width - half);
+    add("text", { x: place, y: bottom + 18, "text-anchor": "middle" }, format(tick));
   }
-  const middle = (MARGIN.left + right) / 2;
-  add("text", { class: "label", x: middle, y: height - 6, "text-anchor": "middle" }, xLabel);
+  const most = Math.floor(width / (CHARACTER + 2));
+  const title = xLabel.length > most ? `${xLabel.slice(0, most - 1)}…` : xLabel;
+  add("text", { class: "label", x: width / 2, y: height - 6, "text-anchor": "middle" }, title);
   for (const { low, high, color, opacity } of bands) {
     const outline = [...points(low), ...points(high).reverse()];
     add("polygon", { points: outline.join(" "), fill: color, opacity });
@@ -38,10 +43,15 @@ export function draw(svg, { xs, bands, lines, marker, xLabel, range }) {
   for (const { values, color } of lines) {
     add("polyline", { points: points(values).join(" "), stroke: color });
   }
+  if (Number.isNaN(marker.x)) return; // a missing value has no place
   add("line", { class: "marker", x1: x(marker.x), x2: x(marker.x), y1: MARGIN.top, y2: bottom });
   for (const { value, color } of marker.points) {
     add("circle", { cx: x(marker.x), cy: y(value), r: 5, fill: color });
   }
+}
+
+function room(labels) {
+  return CHARACTER * Math.max(...labels.map(({ length }) => length));
 }
 
 function padded(low, high) {

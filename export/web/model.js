@@ -1,17 +1,25 @@
 // Runs an exported TFLite file in LiteRT.js. Nothing here depends on the page.
 
 import { loadAndCompile, Tensor } from "@litertjs/core";
+import { DAMAGED, TfliteFile } from "./file.js";
 
 const ARRAYS = { float32: Float32Array, int32: Int32Array, uint8: Uint8Array };
 
 export class Model {
   /** From the file's bytes, an ArrayBuffer. Call LiteRT.js's `loadLiteRt` first. */
   static async load(buffer) {
-    return new Model(await loadAndCompile(adapted(buffer), { accelerator: "wasm" }));
+    const file = new TfliteFile(buffer);
+    try {
+      return new Model(await loadAndCompile(file.bytes, { accelerator: "wasm" }), file.description);
+    } catch (error) {
+      throw new Error(`${DAMAGED} If it is whole, LiteRT.js cannot run it: ${error.message ?? error}`);
+    }
   }
 
-  constructor(compiled) {
+  constructor(compiled, description) {
     this.compiled = compiled;
+    /** What the file says about itself: labels, ranges, vocabularies and classes. May be empty. */
+    this.description = description;
     /** `width` is the number of values in one row. */
     this.inputs = compiled.getInputDetails().map(({ name, dtype, shape }) => {
       return { name, dtype, shape, width: shape.slice(1).reduce((a, b) => a * b, 1) };
@@ -56,49 +64,4 @@ export class Model {
   delete() {
     this.compiled.delete();
   }
-}
-
-// Field numbers and type codes of TFLite's FlatBuffers schema.
-const SUBGRAPHS = 2, TENSORS = 0, INPUTS = 1, OUTPUTS = 2, TYPE = 1, SHAPE_SIGNATURE = 7;
-const UINT8 = 3, BOOL = 6;
-
-/**
- * LiteRT.js refuses an open batch axis and a boolean output. This copy of the file declares a
- * batch of 1, and calls the bytes of `prediction_set` uint8. Its ops and weights are untouched.
- */
-function adapted(buffer) {
-  const bytes = new Uint8Array(buffer.slice(0));
-  if (new TextDecoder().decode(bytes.subarray(4, 8)) !== "TFL3") {
-    throw new Error("This is not a TFLite file. Choose one from tfsvi.export.tflite.");
-  }
-  const view = new DataView(bytes.buffer);
-  const integer = (at) => view.getInt32(at, true);
-  const follow = (at) => at + integer(at);
-  const field = (table, number) => {
-    const layout = table - integer(table), entry = 4 + 2 * number;
-    const offset = entry < view.getUint16(layout, true) ? view.getUint16(layout + entry, true) : 0;
-    return offset && table + offset;
-  };
-  const items = (table, number) => {
-    const at = field(table, number);
-    if (!at) return [];
-    return Array.from({ length: integer(follow(at)) }, (_, i) => follow(at) + 4 * (i + 1));
-  };
-
-  const graph = follow(items(follow(0), SUBGRAPHS)[0]);
-  const tensors = items(graph, TENSORS).map(follow);
-  const [inputs, outputs] = [INPUTS, OUTPUTS].map((number) => {
-    return items(graph, number).map((at) => tensors[integer(at)]);
-  });
-  for (const tensor of [...inputs, ...outputs]) {
-    const [batch, ...others] = items(tensor, SHAPE_SIGNATURE);
-    if (others.some((at) => integer(at) < 0)) {
-      throw new Error("LiteRT.js needs fixed shapes. Give keras.Input a size for every axis.");
-    }
-    if (batch && integer(batch) < 0) view.setInt32(batch, 1, true);
-  }
-  for (const type of outputs.map((tensor) => field(tensor, TYPE))) {
-    if (type && bytes[type] === BOOL) bytes[type] = UINT8;
-  }
-  return bytes;
 }

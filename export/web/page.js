@@ -1,96 +1,80 @@
-// A slider for each input value. Names from the model reach the page only as text.
+// Opens a model, and shows its answer for the row that the visitor has entered.
 
 import { loadLiteRt } from "@litertjs/core";
 import { draw } from "./chart.js";
+import { control, element } from "./controls.js";
+import { fieldsFor } from "./fields.js";
 import { Model } from "./model.js";
-import { classification, regression } from "./views.js";
+import { viewsOf, warningFor } from "./views.js";
 
 const POINTS = 97;
-const MOST_SLIDERS = 256;
 
 const byId = (id) => document.getElementById(id);
 const runtime = loadLiteRt("node_modules/@litertjs/core/wasm/");
-let model, sliders, swept;
-let queue = Promise.resolve();
+let model, fields, swept;
+let queue = Promise.resolve(), waiting = false;
 
 /** Runs one task at a time, so that a model is never swapped in mid-run, and shows what fails. */
 function schedule(task) {
-  queue = queue.then(task).catch((error) => {
-    byId("message").textContent = error.message ?? String(error);
-  });
+  document.body.ariaBusy = true;
+  const last = (queue = queue
+    .then(task)
+    .catch((error) => (byId("message").textContent = error.message ?? String(error)))
+    .then(() => (document.body.ariaBusy = last !== queue)));
 }
 
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
-
+/** Changes nothing unless the model, and any `settings` that were chosen with it, are sound. */
 async function open(name, buffer, settings) {
-  document.querySelector("main").hidden = true;
-  model?.delete();
-  model = undefined;
-  byId("name").textContent = "The model";
   await runtime;
   const opened = await Model.load(buffer);
   try {
-    if (!opened.outputs.includes("variance") && !opened.outputs.includes("mutual_information")) {
+    if (!opened.outputs.some((each) => /(variance|mutual_information)$/.test(each))) {
       throw new Error(`${name} has no uncertainty outputs. Choose a file from tfsvi.export.tflite.`);
     }
-    sliders = slidersFor(opened, settings);
-  } catch (error) {
-    opened.delete();
-    throw error;
+    const [made, notice] = settings ? [fieldsFor(opened, await json(settings)), ""] : await beside(opened);
+    model?.delete();
+    model = opened;
+    byId("name").textContent = name;
+    await show(made, notice);
+  } finally {
+    if (model !== opened) opened.delete();
   }
-  [model, swept] = [opened, sliders[0]];
-  byId("name").textContent = name;
-  byId("sliders").replaceChildren(...sliders.map(control));
+}
+
+/** The fields by an inputs.json beside the page. If that is for another model, it says so. */
+async function beside(opened) {
+  const own = fieldsFor(opened), response = await fetch("inputs.json", { cache: "no-cache" });
+  try {
+    return [response.ok ? fieldsFor(opened, await json(response)) : own, ""];
+  } catch (error) {
+    return [own, `inputs.json beside the page was not used. ${error.message}`];
+  }
+}
+
+/** `source` is a File or a Response. */
+async function json(source) {
+  try {
+    return JSON.parse(await source.text());
+  } catch (error) {
+    throw new Error(`The file of labels and ranges is not JSON: ${error.message}`);
+  }
+}
+
+async function show(made, notice) {
+  [fields, swept] = [made, made.find(({ choices }) => !choices)];
+  const controls = fields.map((field, index) => {
+    return control(field, index, () => {
+      swept = field.choices ? swept : field;
+      refresh();
+    });
+  });
+  byId("fields").replaceChildren(...controls);
   byId("column").replaceChildren();
+  byId("message").textContent = notice;
+  byId("plot").hidden = !swept;
   document.querySelector("main").hidden = false;
   await update();
 }
-
-function slidersFor({ inputs }, settings) {
-  const count = inputs.reduce((sum, { width }) => sum + width, 0);
-  if (count > MOST_SLIDERS) {
-    throw new Error(`A row has ${count} values, and this page shows at most ${MOST_SLIDERS}.`);
-  }
-  return inputs.flatMap(({ name, dtype, width }) => {
-    const whole = dtype !== "float32";
-    return Array.from({ length: width }, (_, index) => {
-      const given = settings[name]?.[index] ?? {};
-      const label = given.label ?? (width > 1 ? `${name}[${index}]` : name);
-      const { min = whole ? 0 : -3, max = whole ? 1 : 3, value = (min + max) / 2 } = given;
-      if (![min, max, value].every(Number.isFinite) || min >= max || value < min || value > max) {
-        throw new Error(
-          `"${label}" needs numbers with min < max and the value between them. ` +
-            `Received: ${JSON.stringify(given)}. Correct the JSON file.`,
-        );
-      }
-      return { name, label, whole, min, max, value: whole ? Math.round(value) : value };
-    });
-  });
-}
-
-function control(slider) {
-  const { label, min, max, value, whole } = slider;
-  const range = element("input", { type: "range", min, max, step: whole ? 1 : "any", value });
-  const shown = element("output");
-  const show = () => (shown.value = Number(slider.value.toPrecision(4)));
-  const choose = () => {
-    [swept, slider.value] = [slider, range.valueAsNumber];
-    show();
-    refresh();
-  };
-  range.addEventListener("input", choose);
-  range.addEventListener("focus", choose);
-  show();
-  slider.element = element("label", {}, element("span", {}, label), shown, range);
-  range.ariaLabel = label;
-  return slider.element;
-}
-
-let waiting = false;
 
 /** However fast a slider moves, at most one redraw waits. */
 function refresh() {
@@ -102,23 +86,36 @@ function refresh() {
   });
 }
 
+/** The places at which the chart asks the model. They reach out to a typed value. */
+function placesAlong({ min, max, value, whole }) {
+  const [low, high] = [value < min ? value : min, value > max ? value : max];
+  const steps = Array.from({ length: POINTS }, (_, i) => low + ((high - low) * i) / (POINTS - 1));
+  return whole ? [...new Set(steps.map(Math.round))] : steps;
+}
+
+/** An earlier row's answer must not stand beside a row that has none. */
+function withhold(reason) {
+  byId("warning").textContent = reason;
+  for (const id of ["figures", "chart", "legend"]) byId(id).replaceChildren();
+}
+
 async function update() {
-  const axis = swept, { min, max, value: now, whole } = axis;
-  const steps = Array.from({ length: POINTS }, (_, i) => min + ((max - min) * i) / (POINTS - 1));
-  const xs = whole ? [...new Set(steps.map(Math.round))] : steps;
+  const fault = fields.find((each) => each.fault)?.fault;
+  if (fault) return withhold(fault);
+  const axis = swept, now = axis?.value, xs = axis ? placesAlong(axis) : [];
   const inputs = model.inputs.map(({ name }) => {
-    const own = sliders.filter((slider) => slider.name === name);
+    const own = fields.filter((field) => field.name === name);
     return [name, [now, ...xs].map((x) => own.map((each) => (each === axis ? x : each.value)))];
   });
   const outputs = await model.predict(Object.fromEntries(inputs));
   if (!Object.values(outputs).flat(2).every(Number.isFinite)) {
-    throw new Error("The model's outputs are not finite here. Narrow the inputs' ranges.");
+    return withhold("The model has no answer here. Enter values nearer to those of its data.");
   }
 
-  const select = byId("column"), columns = (outputs.mean ?? outputs.entropy)[0].length;
-  while (select.length < columns) select.add(new Option(`Output ${select.length}`));
-  select.hidden = columns === 1;
-  const view = (outputs.mean ? regression : classification)(outputs, select.selectedIndex);
+  const select = byId("column"), views = viewsOf(outputs, model.description);
+  if (!select.length) select.append(...views.map(({ title }) => new Option(title)));
+  select.hidden = views.length === 1;
+  const view = views[select.selectedIndex].make();
 
   const figure = ([title, text]) => {
     return element("div", {}, element("dt", {}, title), element("dd", {}, text));
@@ -129,38 +126,33 @@ async function update() {
     return element("li", {}, swatch, label);
   };
   byId("figures").replaceChildren(...view.figures.map(figure));
+  byId("warning").textContent = warningFor(outputs);
+  // So that the keyboard never leaves a field under the answer, which stays in view.
+  document.documentElement.style.setProperty("--answer", `${byId("answer").offsetHeight}px`);
+  if (!axis) return;
   byId("legend").replaceChildren(...[...view.lines, ...view.bands].map(key));
-  for (const slider of sliders) slider.element.classList.toggle("swept", slider === axis);
+  for (const field of fields) field.element.classList.toggle("swept", field === axis);
   const points = view.lines.map(({ now, color }) => ({ value: now, color }));
-  draw(byId("chart"), { ...view, xs, marker: { x: now, points }, xLabel: axis.label });
-  byId("message").textContent = "";
-}
-
-/** `source` is a File or a Response. */
-async function settingsFrom(source) {
-  try {
-    return source ? (JSON.parse(await source.text()) ?? {}) : {};
-  } catch (error) {
-    throw new Error(`The file of labels and ranges is not JSON: ${error.message}`);
-  }
+  const format = (value) => axis.format(value, 12);
+  draw(byId("chart"), { ...view, xs, marker: { x: now, points }, xLabel: axis.label, format });
 }
 
 byId("files").addEventListener("change", ({ target }) => {
   const files = [...target.files];
   target.value = ""; // so that choosing the same file again reloads it
   schedule(async () => {
-    const json = files.find(({ name }) => name.endsWith(".json"));
-    const file = files.find((each) => each !== json);
-    if (!file) throw new Error("Choose the TFLite file, with or without a JSON file.");
-    await open(file.name, await file.arrayBuffer(), await settingsFrom(json));
+    const settings = files.find(({ name }) => name.toLowerCase().endsWith(".json"));
+    const file = files.find((each) => each !== settings);
+    if (file) return open(file.name, await file.arrayBuffer(), settings);
+    if (!model) throw new Error("Choose the TFLite file, with or without a JSON file.");
+    if (settings) await show(fieldsFor(model, await json(settings)), "");
   });
 });
 byId("column").addEventListener("change", refresh);
 addEventListener("resize", refresh);
 
 schedule(async () => {
-  const fetched = (url) => fetch(url, { cache: "no-cache" });
-  const [file, json] = await Promise.all(["model.tflite", "inputs.json"].map(fetched));
+  const file = await fetch("model.tflite", { cache: "no-cache" });
   if (!file.ok) throw new Error("Open a TFLite file, or put one beside this page as model.tflite.");
-  await open("model.tflite", await file.arrayBuffer(), await settingsFrom(json.ok && json));
+  await open("model.tflite", await file.arrayBuffer());
 });

@@ -47,13 +47,16 @@ def served(predictor, tmp_path_factory):
 def rest(served):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
-            inputs = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["inputs"]
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            inputs, key = request["inputs"], request.get("signature_name", "serving_default")
             if self.path not in ("/v1/models/model:predict", "/v1/models/model/versions/1:predict"):
                 status, body = 404, {"error": "Servable not found"}
-            elif len(inputs["kind"]) > MAX_BATCH_SIZE:
+            elif max(map(len, inputs.values())) > MAX_BATCH_SIZE:
                 status, body = 400, {"error": "Too many rows"}
+            elif len(outputs := served.run(inputs, key)) == 1:  # which goes without its name
+                status, body = 200, {"outputs": [*map(bytes.decode, *outputs.values())]}
             else:
-                status, body = 200, {"outputs": served.run(inputs)}
+                status, body = 200, {"outputs": outputs}
             self.send_response(status)
             self.end_headers()
             self.wfile.write(json.dumps(body, default=np.ndarray.tolist).encode())
@@ -83,7 +86,7 @@ def grpc_server(served):
 
         def Predict(self, request, context):
             find(request.model_spec, context)
-            if request.inputs["kind"].tensor_shape.dim[0].size > MAX_BATCH_SIZE:
+            if max(x.tensor_shape.dim[0].size for x in request.inputs.values()) > MAX_BATCH_SIZE:
                 context.abort(grpc.StatusCode.INVALID_ARGUMENT, "Too many rows")
             outputs = {name: tf.make_tensor_proto(v) for name, v in served.answer(request).items()}
             return predict_pb2.PredictResponse(outputs=outputs)
@@ -150,6 +153,20 @@ def test_the_options_reach_the_server_and_its_refusals_reach_the_user(name, ask)
     ]:
         with pytest.raises(SystemExit, match=message):
             ask(name, INPUTS, option)
+
+
+@pytest.mark.parametrize("name", ["rest", "rpc", "litert"])
+def test_a_client_reads_the_description(name, ask):
+    description = ask(name, "", "--describe")
+    assert {each["name"] for each in description["inputs"]} == {SIZE, "kind"}
+    assert description["samples"] == 8
+
+
+def test_the_litert_client_takes_values_by_their_labels(ask):
+    by_label = {f"{SIZE}[{at}]": X[:, at].tolist() for at in (2, 0, 1)} | {"kind": INPUTS["kind"]}
+    assert ask("litert", by_label) == ask("litert", INPUTS)
+    with pytest.raises(SystemExit, match="as many rows"):
+        ask("litert", by_label | {"kind": [0]})
 
 
 def wide(served, width):

@@ -1,7 +1,6 @@
 """The estimators on tables as people hold them."""
 
 import datetime
-import json
 import pickle
 
 import keras
@@ -16,7 +15,6 @@ import tfsvi
 from tfsvi import likelihoods
 from tfsvi._tables import table
 from tfsvi.export import _litert
-from tfsvi.export._flatbuffer import Flatbuffer
 from tfsvi.sklearn import BayesianClassifier, BayesianRegressor
 
 
@@ -116,10 +114,8 @@ def test_the_model_and_its_files_take_raw_columns(regressor, tmp_path):
     assert np.isnan(wrong["mean"]).ravel().tolist() == [True] + [False] * 19
 
     report = tfsvi.export.tflite(predictor, tmp_path / "model.tflite", sample_inputs=rows)
-    file = Flatbuffer(content := (tmp_path / "model.tflite").read_bytes()).model
-    (entry,) = (each for each in file.metadata if each.name == b"tfsvi_codes")
-    codes = json.loads(bytes(file.buffers[entry.buffer].data))
-    assert codes == report.codes
+    content = report.path.read_bytes()
+    codes = {each["name"]: each["values"][0] for each in report.description["inputs"]}
     for name in ("shop", "colour (größe/ß)"):
         numbers[name] = np.int32(pd.Index(codes[name]["levels"]).get_indexer(text[name]))
     since = rows["sold"].dt.tz_localize(None) - pd.Timestamp(codes["sold"]["days_since"])

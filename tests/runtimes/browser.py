@@ -22,40 +22,93 @@ PREDICT = """async ([bytes, requests]) => {
 }"""
 SHOWN = """() => {
   const all = (selector, read) => [...document.querySelectorAll(selector)].map(read);
+  const box = (element) => element.getBoundingClientRect();
+  const chart = box(document.getElementById("chart"));
+  const focused = document.activeElement, answer = document.getElementById("answer");
   return {
     message: document.getElementById("message").textContent,
+    warning: document.getElementById("warning").textContent,
     visible: document.querySelector("main").checkVisibility(),
-    labels: all("#sliders span", (span) => span.textContent),
+    labels: all("#fields label", (label) => label.textContent),
+    values: all("#fields label", (label) => label.control.value),
+    remarks: all("small:not(:empty)", (small) => small.textContent),
     axis: document.querySelector("#chart .label")?.textContent,
+    legend: all("#legend li", (item) => item.textContent),
     figures: Object.fromEntries(all("dt", (dt) => [dt.textContent, dt.nextSibling.textContent])),
     shapes: all("polygon, polyline", (shape) => [...shape.points].map(({ x, y }) => [x, y])),
+    cut: all("#chart text", box).some((x) => x.left < chart.left || x.right > chart.right),
+    overflows: document.documentElement.scrollWidth > innerWidth,
+    scrolled: scrollY,
+    answerInView: box(answer).top >= 0 && box(answer).bottom <= innerHeight,
+    focusInView: document.elementFromPoint(box(focused).x + 5, box(focused).y + 5) === focused,
   };
 }"""
 
 
-def shown_after(page, action):
-    """Every run of the model, and every failure, ends by setting the message."""
-    page.evaluate("document.getElementById('message').textContent = 'Loading…'")
-    action()
-    return look(page)
-
-
 def look(page):
-    page.wait_for_function("document.getElementById('message').textContent !== 'Loading…'")
+    page.evaluate("new Promise(requestAnimationFrame)")
+    page.wait_for_function("document.body.ariaBusy === 'false'")
     return page.evaluate(SHOWN)
 
 
 def choose(page, *paths):
-    return shown_after(page, lambda: page.set_input_files("#files", paths))
+    page.set_input_files("#files", paths)
+    return look(page)
 
 
 def slide(page, label, value):
     move = "(range, value) => { range.value = value; range.dispatchEvent(new Event('input')); }"
-    return shown_after(page, lambda: page.get_by_label(label, exact=True).evaluate(move, value))
+    page.get_by_label(f"{label} slider", exact=True).evaluate(move, value)
+    return look(page)
+
+
+def enter(page, label, text):
+    page.get_by_label(label, exact=True).fill(text)
+    return look(page)
+
+
+def type_row(page, *texts):
+    """With the keyboard alone, from the first field on."""
+    page.focus("#files")
+    for text in texts:
+        page.keyboard.press("Tab")
+        while page.evaluate("!document.activeElement.id.startsWith('field-')"):
+            page.keyboard.press("Tab")
+        page.keyboard.press("Delete")
+        page.keyboard.type(text)
+    return look(page)
+
+
+def press(page, key):
+    page.keyboard.press(key)
+    return look(page)
+
+
+def swipe(page, label):
+    """A finger that lands on a slider, and scrolls."""
+    slider = page.get_by_label(f"{label} slider", exact=True)
+    slider.evaluate("(slider) => slider.scrollIntoView({ block: 'end' })")
+    before, box, touch = look(page), slider.bounding_box(), page.context.new_cdp_session(page)
+    x, y = box["x"] + 0.9 * box["width"], box["y"] + box["height"] / 2
+    for step, kind in enumerate(["touchStart", *["touchMove"] * 8, "touchEnd"]):
+        points = [{"x": x - step, "y": y - 12 * step}] * (kind != "touchEnd")
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+        page.wait_for_timeout(20)
+    return [before, look(page)]
 
 
 def select(page, option):
-    return shown_after(page, lambda: page.select_option("#column", option))
+    page.select_option("#column", option)
+    return look(page)
+
+
+def resize(page, width, height):
+    page.set_viewport_size({"width": width, "height": height})
+    return look(page)
+
+
+def screenshot(page, path):
+    page.screenshot(path=path)
 
 
 def predict(page, path, requests):
@@ -79,7 +132,7 @@ if __name__ == "__main__":
     threading.Thread(target=server.serve_forever, daemon=True).start()
     origin, faults = f"http://127.0.0.1:{server.server_port}/", []
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=sys.argv[1]).new_page()
+        page = playwright.chromium.launch(executable_path=sys.argv[1]).new_page(has_touch=True)
         page.on("pageerror", lambda error: faults.append(error.message))
         page.on("request", lambda sent: sent.url.startswith(origin) or faults.append(sent.url))
         page.goto(origin)

@@ -23,7 +23,6 @@ class Case:
     tflite: dict[str, Any] = dataclasses.field(default_factory=dict)  # for `export.tflite`
     rtol: float = 1e-4
     atol: float = 1e-6
-    arena: int = 32_000  # bytes, for TFLite Micro
     without: tuple[str, ...] = ()  # runtimes that the case is not meant for
 
 
@@ -35,15 +34,15 @@ CASES = {
     "categorical": Case(Categorical),
     "prediction_set": Case(Categorical, calibrated=True),
     "bernoulli": Case(Bernoulli),
-    "weights": Case(Gaussian, predictor={"method": "weights"}, arena=48_000),
+    "weights": Case(Gaussian, predictor={"method": "weights"}),
     "moments": Case(Gaussian, DEEP, predictor={"method": "moments"}),
-    "deep": Case(Gaussian, DEEP, arena=48_000),
-    "deep_heteroscedastic": Case(HeteroscedasticGaussian, DEEP, arena=48_000),
-    "skips": Case(Gaussian, DEEP, skips=True, arena=64_000),
-    "deep_tanh": Case(Gaussian, ((16, "tanh"), (16, "tanh")), arena=64_000),
+    "deep": Case(Gaussian, DEEP),
+    "deep_heteroscedastic": Case(HeteroscedasticGaussian, DEEP),
+    "skips": Case(Gaussian, DEEP, skips=True),
+    "deep_tanh": Case(Gaussian, ((16, "tanh"), (16, "tanh"))),
     # A refinement's sums cancel, so each runtime rounds them in its own way.
-    "refined": Case(HeteroscedasticGaussian, rank=128, rtol=1e-3, atol=1e-3, arena=64_000),
-    "refined_categorical": Case(Categorical, rank=128, atol=1e-3, arena=64_000),
+    "refined": Case(HeteroscedasticGaussian, rank=128, rtol=1e-3, atol=1e-3),
+    "refined_categorical": Case(Categorical, rank=128, atol=1e-3),
 }
 
 
@@ -86,8 +85,12 @@ def predictor_and_rows(name):
 
 
 @functools.cache
-def tflite_file(name, folder, batch_size=None):
+def tflite_report(name, folder, batch_size=None):
     predictor, x = predictor_and_rows(name)
     path = folder / f"{name}-{batch_size}.tflite"
     options = {"batch_size": batch_size, "sample_inputs": x, **CASES[name].tflite}
-    return tfsvi.export.tflite(predictor, path, **options).path
+    return tfsvi.export.tflite(predictor, path, **options)
+
+
+def tflite_file(*arguments):
+    return tflite_report(*arguments).path

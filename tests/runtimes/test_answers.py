@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cases import CASES, predictor_and_rows, tflite_file
+from cases import CASES, predictor_and_rows, tflite_file, tflite_report
 from environments import arm_python_with, in_browser, python_3_11, python_with, run
 from helpers import assert_same, client
 
@@ -50,9 +50,9 @@ def tflite_runtime(name, folder, requests):
 
 
 def micro(name, folder, requests):
-    python, path = python_with("micro", "tflite-micro"), tflite_file(name, folder, 1)
-    outputs = client("litert_client").Model(path).positions()["outputs"]
-    return ask([*python, DRIVER, "micro", path, str(CASES[name].arena), *outputs], requests)
+    python, report = python_with("micro", "tflite-micro"), tflite_report(name, folder, 1)
+    outputs = client("litert_client").Model(report.path).positions()["outputs"]
+    return ask([*python, DRIVER, "micro", report.path, str(report.arena_bytes), *outputs], requests)
 
 
 def litert_js(name, folder, requests):

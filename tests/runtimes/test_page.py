@@ -1,17 +1,21 @@
 """The page in `export/web`, used as a visitor would."""
 
+import functools
 import json
 import re
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from cases import predictor_and_rows, tflite_file
 from environments import in_browser
-from helpers import untrained
+from helpers import mlp, untrained
 
 import tfsvi
 from tfsvi.layers import DenseFlipout
+from tfsvi.likelihoods import Categorical, Gaussian
+from tfsvi.sklearn import BayesianClassifier, BayesianRegressor
 
 
 def settings(path, x):
@@ -48,7 +52,7 @@ def test_the_figures_and_the_band_follow_a_slider(name, tmp_path):
     outputs = {key: value[:, 0] for key, value in predictor.predict(rows).items()}
     mean, width = outputs["mean"], 2 * np.sqrt(outputs["variance"])
     low, high = outputs.get("lower", mean - width), outputs.get("upper", mean + width)
-    title = "Calibrated interval" if predictor.level else "Mean ± 2 sd"
+    title = "Calibrated 90% interval" if predictor.level else "Mean ± 2 sd"
     assert numbers(moved["figures"][title]) == four_digits([low[0], high[0]])
     values, heights = np.r_[low[1:], high[:0:-1], mean[1:]], np.r_[band[:, 1], line[:, 1]]
     scale = np.polyfit(values, heights, 1)
@@ -65,7 +69,7 @@ def test_a_classifier_shows_its_probabilities_and_its_set(tmp_path):
     best = [outputs["probabilities"].argmax(), 100 * outputs["probabilities"].max()]
     assert numbers(shown["figures"]["Most probable"]) == pytest.approx(best, abs=0.06)
     members = np.flatnonzero(outputs["prediction_set"]).tolist()
-    assert numbers(shown["figures"]["Prediction set"]) == members
+    assert numbers(shown["figures"]["90% prediction set"]) == members
     assert len(shown["shapes"]) == 3
 
 
@@ -82,19 +86,127 @@ def test_several_inputs_and_outputs_with_names_that_stay_text(tmp_path):
     assert numbers(shown["figures"]["Mean"]) == four_digits(mean)
 
 
-def test_a_wrong_file_is_explained_and_the_page_recovers(tmp_path):
+def test_a_wrong_file_is_explained_and_the_loaded_model_stays(tmp_path):
     good = tflite_file("gaussian", tmp_path)
     (tmp_path / "notes.tflite").write_text("not a model")
-    (tmp_path / "broken.json").write_text("{")
-    (tmp_path / "backwards.json").write_text('{"features": [{"min": 2, "max": 1}]}')
-    *refusals, recovered = in_browser(
-        tmp_path,
-        ["choose", tmp_path / "notes.tflite"],
-        ["choose", good, tmp_path / "broken.json"],
-        ["choose", good, tmp_path / "backwards.json"],
-        ["choose", good],
+    (tmp_path / "half.tflite").write_bytes(good.read_bytes()[:5000])
+    (tmp_path / "nearly.tflite").write_bytes(good.read_bytes()[:-30])
+    files = {"notes": "not a TFLite file", "half": "cut short", "nearly": "cut short"}
+    steps = [["choose", tmp_path / f"{name}.tflite"] for name in files]
+    texts = {
+        "{": "not JSON",
+        "[]": "must be an object",
+        '{"x": []}': "the inputs are features",
+        '{"features": [{}]}': "a list of 8 entries",
+        json.dumps({"features": [{"min": "1"}] * 8}): "numbers as min",
+        json.dumps({"features": [{"min": 2, "max": 1}] * 8}): "min < max",
+    }
+    for index, text in enumerate(texts):
+        (tmp_path / f"{index}.json").write_text(text)
+        steps.append(["choose", good, tmp_path / f"{index}.json"])
+    first, *refusals, moved = in_browser(
+        tmp_path, ["choose", good], *steps, ["enter", "features[0]", "59"]
     )
-    for shown, words in zip(refusals, ["not a TFLite file", "not JSON", "min < max"], strict=True):
+    for shown, words in zip(refusals, [*files.values(), *texts.values()], strict=True):
         assert words in shown["message"]
-        assert not shown["visible"]
-    assert (recovered["message"], recovered["visible"]) == ("", True)
+        assert shown["figures"] == first["figures"]
+    assert moved["figures"]["Mean"] != first["figures"]["Mean"]
+
+
+def test_an_inputs_file_beside_the_page_serves_a_chosen_model_that_it_fits(tmp_path):
+    settings(tmp_path / "inputs.json", predictor_and_rows("gaussian")[1])
+    other = tfsvi.export.tflite(tfsvi.Predictor(untrained(mlp())), tmp_path / "other.tflite").path
+    fits, misfits = in_browser(
+        tmp_path, ["choose", tflite_file("gaussian", tmp_path)], ["choose", other]
+    )
+    assert (fits["labels"][0], fits["message"]) == ("x0", "")
+    assert misfits["labels"][0] == "features[0]"
+    assert "inputs.json beside the page was not used" in misfits["message"]
+
+
+@functools.cache
+def houses():
+    random, rows = np.random.default_rng(0), 600
+    frame = pd.DataFrame(
+        {
+            "Age": random.integers(18, 80, rows),
+            "Town": random.choice(["Oslo", "Bonn", "<b>Lyon"], rows),
+            "Floor": pd.Categorical(random.choice([10, 70], rows)),
+            "Sold": pd.Timestamp("2023-01-01")
+            + pd.to_timedelta(random.integers(900, size=rows), "D"),
+            "Income": np.where(
+                np.arange(rows) % 9, random.lognormal(11, 0.5, rows).round(), np.nan
+            ),
+        }
+    )
+    price = 2e6 + 1e4 * frame["Age"] + 3e5 * (frame["Town"] == "Oslo") + random.normal(0, 5e4, rows)
+    return frame, price.rename("Price")
+
+
+def as_typed(row):
+    (cells,) = row.astype(object).where(row.notna(), "").values
+    return [str(each).removesuffix(" 00:00:00") for each in cells]
+
+
+@pytest.mark.parametrize("size", [(1280, 720), (360, 640)])
+def test_an_estimator_answers_a_typed_row_as_it_does_in_python(size, tmp_path):
+    (frame, price), rows = houses(), [houses()[0][at : at + 1] for at in (0, 1)]
+    regressor = BayesianRegressor(random_state=0).fit(frame, price)
+    tfsvi.export.tflite(regressor, tmp_path / "model.tflite")
+    _, *typed, nudged, _, (before, swiped), far, wrong = in_browser(
+        tmp_path,
+        ["resize", *size],
+        *(["type_row", *as_typed(row)] for row in rows),
+        ["press", "Tab"],
+        ["screenshot", tmp_path / "page.png"],
+        ["swipe", "Age"],
+        ["enter", "Age", "590"],
+        ["enter", "Sold", "2024-02-30"],
+    )
+    for shown, row in zip(typed, rows, strict=True):
+        mean, stddev = regressor.predict(row, return_std=True)
+        assert numbers(shown["figures"]["Mean of Price"]) == pytest.approx(
+            mean, abs=0.02 * stddev[0]
+        )
+        assert numbers(shown["figures"]["Total sd"]) == pytest.approx(stddev, rel=0.01)
+        interval = pytest.approx(regressor.predict_interval(row)[0], abs=0.02 * stddev[0])
+        assert numbers(shown["figures"]["90% interval"]) == interval
+        assert shown["labels"] == list(frame)
+        assert bool(shown["warning"]) == (regressor.novelty(row)[0] > 0.95)
+    for shown in (*typed, nudged, far):
+        assert (shown["cut"], shown["overflows"]) == (False, False)
+        assert (shown["answerInView"], shown["focusInView"]) == (True, True)
+    assert swiped["values"] == before["values"]
+    assert swiped["scrolled"] > before["scrolled"] or size[0] > 1000
+    assert "unlike those" in far["warning"]
+    assert far["remarks"] == ["The data had 18 to 79."]
+    assert (wrong["figures"], "needs a date" in wrong["warning"]) == ({}, True)
+
+
+def test_a_classifier_shows_its_own_class_names(tmp_path):
+    frame, _ = houses()
+    x = frame[["Age", "Floor"]]
+    classifier = BayesianClassifier(random_state=0).fit(
+        x, np.where(x["Age"] > 50, "old", "<i>young")
+    )
+    tfsvi.export.tflite(classifier, tmp_path / "model.tflite")
+    (shown,) = in_browser(tmp_path, ["type_row", "52", "70"])
+    row = pd.DataFrame({"Age": [52], "Floor": [70]})
+    name, share = shown["figures"]["Most probable"].split(", ")
+    assert (name, shown["legend"]) == (classifier.predict(row)[0], ["<i>young", "old"])
+    assert numbers(share) == pytest.approx([100 * classifier.predict_proba(row).max()], abs=0.1)
+
+
+def test_each_head_has_its_own_view(tmp_path):
+    inputs = keras.Input((2,), name="features")
+    network = keras.Model(
+        inputs, {"cost": DenseFlipout(1)(inputs), "kind": DenseFlipout(2)(inputs)}
+    )
+    heads = {"cost": Gaussian(0.5, standardize=False), "kind": Categorical()}
+    predictor = tfsvi.Predictor(tfsvi.BayesianModel(network, heads))
+    tfsvi.export.tflite(predictor, tmp_path / "model.tflite", labels={"kind_classes": ["a", "b"]})
+    _, cost, kind = in_browser(
+        tmp_path, ["type_row", "1", "2"], ["select", "cost"], ["select", "kind"]
+    )
+    assert numbers(cost["figures"]["Mean"]) == four_digits(predictor.predict([[1, 2]])["cost_mean"])
+    assert kind["legend"] == ["a", "b"]

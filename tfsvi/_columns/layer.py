@@ -54,18 +54,8 @@ class TableFeatures(keras.layers.Layer):
             return raw.numbers(name, values, np.float32)
         return next(x for x in self.columns if x.name == spec.name).read(name, values)
 
-    def codes(self) -> dict[str, dict[str, Any]]:
-        """What a client needs to turn each column of text or dates into its numbers."""
-        return {
-            x.name: {"levels": list(x.levels)}
-            if isinstance(x, kinds.Category)
-            else {"days_since": str(np.datetime64(x.origin, "D")), "time_zone": x.zone}
-            for x in self.columns
-            if x.is_text
-        }
-
     def coded(self, rows: dict[str, Array]) -> dict[str, Array]:
-        """The network's inputs, with those numbers."""
+        """The network's inputs, with each column of text or dates as its numbers."""
         return rows | {
             x.name: x.numbers(x.name, rows[x.name]).astype(
                 np.int32 if isinstance(x, kinds.Category) else np.float32

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
@@ -122,6 +123,19 @@ class Head(abc.ABC):
     def as_expectation(self, y: Array) -> Array:
         """The `expectation` that would be exactly right for these targets."""
         return y.astype(float)
+
+    def uninformed(self, draws: tf.Tensor) -> tf.Tensor:
+        """Draws for one row, which spread three times as far as those of all these rows."""
+        pooled = tf.reshape(draws, [-1, 1, *draws.shape[2:]])
+        return 3 * pooled - 2 * tf.reduce_mean(pooled, axis=0)
+
+    def divergence(self, summary: Summary, other: Summary) -> Array:
+        """The log-likelihood that `other` loses on each target, if `summary` is right."""
+        (mean, variance, _), (its_mean, its_variance, _) = map(
+            self.checked_moments, (summary, other)
+        )
+        ratio = np.float64(variance) / its_variance
+        return (ratio - 1 - np.log(ratio) + (mean - its_mean) ** 2 / its_variance) / 2
 
     @abc.abstractmethod
     def statistics(self, draws: tf.Tensor) -> Any:

@@ -138,6 +138,16 @@ class CategoricalHead(Head):
         """Of the loss along a logit, averaged over the directions that change `probabilities`."""
         return np.sum(probabilities * (1 - probabilities), axis=-1) / (self.classes - 1)
 
+    def uninformed(self, draws: tf.Tensor) -> tf.Tensor:
+        """Each class is certain in one draw, and ruled out in another."""
+        signs = 2 * np.eye(width := draws.shape[-1]) - 1
+        logits = np.reshape([signs, -signs], (2 * width, *[1] * (draws.shape.rank - 2), width))
+        return tf.zeros_like(draws[:1, :1]) + 4 * logits
+
+    def divergence(self, summary: Summary, other: Summary) -> Array:
+        ours, theirs = (np.maximum(x["probabilities"], 1e-30) for x in (summary, other))
+        return np.sum(ours * (np.log(ours) - np.log(theirs)), axis=-1)
+
     def statistics(self, draws: tf.Tensor) -> tf.Tensor:
         return tf.nn.softmax(self.logits(self.likelihood.distribution(draws)))
 

@@ -1,13 +1,25 @@
-"""The column names of DataFrames, by which later tables are put in the order of `fit`'s."""
+"""A table's column names, which put later tables in the order of `fit`'s, and their ranges."""
 
 import warnings
 from typing import Any
+
+import numpy as np
+
+from tfsvi._utils.arguments import Array
 
 
 def names_of(table: Any) -> list[str]:
     """Empty for anything but a table of several columns, whose order could be mistaken."""
     names = [str(label) for label in getattr(table, "columns", ())]
     return names if len(names) > 1 else []
+
+
+def range_of(values: Array) -> dict[str, float]:
+    """The least, the median and the largest of those that are not missing, to float32's digits."""
+    if not (known := values[np.isfinite(values)]).size:
+        return {}
+    ends = np.quantile(known + 0.0, [0, 0.5, 1], method="lower")
+    return {k: float(f"{v:.7g}") for k, v in zip(("min", "typical", "max"), ends, strict=True)}
 
 
 def in_order(name: str, table: Any, wanted: list[str] | None) -> Any:

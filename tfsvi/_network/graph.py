@@ -95,6 +95,16 @@ def is_variational(call: Call) -> bool:
     return isinstance(call.operation, keras.Layer) and bool(variational_layers(call.operation))
 
 
+def uncertain_symbols(graph: Graph) -> dict[int, Any]:
+    """By id, those that depend on a variational layer's weights."""
+    found: dict[int, Any] = {}
+    for call in graph.calls:
+        taken = map(id, keras.tree.flatten((call.args, call.kwargs)))
+        if is_variational(call) or not found.keys().isdisjoint(taken):
+            found |= {id(each): each for each in call.outputs if each is not None}
+    return found
+
+
 def run(call: Call, args: Sequence[Any], kwargs: dict[str, Any], *, training: bool = False) -> Any:
     """Makes a call on tensors. `training` holds even where the graph was built with another."""
     mode = {"training": training} if isinstance(call.operation, keras.Layer) else {}

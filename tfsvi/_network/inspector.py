@@ -30,6 +30,8 @@ class Memory:
 
     signature: Signature | None = None  # the last one, for a network that declares none
     columns: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    # An estimator's "classes", "targets", and "columns" with their labels and ranges, for exports.
+    facts: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
 
 
 _memories: weakref.WeakKeyDictionary[keras.Layer, Memory] = weakref.WeakKeyDictionary()

@@ -133,6 +133,13 @@ class Ensemble:
         draws = self._draws(self.methods(signature), *inputs, for_summary=not self.quantiles)
         return self._summary(signature, *draws)
 
+    def uninformed(self, signature: Signature, *inputs: tf.Tensor) -> Summary:
+        """The outputs for one row of which nothing is known, wider than all of these rows'."""
+        members, _, novelties = self._draws(self.methods(signature), *inputs)
+        heads = self.inspector.heads(signature)
+        wide = [[x.uninformed(y) for x, y in zip(heads, each, strict=True)] for each in members]
+        return self._summary(signature, wide, None, [tf.ones([1])] if novelties else [])
+
     def function(self, signature: Signature) -> Any:
         """`summarize` as a function of the inputs alone, traced if that pays."""
         self._calls += 1

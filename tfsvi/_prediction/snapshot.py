@@ -74,6 +74,7 @@ class Snapshot:
             "likelihoods": keras.saving.serialize_keras_object(inspector.likelihoods),
             "signature": inspector.signature and inspector.signature.get_config(),
             "columns": inspector.memory.columns,
+            "facts": inspector.memory.facts,
             "stores": stores,
             "refinement": self.refinement,
         }
@@ -84,6 +85,7 @@ class Snapshot:
         if not inspector.signature:
             inspector.adopt(Signature.from_config(state["signature"]))
         inspector.memory.columns = state["columns"]
+        inspector.memory.facts = state.get("facts", {})
         for layer, store in zip(_layers(inspector), state["stores"], strict=True):
             layer.load_own_variables(store)
         vars(self).update(vars(Snapshot(inspector).refined(state.get("refinement"))))

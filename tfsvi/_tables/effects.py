@@ -14,8 +14,9 @@ def unexplained(features: Array, targets: Array) -> Array:
     """The largest directions of what a linear fit leaves of the standardised targets."""
     x, y = ((a - a.mean(axis=0)) / (a.std(axis=0) + 1e-30) for a in (features, targets))
     residuals = y - x @ np.linalg.solve(x.T @ x + _RIDGE * np.eye(x.shape[1]), x.T @ y)
-    axes = np.linalg.eigh(residuals.T @ residuals)[1]
-    return residuals @ axes[:, ::-1][:, :_MOST_DIRECTIONS]
+    sizes, axes = np.linalg.eigh(residuals.T @ residuals)
+    # The indicators of classes sum to 1, so one direction holds nothing but rounding.
+    return residuals @ (axes * (sizes > 1e-12 * sizes[-1]))[:, ::-1][:, :_MOST_DIRECTIONS]
 
 
 def level_effects(codes: Array, residuals: Array) -> tuple[Array, Array, float]:

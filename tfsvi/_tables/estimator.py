@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import types
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from sklearn.utils import check_consistent_length, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from tfsvi._columns import raw
+from tfsvi._network.columns import range_of
 from tfsvi._network.inspector import memory_of
 from tfsvi._network.saving import FORMAT_VERSION, require_known_format
 from tfsvi._tables import recipe, table, workers
@@ -42,6 +44,7 @@ class Estimator(BaseEstimator):
     noise: Any = None
     likelihood: Any = None
     _labels: Sequence[Any] = ()
+    _facts: Mapping[str, list[Any]] = types.MappingProxyType({})
 
     def __init__(
         self,
@@ -82,6 +85,7 @@ class Estimator(BaseEstimator):
         is_by_name = self._posterior.table and self._posterior.table.is_by_name
         if len(names := getattr(self, "feature_names_in_", ())) > 1 and not is_by_name:
             memory_of(model.network).columns = {"0": list(names)}
+        memory_of(model.network).facts = dict(self._facts)
         return model
 
     @functools.cached_property
@@ -167,8 +171,9 @@ class Estimator(BaseEstimator):
             likelihood_weights=trained.likelihood_weights if fitted.blueprint else None,
         )
 
-    def _finish(self, fitted: Fitted, rows: Rows) -> None:
+    def _finish(self, fitted: Fitted, rows: Rows, facts: dict[str, list[Any]]) -> None:
         self._keep(fitted.refined(rows, self.rank, self.verbose) if self.refine else fitted)
+        self._facts = facts
 
     def _keep(self, fitted: Fitted) -> None:
         self._posterior = fitted
@@ -235,6 +240,14 @@ def _scaling(
         return mean, scale, None
     ends = (np.array([rows.x.min(axis=0), rows.x.max(axis=0)]) - mean) / scale
     return mean, scale, np.where(is_limited, ends, [[-_NO_LIMIT], [_NO_LIMIT]])
+
+
+def facts_of(outline: Table, rows: Rows, y: Any) -> dict[str, list[Any]]:
+    """What an export says of the table, from `_read`'s results and the targets as they came."""
+    pairs = zip(outline.columns, rows.x.T, strict=True)
+    facts = {"columns": [{"label": column.name, **range_of(values)} for column, values in pairs]}
+    names: Any = getattr(y, "columns", [getattr(y, "name", None)])
+    return facts if names[0] is None else facts | {"targets": list(map(str, names))}
 
 
 def mean_and_spread(name: str, columns: Array, weights: Array) -> tuple[Array, Array]:

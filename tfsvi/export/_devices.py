@@ -8,10 +8,14 @@ import collections
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 from ai_edge_litert.schema_py_generated import TensorType
 from ai_edge_litert.tools.flatbuffer_utils import type_to_name
 
+from tfsvi.export import _micro
+from tfsvi.export._errors import Comparison, Tolerance
 from tfsvi.export._flatbuffer import Flatbuffer
+from tfsvi.export._graph import ServingGraph, Tensors
 
 
 def _names(text: str) -> set[str]:
@@ -47,7 +51,7 @@ _GPU_RANK = 4
 _ON_MICRO = _ON_BOTH | _names("""
     ARG_MAX ARG_MIN BATCH_TO_SPACE_ND BROADCAST_ARGS BROADCAST_TO CEIL DYNAMIC_UPDATE_SLICE
     EMBEDDING_LOOKUP EXPAND_DIMS FILL GATHER_ND IF L2_NORMALIZATION L2_POOL_2D LOG_SOFTMAX
-    LOGICAL_NOT LOGICAL_OR REDUCE_ALL REVERSE_V2 ROUND SHAPE SPACE_TO_BATCH_ND SQUEEZE
+    LOGICAL_NOT LOGICAL_OR QUANTIZE REDUCE_ALL REVERSE_V2 ROUND SHAPE SPACE_TO_BATCH_ND SQUEEZE
     UNIDIRECTIONAL_SEQUENCE_LSTM WHILE ZEROS_LIKE
 """)
 _COPIES = _names("BROADCAST_TO IF RESHAPE SQUEEZE WHILE")
@@ -65,7 +69,8 @@ _MICRO_COMMON_TYPES = {  # and the ops that cannot give each
     ),
 }
 _MICRO_RANKS = {"BROADCAST_TO": 5, "SLICE": 5, "STRIDED_SLICE": 4, "TRANSPOSE": 5}
-_MICRO_CONCATENATED = 10
+_MICRO_ROWS = 32
+_OPEN = "an input's shape is open (see `batch_size`)"
 
 
 class _Op(NamedTuple):
@@ -85,18 +90,38 @@ def find_obstacles(file: Flatbuffer) -> dict[str, list[str]]:
     """For each runtime, the reasons why the file does not suit it."""
     main, ops = file.model.subgraphs[0], list(_ops(file))
     is_open = any(-1 in (main.tensors[index].shapeSignature or ()) for index in main.inputs)
-    shared = ["an input's shape is open (see `batch_size`)"] if is_open else []
+    shared = [_OPEN] if is_open else []
     return {
         "gpu_delegate": [*shared, *_for_the_gpu(ops)],
         "tflite_micro": [*shared, *_for_micro(ops)],
     }
 
 
+def micro_verdict(
+    graph: ServingGraph, content: bytes, actual: Tensors, tolerance: Tolerance, known: list[str]
+) -> tuple[int | None, list[str]]:
+    """The arena and the obstacles by a run, if one can be made. `actual` are LiteRT's outputs."""
+    if not (size := graph.batch_size) or _OPEN in known or not _micro.is_installed():
+        return None, known
+    file = Flatbuffer(content)
+    count = len(next(iter(actual.values())))
+    rows = np.arange(-(-_MICRO_ROWS // size) * size) % count
+    inputs = [graph.rows[name][rows.reshape(-1, size)] for name in file.positions("inputs")]
+    trial = _micro.run(content, inputs, len(names := file.positions("outputs")))
+    if trial.arena_bytes is None:
+        return None, known or [f"it said: {trial.complaint}"]
+    outputs = dict(zip(names, trial.outputs, strict=True))
+    expected = {name: values[rows] for name, values in actual.items()}
+    if not Comparison(graph, outputs, tolerance, expected).share <= 1:
+        return None, ["its answers are not LiteRT's"]
+    return trial.arena_bytes, []
+
+
 def _ops(file: Flatbuffer) -> Iterator[_Op]:
     for graph in file.model.subgraphs:
         computed = set(graph.inputs)
         for op in graph.operators:
-            if (name := file.name_of(op)) != "DEQUANTIZE":  # which gives a constant
+            if (name := file.name_of(op)) != "DEQUANTIZE" or op.inputs[0] in computed:
                 computed.update(op.outputs)
             yield _Op(
                 name,
@@ -134,9 +159,6 @@ def _for_micro(ops: list[_Op]) -> Iterator[str]:
     for name, limit in _MICRO_RANKS.items():
         if (rank := max((op.rank for op in ops if op.name == name), default=0)) > limit:
             yield f"its {name} takes at most {limit} axes, not {rank}"
-    joined = max((len(op.inputs) for op in ops if op.name == "CONCATENATION"), default=0)
-    if joined > _MICRO_CONCATENATED:
-        yield f"its CONCATENATION takes at most {_MICRO_CONCATENATED} inputs, not {joined}"
     operands = [{tensor.type for tensor in op.inputs} for op in ops]
     if any(TensorType.FLOAT16 in types for types in operands):
         yield "it takes no float16 weights"

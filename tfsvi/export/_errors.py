@@ -24,22 +24,35 @@ class Tolerance(NamedTuple):
     worst: float  # for any output in any row
     mean: float = math.inf  # this and the next are for the 95th percentile of rows
     stddev: float = math.inf
+    averages: dict[str, float] | None = None  # if so, single rows count only for being finite
+    remedy: str = (
+        "Look for an op that the runtime computes differently, or check with real rows as "
+        "`sample_inputs`."
+    )
 
 
 EXACT = Tolerance(worst=1e-3)
 
 
 class Comparison:
-    """A file's outputs for `graph.rows`, beside the predictor's.
+    """A file's outputs for `graph.rows`, beside the predictor's or other `expected` ones.
 
     Attributes:
         worst: The largest error of each output.
         moments: Those of the mean and the deviations, at the 95th percentile of rows.
+        averages: Those over all rows, if the tolerance asks for them.
         share: The largest error as a share of its tolerance.
     """
 
-    def __init__(self, graph: ServingGraph, actual: Tensors, tolerance: Tolerance) -> None:
-        expected, scales, steps = dict(graph.expected), {"novelty": 1.0}, dict[str, float]()
+    def __init__(
+        self,
+        graph: ServingGraph,
+        actual: Tensors,
+        tolerance: Tolerance,
+        expected: Tensors | None = None,
+    ) -> None:
+        expected, self._remedy = dict(expected or graph.expected), tolerance.remedy
+        scales, steps = {"novelty": 1.0}, dict[str, float]()
         for index, head in graph.heads.items():
             threshold = graph.ensemble.threshold(index)
             if tolerance is not EXACT and threshold is not None and not head.is_skewed:
@@ -64,6 +77,12 @@ class Comparison:
         for name, typical in self.moments.items():
             limit = tolerance.mean if name == "mean" else tolerance.stddev
             found.append((f"{name}, at the 95th percentile,", typical, limit))
+        self.averages = {}
+        if tolerance.averages and is_finite:
+            self.averages = _average_errors(graph, expected, actual)
+            found = [
+                (f"{k}, on average,", v, tolerance.averages[k]) for k, v in self.averages.items()
+            ]
         self._largest = max(found, key=lambda each: each[1] / each[2])
         self.share = self._largest[1] / self._largest[2]
 
@@ -72,8 +91,7 @@ class Comparison:
             what, error, limit = self._largest
             raise RuntimeError(
                 f"The exported {what} differs from the predictor's by {error:.2g}, past the "
-                f"tolerance of {limit}, so nothing was written. Look for an op that the runtime "
-                "computes differently, or check with real rows as `sample_inputs`."
+                f"tolerance of {limit}, so nothing was written. {self._remedy}"
             )
 
 
@@ -102,6 +120,20 @@ def _moment_errors(graph: ServingGraph, expected: Tensors, actual: Tensors) -> d
         _head_errors(x, x.summary_in(expected), x.summary_in(actual)) for x in graph.heads.values()
     ]
     return {name: max(each[name] for each in found) for name in found[0]}
+
+
+def _average_errors(graph: ServingGraph, expected: Tensors, actual: Tensors) -> dict[str, float]:
+    """What users rely on: the loss of log-likelihood, the size of the deviation, and the ranks."""
+    losses, shifts = [], []
+    for head in graph.heads.values():
+        ours, theirs = head.summary_in(expected), head.summary_in(actual)
+        losses.append(np.mean(head.divergence(ours, theirs)))
+        ratios = head.checked_moments(theirs)[2] / head.checked_moments(ours)[2]
+        shifts.append(abs(np.mean(np.log(ratios))) / 2)
+    errors = {"log_likelihood": max(losses), "epistemic_stddev": max(shifts)}
+    if "novelty" in expected:
+        errors["novelty"] = np.mean(np.abs(actual["novelty"] - expected["novelty"]))
+    return {name: float(value) for name, value in errors.items()}
 
 
 def _head_errors(head: Head, expected: Tensors, actual: Tensors) -> dict[str, float]:

@@ -13,15 +13,20 @@ from ai_edge_litert.tools import flatbuffer_utils
 from tfsvi._utils.arguments import Array
 
 # The first TFLite release that runs each op, and version of it, that a rewrite may add.
+_OLDEST_TESTED = "2.14.0"  # stands in for any other
 _FIRST_RELEASES = {
     ("ADD", 1): "1.5.0",
     ("BATCH_MATMUL", 1): "2.3.0",
+    ("CONCATENATION", 1): "1.5.0",
     ("DEQUANTIZE", 2): "1.14.0",
     ("DEQUANTIZE", 3): "1.15.0",
     ("FULLY_CONNECTED", 6): "2.1.0",
     ("FULLY_CONNECTED", 9): "2.3.0",
     ("MUL", 1): "1.5.0",
+    ("NEG", 1): "1.9.0",
+    ("REDUCE_MAX", 1): "1.11.0",
     ("RESHAPE", 1): "1.5.0",
+    ("SELECT_V2", 1): "2.2.0",
 }
 
 
@@ -38,6 +43,7 @@ class Flatbuffer:
         for graph in self.model.subgraphs:
             self.graph, self._constants = graph, {}
             yield graph
+        self.graph, self._constants = self.model.subgraphs[0], {}
 
     def name_of(self, op: Any) -> str:
         return flatbuffer_utils.opcode_to_name(self.model, op.opcodeIndex)
@@ -46,17 +52,38 @@ class Flatbuffer:
         names = (self.name_of(op) for graph in self.model.subgraphs for op in graph.operators)
         return dict(sorted(collections.Counter(names).items()))
 
+    def each_op(self) -> Iterator[Any]:
+        """Takes the ops out of `graph`, for a rewrite to put back or replace in turn."""
+        ops, self.graph.operators = self.graph.operators, []
+        return iter(ops)
+
+    def shape(self, index: int) -> list[int]:
+        shape = self.graph.tensors[index].shape
+        return [] if shape is None else list(map(int, shape))
+
+    def dtype(self, index: int) -> str:
+        return flatbuffer_utils.type_to_name(self.graph.tensors[index].type).lower()
+
+    def value(self, index: int) -> Array | None:
+        """The tensor's, if it is a constant."""
+        data = self.model.buffers[self.graph.tensors[index].buffer].data
+        if index < 0 or data is None or not len(data):
+            return None
+        return np.frombuffer(data, self.dtype(index)).reshape(self.shape(index))
+
     def floats(self, index: int) -> Array | None:
         """The tensor's value, if it is a float32 constant."""
-        tensor = self.graph.tensors[index]
-        data = self.model.buffers[tensor.buffer].data
-        if index < 0 or data is None or not len(data) or tensor.type != schema.TensorType.FLOAT32:
-            return None
-        return np.frombuffer(data, np.float32).reshape(tensor.shape)
+        return self.value(index) if self.dtype(index) == "float32" else None
 
-    def constant(self, value: Array, step: float | None = None) -> int:
-        """With a `step`, `value` holds integers that stand for their multiples of it."""
-        key = (value.tobytes(), value.shape, value.dtype, step)
+    def positions(self, side: str) -> dict[str, int]:
+        """The tensors of the "inputs" or "outputs" by name, in the order of the main graph."""
+        (signature,) = self.model.signatureDefs
+        names = {each.tensorIndex: each.name.decode() for each in getattr(signature, side)}
+        return {names[index]: int(index) for index in getattr(self.model.subgraphs[0], side)}
+
+    def constant(self, value: Array, step: Any = None, axis: int = 0) -> int:
+        """With a `step`, or one for each place on `axis`, `value` holds multiples of it."""
+        key = (value.tobytes(), value.shape, value.dtype, step is None or tuple(np.ravel(step)))
         if key not in self._constants:
             buffer = schema.BufferT()
             buffer.data = np.frombuffer(key[0], np.uint8)
@@ -66,8 +93,7 @@ class Flatbuffer:
             tensor.type = getattr(schema.TensorType, value.dtype.name.upper())
             tensor.buffer = len(self.model.buffers) - 1
             if step is not None:
-                tensor.quantization = schema.QuantizationParametersT()
-                tensor.quantization.scale, tensor.quantization.zeroPoint = [step], [0]
+                tensor.quantization = quantization(step, axis=axis)
             self._constants[key] = self._add_tensor(tensor)
         return self._constants[key]
 
@@ -79,6 +105,24 @@ class Flatbuffer:
             tensor.shape = [*other.shape[:-1], width]
             tensor.shapeSignature = other.shapeSignature and [*other.shapeSignature[:-1], width]
         return self._add_tensor(tensor)
+
+    def tensor(self, shape: Sequence[int], dtype: str = "float32", steps: Any = None) -> int:
+        """One of a fixed shape for an op to write to. `steps` is its `quantization`."""
+        tensor = schema.TensorT()
+        tensor.shape, tensor.quantization = list(shape), steps
+        tensor.type = getattr(schema.TensorType, dtype.upper())
+        return self._add_tensor(tensor)
+
+    def like(self, index: int, shape: Sequence[int] | None = None) -> int:
+        """Likewise, with another's type, and by default its shape."""
+        shape = self.shape(index) if shape is None else shape
+        return self.tensor(shape, self.dtype(index), self.graph.tensors[index].quantization)
+
+    def append_reshape(self, index: int, shape: Sequence[int]) -> int:
+        if self.shape(index) == list(shape):
+            return index
+        sizes = self.constant(np.array(shape, np.int32))
+        return self.append("RESHAPE", [index, sizes], self.like(index, shape))
 
     def append(
         self, name: str, inputs: Sequence[int], output: int, options: Any = None, version: int = 1
@@ -102,7 +146,7 @@ class Flatbuffer:
 
     def opcode(self, name: str, version: int) -> int:
         """The index of an op's code. A runtime that is too old for `version` refuses the file."""
-        self._require_release(_FIRST_RELEASES[name, version])
+        self._require_release(_FIRST_RELEASES.get((name, version), _OLDEST_TESTED))
         builtin = getattr(schema.BuiltinOperator, name)
         for index, code in enumerate(self.model.operatorCodes):
             if (code.builtinCode, code.version) == (builtin, version):
@@ -117,27 +161,47 @@ class Flatbuffer:
 
     def add_metadata(self, name: str, content: bytes) -> None:
         entry, buffer = schema.MetadataT(), schema.BufferT()
-        entry.name, entry.buffer, buffer.data = (
-            name,
-            len(self.model.buffers),
-            np.frombuffer(content, np.uint8),
-        )
+        entry.name, entry.buffer = name, len(self.model.buffers)
+        buffer.data = np.frombuffer(content, np.uint8)
         self.model.buffers.append(buffer)
         self.model.metadata = [*(self.model.metadata or []), entry]
 
-    def content(self) -> bytes:
-        """The file, without the constants that no op reads any more."""
+    def strip(self) -> None:
+        """Drops what a device never reads: inner tensors' names, and options that say nothing."""
         for graph in self.each_graph():
-            used = {*graph.outputs, *(index for op in graph.operators for index in op.inputs)}
-            for index, tensor in enumerate(graph.tensors):
-                if index not in used and self.floats(index) is not None:
-                    tensor.buffer, tensor.shape, tensor.name = 0, [0], b""
-        needed = {tensor.buffer for graph in self.model.subgraphs for tensor in graph.tensors}
-        needed |= {entry.buffer for entry in self.model.metadata or []}
-        self.model.buffers = [
-            _AlignedBuffer(buffer.data if index in needed else None)
-            for index, buffer in enumerate(self.model.buffers)
-        ]
+            for index in set(range(len(graph.tensors))) - {*graph.inputs, *graph.outputs}:
+                graph.tensors[index].name = None
+            for op in graph.operators:
+                is_plain = (
+                    self.name_of(op) in ("ADD", "MUL", "SUB")
+                    and self.dtype(op.outputs[0]) == "float32"
+                )
+                if is_plain and not getattr(op.builtinOptions, "fusedActivationFunction", 0):
+                    op.builtinOptions, op.builtinOptionsType = None, schema.BuiltinOptions.NONE
+
+    def content(self) -> bytes:
+        """The file, without what no op touches any more. Tensors get new indices."""
+        buffers = [_AlignedBuffer(None)]
+        places: dict[int, int] = {}
+
+        def place(index: int) -> int:
+            if (data := self.model.buffers[index].data) is None or not len(data):
+                return 0
+            if index not in places:
+                places[index] = len(buffers)
+                buffers.append(_AlignedBuffer(data))
+            return places[index]
+
+        for number, graph in enumerate(self.each_graph()):
+            signatures = [x for x in self.model.signatureDefs or [] if x.subgraphIndex == number]
+            _drop_idle_tensors(graph, signatures)
+            for tensor in graph.tensors:
+                tensor.buffer = place(tensor.buffer)
+                if tensor.quantization and tensor.quantization.scale is None:
+                    tensor.quantization = None
+        for entry in self.model.metadata or []:
+            entry.buffer = place(entry.buffer)
+        self.model.buffers = buffers
         return bytes(flatbuffer_utils.convert_object_to_bytearray(self.model))
 
     def _require_release(self, release: str) -> None:
@@ -153,6 +217,37 @@ class Flatbuffer:
         tensor.name = f"added_{len(self.graph.tensors)}"
         self.graph.tensors.append(tensor)
         return len(self.graph.tensors) - 1
+
+
+def quantization(step: Any, zero: int = 0, axis: int = 0) -> Any:
+    """An integer stands for `step` times its distance from `zero`."""
+    steps = schema.QuantizationParametersT()
+    steps.scale, steps.zeroPoint = np.ravel(step).tolist(), [zero] * np.size(step)
+    steps.quantizedDimension = axis
+    return steps
+
+
+def options(kind: str, **fields: Any) -> Any:
+    """An op's, such as `options("Concatenation", axis=1)`."""
+    made = getattr(schema, f"{kind}OptionsT")()
+    vars(made).update(fields)
+    return made
+
+
+def _drop_idle_tensors(graph: Any, signatures: list[Any]) -> None:
+    lists = [
+        (owner, side)
+        for owner in (graph, *graph.operators)
+        for side in ("inputs", "outputs", "intermediates")
+        if getattr(owner, side, None) is not None
+    ]
+    used = sorted({int(index) for each in lists for index in getattr(*each)} - {-1})
+    places = {old: new for new, old in enumerate(used)} | {-1: -1}
+    graph.tensors = [graph.tensors[index] for index in used]
+    for owner, side in lists:
+        setattr(owner, side, [places[index] for index in getattr(owner, side)])
+    for entry in (x for each in signatures for x in (*each.inputs, *each.outputs)):
+        entry.tensorIndex = places[entry.tensorIndex]
 
 
 class _AlignedBuffer(schema.BufferT):

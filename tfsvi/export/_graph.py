@@ -19,10 +19,12 @@ from tfsvi.predictor import Predictor
 
 SIGNATURE_KEY = "serving_default"
 _FEWEST_ROWS = 7
+_INTERVAL = 0.05, 0.95
 _LARGEST_FILE = 2**31 - 2**22  # protobufs and flatbuffers end at 2 GB, and the ops need some room
 _NOT_COMPUTING = {"Const", "Identity", "NoOp", "Placeholder"}
 
 Tensors = dict[str, Array]
+Specs = dict[str, tuple[Shape, str]]  # shapes and types
 
 
 class ServingGraph:
@@ -31,8 +33,8 @@ class ServingGraph:
     Attributes:
         rows: Up to `most_rows` of `sample_inputs`, or made-up ones, by input name.
         raw_rows: The same as the predictor takes them.
+        all_rows: Every one of them, with text as it came.
         user_names: The inputs' names, by the arguments that they are in Python.
-        codes: With `takes_codes`, how a table's text and dates become the numbers that it takes.
         real_rows: How many of them the user gave.
         expected: The predictor's outputs for them.
         rounding: The most that float32 moves each of those in a refinement, whose sums cancel.
@@ -57,7 +59,9 @@ class ServingGraph:
         self.ensemble, self.heads = ensemble, ensemble.heads(signature)
         self.signature = signature
         self.batch_size = batch_size
-        self.codes = signature.table.codes() if takes_codes and signature.table else {}
+        columns = signature.table.columns if takes_codes and signature.table else ()
+        self._coded = {each.name for each in columns if each.is_text}
+        self.all_rows = {spec.name: x for spec, x in zip(signature.specs, rows, strict=True)}
         given = len(rows[0])
         self.real_rows = 0 if sample_inputs is None else min(given, most_rows)
         # From all over, since rows are often sorted. Never a lone row, since a batch of 1 hides
@@ -67,7 +71,7 @@ class ServingGraph:
         self.rows = self.rows_of(self.raw_rows)
         self._specs = [
             tf.TensorSpec(
-                (batch_size, *spec.shape[1:]), x.dtype if name in self.codes else spec.dtype, name
+                (batch_size, *spec.shape[1:]), x.dtype if name in self._coded else spec.dtype, name
             )
             for spec, (name, x) in zip(signature.specs, self.rows.items(), strict=True)
         ]
@@ -91,20 +95,22 @@ class ServingGraph:
         """Users' rows as the graph takes them."""
         arrays = zip(self.signature.specs, self.signature.arrays("x", x), strict=True)
         rows = {spec.name: array for spec, array in arrays}
-        return self.signature.table.coded(rows) if self.codes else rows
+        return self.signature.table.coded(rows) if self._coded else rows
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, **signatures: Any) -> None:
         module = tf.Module()
         module.serve = self._function
         module.tables = [
             each.lookup_table for each in self.layers() if hasattr(each, "lookup_table")
         ]
-        if self.signature.table and not self.codes:
+        if self.signature.table and not self._coded:
             module.tables += [
                 x for each in self.layers() for x in getattr(each, "lookup_tables", {}).values()
             ]
         module.captured = list(self._function.variables)
-        tf.saved_model.save(module, os.fspath(folder), signatures={SIGNATURE_KEY: self._function})
+        tf.saved_model.save(
+            module, os.fspath(folder), {SIGNATURE_KEY: self._function, **signatures}
+        )
         if any(argument != name for argument, name in self.user_names.items()):
             _rename_inputs(folder / "saved_model.pb", self.user_names)
 
@@ -112,10 +118,10 @@ class ServingGraph:
         networks = [each.inspector.network for each in self.ensemble.snapshots]
         return [layer for network in networks for layer in private_keras.all_layers(network)]
 
-    def inputs(self) -> dict[str, tuple[Shape, str]]:
+    def inputs(self) -> Specs:
         return {spec.name: (tuple(spec.shape), spec.dtype.name) for spec in self._specs}
 
-    def outputs(self) -> dict[str, tuple[Shape, str]]:
+    def outputs(self) -> Specs:
         tensors = self._function.structured_outputs
         return {
             name: (tuple(tensors[name].shape), tensors[name].dtype.name) for name in self.expected
@@ -130,10 +136,13 @@ class ServingGraph:
 
 
 def ensemble_of(predictor: Any) -> Ensemble:
+    if hasattr(type(predictor), "model_"):  # an estimator, whose module needs an extra
+        quantiles = _INTERVAL if hasattr(predictor, "predict_interval") else ()
+        predictor = Predictor(predictor.model_, quantiles=quantiles)
     if not isinstance(predictor, Predictor):
         raise TypeError(
             f"`predictor` must be a `tfsvi.Predictor`. Received: {type(predictor).__name__}. "
-            "Pass `tfsvi.Predictor(model)`."
+            "Pass `tfsvi.Predictor(model)`, or a fitted estimator."
         )
     return dataclasses.replace(predictor.ensemble, is_kept=False)  # the export has its own trace
 

@@ -1,10 +1,11 @@
 """Runs a TFLite file on one thread."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
+from tfsvi._utils.arguments import Array
 from tfsvi.export._graph import SIGNATURE_KEY, Tensors
 
 _CHUNK_ROWS = 32
@@ -28,6 +29,22 @@ def run(content: bytes, rows: Tensors, batch_size: int | None) -> Tensors:
     padding = sum(map(len, chunks)) - count
     outputs = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     return {name: value[: len(value) - padding] for name, value in outputs.items()}
+
+
+def tensors(
+    content: bytes, rows: Tensors, batch_size: int, indices: Iterable[int]
+) -> Iterator[dict[int, Array]]:
+    """The values of these tensors, for each batch in turn."""
+    interpreter = Interpreter(
+        model_content=content,
+        num_threads=1,
+        experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+        experimental_preserve_all_tensors=True,
+    )
+    runner, count = interpreter.get_signature_runner(SIGNATURE_KEY), len(next(iter(rows.values())))
+    for at in range(0, count, batch_size):
+        runner(**{name: x[np.arange(at, at + batch_size) % count] for name, x in rows.items()})
+        yield {index: interpreter.get_tensor(index) for index in indices}
 
 
 def one_call(content: bytes, rows: Tensors, batch_size: int | None) -> Callable[[], None]:

@@ -36,7 +36,11 @@ class Report:
         monte_carlo_errors: The same measures of the predictor's own sampling error.
         method: The predictor's. The approximation of `"moments"` is in none of these errors.
         weights: For a quantised file, how each large constant is stored.
-        codes: For a TFLite file of a table with text or dates, how those become its inputs.
+        average_errors: For `"full_int8"`, over the rows: the `log_likelihood` that the file loses,
+            the relative shift of `epistemic_stddev`, and the error of `novelty`.
+        description: What the file says about itself: labels, ranges, vocabularies and settings.
+        arena_bytes: The memory in which TFLite Micro ran the file. None if it could not, or is not
+            installed.
         obstacles: For a TFLite file, why it does not suit `gpu_delegate` and `tflite_micro`. An
             empty list means that none is known.
     """
@@ -53,7 +57,9 @@ class Report:
     monte_carlo_errors: dict[str, float]
     method: str = "local"
     weights: dict[str, str] = dataclasses.field(default_factory=dict)
-    codes: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    average_errors: dict[str, float] = dataclasses.field(default_factory=dict)
+    description: dict[str, Any] = dataclasses.field(default_factory=dict)
+    arena_bytes: int | None = None
     obstacles: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> str:
@@ -76,12 +82,17 @@ class Report:
             lines.append(
                 "    neither holds the approximation of moments: compare with many samples"
             )
+        if self.average_errors:
+            lines.append("  average of the same rows")
+            lines += [f"    {name:<32}{value:>7.4f}" for name, value in self.average_errors.items()]
         if self.weights:
             lines.append("  weights")
             lines += [f"    {storage:<17}{name}" for name, storage in self.weights.items()]
         notes = ["ops: " + ", ".join(f"{count} {name}" for name, count in self.ops.items())]
         for target, reasons in self.obstacles.items():
             verdict = f"unsuitable, since {'; '.join(reasons)}" if reasons else "suitable"
+            if target == "tflite_micro" and self.arena_bytes:
+                verdict += f": it ran in an arena of {self.arena_bytes:,} bytes"
             notes.append(f"{target} is {verdict}")
         for note in notes:
             lines += textwrap.wrap(f"  {note}", 100, subsequent_indent="    ")
@@ -100,11 +111,11 @@ def checked_report(
     comparison.require_within_tolerance()
     return Report(
         inputs=graph.inputs(),
-        outputs=graph.outputs(),
         latency=_best_seconds(call),
         real_rows=graph.real_rows,
         errors=comparison.worst,
         moment_errors=comparison.moments,
+        average_errors=comparison.averages,
         monte_carlo_errors=monte_carlo_errors(graph),
         method=graph.ensemble.method,
         **fields,

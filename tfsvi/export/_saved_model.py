@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
 
+from tfsvi._description import ASSET, to_bytes
 from tfsvi._utils.files import replacing, staging
+from tfsvi.export._describing import checked_labels, describe
 from tfsvi.export._graph import SIGNATURE_KEY, ServingGraph, ensemble_of
 from tfsvi.export._report import Report, checked_report
 from tfsvi.export._warmup import own_warmup, write_warmup
@@ -23,22 +26,25 @@ _GRAPH = "saved_model.pb"
 
 
 def saved_model(
-    predictor: Predictor,
+    predictor: Predictor | Any,
     path: str | os.PathLike[str],
     *,
     sample_inputs: Any = None,
     warmup: bool = False,
+    labels: Mapping[str, Sequence[Any]] | None = None,
 ) -> Report:
     """Writes a SavedModel, loads it, and compares its answers with the predictor's.
 
     Args:
-        predictor: What to export. Its noise goes into the file as constants.
+        predictor: What to export, or a fitted estimator. Its noise goes into the file as constants.
         path: The folder. It appears whole or not at all, and may replace an earlier SavedModel,
             whose folder keeps its other files. For TF Serving, end it with a version number that
             is higher than the last.
-        sample_inputs: Rows for the comparison. Without them, rows are made up.
+        sample_inputs: Rows for the comparison, whose ranges the folder records. Without them, rows
+            are made up.
         warmup: Stores the first of those rows in requests that TF Serving runs while it loads
             the version. Needs the `serving` extra.
+        labels: As for `tflite`.
 
     Example:
         ```python
@@ -52,8 +58,11 @@ def saved_model(
         )
     _require_replaceable(Path(path))
     graph = ServingGraph(ensemble_of(predictor), sample_inputs, batch_size=None)
+    description = describe(graph, checked_labels(graph, labels), graph.inputs(), graph.outputs())
     with tempfile.TemporaryDirectory() as folder:
-        graph.save(built := Path(folder, "model"))
+        graph.save(built := Path(folder, "model"), description=_telling(to_bytes(description)))
+        (built / ASSET).parent.mkdir()
+        (built / ASSET).write_bytes(to_bytes(description))
         if warmup:
             write_warmup(built, graph.rows)
         loaded = tf.saved_model.load(os.fspath(built))
@@ -63,10 +72,27 @@ def saved_model(
         one_row = functools.partial(serve, **{name: values[:1] for name, values in rows.items()})
         size = sum(file.stat().st_size for file in built.rglob("*") if file.is_file())
         report = checked_report(
-            graph, actual, one_row, path=Path(path), size=size, ops=graph.count_ops()
+            graph,
+            actual,
+            one_row,
+            path=Path(path),
+            outputs=graph.outputs(),
+            size=size,
+            ops=graph.count_ops(),
+            description=description,
         )
         _publish(built, Path(path))
     return report
+
+
+def _telling(text: bytes) -> Any:
+    """A signature for clients, which cannot read a server's files. Its batching needs rows."""
+
+    def description(rows: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"description": tf.fill(tf.shape(rows), text)}
+
+    traced = tf.function(description, autograph=False)
+    return traced.get_concrete_function(tf.TensorSpec([None], tf.int32, "rows"))
 
 
 def _publish(built: Path, target: Path) -> None:

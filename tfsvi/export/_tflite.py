@@ -1,28 +1,28 @@
 """Export for LiteRT, the runtime of TFLite files."""
 
+import dataclasses
 import functools
-import json
 import os
-import re
-import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
-
+from tfsvi._description import METADATA_NAME, to_bytes
 from tfsvi._prediction import conformal
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._utils import arguments
 from tfsvi._utils.files import replacing
 from tfsvi.export import _litert
-from tfsvi.export._devices import find_obstacles
+from tfsvi.export._converter import convert
+from tfsvi.export._describing import checked_labels, describe
+from tfsvi.export._devices import find_obstacles, micro_verdict
 from tfsvi.export._flatbuffer import Flatbuffer
-from tfsvi.export._graph import SIGNATURE_KEY, ServingGraph, Tensors, ensemble_of
-from tfsvi.export._quantizers import QUANTIZERS
+from tfsvi.export._graph import ServingGraph, Tensors, ensemble_of
+from tfsvi.export._portable import make_portable
+from tfsvi.export._quantizers import QUANTIZERS, FullInt8
 from tfsvi.export._report import Report, checked_report
 from tfsvi.predictor import Predictor
 
-_CODES = "tfsvi_codes"
 # Suffixes of models and data, which no TFLite file is expected to have.
 OTHER_FORMATS = {
     *(".keras", ".h5", ".hdf5", ".pb", ".onnx", ".mlmodel", ".pt", ".pth", ".safetensors", ".pkl"),
@@ -31,27 +31,32 @@ OTHER_FORMATS = {
 
 
 def tflite(
-    predictor: Predictor,
+    predictor: Predictor | Any,
     path: str | os.PathLike[str],
     *,
     quantize: str | None = None,
     batch_size: int | None = None,
     sample_inputs: Any = None,
     calibration_data: tuple[Any, Any] | None = None,
+    labels: Mapping[str, Sequence[Any]] | None = None,
 ) -> Report:
     """Writes a TFLite file of built-in ops, runs it, and compares its answers with the predictor's.
 
     Args:
-        predictor: What to export. Its noise goes into the file as constants.
+        predictor: What to export, or a fitted estimator. Its noise goes into the file as constants.
         path: The file. It appears whole or not at all, and never replaces a saved Keras model.
         quantize: `"float16"` or `"int8"` shrinks the stored weights; inputs and outputs keep
             their types. A weight stays more exact where the measured error demands it, which the
-            report's `weights` shows.
-        batch_size: Fixes the batch size. Without it, the file takes any.
-        sample_inputs: Rows for the comparison; for `"int8"` pass a few hundred real ones. Without
-            them, those of `calibration_data` serve, or else rows are made up.
+            report's `weights` shows. `"full_int8"` runs the layers before the variational ones in
+            integers, for an NPU or a microcontroller.
+        batch_size: Fixes the batch size. Without it, the file takes any, or 1 for `"full_int8"`.
+        sample_inputs: Rows for the comparison, whose ranges the file records. To quantise, pass
+            hundreds of real ones. Without them, those of `calibration_data` serve, or else rows
+            are made up.
         calibration_data: Held-out `(x, y)`, on which a calibrated predictor's threshold is found
             again from the file's own outputs. Quantising such a predictor needs it.
+        labels: Lists of names for the file's description: under `"classes"`, `"targets"`, or an
+            input's name for its values. With several heads, under `"price_targets"` and the like.
 
     Example:
         ```python
@@ -62,6 +67,7 @@ def tflite(
     batch_size = arguments.optional_integer("batch_size", batch_size, minimum=1)
     _require_replaceable(Path(path))
     ensemble, kind = ensemble_of(predictor), QUANTIZERS[quantize]
+    batch_size = batch_size or kind.batch_size
     _check_calibration_data(ensemble, quantize, calibration_data)
     if sample_inputs is None and calibration_data:
         sample_inputs = calibration_data[0]
@@ -70,30 +76,45 @@ def tflite(
     first = conformal.probing(ensemble, calibration) if calibration else ensemble
     options: Any = {"batch_size": batch_size, "most_rows": kind.checked_rows, "takes_codes": True}
     graph = ServingGraph(first, sample_inputs, **options)
-    quantizer = kind(graph, original := _convert(graph))
-    content = quantizer.apply(original)
+    names = checked_labels(graph, labels)
+    quantizer = kind(graph, original := convert(graph))
+    content = quantizer.apply(graph, original)
     if calibration_data and calibration:
         predict = functools.partial(_outputs_of, content, graph)
         calibrated = conformal.calibrated(ensemble, *calibration_data, calibration, predict)
         graph = ServingGraph(calibrated, sample_inputs, **options)
-        content = quantizer.apply(original := _convert(graph))
+        content = quantizer.apply(graph, original := convert(graph))
 
     file = Flatbuffer(content)
-    if graph.signature.table:
-        file.add_metadata(_CODES, json.dumps(graph.codes).encode())
-        content = file.content()
+    if batch_size:
+        make_portable(file)
+    if kind is FullInt8:
+        file.strip()
+    inputs, outputs = (
+        {name: (specs[name][0], file.dtype(index)) for name, index in file.positions(side).items()}
+        for side, specs in (("inputs", graph.inputs()), ("outputs", graph.outputs()))
+    )
+    description = describe(graph, names, inputs, outputs) | {"quantize": quantize}
+    file.add_metadata(METADATA_NAME, to_bytes(description))
+    content = file.content()
+    actual = _litert.run(content, graph.rows, batch_size)
     report = checked_report(
         graph,
-        _litert.run(content, graph.rows, batch_size),
+        actual,
         _litert.one_call(content, graph.rows, batch_size),
         kind.tolerance,
         path=Path(path),
+        outputs={name: outputs[name] for name in graph.expected},
         size=len(content),
         ops=file.count_ops(),
         weights=quantizer.describe(original),
-        codes=graph.codes,
-        obstacles=find_obstacles(file),
+        description=description,
     )
+    obstacles = find_obstacles(file)
+    arena, obstacles["tflite_micro"] = micro_verdict(
+        graph, content, actual, kind.tolerance, obstacles["tflite_micro"]
+    )
+    report = dataclasses.replace(report, obstacles=obstacles, arena_bytes=arena)
     with replacing(path) as staged:
         staged.write_bytes(content)
     return report
@@ -139,33 +160,3 @@ def _check_calibration_data(ensemble: Ensemble, quantize: str | None, data: Any)
 
 def _outputs_of(content: bytes, graph: ServingGraph, x: Any) -> Tensors:
     return _litert.run(content, graph.rows_of(x), graph.batch_size)
-
-
-def _convert(graph: ServingGraph) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        graph.save(Path(folder))
-        converter = tf.lite.TFLiteConverter.from_saved_model(folder, signature_keys=[SIGNATURE_KEY])
-        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
-        try:
-            return converter.convert()
-        except Exception as error:  # its ConverterError has no public name
-            raise ValueError(_why_unconverted(graph, str(error))) from error
-
-
-def _why_unconverted(graph: ServingGraph, said: str) -> str:
-    """An error message for what the converter `said`, which lists the ops that it has left."""
-    left = re.findall(r"^\ttf\.(\w+)(\(.*)", said, re.MULTILINE)
-    if in_float64 := sorted({op for op, types in left if "f64>" in types}):
-        names = [spec.name for spec in graph.signature.specs if spec.dtype == tf.float64]
-        names += [layer.name for layer in graph.layers() if layer.compute_dtype == "float64"]
-        return (
-            f"`predictor` has a network that computes in float64, for which TFLite has no "
-            f"{', '.join(in_float64)}. Received these inputs and layers in float64: "
-            f"{list(dict.fromkeys(names))}. Build the network in float32, or export a SavedModel."
-        )
-    return (
-        "`predictor` has a network that TFLite's built-in ops cannot run. A recurrent layer needs "
-        "`batch_size` here, or `unroll=True`; otherwise replace the layer behind what the "
-        "converter names, or export a SavedModel.\n"
-        + (", ".join(sorted({op for op, _ in left})) or said[-1500:])
-    )

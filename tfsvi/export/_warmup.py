@@ -29,7 +29,6 @@ def write_warmup(folder: Path, rows: dict[str, Array]) -> None:
             "Install tfsvi with its `serving` extra, or leave `warmup` out."
         ) from error
     file = folder / _FILE
-    file.parent.mkdir()
     with tf.io.TFRecordWriter(os.fspath(file)) as writer:
         for size in _BATCH_SIZES:
             log = prediction_log_pb2.PredictionLog()

@@ -70,8 +70,7 @@ def _rewrite_graph(file: Flatbuffer, plan: Mapping[Weight, Encoding]) -> None:
             decoded[index] = file.append("DEQUANTIZE", [index], file.result(index), None, version)
         return decoded[index]
 
-    ops, file.graph.operators = file.graph.operators, []
-    for op in ops:
+    for op in file.each_op():
         planned = [(place, plan[each]) for place, each in _weights_of(file, op) if each in plan]
         for place, encoding in planned:
             original, op.inputs[place] = op.inputs[place], stored(encoding)

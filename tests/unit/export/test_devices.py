@@ -4,12 +4,15 @@ import keras
 import numpy as np
 import pytest
 from ai_edge_litert.tools import flatbuffer_utils
-from helpers import mlp, untrained, without_spread
+from helpers import mlp, needs_micro, regression_data, untrained, without_spread
 from keras import layers
 
-from tfsvi import Predictor, export
-from tfsvi.export import _weights
+import tfsvi
+from tfsvi import Predictor, export, likelihoods
+from tfsvi.export import _devices, _micro, _weights
 from tfsvi.layers import Conv2DFlipout, DenseFlipout
+
+X, _ = regression_data()
 
 
 def ending_in_one_output(shape, *trunk, dtype=None, samples=4, **options):
@@ -53,11 +56,6 @@ def test_the_report_says_what_keeps_a_file_off_a_device(tmp_path):
 @pytest.mark.parametrize(
     ("make", "expected"),
     [
-        (lambda: ending_in_one_output((4, 4, 1), Conv2DFlipout(2, 3), samples=10), []),
-        (
-            lambda: ending_in_one_output((4, 4, 1), Conv2DFlipout(2, 3), samples=16),
-            ["its CONCATENATION takes at most 10 inputs, not 16"],
-        ),
         (lambda: ending_in_one_output((3,), dtype="uint8"), ["it has no CAST of uint8"]),
         (lambda: ending_in_one_output((3,), dtype="float64"), ["it has no CAST of float64"]),
         (
@@ -159,3 +157,71 @@ def test_an_earlier_export_is_replaced_whatever_its_name(tmp_path):
     export.tflite(ending_in_one_output((3,)), tmp_path / "model.pb")
     report = export.tflite(ending_in_one_output((9,)), tmp_path / "model.pb")
     assert report.size == report.path.stat().st_size
+
+
+def with_a_skip():
+    inputs = keras.Input((4, 3), name="features")
+    outputs = DenseFlipout(1)(layers.Flatten()(inputs + DenseFlipout(3, "tanh")(inputs)))
+    return Predictor(untrained(keras.Model(inputs, outputs)), samples=130)
+
+
+def with_a_likelihood(likelihood, **options):
+    model = tfsvi.BayesianModel(mlp(likelihood.outputs_per_target), likelihood)
+    model.compile("adam", run_eagerly=True)
+    model.fit(X[:8], np.arange(1, 9), verbose=0)
+    return Predictor(model, samples=12, **options)
+
+
+@pytest.mark.slow
+@needs_micro
+@pytest.mark.parametrize(
+    "make",
+    [
+        with_a_skip,
+        lambda: ending_in_one_output((4, 4, 1), Conv2DFlipout(2, 3), samples=23, method="weights"),
+        lambda: with_a_likelihood(likelihoods.LogNormal(), quantiles=(0.1, 0.9)),
+        lambda: with_a_likelihood(likelihoods.StudentT(), quantiles=(0.1, 0.9)),
+        lambda: with_a_likelihood(likelihoods.NegativeBinomial(), quantiles=(0.1, 0.9)),
+        lambda: with_a_likelihood(likelihoods.Gamma(), quantiles=(0.1, 0.9)),
+    ],
+)
+def test_our_own_graphs_run_in_micro(make, tmp_path):
+    report = export.tflite(make(), tmp_path / "model", batch_size=1)
+    assert report.obstacles["tflite_micro"] == []
+    assert not {"TILE", "SELECT", "REDUCE_MIN"} & report.ops.keys()
+    assert report.arena_bytes
+
+
+@pytest.mark.slow
+@needs_micro
+def test_the_arena_is_the_smallest_that_micro_accepts(tmp_path):
+    from tflite_micro.python.tflite_micro.runtime import Interpreter
+
+    report = export.tflite(Predictor(untrained(mlp())), tmp_path / "model", batch_size=1)
+    assert f"{report.arena_bytes:,} bytes" in " ".join(str(report).split())
+    Interpreter.from_file(str(report.path), arena_size=report.arena_bytes).invoke()
+    with pytest.raises(RuntimeError, match="allocate"):
+        Interpreter.from_file(str(report.path), arena_size=int(0.95 * report.arena_bytes))
+
+
+@pytest.mark.slow
+@needs_micro
+def test_the_verdict_comes_from_the_run(tmp_path, monkeypatch):
+    def verdict(predictor):
+        report = export.tflite(predictor, tmp_path / "model", batch_size=1)
+        return report.arena_bytes, report.obstacles["tflite_micro"]
+
+    def off_by_a_tenth(*arguments, run=_micro.run):
+        trial = run(*arguments)
+        return trial._replace(outputs=[1.1 * each for each in trial.outputs])
+
+    monkeypatch.setattr(_devices, "_ON_MICRO", _devices._ON_MICRO - {"ADD"} | {"GELU"})
+    plain = ending_in_one_output((3,))
+    assert verdict(plain)[1] == []
+    monkeypatch.setattr(_devices, "_ON_MICRO", _devices._ON_MICRO | {"ADD"})
+    arena, (said,) = verdict(ending_in_one_output((3,), layers.Activation("gelu")))
+    assert (arena, "GELU" in said, said[:8]) == (None, True, "it said:")
+    monkeypatch.setattr(_micro, "run", off_by_a_tenth)
+    assert verdict(plain) == (None, ["its answers are not LiteRT's"])
+    monkeypatch.setattr(_micro, "is_installed", lambda: False)
+    assert verdict(plain) == (None, [])

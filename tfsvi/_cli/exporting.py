@@ -1,17 +1,13 @@
-"""The `tfsvi` command, for build pipelines."""
+"""`tfsvi export`: from files of models and rows to a call of `tfsvi.export`."""
 
 import argparse
-import contextlib
 import difflib
-import errno
 import importlib
+import json
 import os
-import sys
-import warnings
 import zipfile
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import keras
 import numpy as np
@@ -22,75 +18,14 @@ from tfsvi.export._tflite import OTHER_FORMATS
 from tfsvi.model import BayesianModel
 from tfsvi.predictor import Predictor
 
-_FAILED_CHECK, _BAD_INPUT = 1, 2
-_FILE_SUFFIXES = {*OTHER_FORMATS, ".bin", ".fb", ".litert", ".tfl"}
-# As text, since TensorFlow's errors have no `errno`.
-_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+_FILE_SUFFIXES = {*OTHER_FORMATS, ".bin", ".fb", ".litert", ".tfl", ".h"}
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+def export_models(options: argparse.Namespace) -> export.Report:
     try:
-        # Libraries print, and the standard output is for the report alone.
-        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
-            report = _export(options)
-    except (ValueError, TypeError, OSError, ImportError, RuntimeError, tf.errors.OpError) as error:
-        if causes := [cause for cause in _NO_ROOM if cause in str(error)]:
-            return _fail(
-                f"There is no room to write {options.output}: {causes[0]}. Free some space there "
-                "and in the temporary folder, which TMPDIR sets."
-            )
-        return _fail(error, _FAILED_CHECK if isinstance(error, RuntimeError) else _BAD_INPUT)
-    try:
-        print(report.to_json() if options.json else report, flush=True)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            sys.stdout.close()  # or Python would try the rest again at exit
-        return _fail(
-            f"{options.output} was written, but its report was not: {error.strerror}. Send the "
-            "standard output somewhere that can take it."
-        )
-    return 0
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        _say("error", f"{message}. See `tfsvi export --help`.")
-        self.exit(_BAD_INPUT)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="tfsvi", description="Bayesian neural networks for Keras.")
-    command = parser.add_subparsers(dest="command", required=True).add_parser(
-        "export",
-        help="write a saved model's predictor as a TFLite file or a SavedModel",
-        description="Writes a predictor, runs what it wrote, and prints a report. Rows come from "
-        "a .npy file, or a .npz file from `numpy.savez(file, INPUT_NAME=x)`.",
-        epilog=f"Exit status: 0 if written, {_FAILED_CHECK} if the file failed its check, "
-        f"{_BAD_INPUT} for bad input or a failed write.",
-        allow_abbrev=False,
-    )
-    add = command.add_argument
-    add("models", nargs="+", type=Path, metavar="MODEL.keras", help="several give their mixture")
-    add("output", metavar="OUTPUT", help="NAME.tflite, or a SavedModel's folder: NAME or NAME/")
-    add("--samples", type=int, help="posterior samples (default: 64)")
-    add("--seed", type=int, help="fixes the noise (default: 0)")
-    add("--method", help="local (the default), weights or moments")
-    add("--quantiles", type=float, nargs="+", metavar="LEVEL", help="adds these to the outputs")
-    add("--sample-inputs", type=Path, metavar="X", help="real rows on which to check the export")
-    add("--calibration-data", nargs=2, type=Path, metavar=("X", "Y"), help="held-out rows and "
-        "targets, which add intervals or sets to the outputs")  # fmt: skip
-    add("--level", type=float, help="their coverage (default: 0.9)")
-    add("--by-class", action="store_true", default=None, help="holds it for each class")
-    add("--jointly", action="store_true", default=None, help="holds it for whole rows")
-    add("--quantize", choices=["float16", "int8"], help="TFLite only: shrinks the stored weights")
-    add("--batch-size", type=int, help="TFLite only: fixes the batch size")
-    add("--warmup", action="store_true", default=None, help="SavedModel only: for TF Serving")
-    add("--import", action="append", default=[], dest="modules", metavar="MODULE",
-        help="registers custom layers; may be repeated")  # fmt: skip
-    add("--json", action="store_true", help="prints the report as JSON")
-    return parser
+        return _export(options)
+    except tf.errors.OpError as error:
+        raise OSError(str(error)) from error
 
 
 def _export(options: argparse.Namespace) -> export.Report:
@@ -108,6 +43,7 @@ def _export(options: argparse.Namespace) -> export.Report:
         raise ValueError(f"--{flag} needs held-out rows. Pass them as `--calibration-data X Y`.")
     rows = options.sample_inputs and _read_arrays("--sample-inputs", options.sample_inputs)
     held_out = [_read_arrays("--calibration-data", each) for each in options.calibration_data or []]
+    labels = options.labels and _read_labels(options.labels)
     for module in options.modules:
         _import(module)
     models = [_read_model(path) for path in options.models]
@@ -119,9 +55,9 @@ def _export(options: argparse.Namespace) -> export.Report:
         rows = x if rows is None else rows
         if options.quantize:
             for_tflite["calibration_data"] = x, y
-    if is_tflite:
-        return export.tflite(predictor, options.output, sample_inputs=rows, **for_tflite)
-    return export.saved_model(predictor, options.output, sample_inputs=rows, **for_folder)
+    write: Any = export.tflite if is_tflite else export.saved_model
+    own = for_tflite | for_folder
+    return write(predictor, options.output, sample_inputs=rows, labels=labels, **own)
 
 
 def _is_tflite(output: str) -> bool:
@@ -198,6 +134,16 @@ def _import(module: str) -> None:
         ) from error
 
 
+def _read_labels(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(
+            f'--labels must be a JSON file such as {{"classes": ["cat", "dog"]}}. Received: '
+            f"{path}: {error}."
+        ) from error
+
+
 def _read_arrays(option: str, path: Path) -> Any:
     try:
         with path.open("rb") as file:
@@ -244,12 +190,3 @@ def _read_model(path: Path) -> BayesianModel:
             f"{path}. Save the model that wraps the network."
         )
     return model
-
-
-def _fail(message: Any, status: int = _BAD_INPUT) -> int:
-    _say("error", message)
-    return status
-
-
-def _say(kind: str, message: Any) -> None:
-    print(f"tfsvi: {kind}:", *str(message).split(), file=sys.stderr)

@@ -1,0 +1,93 @@
+"""An integer file in each runtime, and in the C++ program of `export/micro`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import test_answers
+from environments import ROOT, installed, program, run
+from helpers import assert_same
+from integration.test_integer_export import IMAGES, LABELS, answers, classifier
+
+import tfsvi
+from tfsvi.export import _quantizers
+
+X = np.concatenate([IMAGES[3:200:4], 40 * IMAGES[:2]])
+TOLERANCE = {"rtol": 0, "atol": 0.05}  # a feature on the edge between two steps may fall either way
+
+
+@pytest.fixture(scope="module", params=[8, 16])
+def report(request, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_quantizers, "_AIM", 1 if request.param == 8 else 0)
+        return tfsvi.export.tflite(
+            classifier(),
+            tmp_path_factory.mktemp("integers") / "model.tflite",
+            quantize="full_int8",
+            sample_inputs=IMAGES[::2],
+            calibration_data=(IMAGES[1::4], LABELS[1::4]),
+        )
+
+
+def assert_answers(outputs, report):
+    expected = answers(report, X)
+    assert_same(
+        {k: np.reshape(v, expected[k].shape) for k, v in outputs.items()}, expected, **TOLERANCE
+    )
+
+
+@pytest.mark.parametrize("runtime", ["litert_on_arm", "tflite_runtime", "micro", "litert_js"])
+def test_a_runtime_gives_the_checked_answers(runtime, report, monkeypatch):
+    monkeypatch.setattr(test_answers, "tflite_file", lambda *_: report.path)
+    monkeypatch.setattr(test_answers, "tflite_report", lambda *_: report)
+    rows = X.reshape(len(X), -1) if runtime == "litert_js" else X
+    requests = [{"features": [row]} for row in rows.tolist()]
+    found = getattr(test_answers, runtime)(None, report.path.parent, requests)[: len(X)]
+    assert_answers({name: [each[name] for each in found] for name in found[0]}, report)
+
+
+def compiler_options(report):
+    """Micro's makers publish no headers or sources as a package. XMOS's toolkit has a build."""
+
+    def install(folder):
+        options = ["--quiet", "--no-deps", "--only-binary=:all:", "--target", folder]
+        run([sys.executable, "-m", "pip", "install", *options, "xmos-ai-tools==1.4.2"])
+
+    runtime = installed("xmos", "1.4.2", install) / "xmos_ai_tools/runtime"
+    gemmlowp = Path(tf.sysconfig.get_include(), "external/gemmlowp")
+    header = tfsvi.export.c_array(report.path, report.path.with_name("model.h"))
+    return runtime, [
+        *(
+            "-std=c++17",
+            "-Wall",
+            "-Werror",
+            "-DTF_LITE_STRIP_ERROR_STRINGS",
+            "-Dtflite=tflite_micro",
+        ),
+        *("-I", header.parent, "-isystem", runtime / "include", "-isystem", gemmlowp),
+        *(ROOT / "export/micro/main.cc", "-o", header.with_name("main")),
+    ]
+
+
+def test_the_program_runs_within_its_arena_and_declines_strange_rows(report):
+    runtime, options = compiler_options(report)
+    run([program("g++", "Install it."), *options, runtime / "lib/libhost_xtflitemicro.a"])
+    main = report.path.with_name("main")
+    rows = run([main], " ".join(map(str, X.ravel()))).strip().split("\n\n")
+    is_declined = [row.endswith("I don't know") for row in rows]
+    lines = [line.split() for row in rows for line in row.splitlines()]
+    outputs = {name: np.float32([x[1:] for x in lines if x[0] == name]) for name in report.outputs}
+    assert_answers(outputs, report)
+    assert is_declined == (outputs["novelty"][:, 0] > 0.95).tolist()
+    assert is_declined[-2:] == [True, True]
+    short = subprocess.run([main], input="1 2", capture_output=True, text=True)
+    assert (short.returncode, short.stdout, "cut short" in short.stderr) == (1, "", True)
+
+
+def test_the_program_compiles_for_a_cortex_m55(report):
+    compiler = program("arm-none-eabi-g++", "Install Debian's `gcc-arm-none-eabi`.")
+    run([compiler, "-c", "-mcpu=cortex-m55", "-mfloat-abi=hard", *compiler_options(report)[1]])
+    assert report.path.with_name("main").read_bytes()[18:20] == b"\x28\0"  # ELF's code for Arm

@@ -1,0 +1,5 @@
+"""The `tfsvi` command, for build pipelines."""
+
+from tfsvi._cli.command import main
+
+__all__ = ["main"]

@@ -1,0 +1,89 @@
+"""The description that travels in an exported file, read and shown without TensorFlow."""
+
+import json
+import struct
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+METADATA_NAME = "tfsvi"
+ASSET = "assets.extra/tfsvi.json"
+_MOST_SHOWN = 12
+
+Description = dict[str, Any]
+
+
+def to_bytes(description: Description) -> bytes:
+    return json.dumps(description, separators=(",", ":"), allow_nan=False).encode()
+
+
+def read(path: Path) -> Description:
+    """That of a TFLite file or a SavedModel's folder."""
+    try:
+        if path.is_dir():
+            found = [each.read_bytes() for each in path.glob(ASSET)]
+        else:
+            found = _metadata(path.read_bytes())
+        if found:
+            return json.loads(found[0])
+    except (struct.error, TypeError, ValueError) as error:
+        raise ValueError(f"{path} seems cut short or damaged. Copy or export it again.") from error
+    raise ValueError(
+        f"{path} holds no description. Pass a TFLite file or a SavedModel's folder from "
+        "`tfsvi.export`, and export again if an older tfsvi wrote it."
+    )
+
+
+def as_text(description: Description) -> str:
+    lines = [*_lines(description)]
+    wrapped = (textwrap.fill(line, 100, subsequent_indent=" " * 8) for line in lines)
+    return "\n".join(wrapped)
+
+
+def _metadata(content: bytes) -> list[bytes]:
+    from ai_edge_litert.schema_py_generated import ModelT
+
+    if content[4:8] != b"TFL3":
+        return []
+    model = ModelT.InitFromPackedBuf(content)  # all of it, so that any cut shows
+    entries = (x for x in model.metadata or [] if x.name == METADATA_NAME.encode())
+    return [bytes(model.buffers[each.buffer].data) for each in entries]
+
+
+def _lines(description: Description) -> Iterator[str]:
+    settings = [f"method {description['method']}", f"{description['samples']} samples"]
+    settings += [description["quantize"]] if description.get("quantize") else []
+    yield f"Written by tfsvi {description['version']}: {', '.join(settings)}"
+    if level := description["level"]:
+        scope = " for each class" * description["by_class"] + " jointly" * description["jointly"]
+        yield f"Calibrated to cover {100 * level:g}%{scope}"
+    if description["quantiles"]:
+        yield f"Quantiles: {_listed(description['quantiles'])}"
+    for side in ("inputs", "outputs"):
+        yield side.capitalize()
+        for position, tensor in enumerate(description[side]):
+            axes = ", ".join("any" if size is None else str(size) for size in tensor["shape"])
+            kind = f"{tensor['dtype']}[{axes}]"
+            yield f"  {position} {_plain(tensor['name'])}  {kind}{_range(tensor)}"
+            yield from (f"      {_plain(x['label'])}{_range(x)}" for x in tensor.get("values", ()))
+    for head in description["heads"]:
+        yield f"Likelihood{' of ' * bool(head['name'])}{head['name']}: {head['likelihood']}"
+        yield from (f"  {x}: {_listed(head[x])}" for x in ("targets", "classes") if x in head)
+
+
+def _range(value: dict[str, Any]) -> str:
+    if "levels" in value:
+        return f"  one of {_listed(value['levels'])}"
+    unit = f" days since {value['days_since']}" if "days_since" in value else ""
+    return f"  {value['min']:g} to {value['max']:g}{unit}" if "min" in value else unit
+
+
+def _listed(values: list[Any]) -> str:
+    rest = f" and {len(values) - _MOST_SHOWN:,} more" * (len(values) > _MOST_SHOWN)
+    return ", ".join(map(repr, values[:_MOST_SHOWN])) + rest
+
+
+def _plain(name: str) -> str:
+    """A terminal would obey the control characters of a name."""
+    return name if name.isprintable() else repr(name)

@@ -1,0 +1,103 @@
+"""What an exported file says about itself. `docs/export.md` has the format."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tfsvi._columns.kinds import MISSING_LEVEL, Category, Date
+from tfsvi._description import Description
+from tfsvi._heads import Head
+from tfsvi._network.columns import range_of
+from tfsvi._version import __version__
+from tfsvi.export._graph import ServingGraph, Specs
+
+_MOST_VALUES = 256  # of an input, that each get a range unasked
+
+Labels = dict[str, list[str]]
+
+
+def checked_labels(graph: ServingGraph, given: Any) -> Labels:
+    """The user's, on top of those that the data of `fit` had."""
+    counts = {name: shape[-1] for name, (shape, _) in graph.inputs().items() if len(shape) == 2}
+    memory = graph.ensemble.inspector.memory
+    known = {name: memory.columns.get(str(at)) for at, name in enumerate(graph.rows)}
+    for head in graph.heads.values():
+        own: Any = head
+        if head.classifies:
+            counts[head.label("classes")] = own.classes
+        if not head.classifies or head.target_shape() == head.output_shape:
+            counts[head.label("targets")] = head.target_shape()[-1]
+        known[head.label("classes")] = memory.facts.get("classes")
+        known[head.label("targets")] = memory.facts.get("targets", memory.columns.get("y"))
+    if not isinstance(given := {} if given is None else given, Mapping) or given.keys() - counts:
+        raise ValueError(
+            f"`labels` must be a dict with some of the keys {list(counts)}. Received: "
+            f"{list(given) if isinstance(given, Mapping) else type(given).__name__}."
+        )
+    for key, names in given.items():
+        if np.shape(np.array(names, object)) != (counts[key],):
+            raise ValueError(
+                f"`labels[{key!r}]` must be a list of {counts[key]} names, in the network's order. "
+                f"Received: {names!r:.80}."
+            )
+    found = {key: x for key, x in known.items() if x and len(x) == counts.get(key)} | dict(given)
+    return {key: list(map(str, names)) for key, names in found.items()}
+
+
+def describe(graph: ServingGraph, labels: Labels, inputs: Specs, outputs: Specs) -> Description:
+    """`inputs` and `outputs` are the file's, in its order."""
+    ensemble, calibration = graph.ensemble, graph.ensemble.calibration
+    facts = iter(ensemble.inspector.memory.facts.get("columns", ()))
+    columns = iter(graph.signature.table.columns if graph.signature.table else ())
+    about = {name: _input(graph, name, labels, facts, columns) for name in graph.rows}
+    return {
+        "version": __version__,
+        "method": ensemble.method,
+        "samples": ensemble.samples,
+        "level": ensemble.level,
+        "by_class": bool(calibration and calibration.by_class),
+        "jointly": bool(calibration and calibration.jointly),
+        "quantiles": list(ensemble.quantiles),
+        "inputs": [_tensor(name, *spec) | about[name] for name, spec in inputs.items()],
+        "input_order": list(graph.rows),
+        "outputs": [_tensor(name, *spec) for name, spec in outputs.items()],
+        "heads": [_head(head, labels) for head in graph.heads.values()],
+    }
+
+
+def _tensor(name: str, shape: Any, dtype: str) -> dict[str, Any]:
+    return {"name": name, "dtype": dtype, "shape": list(shape)}
+
+
+def _head(head: Head, labels: Labels) -> dict[str, Any]:
+    names = {x: labels[head.label(x)] for x in ("targets", "classes") if head.label(x) in labels}
+    return {"name": head.name, "likelihood": type(head.likelihood).__name__, **names}
+
+
+def _input(graph: ServingGraph, name: str, labels: Labels, facts: Any, columns: Any) -> Any:
+    """Takes this input's share of an estimator's `facts` and of its table's `columns`."""
+    rows, shape = graph.all_rows[name], graph.inputs()[name][0]
+    is_measured = graph.real_rows and rows.dtype.kind in "fiub"
+    width = math.prod(rows.shape[1:])
+    has_names = name in labels or graph.signature.table or graph.ensemble.inspector.memory.facts
+    if len(shape) > 2 or None in shape[1:] or (width > _MOST_VALUES and not has_names):
+        return range_of(rows) if is_measured else {}
+    values = []
+    for at, own in enumerate(rows.reshape(len(rows), -1).T):
+        value: Any = {"label": name if width == 1 else f"{name}[{at}]"}
+        value |= range_of(own) if is_measured else {}
+        value |= next(facts, {}) | ({"label": labels[name][at]} if name in labels else {})
+        values.append(_with_kind(value, next(columns, None)))
+    return {"takes_missing": bool(graph.signature.table), "values": values}
+
+
+def _with_kind(value: dict[str, Any], column: Any) -> dict[str, Any]:
+    if isinstance(column, Category):
+        levels = [None if each == MISSING_LEVEL else each for each in column.levels]
+        return {"label": value["label"], "levels": levels}
+    if isinstance(column, Date):
+        origin = str(np.datetime64(column.origin, "D"))
+        return value | {"days_since": origin, "time_zone": column.zone}
+    return value

@@ -1,0 +1,101 @@
+"""Finds a network's trunk among the ops of its float32 file, and measures its tensors.
+
+The trunk is all that comes before the variational layers. The converter renames and fuses ops,
+so a tensor is recognised by its values.
+"""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfsvi._network.graph import Call, run, uncertain_symbols
+from tfsvi._utils.arguments import Array
+from tfsvi.export import _litert
+from tfsvi.export._flatbuffer import Flatbuffer
+from tfsvi.export._graph import ServingGraph
+
+PRODUCTS = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"}
+_MATCHED = 4  # batches
+
+
+@dataclasses.dataclass
+class Extent:
+    """Of one tensor over the rows, with 0 included."""
+
+    low: float = 0.0
+    high: float = 0.0
+    means: Any = 0.0  # along the last axis
+
+
+@dataclasses.dataclass
+class Trunk:
+    """Ops are known by their first output."""
+
+    products: set[int]  # its convolutions and dense layers
+    feeding: set[int]  # the tensors on which one of those depends
+    members: set[int]  # all of its tensors
+    extents: dict[int, Extent]
+
+
+def find_trunk(graph: ServingGraph, content: bytes) -> Trunk:
+    file, rows = Flatbuffer(content), graph.batch_size or 1
+    ops = file.graph.operators
+    computed = {*file.graph.inputs, *(index for op in ops for index in op.outputs)}
+    read = {int(index) for op in ops for index in op.inputs if index in computed}
+    floats = [index for index in read if file.dtype(index) == "float32"]
+    batches = [*itertools.islice(_litert.tensors(content, graph.rows, rows, floats), _MATCHED)]
+    found = {index: np.concatenate([each[index].ravel() for each in batches]) for index in floats}
+    known = _values_in_keras(graph, rows * len(batches))
+    members = _with_sources(ops, {i for i in floats if any(_match(found[i], x) for x in known)})
+    products = {
+        int(op.outputs[0])
+        for op in ops
+        if op.outputs[0] in members and file.name_of(op) in PRODUCTS
+        if all(index < 0 or file.floats(index) is not None for index in op.inputs[1:])
+    }
+    extents = {index: Extent() for index in floats if index in members}
+    for count, tensors in enumerate(_litert.tensors(content, graph.rows, rows, extents), start=1):
+        for index, values in tensors.items():
+            extent, means = extents[index], np.mean(values, tuple(range(values.ndim - 1)))
+            extent.low, extent.high = min(extent.low, values.min()), max(extent.high, values.max())
+            extent.means += (means - extent.means) / count
+    return Trunk(products, _with_sources(ops, products), members, extents)
+
+
+def _values_in_keras(graph: ServingGraph, rows: int) -> list[Array]:
+    """Of each call that no weight's noise reaches, for the first rows."""
+    inputs = [tf.constant(x[np.arange(rows) % len(x)]) for x in graph.rows.values()]
+    values: list[Any] = []
+    for snapshot in graph.ensemble.snapshots:
+        network = snapshot.inspector.graph(graph.signature)
+        uncertain = uncertain_symbols(network)
+
+        def visit(call: Call, args: Any, kwargs: Any, uncertain: Any = uncertain) -> Any:
+            if id(call.outputs[0]) in uncertain:
+                return call.outputs
+            values.append(run(call, args, kwargs))
+            return values[-1]
+
+        with snapshot.frozen():
+            network.walk(inputs, visit)
+    floats = (x for x in keras.tree.flatten(values) if tf.is_tensor(x) and x.dtype == tf.float32)
+    return [np.ravel(each) for each in floats]
+
+
+def _match(found: Array, known: Array) -> bool:
+    """A tensor whose values are all alike could match by chance."""
+    if found.size != known.size or not np.ptp(known):
+        return False
+    return bool(np.abs(found - known).max() < 1e-3 * np.ptp(known))
+
+
+def _with_sources(ops: list[Any], tensors: set[int]) -> set[int]:
+    found = set(tensors)
+    for op in reversed(ops):
+        if found & set(op.outputs):
+            found.update(map(int, op.inputs))
+    return found
