@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BENCHMARKS := fit_speed predict_speed predict_memory scaling predictor_error other_tables \
-	tflite_size tflite_latency quantization mobilenet optimisation hamiltonian
+	tflite_size tflite_latency quantization integer_export mobilenet optimisation hamiltonian
 
 .PHONY: demo test test-unit test-runtimes lint docs benchmarks benchmark-peers
 

@@ -87,7 +87,8 @@ def _lines(name: str, content: bytes, description: Any, arena_bytes: int) -> Ite
     macro, ops = name.upper(), Flatbuffer(content).count_ops()
     yield "// Written by tfsvi.export.c_array. Include it in one source file."
     yield f"#ifndef {macro}_H_\n#define {macro}_H_\n\n#include <stdalign.h>\n"
-    yield f"#define {macro}_ARENA_BYTES {arena_bytes}"
+    yield f"#ifndef {macro}_ARENA_BYTES  // another build of Micro may need more"
+    yield f"#define {macro}_ARENA_BYTES {arena_bytes}\n#endif"
     yield f"#define {macro}_OP_COUNT {len(ops)}"
     yield "// Calls ADD with the name that MicroMutableOpResolver has for each op."
     methods = (_METHODS.get(op, op.title().replace("_", "")) for op in ops)

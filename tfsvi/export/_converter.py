@@ -1,6 +1,6 @@
 """The only use of `tf.lite.TFLiteConverter`, which TensorFlow has announced that it will remove.
 
-LiteRT's own converter takes MLIR from PyTorch or JAX, and no SavedModel.
+`docs/architecture.md` says why LiteRT's own converter does not replace it.
 """
 
 import re

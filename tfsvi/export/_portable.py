@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from tfsvi.export._flatbuffer import Flatbuffer, options
 
 _MOST_JOINED = 10  # inputs of Micro's CONCATENATION
@@ -19,6 +21,10 @@ def make_portable(file: Flatbuffer) -> None:
                 _append_joined(file, list(op.inputs), output, op.builtinOptions)
             elif name == "SELECT" and file.shape(first) == file.shape(output):
                 file.append("SELECT_V2", op.inputs, output)
+            elif name == "CAST" and [*map(file.dtype, (first, output))] == ["bool", "float32"]:
+                # An older build logs that it cannot do this, and carries on with what was there.
+                ends = [file.constant(np.array(each, np.float32)) for each in (1, 0)]
+                file.append("SELECT_V2", [first, *ends], output)
             elif name == "REDUCE_MIN" and is_fixed and file.dtype(first) == "float32":
                 negated = [file.append("NEG", [first], file.like(first)), op.inputs[1]]
                 peak = file.append("REDUCE_MAX", negated, file.like(output), op.builtinOptions)
