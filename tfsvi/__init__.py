@@ -3,10 +3,10 @@
 import importlib
 from types import ModuleType
 
+from _tfsvi_light import __version__ as __version__
 from tfsvi import export, layers, likelihoods, posteriors, priors, schedules
 from tfsvi._conversion.bayesianize import bayesianize, mean_network
 from tfsvi._conversion.from_tfp import from_tfp
-from tfsvi._version import __version__ as __version__
 from tfsvi.layers._base import kl_divergence
 from tfsvi.model import BayesianModel
 from tfsvi.predictor import Predictor

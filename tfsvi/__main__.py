@@ -1,5 +1,5 @@
 """`python -m tfsvi` is the `tfsvi` command."""
 
-from tfsvi._cli import main
+from _tfsvi_light.command import main
 
 raise SystemExit(main())

@@ -19,6 +19,7 @@ from tfsvi._network.saving import network_config, pop_network, require_loadable
 from tfsvi._network.signature import Signature
 from tfsvi._prediction import chunks
 from tfsvi._prediction.ensemble import Ensemble
+from tfsvi._prediction.kept import KeptEnsemble
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.state import state_of
 from tfsvi._training import progress
@@ -83,6 +84,7 @@ class BayesianModel(TrainableModel):
             name="step", shape=(), dtype="int64", initializer="zeros", trainable=False
         )
         self._trainer = Trainer(self, Objective(self._inspector, self._step))
+        self._kept = KeptEnsemble(self._inspector)
         self.alpha = alpha
         self._refuse_second_kl()
         if self._inspector.signature:
@@ -224,7 +226,8 @@ class BayesianModel(TrainableModel):
         self._inspector.prepare_to_predict()
         live = self._snapshot if callbacks else None  # which may swap the weights
         progress = {"callbacks": callbacks, "verbose": verbose, "model": self}
-        ensemble = Ensemble([self._snapshot()])
+        state = state_of(self)
+        ensemble = self._kept.current(self._snapshot, state.refinement, state.is_training)
         return chunks.predict(ensemble, x, batch_size, steps, live=live, **progress)
 
     def predict_on_batch(self, x: Any) -> dict[str, Array]:

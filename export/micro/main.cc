@@ -70,11 +70,15 @@ int main() {
     for (size_t at = 0; at < interpreter.outputs_size(); ++at) {
       Print(model_output_names[at], interpreter.output(at));
     }
+    bool is_familiar = true;
 #ifdef MODEL_OUTPUT_NOVELTY
     // Written so that NaN, for a row that has no answer, is declined too.
-    const bool is_familiar = interpreter.output(MODEL_OUTPUT_NOVELTY)->data.f[0] <= 0.95f;
-    if (!is_familiar) std::printf("I don't know\n");
+    is_familiar &= interpreter.output(MODEL_OUTPUT_NOVELTY)->data.f[0] <= 0.95f;
 #endif
+#ifdef MODEL_OUTPUT_CLIPPED
+    is_familiar &= interpreter.output(MODEL_OUTPUT_CLIPPED)->data.f[0] == 0;
+#endif
+    if (!is_familiar) std::printf("I don't know\n");
     std::printf("\n");
   }
 }

@@ -12,8 +12,8 @@ function number(value, spread = Infinity) {
   return String(Number(value.toPrecision(Math.min(Math.max(4, digits || 0), 7))));
 }
 
-export function warningFor({ novelty }) {
-  if (!(novelty?.[0][0] > NOVEL)) return "";
+export function warningFor({ novelty, clipped }) {
+  if (!(novelty?.[0][0] > NOVEL || clipped?.[0][0])) return "";
   return "This row is unlike those that the model learned from. Do not rely on its answer.";
 }
 

@@ -1,4 +1,5 @@
 import errno
+import importlib.metadata
 import io
 import json
 import os
@@ -12,10 +13,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
-from helpers import assert_same, mlp, regression_data, untrained
+from helpers import assert_same, mlp, regression_data, run_python, untrained
 
+from _tfsvi_light.command import main
 from tfsvi import Predictor
-from tfsvi._cli import main
 from tfsvi.export._graph import ServingGraph
 
 X, Y = regression_data(49)
@@ -139,7 +140,7 @@ def test_a_report_that_cannot_be_printed_is_an_error(capsys, monkeypatch):
         ("model.keras no.tflite --quantize int4", "invalid choice: 'int4'"),
         ("model.keras no --quantize int8", "end OUTPUT in .tflite"),
         ("model.keras no.tflite --warmup", "--warmup does not apply"),
-        ("model.keras no.tflite --samples 0", "`samples` must be an integer of at least 1"),
+        ("model.keras no.tflite --samples 0", "--samples: must be an integer of at least 1"),
         ("model.keras no.tflite --level 0.9", "--level needs held-out rows"),
         ("model.keras no.tflite --sample-inputs gone.npy", "cannot read gone.npy"),
         ("model.keras no.tflite --sample-inputs objects.npy", "without Python objects"),
@@ -183,3 +184,58 @@ def test_a_wrong_file_gets_status_1_and_a_warning_gets_one_line(monkeypatch, cap
     assert warning.startswith('tfsvi: warning: `quantize="int8"` has 0 real rows')
     assert "past the tolerance" in error
     assert not Path("wrong.tflite").exists()
+
+
+def installed_command(line):
+    """As its script runs it. Returns the result, and whether TensorFlow was imported."""
+    (entry,) = importlib.metadata.entry_points(group="console_scripts", name="tfsvi")
+    code = (
+        "import atexit, sys; atexit.register(lambda: print('tensorflow' in sys.modules));"
+        f"from {entry.module} import {entry.attr}; sys.exit({entry.attr}())"
+    )
+    quiet = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
+    command = [sys.executable, "-c", code, *line.split()]
+    result = subprocess.run(command, capture_output=True, text=True, env=quiet)
+    return result, result.stdout.split()[-1] == "True"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--help",
+        "export --help",
+        "export model.keras out.tflite --sample 8",
+        "export model.keras out.tflite --samples 0",
+        "export model.keras out.tflite --method weight",
+        "export model.keras out.tflite --warmup",
+        "export model.keras out.tflit",
+        "export absent.keras out.tflite",
+    ],
+)
+def test_help_and_refusals_need_no_tensorflow(line):
+    result, has_imported = installed_command(line)
+    assert (result.returncode, has_imported) == (0 if "--help" in line else 2, False)
+
+
+def test_the_terminal_gets_the_report_and_no_logs():
+    result, has_imported = installed_command("export model.keras quiet.tflite --samples 4")
+    assert (result.stderr, result.stdout[:12], has_imported) == ("", "quiet.tflite", True)
+    result, has_imported = installed_command("inspect quiet.tflite")
+    assert ("4 samples" in result.stdout, has_imported) == (True, False)
+
+
+def test_the_library_leaves_logging_as_the_user_set_it():
+    code = """
+        import logging, os, sys, tensorflow as tf, absl.logging
+        logging.basicConfig(level=logging.INFO, force=True)
+        tf.get_logger().setLevel("ERROR")
+        def settings():
+            loggers = map(logging.getLogger, [None, "tensorflow", "absl"])
+            own = [(each.level, list(each.handlers)) for each in loggers]
+            return own, absl.logging.get_verbosity(), os.environ.get("TF_CPP_MIN_LOG_LEVEL")
+        before = settings()
+        import tfsvi, helpers
+        tfsvi.export.tflite(tfsvi.Predictor(helpers.untrained(helpers.mlp())), sys.argv[1])
+        print(settings() == before)
+    """
+    assert run_python(code, Path("logged.tflite").resolve()).split()[-1] == "True"

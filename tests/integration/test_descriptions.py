@@ -12,8 +12,8 @@ import pytest
 from helpers import assert_same, client, mlp, needs_micro, regression_data, untrained
 
 import tfsvi
+from _tfsvi_light.command import main
 from tfsvi import Predictor, export
-from tfsvi._cli import main
 from tfsvi.export import _micro
 from tfsvi.sklearn import BayesianClassifier, BayesianRegressor
 
@@ -155,7 +155,7 @@ def test_files_that_cannot_be_read_are_explained(hostile, tmp_path, capsys):
         (["c-array", tmp_path / "cut", tmp_path / "m.h", "--arena-bytes", 9], "cut short"),
         (["c-array", open_batch, tmp_path / "m.h"], "batch_size=1"),
         (["c-array", hostile.path, open_batch], "must end in .h"),
-        (["export", "m.keras", "m.tflite", "--labels", tmp_path / "notes"], "must be a JSON file"),
+        (["export", open_batch, "m.tflite", "--labels", tmp_path / "notes"], "must be a JSON file"),
     ]:
         status, printed, said = command(capsys, *line)
         assert (status, printed, message in said) == (2, "", True), said

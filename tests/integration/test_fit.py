@@ -31,9 +31,9 @@ def block_sizes(monkeypatch):
     """The number of batches in each call of the compiled loop."""
     sizes, call = [], CompiledLoop.__call__
 
-    def spy(self, block, first_row):
+    def spy(self, block, *others):
         sizes.append(block.batches)
-        return call(self, block, first_row)
+        return call(self, block, *others)
 
     monkeypatch.setattr(CompiledLoop, "__call__", spy)
     return sizes
@@ -241,6 +241,7 @@ def test_a_subclass_can_extend_the_step():
     assert_same(model.get_weights(), plain.get_weights())
 
 
+@pytest.mark.usefixtures("xla_at_once")
 def test_a_model_that_xla_cannot_compile_still_trains():
     class NeedsNumPy(keras.layers.Layer):
         def call(self, inputs):
@@ -252,7 +253,7 @@ def test_a_model_that_xla_cannot_compile_still_trains():
     assert model.optimizer.iterations == 8
 
 
-@pytest.mark.parametrize("xla", ["auto", False])
+@pytest.mark.parametrize("xla", [True, False])
 def test_a_diverging_fit_ends_with_a_message_and_finite_weights(xla):
     model = compiled(
         likelihood=SquaredError(), optimizer=keras.optimizers.SGD(1e4), jit_compile=xla

@@ -10,7 +10,7 @@ import pytest
 import scipy.stats
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
-from helpers import client, mlp, needs_micro, untrained
+from helpers import client, eager, mlp, needs_micro, untrained
 from keras import layers
 from sklearn.datasets import load_digits
 
@@ -83,6 +83,7 @@ def test_a_clipped_image_is_declined(strange, digits):
     outputs = answers(digits, strange)
     np.testing.assert_allclose(outputs["probabilities"], 0.1, rtol=1e-4)
     assert (outputs["novelty"] == 1).all()
+    assert outputs["clipped"].all()
     assert outputs["prediction_set"].all()
 
 
@@ -162,14 +163,43 @@ def test_clipping_inside_the_trunk_is_noticed(sign, bits, tmp_path, monkeypatch)
     predictor = regression((900,), trunk, stddev=3, quantiles=(0.1, 0.9))
     report = export.tflite(predictor, tmp_path / "model", quantize="full_int8", sample_inputs=x)
     familiar, outputs = predictor.predict(x), answers(report, np.full((1, 900), sign))
-    assert outputs["variance"][0] == pytest.approx(9 * (familiar["mean"].var(axis=0) + 1), rel=0.4)
-    assert (outputs["quantiles"][..., 1] > familiar["mean"].max(axis=0)).all()
+    together = familiar["mean"].var(axis=0) + familiar["variance"].mean(axis=0)
+    assert outputs["variance"][0] == pytest.approx(9 * together, rel=1e-3)
+    assert (outputs["quantiles"][..., 1] > familiar["quantiles"][..., 1].max(axis=0)).all()
+    assert (outputs["clipped"].tolist(), answers(report, x)["clipped"].any()) == ([1], False)
+
+
+@pytest.mark.parametrize("likelihood", [likelihoods.LogNormal, likelihoods.Poisson])
+def test_a_declined_rows_interval_holds_those_of_all_familiar_rows(likelihood, tmp_path):
+    x = np.random.default_rng(0).uniform(-1, 1, (3000, 2)).astype("float32")
+    y, x[7, 1] = np.ceil(np.exp(3 * x[:, 0])), 2  # an extreme that no checked row has
+    inputs = keras.Input((2,), name="features")
+    model = eager(
+        keras.Sequential([inputs, layers.Dense(4), DenseFlipout(1)]), likelihood(), rate=0.1
+    )
+    model.fit(x[8:108], y[8:108], epochs=8, verbose=0)
+    predictor, held_out = Predictor(model, samples=8), (x[100:400], y[100:400])
+    options = {"quantize": "full_int8", "sample_inputs": x, "calibration_data": held_out}
+    report = export.tflite(predictor.calibrate(*held_out), tmp_path / "model", **options)
+    familiar, declined = answers(report, x), answers(report, [[90, 0]])
+    assert (familiar["clipped"].any(), declined["clipped"].all()) == (False, True)
+    assert (
+        0
+        <= declined["lower"]
+        <= familiar["lower"].min()
+        < familiar["upper"].max()
+        < declined["upper"]
+    )
+    assert declined["mean"] == pytest.approx(familiar["mean"].mean(), rel=0.1)
+    assert declined["variance"] > 4 * familiar["variance"].max()
 
 
 def test_a_row_of_nan_gets_nan(digits):
     x = np.where(np.arange(8)[:, None] == 3, np.nan, IMAGES[:1]).astype("float32")
     outputs = Interpreter(str(digits.path)).get_signature_runner()(features=x)
-    assert all(np.isnan(outputs[name]).all() for name in outputs.keys() - {"prediction_set"})
+    assert all(
+        np.isnan(outputs[name]).all() for name in outputs.keys() - {"prediction_set", "clipped"}
+    )
 
 
 def test_what_integers_would_spoil_is_refused_with_the_remedy(tmp_path):
@@ -181,6 +211,11 @@ def test_what_integers_would_spoil_is_refused_with_the_remedy(tmp_path):
         attempt(regression((3,), layers.Dense(4)), x[:99])
     with pytest.raises(ValueError, match="Make only the last layers variational"):
         attempt(Predictor(untrained(mlp())), x)
+    lookup = layers.Lambda(
+        lambda x: x @ np.eye(3, 2, dtype="float32")
+    )  # a product, but not learned
+    with pytest.raises(ValueError, match="as an estimator must"):
+        attempt(regression((3,), lookup), x)
     # The column that matters has weights too small to survive beside the others'.
     kernel = keras.initializers.Constant(tf.constant([[1.0] * 4, [1] * 4, [1e-3] * 4]))
     with pytest.raises(RuntimeError, match=r"on average.*nothing was written.*`Normalization`"):

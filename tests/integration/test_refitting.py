@@ -4,10 +4,13 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_same, compiled, regression_data
+from helpers import assert_same, compiled, eager, mlp, regression_data, untrained
 
-from tfsvi._compat import private_tfp
+import tfsvi
+from tfsvi._training import compiled_loop
+from tfsvi._training.data.sources import Batching, read_data
 from tfsvi.layers import Conv1DFlipout, DenseFlipout, Variational
+from tfsvi.layers._each_sample import unrolled
 
 X, Y = regression_data(200)
 
@@ -33,22 +36,101 @@ def test_nothing_is_traced_as_the_data_grows(graphs):
     assert np.abs(np.diff(functions, axis=0)).mean(axis=(1, 2, 3)).min() > 0.01
 
 
-@pytest.mark.parametrize(("batch_size", "most"), [(lambda _: 4, 4), (lambda rows: rows, 8)])
-def test_xla_compiles_only_a_few_shapes(batch_size, most, monkeypatch):
-    model, shapes = compiled(jit_compile="auto"), set()
-    model.fit(X[:4], Y[:4], batch_size=4, verbose=0)
-    (runner,) = model._trainer.loops.values()
+@pytest.fixture
+def compiled_rows(monkeypatch):
+    """The batch size of each step that would have run under XLA."""
+    found = []
 
-    def run_compiled(_, arguments):
-        shapes.add(tuple(arguments[0].shape))
-        return runner._graph(*arguments)
+    def run_compiled(loop, *arguments):
+        found.extend([arguments[0].shape[1]] * int(arguments[-1][0]))
+        return loop._graph(*arguments)
 
-    monkeypatch.setattr(private_tfp, "call_unchecked", run_compiled)
+    monkeypatch.setattr(compiled_loop.CompiledLoop, "_run_compiled", run_compiled)
+    monkeypatch.setattr(compiled_loop, "_STEPS_TO_BREAK_EVEN", 50)
+    return found
+
+
+def test_a_shape_is_compiled_once_it_has_enough_steps_ahead_or_behind(compiled_rows):
+    model = compiled(jit_compile="auto")
+    model.fit(X[:43], Y[:43], batch_size=4, epochs=4, verbose=0)
+    assert compiled_rows == []
+    model.fit(X[:43], Y[:43], batch_size=4, epochs=3, verbose=0)
+    assert compiled_rows == [4] * 20  # from the first epoch that starts past the limit
+    compiled_rows.clear()
+    model.fit(X[:53], Y[:53], batch_size=5, epochs=5, verbose=0)
+    assert compiled_rows == [5] * 50  # and the short last batch is too rare
+
+
+def test_a_large_network_is_compiled_sooner(compiled_rows):
+    network = keras.Sequential([keras.Input((3,)), keras.layers.Dense(50_000), DenseFlipout(1)])
+    compiled(network, jit_compile="auto").fit(X[:20], Y[:20], batch_size=4, verbose=0)
+    assert compiled_rows == [4] * 5
+
+
+def test_even_on_request_xla_compiles_only_a_few_shapes(compiled_rows):
+    model = compiled(jit_compile=True)
     for rows in range(4, 30):
-        model.fit(X[:rows], Y[:rows], batch_size=batch_size(rows), verbose=0)
-    assert len(shapes) == most
-    model.fit(X, Y, batch_size=40, steps_per_epoch=1100, verbose=0)  # long enough to be worth it
-    assert len(shapes) == most + 1
+        model.fit(X[:rows], Y[:rows], batch_size=rows, verbose=0)
+    assert compiled_rows == list(range(4, 12))
+    model.fit(X, Y, batch_size=40, steps_per_epoch=60, verbose=0)  # long enough to be worth it
+    assert compiled_rows[8:] == [40] * 60
+
+
+def test_predict_keeps_its_graph_until_anything_changes(monkeypatch):
+    normalization = keras.layers.Normalization()
+    network = keras.Sequential([keras.Input((3,)), normalization, *mlp().layers])
+    model, made = untrained(network), []
+    snapshot = model._snapshot
+    monkeypatch.setattr(type(model), "_snapshot", lambda _: made.append(1) or snapshot())
+    changes = [
+        lambda: None,
+        lambda: network.layers[-1].bias.assign([1.0]),
+        lambda: normalization.adapt(5 * X),
+        lambda: setattr(network.layers[1], "activation", keras.activations.tanh),
+        lambda: model.refine(X, Y, rank=8, verbose=0),
+    ]
+    for count, change in enumerate(changes, start=1):
+        change()
+        for _ in range(2):
+            assert_same(model.predict(X, verbose=0), tfsvi.Predictor(model).predict(X), 1e-3, 1e-4)
+        assert len(made) == count
+
+
+@pytest.mark.parametrize("returns_masks", [False, True])
+def test_a_graph_does_not_grow_with_the_samples(returns_masks):
+    recurrent = keras.layers.GRU(3, return_sequences=returns_masks)
+    stack = [Variational(keras.layers.Embedding(5, 2, mask_zero=True)), Variational(recurrent)]
+    network = keras.Sequential([keras.Input((4,), dtype="int32"), *stack, DenseFlipout(1)])
+    model, tokens = untrained(network), np.array([[1, 2, 0, 0], [3, 4, 1, 2], [2, 0, 0, 0]])
+
+    def traced(samples):
+        function = tf.function(tfsvi.Predictor(model, samples=samples), autograph=False)
+        return function.get_concrete_function(tf.TensorSpec((None, 4), tf.int32))
+
+    def size(function):
+        graph = function.graph.as_graph_def()
+        return len(graph.node) + sum(len(each.node_def) for each in graph.library.function)
+
+    looped = traced(6)
+    assert size(traced(2048)) == size(looped)
+    with unrolled(True):
+        slow = traced(6)
+    assert size(slow) > size(looped)
+    assert_same(*(function(tf.constant(tokens, tf.int32)) for function in (looped, slow)))
+
+
+def test_bundles_of_a_data_set_are_its_own_batches():
+    x, y = regression_data(700)
+    pieces = [tf.data.Dataset.from_tensor_slices((x, y, y[:, 0] ** 2)).batch(n) for n in (9, 4)]
+    dataset, inspector = pieces[0].concatenate(pieces[1]), compiled()._inspector
+    data = read_data(inspector, (dataset, None, None), Batching(None))
+    for batch, own in zip(data.preview(), dataset.as_numpy_iterator(), strict=True):
+        assert_same(batch.flat(), list(own), 0, 0)
+    y[9 * 70 + 2] = np.nan
+    dataset = tf.data.Dataset.from_tensor_slices((x, y)).batch(9)
+    with pytest.raises(ValueError, match=r"In batch 70 of `x`.*row 2"):
+        list(read_data(inspector, (dataset, None, None), Batching(None)).preview())
+    eager().evaluate(dataset, steps=2, verbose=0)  # which never reaches that batch
 
 
 @pytest.mark.skipif(bool(tf.config.list_logical_devices("GPU")), reason="concerns CPUs")

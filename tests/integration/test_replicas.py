@@ -182,6 +182,7 @@ def test_divergence_is_undone_on_every_replica(strategy):
         assert np.isfinite(strategy.experimental_local_results(variable.value)).all()
 
 
+@pytest.mark.usefixtures("xla_at_once")
 def test_a_model_that_xla_cannot_compile_still_trains(strategy):
     class NeedsNumPy(keras.layers.Layer):
         def call(self, inputs):

@@ -10,7 +10,7 @@ from helpers import assert_same, classification_data, compiled, eager, regressio
 from scipy import special, stats
 
 import tfsvi
-from tfsvi._cli import main
+from _tfsvi_light.command import main
 from tfsvi._network.structure import apply_mean_kernel
 from tfsvi.layers import DenseFlipout
 from tfsvi.layers._sampling import sampling

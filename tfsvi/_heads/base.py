@@ -124,10 +124,9 @@ class Head(abc.ABC):
         """The `expectation` that would be exactly right for these targets."""
         return y.astype(float)
 
-    def uninformed(self, draws: tf.Tensor) -> tf.Tensor:
-        """Draws for one row, which spread three times as far as those of all these rows."""
-        pooled = tf.reshape(draws, [-1, 1, *draws.shape[2:]])
-        return 3 * pooled - 2 * tf.reduce_mean(pooled, axis=0)
+    @abc.abstractmethod
+    def uninformed(self, summary: Summary, levels: Sequence[float]) -> Summary:
+        """The answer "I don't know", from familiar rows' outputs. `levels` are the quantiles'."""
 
     def divergence(self, summary: Summary, other: Summary) -> Array:
         """The log-likelihood that `other` loses on each target, if `summary` is right."""

@@ -138,11 +138,9 @@ class CategoricalHead(Head):
         """Of the loss along a logit, averaged over the directions that change `probabilities`."""
         return np.sum(probabilities * (1 - probabilities), axis=-1) / (self.classes - 1)
 
-    def uninformed(self, draws: tf.Tensor) -> tf.Tensor:
-        """Each class is certain in one draw, and ruled out in another."""
-        signs = 2 * np.eye(width := draws.shape[-1]) - 1
-        logits = np.reshape([signs, -signs], (2 * width, *[1] * (draws.shape.rank - 2), width))
-        return tf.zeros_like(draws[:1, :1]) + 4 * logits
+    def uninformed(self, summary: Summary, levels: Sequence[float]) -> Summary:
+        doubt = dict.fromkeys(("entropy", "mutual_information"), np.log(self.classes))
+        return {"probabilities": 1 / self.classes, "prediction_set": 1.0, **doubt}
 
     def divergence(self, summary: Summary, other: Summary) -> Array:
         ours, theirs = (np.maximum(x["probabilities"], 1e-30) for x in (summary, other))

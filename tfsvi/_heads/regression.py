@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import scipy.special
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
@@ -207,6 +208,29 @@ class RegressionHead(Head):
         if self.lowest > -np.inf:
             ends = tuple(tf.clip_by_value(x, self.lowest, self.support.high) for x in ends)
         return {"lower": ends[0], "upper": ends[1]}
+
+    def uninformed(self, summary: Summary, levels: Sequence[float]) -> Summary:
+        """Three times as wide as any of the rows' answers, and as all of them together."""
+        means, variances = (np.asarray(summary[name], float) for name in ("mean", "variance"))
+        mean, noise = means.mean(axis=0), summary["aleatoric_variance"].mean(axis=0)
+        variance = 9 * np.maximum(variances.max(axis=0), variances.mean(axis=0) + means.var(axis=0))
+
+        def beyond(name: str, deviations: Any, center: Array, spread: Array) -> Array:
+            farthest = np.where(
+                deviations < 0, summary[name].min(axis=0), summary[name].max(axis=0)
+            )
+            place = np.where(deviations == 0, center, farthest) + deviations * np.sqrt(spread)
+            place = np.round(place) if name in self.whole_outputs else place
+            return np.clip(place, self.lowest, self.support.high)
+
+        answer = {"mean": mean, "variance": variance, "aleatoric_variance": noise}
+        answer["epistemic_variance"] = variance - noise
+        if "lower" in summary:
+            answer |= {x: beyond(x, z, mean, variance) for x, z in (("lower", -1), ("upper", 1))}
+        if levels:
+            scores = scipy.special.ndtri(levels)
+            answer["quantiles"] = beyond("quantiles", scores, mean[..., None], variance[..., None])
+        return answer
 
     def error_scales(self, summary: Summary, threshold: Array | None) -> Summary:
         # The share of the mean allows for float32's rounding where the spread is tiny beside it.

@@ -95,12 +95,12 @@ def is_variational(call: Call) -> bool:
     return isinstance(call.operation, keras.Layer) and bool(variational_layers(call.operation))
 
 
-def uncertain_symbols(graph: Graph) -> dict[int, Any]:
-    """By id, those that depend on a variational layer's weights."""
+def symbols_after(graph: Graph, is_source: Callable[[Call], bool]) -> dict[int, Any]:
+    """By id, those that depend on such a call."""
     found: dict[int, Any] = {}
     for call in graph.calls:
         taken = map(id, keras.tree.flatten((call.args, call.kwargs)))
-        if is_variational(call) or not found.keys().isdisjoint(taken):
+        if is_source(call) or not found.keys().isdisjoint(taken):
             found |= {id(each): each for each in call.outputs if each is not None}
     return found
 

@@ -81,6 +81,10 @@ class Ensemble:
         return any(each.refinement for each in self.snapshots)
 
     @property
+    def has_repaid_a_trace(self) -> bool:
+        return self._calls > _EAGER_CALLS
+
+    @property
     def inspector(self) -> Inspector:
         return self.snapshots[0].inspector  # which speaks for all, since they are alike
 
@@ -133,19 +137,12 @@ class Ensemble:
         draws = self._draws(self.methods(signature), *inputs, for_summary=not self.quantiles)
         return self._summary(signature, *draws)
 
-    def uninformed(self, signature: Signature, *inputs: tf.Tensor) -> Summary:
-        """The outputs for one row of which nothing is known, wider than all of these rows'."""
-        members, _, novelties = self._draws(self.methods(signature), *inputs)
-        heads = self.inspector.heads(signature)
-        wide = [[x.uninformed(y) for x, y in zip(heads, each, strict=True)] for each in members]
-        return self._summary(signature, wide, None, [tf.ones([1])] if novelties else [])
-
     def function(self, signature: Signature) -> Any:
         """`summarize` as a function of the inputs alone, traced if that pays."""
         self._calls += 1
-        # Run eagerly, a recurrent layer takes about as long as a trace, so `draws` shares that.
+        # Run eagerly, a recurrent layer takes longer than a trace, so `draws` shares that.
         loops = self.inspector.structure(signature).loops
-        if not self.is_kept and self._calls <= (1 if loops else _EAGER_CALLS):
+        if not (self.is_kept or loops or self.has_repaid_a_trace):
             return functools.partial(self.summarize, signature)
 
         def summarize(*inputs: tf.Tensor) -> Summary:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tfsvi._network.graph import Call, run, uncertain_symbols
+from tfsvi._network.graph import Call, is_variational, run, symbols_after
 from tfsvi._network.signature import Signature
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi.layers._base import VariationalLayer
@@ -38,7 +38,7 @@ class Method(abc.ABC):
         self.graph = snapshot.inspector.graph(signature)
         self.structure = snapshot.inspector.structure(signature).with_layers(snapshot.own)
         self.heads = snapshot.inspector.heads(signature)
-        self.uncertain = uncertain_symbols(self.graph)
+        self.uncertain = symbols_after(self.graph, is_variational)
 
     def suits(self) -> bool:
         """Whether it can run this network. If not, the next method of its name is tried."""

@@ -13,6 +13,7 @@ from tfsvi._network.graph import Call, run
 from tfsvi._prediction.method import Draws, Method
 from tfsvi._prediction.noise import baked_noise, independent_noise
 from tfsvi.layers._base import VariationalLayer
+from tfsvi.layers._each_sample import for_each
 from tfsvi.layers._sampling import sampling
 
 
@@ -95,12 +96,11 @@ class SeparatePasses(WeightDraws):
         return True
 
     def draws(self, inputs: Sequence[tf.Tensor], *, for_summary: bool) -> Draws:
-        def one_pass(index: int) -> list[tf.Tensor]:
+        def one_pass(index: Any) -> list[tf.Tensor]:
             def product(layer: VariationalLayer, x: Any) -> Any:
                 return layer.apply_kernel(x, self.kernels(self.snapshot.own(layer))[index])
 
             with self.snapshot.frozen(), sampling(product):
-                return self.graph.walk(inputs, run)
+                return [each[None] for each in self.graph.walk(inputs, run)]
 
-        passes = map(one_pass, range(self.samples))
-        return Draws(list(map(tf.stack, zip(*passes, strict=True))), features=[])
+        return Draws(for_each(one_pass, self.samples), features=[])

@@ -1,6 +1,7 @@
 """Compiled models that are reset and used again, since compiling costs more than a small fit."""
 
 import functools
+import math
 import threading
 from typing import Any, NamedTuple
 
@@ -59,6 +60,10 @@ def set_weights(network: keras.Model, weights: Weights) -> None:
 
 
 class _QuietModel(BayesianModel):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._trainer.least_passes = math.inf  # or earlier fits would decide how this one rounds
+
     @property
     def steering(self) -> Steering:
         return self._trainer.steering

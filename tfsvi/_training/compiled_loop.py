@@ -4,7 +4,7 @@ import collections
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -15,20 +15,31 @@ from tfsvi._training.data.blocks import Block
 from tfsvi._training.objective import HEAD_LOSS
 from tfsvi._utils.interrupts import uninterrupted
 
-# XLA takes seconds for each shape, so data of ever new sizes must not be compiled again and again.
-_ODD_SHAPES = 3
-_REGULAR_SHAPES = 8
-_STEPS_TO_EARN_IT = 1000  # beyond those, a regular shape is compiled once it has run this often
+# Compiling a shape takes as long as this many steps of a tiny network lose outside XLA. A step
+# loses as much again for each `_VALUES` of its weights and activations.
+_STEPS_TO_BREAK_EVEN, _VALUES = 5500, 20_000
+_SHAPES_AT_ONCE = 8  # under `jit_compile=True`; data of ever new sizes must earn the rest
 _MEANS = ("loss", "data_loss", "kl")  # with the heads' losses; other logs keep their last value
 
 # (one batch of each array, the number of its first row) -> logs
 Step = Callable[[list[tf.Tensor], tf.Tensor], dict[str, tf.Tensor]]
 
 
+class Plan(NamedTuple):
+    """How much a call of `fit` or `evaluate` is to run."""
+
+    passes: float
+    steps: int | None  # in a pass, if that is known
+
+
+_ONCE = Plan(1, 1)
+
+
 class CompiledLoop:
-    """Traces `step` once for all shapes, and compiles the loop around it for a few.
+    """Traces `step` once for all shapes, and compiles the loop around it for those where that pays.
 
     If a block makes its loss or one of `guarded` infinite or NaN, they go back to how they were.
+    `values` gives the size of a step, for a number of rows.
     """
 
     def __init__(
@@ -40,15 +51,17 @@ class CompiledLoop:
         guarded: Sequence[keras.Variable],
         eager: bool,
         xla: bool | str,
+        values: Callable[[int], int] = lambda rows: 0,
     ) -> None:
         self._results = results
         self._dtypes = [spec.dtype.as_numpy_dtype for spec in specs]
         self._guarded = list(guarded)
         self._xla = xla
         self._eager = eager
-        self._odd_shapes: set[Any] = set()
-        self._regular_shapes: set[Any] = set()
+        self._values = values
+        self._compiled_shapes: set[Any] = set()
         self._steps_by_shape: collections.Counter[Any] = collections.Counter()
+        self._earlier_steps = self._steps_by_shape.copy()
         self._compiled: Any = None
         blocks = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in specs]
         self._block_specs = [*blocks, tf.TensorSpec([2], tf.int32)]
@@ -62,7 +75,7 @@ class CompiledLoop:
         outputs = self._step.structured_outputs
         return tf.nest.map_structure(lambda each: tf.zeros(each.shape, each.dtype), outputs)
 
-    def __call__(self, block: Block, first_row: int) -> dict[str, Any]:
+    def __call__(self, block: Block, first_row: int, plan: Plan = _ONCE) -> dict[str, Any]:
         """The logs. Those in `_MEANS` are means over the block's batches."""
         arrays = [
             tf.constant(array.astype(dtype, copy=False))
@@ -72,22 +85,25 @@ class CompiledLoop:
         if self._eager:
             with uninterrupted():  # a graph's call cannot be cut short anyway
                 logs = self._run(*arguments)
-        elif self._xla and self._is_worth_compiling(block):
+        elif self._xla and self._is_worth_compiling(block, first_row, plan):
             logs = self._run_compiled(*arguments)
         else:
             logs = self._graph(*arguments)
         return {name: _plain(logs[name]) for name in sorted(logs, key=_log_order)}
 
-    def _is_worth_compiling(self, block: Block) -> bool:
+    def _is_worth_compiling(self, block: Block, first_row: int, plan: Plan) -> bool:
+        """By counts and never by a clock, and only between passes: XLA rounds in its own way."""
         shapes = tuple(array.shape for array in block.arrays)
-        if not block.is_regular and len(self._odd_shapes) < _ODD_SHAPES:
-            self._odd_shapes.add(shapes)
-        if block.is_regular and shapes not in self._regular_shapes:
+        if not first_row:
+            self._earlier_steps = self._steps_by_shape.copy()
+        if shapes not in self._compiled_shapes:
             self._steps_by_shape[shapes] += block.batches
-            has_room = len(self._regular_shapes) < _REGULAR_SHAPES
-            if has_room or self._steps_by_shape[shapes] > _STEPS_TO_EARN_IT:
-                self._regular_shapes.add(shapes)
-        return shapes in self._regular_shapes or shapes in self._odd_shapes
+            planned = plan.passes * ((plan.steps or 1) if block.is_regular else 1)
+            needed = _STEPS_TO_BREAK_EVEN / (1 + self._values(shapes[0][1]) / _VALUES)
+            is_asked_for = self._xla is True and len(self._compiled_shapes) < _SHAPES_AT_ONCE
+            if is_asked_for or max(planned, self._earlier_steps[shapes]) >= needed:
+                self._compiled_shapes.add(shapes)
+        return shapes in self._compiled_shapes
 
     @functools.cached_property
     def _graph(self) -> Any:

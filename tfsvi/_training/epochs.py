@@ -10,7 +10,7 @@ from keras.callbacks import CallbackList
 
 from tfsvi._network.signature import Signature
 from tfsvi._training.callbacks import need_every_batch, terminates_on_nan, watch_batches
-from tfsvi._training.compiled_loop import Averages
+from tfsvi._training.compiled_loop import Averages, Plan
 from tfsvi._training.data.blocks import Block, BlockSizer
 from tfsvi._training.data.sources import Data
 from tfsvi._training.progress import Position, find_backup
@@ -38,7 +38,9 @@ def fit(
     sizer = _sizer(trainer, callbacks, "train")
     validation_sizer = _sizer(trainer, callbacks, "test")
     model.stop_training = False
-    logs = None
+    logs, passes = None, max(len(epochs), trainer.least_passes)
+    is_periodic = isinstance(validation_freq, int)
+    validations = passes / validation_freq if is_periodic else len(validation_freq)
     has_backup = find_backup(callbacks)
     callbacks.on_train_begin()
     start = trainer.position if has_backup else Position(epochs.start)
@@ -54,7 +56,8 @@ def fit(
         trainer.reset_metrics()
         callbacks.on_epoch_begin(epoch)
         blocks = data.training_blocks(seed, step - done, done, sizer)
-        averages = _train_epoch(trainer, data.signature, blocks, callbacks, sizer, step)
+        plan = Plan(passes, data.steps)
+        averages = _train_epoch(trainer, data.signature, blocks, plan, callbacks, sizer, step)
         step, done = step + averages.steps, 0
         if trainer.position.batches < (data.steps or 1) and not model.stop_training:
             warnings.warn(
@@ -67,7 +70,7 @@ def fit(
                 break
         logs = averages.logs
         if validation and _validates(epoch + 1, validation_freq):
-            results = evaluate(trainer, validation, callbacks, validation_sizer)
+            results = evaluate(trainer, validation, callbacks, validation_sizer, validations)
             logs |= {f"val_{name}": value for name, value in results.items()}
         trainer.position = Position(epoch + 1)
         callbacks.on_epoch_end(epoch, logs)
@@ -80,7 +83,11 @@ def fit(
 
 
 def evaluate(
-    trainer: Trainer, data: Data, callbacks: CallbackList, sizer: BlockSizer | None = None
+    trainer: Trainer,
+    data: Data,
+    callbacks: CallbackList,
+    sizer: BlockSizer | None = None,
+    passes: float = 1,
 ) -> dict[str, Any]:
     model = trainer.model
     sizer = sizer or _sizer(trainer, callbacks, "test")
@@ -91,7 +98,7 @@ def evaluate(
     for block in trainer.cluster.checked(data.evaluation_blocks(sizer), dict):
         callbacks.on_test_batch_begin(averages.steps)
         run, start = trainer.loop(data.signature, block, training=False), time.perf_counter()
-        averages.add(block, run(block, averages.rows))
+        averages.add(block, run(block, averages.rows, Plan(passes, data.steps)))
         sizer.took(block.batches, time.perf_counter() - start)
         callbacks.on_test_batch_end(averages.steps - 1, averages.logs)
         if trainer.cluster.any(model.stop_evaluating):
@@ -109,6 +116,7 @@ def _train_epoch(
     trainer: Trainer,
     signature: Signature,
     blocks: Iterator[Block],
+    plan: Plan,
     callbacks: CallbackList,
     sizer: BlockSizer,
     step: int,
@@ -120,7 +128,7 @@ def _train_epoch(
     for block in trainer.cluster.checked(blocks, trainer.settings):
         callbacks.on_train_batch_begin(done)
         run, start = trainer.loop(signature, block, training=True), time.perf_counter()
-        logs = run(block, averages.rows)
+        logs = run(block, averages.rows, plan)
         sizer.took(block.batches, time.perf_counter() - start)
         averages.add(block, logs)
         if terminates_on_nan(callbacks) and not math.isfinite(logs["loss"]):

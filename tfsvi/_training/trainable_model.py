@@ -54,8 +54,9 @@ class TrainableModel(keras.Model):
     ) -> None:
         """Chooses the optimizer and the metrics. The likelihood is the loss.
 
-        `jit_compile="auto"` uses XLA wherever the model allows it; on a CPU too, unless the network
-        convolves or recurs. Other arguments are as in Keras, and `loss` must be left out.
+        `jit_compile="auto"` uses XLA once a fit is long enough to repay the compiling; on a CPU
+        too, unless the network convolves or recurs. Other arguments are as in Keras, and `loss`
+        must be left out.
 
         Args:
             draws_per_step: A step averages the data loss over this many draws of the weights. That

@@ -1,5 +1,6 @@
 """What a model keeps between calls of `fit`: its compiled loops, its workers and its position."""
 
+import math
 from typing import Any
 
 import keras
@@ -29,6 +30,7 @@ class Trainer:
     def __init__(self, model: keras.Model, objective: Objective) -> None:
         self.model, self.objective, self.steps = model, objective, Steps(model, objective)
         self.xla: bool | str = "auto"
+        self.least_passes = 1.0  # that the loops are to expect
         self.has_plain_metrics = False  # which take no weights
         self.strategy: Any = objective.inspector.strategy
         self.is_replicated = replicas.is_replicated(self.strategy)
@@ -107,7 +109,9 @@ class Trainer:
 
     def _new_loop(self, signature: Signature, block: Block, *, training: bool) -> CompiledLoop:
         model, heads = self.model, self.objective.inspector.heads(signature)
-        self.objective.inspector.structure(signature, training=training)  # outside any replica
+        # Outside any replica.
+        structure = self.objective.inspector.structure(signature, training=training)
+        weights = sum(math.prod(x.shape) for x in model.weights) // 2  # a mean and a scale each
         specs = Batch.from_flat(signature, [each[0] for each in block.arrays]).specs(
             signature, heads
         )
@@ -141,6 +145,7 @@ class Trainer:
             guarded=self.state() if training else [],
             eager=model.run_eagerly or tf.config.functions_run_eagerly(),
             xla=self.xla_for(signature),
+            values=lambda rows: weights + rows * structure.values_per_row,
         )
 
 

@@ -3,8 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -13,15 +13,34 @@ import tensorflow as tf
 from tfsvi._compat import private_keras
 
 _KEPT_BATCHES = 64  # of a generator, which cannot be read twice
-_BUNDLE, _SMALL_ROW_BYTES = 32, 1024
+_BUNDLE, _SMALL_ROW_BYTES = 64, 1024
+
+Parts = tuple[Any, Any, Any]  # x, y and sample_weight, with None for those that are lacking
 
 
 def is_stream(x: Any) -> bool:
     return isinstance(x, tf.data.Dataset | keras.utils.PyDataset | Iterator)
 
 
+class Bundle(NamedTuple):
+    """Batches of these sizes as one, so that their rows can be checked at once. Or a lone batch."""
+
+    parts: Parts
+    sizes: list[int] | None = None
+
+    def slices(self) -> Iterator[slice]:
+        ends = itertools.accumulate(self.sizes or [], initial=0)
+        return itertools.starmap(slice, itertools.pairwise(ends))
+
+    def batches(self) -> Iterator[Parts]:
+        if self.sizes is None:
+            yield self.parts
+        for rows in self.slices():
+            yield tf.nest.map_structure(lambda x: x if x is None else x[rows], self.parts)  # noqa: B023
+
+
 class Stream:
-    """Yields each batch as (x, y, sample_weight), with None for the parts that it lacks."""
+    """Yields each batch's parts."""
 
     def __init__(self, name: str, source: Any) -> None:
         self.name = name
@@ -44,32 +63,34 @@ class Stream:
             self._kept: list[Any] = []
             self._kept_and_used = 0
 
-    def __iter__(self) -> Iterator[tuple[Any, Any, Any]]:
-        return self.epoch(None)
+    def __iter__(self) -> Iterator[Parts]:
+        return (batch for bundle in self.epoch(None) for batch in bundle.batches())
 
-    def epoch(self, shuffle_seed: list[int] | None) -> Iterator[tuple[Any, Any, Any]]:
+    def epoch(self, shuffle_seed: list[int] | None) -> Iterator[Bundle]:
         """A generator goes on from where it stopped. Only a `PyDataset` can be shuffled."""
         if self.is_generator:
-            return _unpacked(self._continue_generator())
+            return _singly(self._continue_generator())
         if isinstance(self._source, keras.utils.PyDataset):
             self._reordered.seed = shuffle_seed
-            return _unpacked(self._epoch())
-        return _unpacked(self._reader())
+            return _singly(self._epoch())
+        return self._reader()
 
-    def preview(self) -> Iterator[tuple[Any, Any, Any]]:
+    def preview(self) -> Iterator[Bundle]:
         """The batches, without using any up. Of a generator, only the first few."""
         if self.is_generator:
-            return _unpacked(self._preview_generator())
+            return _singly(self._preview_generator())
         if isinstance(self._source, keras.utils.PyDataset):
             indices = itertools.count() if self.steps is None else range(self.steps)
-            return _unpacked(self._source[index] for index in indices)
-        return iter(self)
+            return _singly(self._source[index] for index in indices)
+        return self._reader()
 
     @functools.cached_property
-    def first(self) -> tuple[Any, Any, Any]:
-        if (first := next(self.preview(), None)) is None:
+    def first(self) -> Parts:
+        is_dataset = isinstance(self._source, tf.data.Dataset)
+        bundles = _singly(self._source.as_numpy_iterator()) if is_dataset else self.preview()
+        if (first := next(bundles, None)) is None:
             raise ValueError(f"`{self.name}` has no rows. Received an empty data set.")
-        return first
+        return first.parts
 
     def example_inputs(self) -> Any:
         """The first batch's x or, where they also show which lengths vary, its specs."""
@@ -118,24 +139,29 @@ class _Reordered(keras.utils.PyDataset):
         self._source.on_epoch_end()
 
 
-def _reader_of(dataset: tf.data.Dataset) -> Callable[[], Iterator[Any]]:
+def _reader_of(dataset: tf.data.Dataset) -> Callable[[], Iterator[Bundle]]:
     """Fetches small rows many batches at a time: a fetch costs several of a small model's steps."""
     layout = dataset.element_spec
     if sum(map(_row_bytes, tf.nest.flatten(layout))) > _SMALL_ROW_BYTES:
-        return dataset.as_numpy_iterator
+        return lambda: _singly(dataset.as_numpy_iterator())
 
     @tf.autograph.experimental.do_not_convert
     def with_lengths(*batch: Any) -> Any:
         parts = tuple(tf.nest.flatten(batch))
         return parts, tf.stack([tf.shape(part)[0] for part in parts])
 
-    bundles = dataset.map(with_lengths).padded_batch(_BUNDLE)
+    bundles = dataset.map(with_lengths).padded_batch(_BUNDLE).prefetch(1)
 
-    def read() -> Iterator[Any]:
+    def read() -> Iterator[Bundle]:
         for parts, lengths in bundles.as_numpy_iterator():
-            for index, each in enumerate(lengths):
+            if (lengths == lengths[:, :1]).all() and lengths.all():
+                is_row = np.arange(lengths.max()) < lengths[:, :1]
+                rows = tf.nest.pack_sequence_as(layout, [part[is_row] for part in parts])
+                yield Bundle(keras.utils.unpack_x_y_sample_weight(rows), lengths[:, 0].tolist())
+                continue
+            for index, each in enumerate(lengths):  # for the reader to refuse
                 batch = [part[index, :length] for part, length in zip(parts, each, strict=True)]
-                yield tf.nest.pack_sequence_as(layout, batch)
+                yield from _singly([tf.nest.pack_sequence_as(layout, batch)])
 
     return read
 
@@ -146,8 +172,8 @@ def _row_bytes(spec: Any) -> float:
     return math.inf
 
 
-def _unpacked(batches: Iterator[Any]) -> Iterator[tuple[Any, Any, Any]]:
-    return map(keras.utils.unpack_x_y_sample_weight, batches)
+def _singly(batches: Iterable[Any]) -> Iterator[Bundle]:
+    return (Bundle(keras.utils.unpack_x_y_sample_weight(each)) for each in batches)
 
 
 def _copied(batch: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tfsvi import _description
+from _tfsvi_light.description import read
 from tfsvi._utils import arguments
 from tfsvi._utils.files import replacing
 from tfsvi.export import _micro
@@ -53,7 +53,7 @@ def c_array(
         raise ValueError(f"`header` must end in .h. Received: {header}. It follows the model.")
     if model.is_dir():
         raise IsADirectoryError(f"`model` is a folder. Received: {model}. Pass a TFLite file.")
-    description, content = _description.read(model), model.read_bytes()
+    description, content = read(model), model.read_bytes()
     if any(None in each["shape"] for each in description["inputs"]):
         raise ValueError(
             f"`model` has an input of open shape, which TFLite Micro refuses. Received: {model}. "

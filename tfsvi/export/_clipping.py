@@ -1,19 +1,17 @@
-"""Gives a row that clips in an integer trunk the answer "I don't know".
+"""Gives a row that clips in an integer trunk the answer "I don't know", and says so.
 
 Its features would be those of a tamer row, and so would its uncertainty.
 """
 
 import functools
+from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from ai_edge_litert.schema_py_generated import TensorType
 
 from tfsvi.export._flatbuffer import Flatbuffer, options
 from tfsvi.export._graph import ServingGraph
 from tfsvi.export._integers import IntegerTrunk
-
-_MOST_ROWS = 128  # whose answers that one is wider than
 
 
 def decline_clipped_rows(file: Flatbuffer, trunk: IntegerTrunk, graph: ServingGraph) -> None:
@@ -33,22 +31,23 @@ def decline_clipped_rows(file: Flatbuffer, trunk: IntegerTrunk, graph: ServingGr
     def spread(flags: int, rank: int) -> int:
         return file.append_reshape(flags, [rows] + [1] * (rank - 1))
 
-    inputs = [tf.constant(x[:: -(-len(x) // _MOST_ROWS)]) for x in graph.rows.values()]
-    answers = graph.ensemble.uninformed(graph.signature, *inputs)
+    answers: dict[str, Any] = {"novelty": 1.0}
+    for head in graph.heads.values():
+        familiar = head.summary_in(graph.expected)
+        answers |= head.labelled(head.uninformed(familiar, graph.ensemble.quantiles))
     for name, output in file.positions("outputs").items():
         own, rank = _detached(file, output), len(file.shape(output))
-        answer = np.array(answers[name], np.float32)
+        answer = np.array(answers[name], np.float32, ndmin=1)
         if file.dtype(output) == "bool":  # a set of classes. Vela fails on a boolean output
-            file.graph.tensors[output].type, answer = TensorType.FLOAT32, np.ones(1, np.float32)
+            file.graph.tensors[output].type = TensorType.FLOAT32
             own = file.append("CAST", [own], file.like(output))
-        if np.allclose(answer, answer.flat[0], atol=0):
-            answer = answer.ravel()[:1]
         # Products, so that the NaN of a row without an answer stays.
         kept = file.append("MUL", [own, spread(answered, rank)], file.like(output), options("Mul"))
         factors = [spread(declined, rank), file.constant(answer)]
         size = np.broadcast_shapes(file.shape(factors[0]), answer.shape)
         instead = file.append("MUL", factors, file.tensor(size), options("Mul"))
         file.append("ADD", [kept, instead], output, options("Add"))
+    file.add_output("clipped", declined)
 
 
 def _detached(file: Flatbuffer, output: int) -> int:

@@ -7,8 +7,10 @@ import re
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import tensorflow as tf
 
+from tfsvi.export._flatbuffer import Flatbuffer, options
 from tfsvi.export._graph import SIGNATURE_KEY, ServingGraph
 
 
@@ -19,9 +21,24 @@ def convert(graph: ServingGraph) -> bytes:
         converter = tf.lite.TFLiteConverter.from_saved_model(folder, signature_keys=[SIGNATURE_KEY])
         converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
         try:
-            return converter.convert()
+            content = converter.convert()
         except Exception as error:  # its ConverterError has no public name
             raise ValueError(_why_unconverted(graph, str(error))) from error
+    return _with_separate_outputs(content)
+
+
+def _with_separate_outputs(content: bytes) -> bytes:
+    """Equal outputs, such as a Poisson's mean and variance, come as one tensor."""
+    file = Flatbuffer(content)
+    if len(set(file.graph.outputs)) == len(entries := file.model.signatureDefs[0].outputs):
+        return content
+    file.graph.outputs = []
+    for entry in entries:
+        if entry.tensorIndex in file.graph.outputs:
+            factors = [entry.tensorIndex, file.constant(np.ones(1, np.float32))]
+            entry.tensorIndex = file.append("MUL", factors, file.result(factors[0]), options("Mul"))
+        file.graph.outputs.append(entry.tensorIndex)
+    return file.content()
 
 
 def _why_unconverted(graph: ServingGraph, said: str) -> str:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from _tfsvi_light import __version__
+from _tfsvi_light.description import Description
 from tfsvi._columns.kinds import MISSING_LEVEL, Category, Date
-from tfsvi._description import Description
 from tfsvi._heads import Head
 from tfsvi._network.columns import range_of
-from tfsvi._version import __version__
 from tfsvi.export._graph import ServingGraph, Specs
 
 _MOST_VALUES = 256  # of an input, that each get a range unasked

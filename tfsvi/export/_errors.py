@@ -52,7 +52,7 @@ class Comparison:
         expected: Tensors | None = None,
     ) -> None:
         expected, self._remedy = dict(expected or graph.expected), tolerance.remedy
-        scales, steps = {"novelty": 1.0}, dict[str, float]()
+        scales, steps = {"novelty": 1.0, "clipped": 1.0}, dict[str, float]()
         for index, head in graph.heads.items():
             threshold = graph.ensemble.threshold(index)
             if tolerance is not EXACT and threshold is not None and not head.is_skewed:

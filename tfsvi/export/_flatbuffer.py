@@ -159,6 +159,12 @@ class Flatbuffer:
         self.model.operatorCodes.append(code)
         return len(self.model.operatorCodes) - 1
 
+    def add_output(self, name: str, index: int) -> None:
+        entry = schema.TensorMapT()
+        entry.name, entry.tensorIndex = name, index
+        self.model.signatureDefs[0].outputs.append(entry)
+        self.graph.outputs = [*self.graph.outputs, index]
+
     def add_metadata(self, name: str, content: bytes) -> None:
         entry, buffer = schema.MetadataT(), schema.BufferT()
         entry.name, entry.buffer = name, len(self.model.buffers)

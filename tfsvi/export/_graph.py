@@ -15,6 +15,7 @@ from tfsvi._network.signature import Signature
 from tfsvi._prediction import chunks, guard
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._utils.arguments import Array, Shape
+from tfsvi.layers._each_sample import unrolled
 from tfsvi.predictor import Predictor
 
 SIGNATURE_KEY = "serving_default"
@@ -47,7 +48,7 @@ class ServingGraph:
         batch_size: int | None,
         most_rows: int = 64,
         *,
-        takes_codes: bool = False,
+        for_tflite: bool = False,
     ) -> None:
         signature: Any = ensemble.inspector.signature
         if sample_inputs is None:
@@ -59,7 +60,7 @@ class ServingGraph:
         self.ensemble, self.heads = ensemble, ensemble.heads(signature)
         self.signature = signature
         self.batch_size = batch_size
-        columns = signature.table.columns if takes_codes and signature.table else ()
+        columns = signature.table.columns if for_tflite and signature.table else ()
         self._coded = {each.name for each in columns if each.is_text}
         self.all_rows = {spec.name: x for spec, x in zip(signature.specs, rows, strict=True)}
         given = len(rows[0])
@@ -88,7 +89,8 @@ class ServingGraph:
             tf.TensorSpec(spec.shape, spec.dtype, name)
             for spec, name in zip(self._specs, self.user_names, strict=True)
         ]
-        self._function = tf.function(self._serve, autograph=False).get_concrete_function(*specs)
+        with unrolled(for_tflite):
+            self._function = tf.function(self._serve, autograph=False).get_concrete_function(*specs)
         _refuse_unservable(self._function.graph)
 
     def rows_of(self, x: Any) -> Tensors:

@@ -128,7 +128,7 @@ class FullInt8(Quantizer):
                 '`quantize="full_int8"` needs plain convolutions or dense layers before the first '
                 "variational one, and `predictor` has none. Integers would drown the differences "
                 "between its draws. Make only the last layers variational, as `tfsvi.bayesianize` "
-                "does by default, or export in float32."
+                "does by default. Or export in float32 with `batch_size=1`, as an estimator must."
             )
         self.bits = 8
         outputs = _litert.run(self.apply(graph, content), graph.rows, graph.batch_size)

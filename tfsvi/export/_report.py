@@ -71,7 +71,11 @@ class Report:
         lines = [f"{self.path} ({self.size / 1000:,.1f} kB, {self.latency * 1e6:,.0f} us a call)"]
         for kind, tensors in (("in ", self.inputs), ("out", self.outputs)):
             for name, (shape, dtype) in tensors.items():
-                error = f"  error {self.errors[name]:.0e}" if kind == "out" else ""
+                error = (
+                    f"  error {self.errors[name]:.0e}"
+                    if name in self.errors and kind == "out"
+                    else ""
+                )
                 axes = ", ".join("any" if size is None else str(size) for size in shape)
                 lines.append(f"  {kind} {name:<{width}}  {dtype}[{axes}]{error}")
         rows = f"{self.real_rows} real rows" if self.real_rows else "made-up rows"

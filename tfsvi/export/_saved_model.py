@@ -14,7 +14,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
 
-from tfsvi._description import ASSET, to_bytes
+from _tfsvi_light.description import ASSET, to_bytes
 from tfsvi._utils.files import replacing, staging
 from tfsvi.export._describing import checked_labels, describe
 from tfsvi.export._graph import SIGNATURE_KEY, ServingGraph, ensemble_of

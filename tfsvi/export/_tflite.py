@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tfsvi._description import METADATA_NAME, to_bytes
+from _tfsvi_light.description import METADATA_NAME, to_bytes
+from _tfsvi_light.options import OTHER_FORMATS
 from tfsvi._prediction import conformal
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._utils import arguments
@@ -22,12 +23,6 @@ from tfsvi.export._portable import make_portable
 from tfsvi.export._quantizers import QUANTIZERS, FullInt8
 from tfsvi.export._report import Report, checked_report
 from tfsvi.predictor import Predictor
-
-# Suffixes of models and data, which no TFLite file is expected to have.
-OTHER_FORMATS = {
-    *(".keras", ".h5", ".hdf5", ".pb", ".onnx", ".mlmodel", ".pt", ".pth", ".safetensors", ".pkl"),
-    *(".npy", ".npz", ".csv", ".json", ".txt", ".zip", ".tar", ".gz"),
-}
 
 
 def tflite(
@@ -74,7 +69,7 @@ def tflite(
 
     calibration = calibration_data and ensemble.calibration
     first = conformal.probing(ensemble, calibration) if calibration else ensemble
-    options: Any = {"batch_size": batch_size, "most_rows": kind.checked_rows, "takes_codes": True}
+    options: Any = {"batch_size": batch_size, "most_rows": kind.checked_rows, "for_tflite": True}
     graph = ServingGraph(first, sample_inputs, **options)
     names = checked_labels(graph, labels)
     quantizer = kind(graph, original := convert(graph))
@@ -90,10 +85,13 @@ def tflite(
         make_portable(file)
     if kind is FullInt8:
         file.strip()
-    inputs, outputs = (
-        {name: (specs[name][0], file.dtype(index)) for name, index in file.positions(side).items()}
-        for side, specs in (("inputs", graph.inputs()), ("outputs", graph.outputs()))
-    )
+    shapes = {name: shape for name, (shape, _) in graph.outputs().items()} | {
+        "clipped": (batch_size,)
+    }
+    inputs = {name: graph.inputs()[name] for name in file.positions("inputs")}
+    outputs = {
+        name: (shapes[name], file.dtype(at)) for name, at in file.positions("outputs").items()
+    }
     description = describe(graph, names, inputs, outputs) | {"quantize": quantize}
     file.add_metadata(METADATA_NAME, to_bytes(description))
     content = file.content()
@@ -104,7 +102,7 @@ def tflite(
         _litert.one_call(content, graph.rows, batch_size),
         kind.tolerance,
         path=Path(path),
-        outputs={name: outputs[name] for name in graph.expected},
+        outputs={name: outputs[name] for name in shapes if name in outputs},
         size=len(content),
         ops=file.count_ops(),
         weights=quantizer.describe(original),

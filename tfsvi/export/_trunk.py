@@ -12,14 +12,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._network.graph import Call, run, uncertain_symbols
+from tfsvi._compat import private_keras
+from tfsvi._network.graph import Call, is_variational, run, symbols_after
 from tfsvi._utils.arguments import Array
 from tfsvi.export import _litert
 from tfsvi.export._flatbuffer import Flatbuffer
-from tfsvi.export._graph import ServingGraph
+from tfsvi.export._graph import ServingGraph, Tensors
 
 PRODUCTS = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"}
 _MATCHED = 4  # batches
+_MOST_COLUMNS = 256
 
 
 @dataclasses.dataclass
@@ -35,7 +37,7 @@ class Extent:
 class Trunk:
     """Ops are known by their first output."""
 
-    products: set[int]  # its convolutions and dense layers
+    products: set[int]  # its learned convolutions and dense layers
     feeding: set[int]  # the tensors on which one of those depends
     members: set[int]  # all of its tensors
     extents: dict[int, Extent]
@@ -49,16 +51,21 @@ def find_trunk(graph: ServingGraph, content: bytes) -> Trunk:
     floats = [index for index in read if file.dtype(index) == "float32"]
     batches = [*itertools.islice(_litert.tensors(content, graph.rows, rows, floats), _MATCHED)]
     found = {index: np.concatenate([each[index].ravel() for each in batches]) for index in floats}
-    known = _values_in_keras(graph, rows * len(batches))
-    members = _with_sources(ops, {i for i in floats if any(_match(found[i], x) for x in known)})
+    learned, fixed = (
+        _with_sources(ops, {i for i in floats if any(_match(found[i], x) for x in known)})
+        for known in _values_in_keras(graph, rows * len(batches))
+    )
+    members = learned | fixed
     products = {
         int(op.outputs[0])
         for op in ops
-        if op.outputs[0] in members and file.name_of(op) in PRODUCTS
+        if op.outputs[0] in learned - fixed and file.name_of(op) in PRODUCTS
         if all(index < 0 or file.floats(index) is not None for index in op.inputs[1:])
     }
     extents = {index: Extent() for index in floats if index in members}
-    for count, tensors in enumerate(_litert.tensors(content, graph.rows, rows, extents), start=1):
+    for count, tensors in enumerate(
+        _litert.tensors(content, _with_extremes(graph), rows, extents), start=1
+    ):
         for index, values in tensors.items():
             extent, means = extents[index], np.mean(values, tuple(range(values.ndim - 1)))
             extent.low, extent.high = min(extent.low, values.min()), max(extent.high, values.max())
@@ -66,24 +73,44 @@ def find_trunk(graph: ServingGraph, content: bytes) -> Trunk:
     return Trunk(products, _with_sources(ops, products), members, extents)
 
 
-def _values_in_keras(graph: ServingGraph, rows: int) -> list[Array]:
-    """Of each call that no weight's noise reaches, for the first rows."""
+def _with_extremes(graph: ServingGraph) -> Tensors:
+    """The checked rows, and those of all the user's that hold a column's least or largest value."""
+    chosen = set()
+    for x in (each for each in graph.all_rows.values() if each.dtype.kind == "f"):
+        columns = x.reshape(
+            len(x), -1, x.shape[-1] if x.ndim > 1 and x.shape[-1] <= _MOST_COLUMNS else 1
+        )
+        chosen |= {*columns.min(axis=1).argmin(axis=0), *columns.max(axis=1).argmax(axis=0)}
+    extremes = [x[sorted(chosen) or [0]] for x in graph.all_rows.values()]
+    extra = graph.rows_of(graph.signature.pack(extremes))
+    return {name: np.concatenate([x, extra[name]]) for name, x in graph.rows.items()}
+
+
+def _values_in_keras(graph: ServingGraph, rows: int) -> list[list[Array]]:
+    """Of the trunk's calls for the first rows: those that learned weights reach, and the others."""
     inputs = [tf.constant(x[np.arange(rows) % len(x)]) for x in graph.rows.values()]
-    values: list[Any] = []
+    values: dict[bool, list[Array]] = {True: [], False: []}
     for snapshot in graph.ensemble.snapshots:
         network = snapshot.inspector.graph(graph.signature)
-        uncertain = uncertain_symbols(network)
+        uncertain, learned = (symbols_after(network, x) for x in (is_variational, _learns))
 
-        def visit(call: Call, args: Any, kwargs: Any, uncertain: Any = uncertain) -> Any:
-            if id(call.outputs[0]) in uncertain:
+        def visit(call: Call, args: Any, kwargs: Any, ids: Any = (uncertain, learned)) -> Any:
+            is_uncertain, is_learned = (id(call.outputs[0]) in each for each in ids)
+            if is_uncertain:
                 return call.outputs
-            values.append(run(call, args, kwargs))
-            return values[-1]
+            tensors = keras.tree.flatten(outputs := run(call, args, kwargs))
+            floats = (x for x in tensors if tf.is_tensor(x) and x.dtype == tf.float32)
+            values[is_learned] += map(np.ravel, floats)
+            return outputs
 
         with snapshot.frozen():
             network.walk(inputs, visit)
-    floats = (x for x in keras.tree.flatten(values) if tf.is_tensor(x) and x.dtype == tf.float32)
-    return [np.ravel(each) for each in floats]
+    return list(values.values())
+
+
+def _learns(call: Call) -> bool:
+    layer = call.operation
+    return isinstance(layer, keras.Layer) and bool(private_keras.learned_variables(layer))
 
 
 def _match(found: Array, known: Array) -> bool:

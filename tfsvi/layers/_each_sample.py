@@ -1,6 +1,8 @@
-"""One call for each sample, for a layer that cannot take a stack of kernels."""
+"""One call for each sample, for what cannot take a stack of kernels."""
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -8,21 +10,56 @@ import tensorflow as tf
 
 from tfsvi._compat import private_keras
 
+_MOST_UNROLLED = 4
+_is_unrolled = contextvars.ContextVar("is_unrolled", default=False)
+
+
+@contextlib.contextmanager
+def unrolled(is_wanted: bool) -> Iterator[None]:
+    """Inside, a graph has no loop over the samples, which few devices could run."""
+    token = _is_unrolled.set(is_wanted)
+    try:
+        yield
+    finally:
+        _is_unrolled.reset(token)
+
+
+def for_each(call: Callable[[Any], list[tf.Tensor]], samples: int) -> list[tf.Tensor]:
+    """Each result of `call(index)`, `[samples * batch, ...]`. A graph holds it just twice."""
+    first = call(0)
+    if tf.executing_eagerly() or _is_unrolled.get() or samples <= _MOST_UNROLLED:
+        results = [first, *map(call, range(1, samples))]
+        return [tf.concat(each, axis=0) for each in zip(*results, strict=True)]
+    specs = [tf.TensorSpec(each.shape, each.dtype) for each in first]
+    body = tf.autograph.experimental.do_not_convert(lambda index: call(index))
+    others = tf.map_fn(body, tf.range(1, samples), fn_output_signature=specs)
+    return [
+        tf.concat([x, tf.reshape(rest, [-1, *keras.ops.shape(x)[1:]])], axis=0)
+        for x, rest in zip(first, others, strict=True)
+    ]
+
 
 def apply_each(
     apply: Callable[[Any, tf.Tensor], Any], inputs: Any, kernels: tf.Tensor, copies: int
 ) -> Any:
     """Inputs and outputs may be nested. An output's mask has as many rows as the inputs."""
-    leaves = [_split(leaf, copies) for leaf in keras.tree.flatten(inputs)]
-    parts = [keras.tree.pack_sequence_as(inputs, each) for each in zip(*leaves, strict=True)]
-    outputs = [apply(parts[i % copies], kernel) for i, kernel in enumerate(tf.unstack(kernels))]
+    pickers, examples = [_picker(x, copies) for x in keras.tree.flatten(inputs)], list[Any]()
 
-    def joined(*tensors: tf.Tensor) -> tf.Tensor:
-        masks = [private_keras.get_mask(each) for each in tensors[:copies]]
-        mask = None if masks[0] is None else tf.concat(masks, axis=0)
-        return with_mask(tf.concat(tensors, axis=0), mask)
+    def call(index: Any) -> list[tf.Tensor]:
+        own = keras.tree.pack_sequence_as(inputs, [pick(index) for pick in pickers])
+        outputs = apply(own, kernels[index])
+        examples[:] = examples or [outputs]
+        tensors = keras.tree.flatten(outputs)
+        masks = map(private_keras.get_mask, tensors) if copies > 1 else ()
+        return [*tensors, *(mask for mask in masks if mask is not None)]
 
-    return keras.tree.map_structure(joined, *outputs)
+    results = for_each(call, kernels.shape[0])
+    firsts = keras.tree.flatten(examples[0])
+    masks = iter(results[len(firsts) :])
+    for joined, first in zip(results, firsts, strict=False):
+        mask = private_keras.get_mask(first)
+        with_mask(joined, mask if mask is None or copies == 1 else next(masks))
+    return keras.tree.pack_sequence_as(examples[0], results[: len(firsts)])
 
 
 def with_mask(tensor: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
@@ -31,10 +68,15 @@ def with_mask(tensor: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
     return tensor
 
 
-def _split(value: Any, copies: int) -> list[Any]:
+def _picker(value: Any, copies: int) -> Callable[[Any], Any]:
+    """From a sample's index to its part of `value`."""
     if copies == 1 or not tf.is_tensor(value):
-        return [value] * copies
-    masks = _split(private_keras.get_mask(value), copies)
+        return lambda _: value
+    mask_of = _picker(private_keras.get_mask(value), copies)
     # TFLite cannot split booleans.
-    parts = tf.split(tf.cast(value, tf.int32) if value.dtype == tf.bool else value, copies)
-    return [with_mask(tf.cast(part, value.dtype), m) for part, m in zip(parts, masks, strict=True)]
+    numbers = tf.cast(value, tf.int32) if value.dtype == tf.bool else value
+    if _is_unrolled.get():
+        parts = tf.split(numbers, copies)
+    else:
+        parts = tf.reshape(numbers, [copies, -1, *keras.ops.shape(value)[1:]])
+    return lambda index: with_mask(tf.cast(parts[index], value.dtype), mask_of(index))

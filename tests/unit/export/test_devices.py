@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from ai_edge_litert.tools import flatbuffer_utils
-from helpers import mlp, needs_micro, regression_data, untrained, without_spread
+from helpers import client, mlp, needs_micro, regression_data, untrained, without_spread
 from keras import layers
 
 import tfsvi
@@ -182,6 +182,7 @@ def with_a_likelihood(likelihood, **options):
         lambda: with_a_likelihood(likelihoods.LogNormal(), quantiles=(0.1, 0.9)),
         lambda: with_a_likelihood(likelihoods.StudentT(), quantiles=(0.1, 0.9)),
         lambda: with_a_likelihood(likelihoods.NegativeBinomial(), quantiles=(0.1, 0.9)),
+        lambda: with_a_likelihood(likelihoods.Poisson()),  # whose outputs share a tensor
         lambda: with_a_likelihood(likelihoods.Gamma(), quantiles=(0.1, 0.9)),
     ],
 )
@@ -225,3 +226,12 @@ def test_the_verdict_comes_from_the_run(tmp_path, monkeypatch):
     assert verdict(plain) == (None, ["its answers are not LiteRT's"])
     monkeypatch.setattr(_micro, "is_installed", lambda: False)
     assert verdict(plain) == (None, [])
+
+
+@pytest.mark.slow
+def test_equal_outputs_each_have_a_position(tmp_path):
+    predictor = with_a_likelihood(likelihoods.Poisson())
+    report = export.tflite(predictor, tmp_path / "model")
+    positions = client("litert_client").Model(report.path).positions()["outputs"]
+    assert positions == [each["name"] for each in report.description["outputs"]]
+    assert sorted(positions) == sorted(predictor.predict(X))

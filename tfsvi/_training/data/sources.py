@@ -1,12 +1,14 @@
 """The rows of `fit` and `evaluate`, checked once: arrays in memory, or a stream of batches."""
 
 import abc
+import contextlib
 import copy
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -20,7 +22,7 @@ from tfsvi._training.data.blocks import Block, BlockSizer, blocks_by_index, bloc
 from tfsvi._training.data.identities import identities
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
-from tfsvi._utils.streams import Stream, is_stream
+from tfsvi._utils.streams import Bundle, Stream, is_stream
 
 _ROUND_ROWS = 2**16  # passes over a small table are shuffled together, up to this many rows
 
@@ -180,7 +182,7 @@ class StreamData(Data):
         self._rows: float = math.inf
         self._batches = stream.steps  # in one pass
         self._unending: Iterator[Batch] | None = None
-        (self.first,) = self._checked([stream.first])
+        (self.first,) = self._checked([Bundle(stream.first)])
         self.batch_size = self.first.size
 
     def count(self, given: int | None) -> int:
@@ -193,7 +195,7 @@ class StreamData(Data):
         return self._one_pass(self._stream.preview())
 
     def rows(self) -> Iterator[Batch]:
-        return self.preview() if self.is_repeatable else self._one_pass(self._stream)
+        return self.preview() if self.is_repeatable else self._one_pass(self._stream.epoch(None))
 
     def training_blocks(
         self, seed: int, step: int, done: int, sizer: BlockSizer
@@ -206,12 +208,12 @@ class StreamData(Data):
         return blocks_of_batches(map(Batch.flat, batches), self.first.flat(), sizer)
 
     def evaluation_blocks(self, sizer: BlockSizer) -> Iterator[Block]:
-        batches = self._checked(itertools.islice(self._stream, self.batching.steps))
+        batches = itertools.islice(self._checked(self._stream.epoch(None)), self.batching.steps)
         return blocks_of_batches(map(Batch.flat, batches), self.first.flat(), sizer)
 
-    def _one_pass(self, batches: Any) -> Iterator[Batch]:
+    def _one_pass(self, bundles: Iterable[Bundle]) -> Iterator[Batch]:
         seen = 0
-        for batch in self._checked(batches):
+        for batch in self._checked(bundles):
             yield batch
             if (seen := seen + batch.size) >= self._rows:
                 return
@@ -246,17 +248,29 @@ class StreamData(Data):
             if index < 0:
                 return
 
-    def _checked(self, batches: Any) -> Iterator[Batch]:
-        read = _reader(self.signature, self.heads, self.batching)
-        for index, each in enumerate(batches):
+    def _checked(self, bundles: Iterable[Bundle]) -> Iterator[Batch]:
+        read, index = _reader(self.signature, self.heads, self.batching), 0
+
+        def checked(parts: Any) -> Batch:
+            return self.masked(self.weighted_by_class(read(*parts)))
+
+        def batches_of(bundle: Bundle) -> Iterator[Batch]:
+            if bundle.sizes:
+                with contextlib.suppress(ValueError):  # then one by one, to name the batch
+                    whole = checked(bundle.parts)
+                    return (whole.map(operator.itemgetter(rows)) for rows in bundle.slices())
+            return map(checked, bundle.batches())
+
+        for bundle in bundles:
             try:
-                batch = self.weighted_by_class(read(*each))
+                for batch in batches_of(bundle):
+                    yield batch
+                    index += 1
             except ValueError as error:
                 raise ValueError(
                     f"In batch {index} of `{self._stream.name}`, which must yield batches of "
                     f"(x, y) or (x, y, sample_weight): {error}"
                 ) from None
-            yield self.masked(batch)
 
 
 def read_data(

@@ -7,14 +7,16 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tfsvi import _description
-from tfsvi._version import __version__
+from _tfsvi_light import __version__
+from _tfsvi_light.description import as_text, read
+from _tfsvi_light.options import check
 
 _FAILED_CHECK, _BAD_INPUT = 1, 2
+_STANDARD_ERROR = 2
 # As text, since TensorFlow's errors have no `errno`.
 _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
@@ -22,9 +24,7 @@ _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFB
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        # Libraries print, and the standard output is for the report alone.
-        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        with _warnings_said_afterwards(), _logs_kept_out(unless=options.verbose):
             report = options.run(options)
     except (ValueError, TypeError, OSError, ImportError, RuntimeError) as error:
         if causes := [cause for cause in _NO_ROOM if cause in str(error)]:
@@ -47,16 +47,40 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+@contextlib.contextmanager
+def _warnings_said_afterwards() -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            yield
+        finally:
+            for each in caught:
+                _say("warning", each.message)
+
+
+@contextlib.contextmanager
+def _logs_kept_out(*, unless: bool) -> Iterator[None]:
+    """Libraries print, some from C++, and the standard output is for the report alone."""
+    with contextlib.ExitStack() as stack:
+        if not unless:
+            nowhere = stack.enter_context(open(os.devnull, "w"))
+            stack.callback(os.close, terminal := os.dup(_STANDARD_ERROR))
+            stack.callback(os.dup2, terminal, _STANDARD_ERROR)
+            os.dup2(nowhere.fileno(), _STANDARD_ERROR)
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr if unless else nowhere))
+        yield
+
+
 def _export(options: argparse.Namespace) -> str:
-    from tfsvi._cli.exporting import export_models
+    check(options)
+    from tfsvi._export_command import export_models
 
     report = export_models(options)
     return report.to_json() if options.json else str(report)
 
 
 def _inspect(options: argparse.Namespace) -> str:
-    description = _description.read(options.file)
-    return json.dumps(description, indent=2) if options.json else _description.as_text(description)
+    description = read(options.file)
+    return json.dumps(description, indent=2) if options.json else as_text(description)
 
 
 def _c_array(options: argparse.Namespace) -> str:
@@ -77,6 +101,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     for add_command in (_add_export, _add_inspect, _add_c_array):
         add_command(commands)
+    for command in commands.choices.values():
+        command.add_argument("--verbose", action="store_true", help="shows TensorFlow's logs")
     return parser
 
 
@@ -94,7 +120,7 @@ def _add_c_array(commands: Any) -> None:
     command.set_defaults(run=_c_array)
     command.add_argument("model", type=Path, metavar="MODEL.tflite")
     command.add_argument("output", type=Path, metavar="HEADER.h")
-    command.add_argument("--arena-bytes", type=int, help="default: found by a run in Micro")
+    command.add_argument("--arena-bytes", type=_count, help="default: found by a run in Micro")
 
 
 def _add_export(commands: Any) -> None:
@@ -111,24 +137,37 @@ def _add_export(commands: Any) -> None:
     add = command.add_argument
     add("models", nargs="+", type=Path, metavar="MODEL.keras", help="several give their mixture")
     add("output", metavar="OUTPUT", help="NAME.tflite, or a SavedModel's folder: NAME or NAME/")
-    add("--samples", type=int, help="posterior samples (default: 64)")
+    add("--samples", type=_count, help="posterior samples (default: 64)")
     add("--seed", type=int, help="fixes the noise (default: 0)")
-    add("--method", help="local (the default), weights or moments")
-    add("--quantiles", type=float, nargs="+", metavar="LEVEL", help="adds these to the outputs")
+    add("--method", choices=["local", "weights", "moments"], help="default: local")
+    add("--quantiles", type=_share, nargs="+", metavar="LEVEL", help="adds these to the outputs")
     add("--sample-inputs", type=Path, metavar="X", help="real rows on which to check the export")
     add("--calibration-data", nargs=2, type=Path, metavar=("X", "Y"), help="held-out rows and "
         "targets, which add intervals or sets to the outputs")  # fmt: skip
-    add("--level", type=float, help="their coverage (default: 0.9)")
+    add("--level", type=_share, help="their coverage (default: 0.9)")
     add("--by-class", action="store_true", default=None, help="holds it for each class")
     add("--jointly", action="store_true", default=None, help="holds it for whole rows")
     add("--quantize", choices=["float16", "int8", "full_int8"], help="TFLite only: shrinks the "
         "stored weights, or runs the trunk in integers")  # fmt: skip
-    add("--batch-size", type=int, help="TFLite only: fixes the batch size")
+    add("--batch-size", type=_count, help="TFLite only: fixes the batch size")
     add("--warmup", action="store_true", default=None, help="SavedModel only: for TF Serving")
     add("--labels", type=Path, metavar="FILE.json", help="names of classes, targets and inputs")
     add("--import", action="append", default=[], dest="modules", metavar="MODULE",
         help="registers custom layers; may be repeated")  # fmt: skip
     add("--json", action="store_true", help="prints the report as JSON")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be an integer of at least 1. Received: {text!r}")
+    return int(text)
+
+
+def _share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must lie between 0 and 1, such as 0.9. Received: {text!r}")
 
 
 def _fail(message: Any, status: int = _BAD_INPUT) -> int:

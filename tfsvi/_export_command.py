@@ -1,10 +1,8 @@
 """`tfsvi export`: from files of models and rows to a call of `tfsvi.export`."""
 
 import argparse
-import difflib
 import importlib
 import json
-import os
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -13,12 +11,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from _tfsvi_light.options import FOR_COVERAGE, FOR_FOLDER, FOR_TFLITE, given, is_tflite
 from tfsvi import export
-from tfsvi.export._tflite import OTHER_FORMATS
 from tfsvi.model import BayesianModel
 from tfsvi.predictor import Predictor
-
-_FILE_SUFFIXES = {*OTHER_FORMATS, ".bin", ".fb", ".litert", ".tfl", ".h"}
 
 
 def export_models(options: argparse.Namespace) -> export.Report:
@@ -29,18 +25,7 @@ def export_models(options: argparse.Namespace) -> export.Report:
 
 
 def _export(options: argparse.Namespace) -> export.Report:
-    is_tflite = _is_tflite(options.output)
-    for_tflite, for_folder = _given(options, "quantize", "batch_size"), _given(options, "warmup")
-    if wrong := list(for_folder if is_tflite else for_tflite):
-        remedy = "pass a folder" if is_tflite else "end OUTPUT in .tflite"
-        raise ValueError(
-            f"--{wrong[0].replace('_', '-')} does not apply to the format of OUTPUT. Received: "
-            f"{options.output}. Drop that option, or {remedy}."
-        )
-    coverage = _given(options, "level", "by_class", "jointly")
-    if coverage and not options.calibration_data:
-        flag = next(iter(coverage)).replace("_", "-")
-        raise ValueError(f"--{flag} needs held-out rows. Pass them as `--calibration-data X Y`.")
+    own, coverage = given(options, *FOR_TFLITE, *FOR_FOLDER), given(options, *FOR_COVERAGE)
     rows = options.sample_inputs and _read_arrays("--sample-inputs", options.sample_inputs)
     held_out = [_read_arrays("--calibration-data", each) for each in options.calibration_data or []]
     labels = options.labels and _read_labels(options.labels)
@@ -48,33 +33,15 @@ def _export(options: argparse.Namespace) -> export.Report:
         _import(module)
     models = [_read_model(path) for path in options.models]
 
-    predictor = Predictor(models, **_given(options, "samples", "seed", "method", "quantiles"))
+    predictor = Predictor(models, **given(options, "samples", "seed", "method", "quantiles"))
     rows = _as_inputs(predictor, rows)
     if held_out:
         predictor, x, y = _calibrate(predictor, held_out, options.calibration_data, coverage)
         rows = x if rows is None else rows
         if options.quantize:
-            for_tflite["calibration_data"] = x, y
-    write: Any = export.tflite if is_tflite else export.saved_model
-    own = for_tflite | for_folder
+            own["calibration_data"] = x, y
+    write: Any = export.tflite if is_tflite(options.output) else export.saved_model
     return write(predictor, options.output, sample_inputs=rows, labels=labels, **own)
-
-
-def _is_tflite(output: str) -> bool:
-    """Whether OUTPUT names a TFLite file or a folder. Refuses a name that suggests neither."""
-    if output.endswith(("/", os.sep)):
-        return False
-    path = Path(output)
-    suffix = path.suffix.lower()
-    if suffix == ".tflite":
-        return True
-    is_typo = difflib.SequenceMatcher(a=suffix, b=".tflite").ratio() > 0.8
-    if (is_typo or suffix in _FILE_SUFFIXES) and not path.exists():
-        raise ValueError(
-            f"OUTPUT is named like a file, but does not end in .tflite. Received: {output}. Pass "
-            f"{path.with_suffix('.tflite')} for a TFLite file, or {output}/ for a SavedModel."
-        )
-    return False
 
 
 def _calibrate(
@@ -121,10 +88,6 @@ def _as_targets(predictor: Predictor, loaded: Any) -> Any:
     return array
 
 
-def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(options, name)) is not None}
-
-
 def _import(module: str) -> None:
     try:
         importlib.import_module(module)
@@ -165,8 +128,6 @@ def _read_arrays(option: str, path: Path) -> Any:
 
 
 def _read_model(path: Path) -> BayesianModel:
-    if not path.exists():
-        raise FileNotFoundError(f"MODEL does not exist. Received: {path}. Pass a .keras file.")
     if path.suffix == ".keras" and path.is_file():
         with path.open("rb") as file:  # Keras would call an unreadable or damaged file missing
             if not zipfile.is_zipfile(file):
