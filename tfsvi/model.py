@@ -223,7 +223,6 @@ class BayesianModel(TrainableModel):
             ```
         """
         self._build_for(x)
-        self._inspector.prepare_to_predict()
         live = self._snapshot if callbacks else None  # which may swap the weights
         progress = {"callbacks": callbacks, "verbose": verbose, "model": self}
         state = state_of(self)

@@ -235,7 +235,9 @@ def test_the_library_leaves_logging_as_the_user_set_it():
             return own, absl.logging.get_verbosity(), os.environ.get("TF_CPP_MIN_LOG_LEVEL")
         before = settings()
         import tfsvi, helpers
-        tfsvi.export.tflite(tfsvi.Predictor(helpers.untrained(helpers.mlp())), sys.argv[1])
+        predictor = tfsvi.Predictor(helpers.untrained(helpers.mlp()))
+        tfsvi.export.tflite(predictor, sys.argv[1] + ".tflite")
+        tfsvi.export.saved_model(predictor, sys.argv[1])
         print(settings() == before)
     """
-    assert run_python(code, Path("logged.tflite").resolve()).split()[-1] == "True"
+    assert run_python(code, Path("logged").resolve()).split()[-1] == "True"

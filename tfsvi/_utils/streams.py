@@ -13,7 +13,8 @@ import tensorflow as tf
 from tfsvi._compat import private_keras
 
 _KEPT_BATCHES = 64  # of a generator, which cannot be read twice
-_BUNDLE, _SMALL_ROW_BYTES = 64, 1024
+_BUNDLE, _SMALL_ROW_BYTES = 128, 1024
+_READER = "_tfsvi_reader"
 
 Parts = tuple[Any, Any, Any]  # x, y and sample_weight, with None for those that are lacking
 
@@ -52,7 +53,9 @@ class Stream:
             cardinality = int(source.cardinality())
             self.steps = cardinality if cardinality >= 0 else None
             self.is_endless = cardinality == tf.data.INFINITE_CARDINALITY
-            self._reader = _reader_of(source)
+            if _READER not in vars(source):  # kept there, since it refers to the data set
+                vars(source)[_READER] = _reader_of(source)
+            self._reader = vars(source)[_READER]
         elif isinstance(source, keras.utils.PyDataset):
             self.steps = source.num_batches
             self.is_endless = self.steps is None
@@ -155,8 +158,9 @@ def _reader_of(dataset: tf.data.Dataset) -> Callable[[], Iterator[Bundle]]:
     def read() -> Iterator[Bundle]:
         for parts, lengths in bundles.as_numpy_iterator():
             if (lengths == lengths[:, :1]).all() and lengths.all():
-                is_row = np.arange(lengths.max()) < lengths[:, :1]
-                rows = tf.nest.pack_sequence_as(layout, [part[is_row] for part in parts])
+                is_row = np.flatnonzero(np.arange(lengths.max()) < lengths[:, :1])
+                joined = [x.reshape(-1, *x.shape[2:]).take(is_row, axis=0) for x in parts]
+                rows = tf.nest.pack_sequence_as(layout, joined)
                 yield Bundle(keras.utils.unpack_x_y_sample_weight(rows), lengths[:, 0].tolist())
                 continue
             for index, each in enumerate(lengths):  # for the reader to refuse

@@ -11,12 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfsvi.export._flatbuffer import Flatbuffer, options
-from tfsvi.export._graph import SIGNATURE_KEY, ServingGraph
+from tfsvi.export._graph import SIGNATURE_KEY, ServingGraph, kept_log_level
 
 
 def convert(graph: ServingGraph) -> bytes:
     """A float32 file of built-in ops."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, kept_log_level():
         graph.save(Path(folder))
         converter = tf.lite.TFLiteConverter.from_saved_model(folder, signature_keys=[SIGNATURE_KEY])
         converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]

@@ -1,8 +1,11 @@
 """The graph that both formats hold, and the rows that check it."""
 
 import collections
+import contextlib
 import dataclasses
+import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -135,6 +138,17 @@ class ServingGraph:
 
     def _serve(self, *inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         return self.ensemble.summarize(self.signature, *inputs)
+
+
+@contextlib.contextmanager
+def kept_log_level() -> Iterator[None]:
+    """Saving resets the level of Abseil's logger, which users often set."""
+    logger = logging.getLogger("absl")
+    level = logger.level
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def ensemble_of(predictor: Any) -> Ensemble:

@@ -17,7 +17,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 from _tfsvi_light.description import ASSET, to_bytes
 from tfsvi._utils.files import replacing, staging
 from tfsvi.export._describing import checked_labels, describe
-from tfsvi.export._graph import SIGNATURE_KEY, ServingGraph, ensemble_of
+from tfsvi.export._graph import SIGNATURE_KEY, ServingGraph, ensemble_of, kept_log_level
 from tfsvi.export._report import Report, checked_report
 from tfsvi.export._warmup import own_warmup, write_warmup
 from tfsvi.predictor import Predictor
@@ -59,7 +59,7 @@ def saved_model(
     _require_replaceable(Path(path))
     graph = ServingGraph(ensemble_of(predictor), sample_inputs, batch_size=None)
     description = describe(graph, checked_labels(graph, labels), graph.inputs(), graph.outputs())
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, kept_log_level():
         graph.save(built := Path(folder, "model"), description=_telling(to_bytes(description)))
         (built / ASSET).parent.mkdir()
         (built / ASSET).write_bytes(to_bytes(description))
