@@ -146,14 +146,21 @@ class CategoricalHead(Head):
         ours, theirs = (np.maximum(x["probabilities"], 1e-30) for x in (summary, other))
         return np.sum(ours * (np.log(ours) - np.log(theirs)), axis=-1)
 
-    def statistics(self, draws: tf.Tensor) -> tf.Tensor:
-        return tf.nn.softmax(self.logits(self.likelihood.distribution(draws)))
+    def statistics(self, draws: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Probabilities and their logs, `[..., classes, draws]`: a long last axis is quick."""
+        logits = self.logits(self.likelihood.distribution(draws))
+        logits = tf.transpose(logits, [*range(1, logits.shape.rank), 0])
+        logits -= tf.stop_gradient(tf.reduce_max(logits, axis=-2, keepdims=True))
+        logits = tf.maximum(logits, -1e30)  # a class may be ruled out by -inf
+        total = tf.reduce_sum(powers := tf.exp(logits), axis=-2, keepdims=True)
+        return powers / total, logits - tf.math.log(total)
 
     def summarize(self, members: Sequence[Any]) -> Summary:
-        mean = average([tf.reduce_mean(each, axis=0) for each in members])
+        mean = average([tf.reduce_mean(each, axis=-1) for each, _ in members])
         # The mean KL(draw || mean) equals entropy - mean entropy, without the cancellation.
-        divergences = [tf.reduce_sum(each * (_log(each) - _log(mean)), axis=-1) for each in members]
-        information = average([tf.reduce_mean(each, axis=0) for each in divergences])
+        logs = _log(mean)[..., None]
+        divergences = [tf.reduce_mean(each * (own - logs), axis=-1) for each, own in members]
+        information = tf.reduce_sum(average(divergences), axis=-1)
         return {
             "probabilities": mean,
             "entropy": tf.nn.relu(-tf.reduce_sum(mean * _log(mean), axis=-1)),

@@ -25,6 +25,7 @@ from tfsvi._prediction.local import LocalNoise
 from tfsvi._prediction.mean_pass import MeanPass
 from tfsvi._prediction.method import Method, Sampling
 from tfsvi._prediction.moments.method import Moments
+from tfsvi._prediction.redrawn import RedrawnLogits
 from tfsvi._prediction.refined import Refined
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._prediction.weights import SeparatePasses, WeightDraws
@@ -35,7 +36,7 @@ from tfsvi._utils.streams import in_chunks
 
 # Under each name, the first that suits a network runs it.
 METHODS: dict[str, list[type[Method]]] = {
-    "local": [GuidedSamples, LocalNoise, SeparatePasses],
+    "local": [GuidedSamples, RedrawnLogits, LocalNoise, SeparatePasses],
     "weights": [WeightDraws, SeparatePasses],
     "moments": [Moments],
 }

@@ -49,6 +49,13 @@ def rescaled(draws: tf.Tensor, variance: tf.Tensor, axis: int) -> tf.Tensor:
     return deviations * (safe_sqrt(variance) / safe_sqrt(found))
 
 
+def even_noise(count: int, width: int, seed: Sequence[int]) -> Array:
+    """Sobol's points, with each source's values moved to the normal's own quantiles."""
+    sobol = scipy.stats.qmc.Sobol(width, seed=np.random.default_rng(seed))
+    ranks = scipy.stats.rankdata(sobol.random_base2(math.ceil(math.log2(count)))[:count], axis=0)
+    return _standardize(scipy.stats.norm.ppf((ranks - 0.5) / count)).astype(np.float32)
+
+
 def stratified_noise(samples: int, sources: int, seed: Sequence[int]) -> Array:
     """Each source has one value in each of `samples` equally likely intervals."""
     shares = scipy.stats.qmc.LatinHypercube(sources, seed=np.random.default_rng(seed))

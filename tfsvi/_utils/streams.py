@@ -153,7 +153,8 @@ def _reader_of(dataset: tf.data.Dataset) -> Callable[[], Iterator[Bundle]]:
         parts = tuple(tf.nest.flatten(batch))
         return parts, tf.stack([tf.shape(part)[0] for part in parts])
 
-    bundles = dataset.map(with_lengths).padded_batch(_BUNDLE).prefetch(1)
+    # Handing so small a function to another thread would double its time.
+    bundles = dataset.map(with_lengths, synchronous=True).padded_batch(_BUNDLE).prefetch(2)
 
     def read() -> Iterator[Bundle]:
         for parts, lengths in bundles.as_numpy_iterator():
