@@ -37,6 +37,11 @@ class Flatbuffer:
         self.model = flatbuffer_utils.read_model_from_bytearray(content)
         self.graph = self.model.subgraphs[0]
         self._constants: dict[Any, int] = {}
+        for graph in self.model.subgraphs:  # an older LiteRT gives arrays that cannot be changed
+            for part in (graph, *graph.operators, *graph.tensors):
+                vars(part).update(
+                    {k: v.tolist() for k, v in vars(part).items() if isinstance(v, np.ndarray)}
+                )
 
     def each_graph(self) -> Iterator[Any]:
         """The main graph, and then those of loops and branches."""

@@ -193,7 +193,7 @@ def obstacle_in(layer: keras.Layer) -> str | None:
     if variational_layers(layer):
         return "is variational already"
     parts = private_keras.all_layers(layer)
-    if any(each.quantization_mode or each.lora_enabled for each in parts):
+    if any(each.quantization_mode or getattr(each, "lora_enabled", False) for each in parts):
         return "is quantised or has LoRA weights"
     if any(getattr(each, "stateful", False) for each in parts):
         return "is stateful, which would carry one draw's state into the next"
