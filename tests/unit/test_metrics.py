@@ -76,7 +76,7 @@ def test_classification_scores_equal_the_libraries(classifier):
     expected = {
         "accuracy": 1 - wrong.mean(),
         "log_likelihood": -sklearn.metrics.log_loss(LABELS, p),
-        "brier_score": sklearn.metrics.brier_score_loss(LABELS, p),
+        "brier_score": 3 * sklearn.metrics.mean_squared_error(np.eye(3)[LABELS], p),
         "calibration_error": float(tfp.stats.expected_calibration_error(15, np.log(p), LABELS)),
         "risk_at_50": wrong[:150].mean(),
         "risk_at_80": wrong[:240].mean(),

@@ -115,10 +115,9 @@ def epochs_of(dataset: keras.utils.PyDataset) -> Callable[[], Iterator[Any]]:
 def exclude_from_weight_decay(optimizer: keras.Optimizer, variables: list[keras.Variable]) -> None:
     """Unlike the public method, it keeps the user's exclusions, and works on a built optimizer."""
     for each in [optimizer, *inner_optimizers(optimizer)]:
-        each._weight_decay_by_var_key = {
-            **getattr(each, "_weight_decay_by_var_key", {}),
-            **{each._var_key(variable): False for variable in variables},
-        }
+        excluded = {each._var_key(variable): False for variable in variables}
+        for name in ("_weight_decay_by_var_key", "_exclude_from_weight_decay_cache"):  # by release
+            setattr(each, name, {**getattr(each, name, {}), **excluded})
 
 
 def inner_optimizers(optimizer: keras.Optimizer) -> list[keras.Optimizer]:

@@ -184,7 +184,7 @@ def _log_order(name: str) -> int:
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _plain(each) for name, each in value.items()}
-    array = value.numpy()
+    array = value.numpy() if tf.is_tensor(value) else np.asarray(value)
     return array if array.ndim else float(array)
 
 

@@ -41,6 +41,9 @@ def config_of(layer: keras.Layer) -> dict[str, Any]:
 def copy_state(source: keras.Layer, twin: keras.Layer) -> None:
     """Weights, vocabularies and what is frozen, by the methods with which Keras saves them."""
     with _copying(source):
+        # Without a vocabulary, an older Keras has nowhere to put a lookup's weights.
+        for lookup in private_keras.lookups_in(twin):
+            private_keras.preload_vocabulary(lookup, None)
         for old, new in zip(*map(private_keras.all_layers, (source, twin)), strict=True):
             store: dict[str, Any] = {}
             old.save_own_variables(store)

@@ -119,7 +119,7 @@ def test_variances_beyond_float16s_range_are_rescaled(init_stddev, tmp_path):
     layer = DenseFlipout(256, kernel_initializer="zeros", init_stddev=init_stddev, name="only")
     predictor = Predictor(untrained(keras.Sequential([keras.Input((10,)), layer])), samples=4)
     report = export.tflite(predictor, tmp_path / "model", quantize="float16")
-    assert report.weights["only/variance [256, 10]"] == "float16"
+    assert [v for k, v in report.weights.items() if k.startswith("only/variance")] == ["float16"]
     assert stddev_error(run(report, X), predictor.predict(X)) < 1e-3
 
 
@@ -247,7 +247,7 @@ def test_bad_options_are_refused(model, tmp_path):
     plain = Predictor(model, samples=2)
     calibrated = plain.calibrate(X, Y)
     for predictor, options, message in [
-        (plain, {"quantize": "int4"}, r"`quantize` must be one of \[None, 'float16', 'int8'\]"),
+        (plain, {"quantize": "int4"}, r"`quantize` must be one of \[None, 'float16', 'int8', 'full_int8'\]"),
         (plain, {"calibration_data": (X, Y)}, "`predictor` is not calibrated"),
         (calibrated, {"quantize": "float16"}, r"Pass .* `calibration_data=\(x, y\)`"),
         (calibrated, {"calibration_data": X}, "must be a pair"),

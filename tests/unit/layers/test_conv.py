@@ -43,6 +43,9 @@ def with_posterior(layer, shape):
 
 def closed_form(layer, x, **geometry):
     """Keras' own layer gives the means, and from squared inputs the variances."""
+    if geometry.get("data_format") == "channels_first":  # which not every release has on a CPU
+        others = geometry | {"data_format": "channels_last"}
+        return [np.moveaxis(x, -1, 1) for x in closed_form(layer, np.moveaxis(x, 1, -1), **others)]
     plain = getattr(keras.layers, type(layer).__name__[:6])(layer.filters, **geometry)
     plain.build(x.shape)
     plain.kernel.assign(layer.kernel_posterior.mean())

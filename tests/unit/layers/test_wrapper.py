@@ -109,7 +109,9 @@ def test_dropout_and_losses_of_the_layer_still_work():
     layer = Variational(inner, init_stddev=1e-9)
     first, second = (layer(STEPS, training=True) for _ in range(2))
     assert np.abs(first - second).max() > 0.01
-    assert_same(layer.losses, [0.01 * np.abs(second).sum() / 3])
+    plain = layers.Identity(activity_regularizer="l1")  # releases of Keras differ in its scale
+    plain(second)
+    assert_same(layer.losses, plain.losses)
 
 
 @pytest.mark.slow

@@ -47,7 +47,7 @@ def test_the_loss_and_the_moments_have_their_closed_forms(kind):
 
 def test_the_loss_of_a_large_count_keeps_its_digits():
     outputs = tf.constant([[np.log(1e6)]], tf.float32)
-    expected = stats.poisson(np.exp(np.float64(outputs))).logpmf(1_000_500)
+    expected = stats.poisson(np.exp(np.asarray(outputs, float))).logpmf(1_000_500)
     assert_same(-head_of(Poisson()).losses([[1_000_500.0]], outputs), expected)
 
 
