@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS := fit_speed predict_speed predict_memory scaling predictor_error other_tables \
+BENCHMARKS := whole_scripts fit_speed predict_speed predict_memory scaling predictor_error other_tables \
 	tflite_size tflite_latency quantization integer_export mobilenet optimisation hamiltonian
 
-.PHONY: demo test test-unit test-runtimes lint docs benchmarks benchmark-peers
+.PHONY: demo test test-unit test-runtimes test-lowest test-installs lint docs benchmarks benchmark-peers
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,12 @@ test-unit: .venv/installed
 
 test-runtimes: .venv/installed
 	$(BIN)/pytest -q tests/runtimes
+
+test-lowest: .lowest/installed
+	.lowest/bin/pytest -q -n 2 --dist worksteal
+
+test-installs: .venv/installed
+	$(BIN)/pytest -q -n 2 tests/installs
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -37,6 +43,11 @@ benchmark-peers: .venv/installed .peers/installed
 	$(PYTHON) -m venv .peers
 	.peers/bin/pip install -q -r $<
 	.peers/bin/pip install -q --no-deps bayesian-torch==0.5.0
+	touch $@
+
+.lowest/installed: pyproject.toml lowest.txt
+	$(PYTHON) -m venv .lowest
+	.lowest/bin/pip install -q -c lowest.txt -e ".[dev]"
 	touch $@
 
 .venv/installed: pyproject.toml

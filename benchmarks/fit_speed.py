@@ -1,4 +1,4 @@
-"""Time a step of `fit` on an 8-50-1 Flipout network at batch 32, beside stock TFP's `fit`.
+"""Time a step of `fit`, in µs, on an 8-50-1 Flipout network at batch 32, beside stock TFP's `fit`.
 
 Then time the training of a `BayesianRegressor` on 1,000 rows, beside 2,000 of those stock steps.
 """
@@ -17,7 +17,7 @@ import tfsvi
 BATCH_SIZE, ROUNDS = 32, 5
 
 
-def stock_model(rows):
+def stock_model(rows, steps_per_execution=1):
     def scaled_kl(posterior, prior, _):
         return tfp.distributions.kl_divergence(posterior, prior) / rows
 
@@ -28,15 +28,15 @@ def stock_model(rows):
             tfp.layers.DenseFlipout(1, kernel_divergence_fn=scaled_kl),
         ]
     )
-    model.compile("adam", "mse")
+    model.compile("adam", "mse", steps_per_execution=steps_per_execution)
     return model
 
 
-def tfsvi_model():
+def tfsvi_model(jit_compile):
     layers = [tfsvi.layers.DenseFlipout(50, activation="relu"), tfsvi.layers.DenseFlipout(1)]
     network = keras.Sequential([keras.Input((8,)), *layers])
     model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian())
-    model.compile("adam")
+    model.compile("adam", jit_compile=jit_compile)
     return model
 
 
@@ -54,20 +54,18 @@ def table(rows):
 
 def compare(rows, epochs):
     x, y = table(rows)
-    models = stock_model(rows), tfsvi_model()
-    first = [seconds(model, x, y, 1) for model in models]
+    models = stock_model(rows), stock_model(rows, 32), tfsvi_model("auto"), tfsvi_model(True)
+    for model in models:  # the default compiles once it has run for long enough
+        seconds(model, x, y, -(-6000 * BATCH_SIZE // rows) if model is models[2] else 1)
     rounds = [[seconds(model, x, y, epochs) for model in models] for _ in range(ROUNDS)]
     steps = epochs * -(-rows // BATCH_SIZE)
-    stock, ours = (1e6 * statistics.median(each) / steps for each in zip(*rounds, strict=True))
-    print(
-        f"| {rows:,} | {stock:,.0f} | {ours:,.0f} | {stock / ours:.1f}x "
-        f"| {first[0]:.1f} / {first[1]:.1f} |"
-    )
+    times = [1e6 * statistics.median(each) / steps for each in zip(*rounds, strict=True)]
+    print(f"| {rows:,} |", *(f"{x:,.0f} |" for x in times), f"{min(times[:2]) / times[2]:.1f}x |")
 
 
 def compare_estimator():
     x, y = table(2_000 * BATCH_SIZE)  # one long epoch, which is stock TFP's quickest
-    stock = stock_model(len(x))
+    stock = stock_model(len(x), 32)
 
     def fit():
         tfsvi.sklearn.BayesianRegressor(refine=False).fit(x[:1000], y[:1000])
@@ -80,8 +78,8 @@ def compare_estimator():
 
 
 if __name__ == "__main__":
-    print("| Rows | Stock TFP, µs a step | tfsvi, µs a step | Ratio | First epoch, s |")
-    print("|---|---|---|---|---|")
+    print("| Rows | Stock TFP | With 32 steps a call | tfsvi | With `jit_compile=True` | Ratio |")
+    print("|---|---|---|---|---|---|")
     compare(rows=1_000, epochs=60)
     compare(rows=32_000, epochs=2)
     compare_estimator()

@@ -4,7 +4,14 @@ The data is scikit-learn's diabetes table (Efron, Hastie, Johnstone and Tibshira
 measurements of 442 patients, and how far their disease had progressed a year later.
 """
 
+import os
+import sys
 from pathlib import Path
+
+if __name__ == "__main__":  # TensorFlow's C++ logs go to a file. Python's errors stay on the screen
+    Path("output").mkdir(exist_ok=True)
+    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
+    os.dup2(os.open("output/tensorflow.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644), 2)
 
 import keras
 import matplotlib.pyplot as plt
@@ -35,6 +42,7 @@ network = keras.Sequential(
 steps = EPOCHS * len(x_train) // BATCH_SIZE
 model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian())
 model.compile(optimizer=keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.003, steps)))
+print(f"Training on {len(x_train)} patients for {EPOCHS} epochs...", flush=True)
 model.fit(x_train, y_train, epochs=EPOCHS, batch_size=BATCH_SIZE, verbose=0)
 print(model.refine(x_train, y_train))
 

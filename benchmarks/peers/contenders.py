@@ -31,7 +31,7 @@ def ours(layer, widths, batch, x, y, *, streamed=False):
 
     likelihood = tfsvi.likelihoods.Gaussian if widths[-1] == 1 else tfsvi.likelihoods.Categorical
     model = tfsvi.BayesianModel(stack(keras, getattr(tfsvi.layers, layer), widths), likelihood())
-    model.compile(keras.optimizers.Adam(RATE))
+    model.compile(keras.optimizers.Adam(RATE), jit_compile=True)
     if streamed:
         batches = tf.data.Dataset.from_tensor_slices((x, y)).batch(batch).cache()
         return lambda: model.fit(batches, verbose=0, num_examples=len(x))

@@ -5,6 +5,7 @@ import graphlib
 import importlib.metadata
 import inspect
 import re
+import tomllib
 
 import pytest
 from helpers import ROOT, public_objects
@@ -55,3 +56,16 @@ def test_a_public_name_has_an_example_and_is_in_the_reference(name):
     if not name.endswith((".Report", ".Scores", ".Diagnosis")):  # which users only receive
         assert "```python" in inspect.getdoc(public_objects()[name])
     assert re.search(rf"^::: {name}$", (ROOT / "docs/reference.md").read_text(), re.MULTILINE)
+
+
+def test_the_lowest_versions_are_those_that_the_project_allows():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [project["optional-dependencies"][name] for name in ("plots", "sklearn", "serving")]
+    wanted = " ".join(
+        x for each in (project["dependencies"], *extras) for x in each if ";" not in x
+    )
+    bounds = dict(re.findall(r"([\w-]+)>=([\d.]+)", wanted))
+    pins = dict(re.findall(r"([\w-]+)==([\d.]+)", (ROOT / "lowest.txt").read_text()))
+    assert pins == {
+        name: f"{bound}.0" if bound.count(".") == 1 else bound for name, bound in bounds.items()
+    }

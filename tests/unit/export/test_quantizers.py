@@ -247,7 +247,11 @@ def test_bad_options_are_refused(model, tmp_path):
     plain = Predictor(model, samples=2)
     calibrated = plain.calibrate(X, Y)
     for predictor, options, message in [
-        (plain, {"quantize": "int4"}, r"`quantize` must be one of \[None, 'float16', 'int8', 'full_int8'\]"),
+        (
+            plain,
+            {"quantize": "int4"},
+            r"`quantize` must be one of \[None, 'float16', 'int8', 'full_int8'\]",
+        ),
         (plain, {"calibration_data": (X, Y)}, "`predictor` is not calibrated"),
         (calibrated, {"quantize": "float16"}, r"Pass .* `calibration_data=\(x, y\)`"),
         (calibrated, {"calibration_data": X}, "must be a pair"),
