@@ -54,7 +54,8 @@ def _warnings_said_afterwards() -> Iterator[None]:
             yield
         finally:
             for each in caught:
-                _say("warning", each.message)
+                if issubclass(each.category, UserWarning):  # the others are for libraries' authors
+                    _say("warning", each.message)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,16 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import FIXTURES, Subclassed, assert_same, compiled, eager, mlp, regression_data
+from helpers import (
+    FIXTURES,
+    Subclassed,
+    assert_same,
+    compiled,
+    eager,
+    mlp,
+    needs_keras_3_16,
+    regression_data,
+)
 from keras import callbacks
 
 import tfsvi
@@ -159,6 +168,7 @@ def test_a_weights_file_brings_the_priors_and_alpha(tmp_path):
     assert_same(*(each._trainer.objective.alpha for each in (model, other)))
 
 
+@needs_keras_3_16
 def test_a_steered_model_of_format_version_3_opens_whole():
     expected = json.loads((FIXTURES / "format_3_steered.json").read_text())
     model = keras.saving.load_model(FIXTURES / "format_3_steered.keras")

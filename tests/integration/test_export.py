@@ -78,7 +78,7 @@ def test_a_classifier_has_only_built_in_ops_and_no_random_one(method, tmp_path):
     predictor, path = Predictor(model, samples=8, method=method), tmp_path / "model.tflite"
     export.tflite(predictor, path)
     ops = tflite_ops(path)
-    assert "SOFTMAX" in ops
+    assert "EXP" in ops
     assert not [op for op in ops if op == "CUSTOM" or "RANDOM" in op or "VAR" in op]
     assert_same(run(path, features=X), predictor.predict(X), atol=1e-5)
 
@@ -243,8 +243,8 @@ def test_a_wrong_or_interrupted_export_leaves_the_old_file(write, predictor, tmp
         outputs = serve(self, *inputs)
         return outputs | {"epistemic_variance": 1.01 * outputs["epistemic_variance"]}
 
-    def interrupted(self, folder):
-        save(self, folder)
+    def interrupted(self, folder, **signatures):
+        save(self, folder, **signatures)
         raise KeyboardInterrupt
 
     for name, fault, error in [

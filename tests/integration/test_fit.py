@@ -12,6 +12,7 @@ from helpers import (
     compiled,
     eager,
     mlp,
+    needs_keras_3_16,
     regression_data,
 )
 from keras import callbacks
@@ -298,7 +299,9 @@ def excluding_biases(optimizer):
     [
         lambda each: each,
         keras.optimizers.LossScaleOptimizer,
-        lambda each: keras.optimizers.MultiOptimizer(lambda _: each),
+        pytest.param(
+            lambda each: keras.optimizers.MultiOptimizer(lambda _: each), marks=needs_keras_3_16
+        ),
     ],
 )
 def test_weight_decay_shrinks_means_and_leaves_scales_and_noise(wrap):
@@ -328,6 +331,7 @@ def test_alpha_counts_updates_as_the_learning_rate_does(tmp_path):
     assert loaded.fit(X, Y, verbose=0).history["alpha"] == pytest.approx([0.1])
 
 
+@needs_keras_3_16  # an older callback never swaps them back
 def test_predict_sees_weights_that_a_callback_swaps_in():
     model = eager(optimizer=keras.optimizers.Adam(0.1, use_ema=True))
     for _ in range(3):

@@ -17,6 +17,7 @@ from helpers import (
     assert_same,
     eager,
     mlp,
+    needs_keras_3_16,
     regression_data,
     run_python,
     untrained,
@@ -154,6 +155,8 @@ class ReadsWords(keras.Model):
 def preprocessed():
     """Each layer's name, a model that starts with it, and rows for that."""
     for name, make in PREPROCESSING.items():
+        if not hasattr(layers, name.split(",")[0]):  # in an older Keras
+            continue
         body, x = make()
         first = keras.Input(x.shape[1:], dtype="string" if x.dtype.kind == "U" else x.dtype.name)
         yield name, keras.Sequential([first, *body, layers.Flatten(), DenseFlipout(1)]), x
@@ -194,6 +197,7 @@ def test_every_preprocessing_layer_loads_in_a_new_process(tmp_path):
     assert_same(json.loads(run_python(code, tmp_path)), expected)
 
 
+@needs_keras_3_16
 def test_adapted_lookups_of_format_version_1_open():
     expected = json.loads((FIXTURES / "format_1_lookups.json").read_text())
     model = keras.saving.load_model(FIXTURES / "format_1_lookups.keras")

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
-from helpers import FIXTURES, assert_same, client, regression_data
+from helpers import FIXTURES, assert_same, client, needs_keras_3_16, regression_data
 from sklearn.base import clone
 
 import tfsvi
@@ -234,7 +234,7 @@ def test_what_would_be_misread_is_told():
     columns = {
         "postcode": ["01234", "90210"],
         "wait": pd.Series([datetime.timedelta(1), None], dtype=object),
-        "day": pd.to_datetime(["2024-01-01", None]).tz_localize("dateutil/Europe/Oslo"),
+        "day": pd.to_datetime(["2024-01-01T00:00+01:00", None]),
     }
     kinds = [each.kind for each in table.outline(pd.DataFrame(columns)).columns]
     assert kinds == ["category", "number", "date"]
@@ -249,6 +249,7 @@ def test_several_labels_for_a_row():
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@needs_keras_3_16
 def test_a_raw_table_of_format_version_3_opens_whole():
     saved = pickle.loads((FIXTURES / "format_3_table.pickle").read_bytes())
     rows = pd.DataFrame(saved["rows"])

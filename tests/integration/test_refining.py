@@ -17,6 +17,7 @@ from helpers import (
     compiled,
     eager,
     mlp,
+    needs_keras_3_16,
     refinement_of,
     regression_data,
     untrained,
@@ -213,6 +214,7 @@ def test_a_fit_that_resumes_from_a_backup_ends_refined(model, make, tmp_path):
     assert "novelty" in outputs(resumed)
 
 
+@needs_keras_3_16
 def test_format_version_3_opens_whole():
     expected = json.loads((FIXTURES / "format_3.json").read_text())
     model = keras.saving.load_model(FIXTURES / "format_3.keras")

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_same, compiled, mlp, regression_data
+from helpers import assert_same, compiled, mlp, needs_keras_3_16, regression_data
 from keras import layers
 
 import tfsvi
@@ -89,6 +89,7 @@ def test_a_loaded_model_goes_on_inside_the_scope(strategy, tmp_path):
     assert_same(results, use(single), atol=1e-5)
 
 
+@needs_keras_3_16  # an older one sums an activity regulariser over the batch
 def test_synchronised_normalisation_beside_an_added_loss(strategy):
     def make():
         first = layers.Dense(3, activity_regularizer=keras.regularizers.L2(0.5))

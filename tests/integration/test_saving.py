@@ -16,6 +16,7 @@ from helpers import (
     deep_mlp,
     eager,
     mlp,
+    needs_keras_3_16,
     regression_data,
     run_python,
     untrained,
@@ -117,6 +118,7 @@ def test_sharing_that_keras_would_not_load_is_refused_and_the_remedy_works(make,
     assert_same(other.draws(X, seed=0), model.draws(X, seed=0))
 
 
+@needs_keras_3_16
 def test_format_version_1_opens_whole():
     model = keras.saving.load_model(FIXTURES / "format_1.keras")
     expected = json.loads((FIXTURES / "format_1.json").read_text())
@@ -157,6 +159,7 @@ def test_a_pickled_model_of_format_version_1_finds_its_class():
     assert pickle.loads(b"ctfsvi._model\nBayesianModel\n.") is tfsvi.BayesianModel
 
 
+@needs_keras_3_16
 def test_format_version_2_opens_whole():
     model = keras.saving.load_model(FIXTURES / "format_2.keras")
     expected = json.loads((FIXTURES / "format_2.json").read_text())

@@ -63,6 +63,7 @@ class Ensemble:
     quantiles: tuple[float, ...] = ()
     calibration: Calibration | None = None
     only: str | None = None  # a head that is to stand alone, without its name
+    redraws: bool = True
 
     def __post_init__(self) -> None:
         arguments.choice("method", self.method, METHODS)
@@ -229,7 +230,8 @@ class Ensemble:
 
     def _method(self, index: int, signature: Signature, name: str) -> Method | Refined:
         snapshot = self.snapshots[index]
-        sampling = Sampling(self.samples // len(self.snapshots), [self.seed, index], self.balanced)
+        share = self.samples // len(self.snapshots)
+        sampling = Sampling(share, [self.seed, index], self.balanced, self.redraws)
         options = (each(snapshot, signature, sampling) for each in METHODS[name])
         method = next(each for each in options if each.suits())
         if snapshot.refinement is None:

@@ -18,6 +18,7 @@ class Sampling(NamedTuple):
     samples: int
     seed: Sequence[int]
     balanced: bool  # whether the noise is arranged to cut the error, or independent
+    redraws: bool = True  # whether a classifier's logits may be drawn several times for a sample
 
 
 class Draws(NamedTuple):
@@ -34,7 +35,7 @@ class Method(abc.ABC):
 
     def __init__(self, snapshot: Snapshot, signature: Signature, sampling: Sampling) -> None:
         self.snapshot, self.posteriors = snapshot, snapshot.posteriors
-        self.samples, self.seed, self.balanced = sampling
+        self.samples, self.seed, self.balanced, self.redraws = sampling
         self.graph = snapshot.inspector.graph(signature)
         self.structure = snapshot.inspector.structure(signature).with_layers(snapshot.own)
         self.heads = snapshot.inspector.heads(signature)

@@ -26,7 +26,11 @@ class RedrawnLogits(LocalNoise):
     def suits(self) -> bool:
         (head, *others), call = self.heads, self.graph.calls[-1]
         layer = call.operation
-        if others or not (head.classifies and self.balanced) or self.snapshot.refinement:
+        if (
+            others
+            or not (head.classifies and self.balanced and self.redraws)
+            or self.snapshot.refinement
+        ):
             return False
         if type(layer) not in DENSE_LAYERS or layer not in self.structure.once_per_row:
             return False

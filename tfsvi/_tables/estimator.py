@@ -152,7 +152,7 @@ class Estimator(BaseEstimator):
         )
         mean, scale, limits = _scaling(outline, rows, has_log_link=has_log_link)
         kept = None if outline.is_plain else outline
-        fitted = Fitted([], mean, scale, table=kept, x_limits=limits, **fields)
+        fitted = Fitted([], mean, scale, table=kept, x_limits=limits, redraws=True, **fields)
         rows = fitted.standardized(rows)._replace(x=(rows.x - mean) / scale)
         architecture = fitted.architecture._replace(
             widths=(len(mean), *hidden, outputs), is_steered=recipe.is_steered(hidden, rows.x)

@@ -56,6 +56,7 @@ class Fitted:
     learns_prior: bool = False
     floor: float | None = None  # of the quantiles, in the targets' units
     x_limits: Array | None = None  # soft ones for the standardised features, `[2, features]`
+    redraws: bool = False  # a classifier's logits, unless an earlier release has pickled it
 
     def to_state(self) -> dict[str, Any]:
         """Plain data, which names none of tfsvi's classes."""
@@ -204,4 +205,6 @@ class Fitted:
         dtype = (
             tf.float64 if self._snapshot.inspector.likelihoods[""].accepts_float64 else tf.float32
         )
-        return Ensemble([self._snapshot.refined(self.refinement)], dtype=dtype)
+        return Ensemble(
+            [self._snapshot.refined(self.refinement)], dtype=dtype, redraws=self.redraws
+        )

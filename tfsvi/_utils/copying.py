@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,18 +40,14 @@ def config_of(layer: keras.Layer) -> dict[str, Any]:
 def copy_state(source: keras.Layer, twin: keras.Layer) -> None:
     """Weights, vocabularies and what is frozen, by the methods with which Keras saves them."""
     with _copying(source):
-        # Without a vocabulary, an older Keras has nowhere to put a lookup's weights.
-        for lookup in private_keras.lookups_in(twin):
-            private_keras.preload_vocabulary(lookup, None)
+        for old, new in zip(*map(private_keras.lookups_in, (source, twin)), strict=True):
+            private_keras.preload_vocabulary(new, old.get_vocabulary(include_special_tokens=False))
+            vars(new).pop("load_assets", None)  # since no file follows
         for old, new in zip(*map(private_keras.all_layers, (source, twin)), strict=True):
             store: dict[str, Any] = {}
             old.save_own_variables(store)
             new.load_own_variables(store)
             new.trainable = old.trainable
-            if hasattr(old, "get_vocabulary"):
-                with tempfile.TemporaryDirectory() as folder:
-                    old.save_assets(folder)
-                    new.load_assets(folder)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,16 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import FIXTURES, Subclassed, assert_same, compiled, mlp, run_python, untrained
+from helpers import (
+    FIXTURES,
+    Subclassed,
+    assert_same,
+    compiled,
+    mlp,
+    needs_keras_3_16,
+    run_python,
+    untrained,
+)
 from keras import layers, ops
 
 import tfsvi
@@ -91,6 +100,7 @@ def test_every_kind_of_layer_trains_and_exports(tmp_path):
 
 
 @pytest.mark.slow
+@needs_keras_3_16
 def test_format_version_1_opens_in_a_new_process():
     code = """
         import json, sys, keras, numpy as np, tfsvi
@@ -145,8 +155,8 @@ def test_a_1x1_convolution_on_a_1x1_map_is_dense(flatten):
         tfsvi.BayesianModel(quiet(each, layers="all", relative_stddev=1), Categorical())
         for each in (conv, dense)
     ]
-    for method in ("local", "moments"):
-        assert_same(*(Predictor(each, method=method)(IMAGES) for each in models))
+    for method in ("local", "moments"):  # with samples enough that no logits are redrawn
+        assert_same(*(Predictor(each, samples=300, method=method)(IMAGES) for each in models))
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -73,6 +75,11 @@ def test_a_trained_posterior_keeps_its_uncertainty_on_unseen_rows(method, model,
 
 
 @pytest.mark.slow
+def storage(report, name):
+    """An older Keras numbers a layer's scope."""
+    return {k.replace("_1/", "/").split()[0]: v for k, v in report.weights.items()}[name]
+
+
 def test_a_weight_stays_exact_where_the_error_demands_it(tmp_path):
     # Two nearly equal inputs with large, opposite weights: rounding them leaves no difference.
     random = np.random.default_rng(0)
@@ -83,9 +90,9 @@ def test_a_weight_stays_exact_where_the_error_demands_it(tmp_path):
     first.set_kernel_posterior(large + random.normal(size=(64, 64)) / 8, 0.05)
     predictor = Predictor(untrained(network, stddev=5.0), samples=4)
     report = export.tflite(predictor, tmp_path / "model", quantize="int8", sample_inputs=x)
-    assert report.weights["first/mean [64, 64]"] == "float32"
-    assert report.weights["last/mean [64, 64]"].startswith("int8")
-    assert "float32          first/mean [64, 64]" in str(report)
+    assert storage(report, "first/mean") == "float32"
+    assert storage(report, "last/mean").startswith("int8")
+    assert re.search(r"float32 +first(_1)?/mean \[64, 64\]", str(report))
 
 
 @pytest.mark.slow
@@ -119,7 +126,7 @@ def test_variances_beyond_float16s_range_are_rescaled(init_stddev, tmp_path):
     layer = DenseFlipout(256, kernel_initializer="zeros", init_stddev=init_stddev, name="only")
     predictor = Predictor(untrained(keras.Sequential([keras.Input((10,)), layer])), samples=4)
     report = export.tflite(predictor, tmp_path / "model", quantize="float16")
-    assert [v for k, v in report.weights.items() if k.startswith("only/variance")] == ["float16"]
+    assert storage(report, "only/variance") == "float16"
     assert stddev_error(run(report, X), predictor.predict(X)) < 1e-3
 
 
