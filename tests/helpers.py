@@ -117,10 +117,9 @@ def client(name):
 
 # For networks that are made certain on purpose, so that their outputs have closed forms.
 without_spread = pytest.mark.filterwarnings("ignore:.*(draws are the same|has no spread)")
+IS_OLDER_KERAS = Version(keras.__version__) < Version("3.16")
 # The fixtures were saved by it, and Keras cannot read a later release's files.
-needs_keras_3_16 = pytest.mark.skipif(
-    Version(keras.__version__) < Version("3.16"), reason="Keras is older"
-)
+needs_keras_3_16 = pytest.mark.skipif(IS_OLDER_KERAS, reason="Keras is older")
 needs_micro = pytest.mark.skipif(not _micro.is_installed(), reason="it has no wheel here")
 
 

@@ -13,6 +13,7 @@ import pytest
 import tensorflow as tf
 from helpers import (
     FIXTURES,
+    IS_OLDER_KERAS,
     Subclassed,
     assert_same,
     eager,
@@ -155,7 +156,10 @@ class ReadsWords(keras.Model):
 def preprocessed():
     """Each layer's name, a model that starts with it, and rows for that."""
     for name, make in PREPROCESSING.items():
-        if not hasattr(layers, name.split(",")[0]):  # in an older Keras
+        # An older Keras lacks some, and cannot load the last.
+        if IS_OLDER_KERAS and (
+            not hasattr(layers, name.split(",")[0]) or name == "TextVectorization, tf-idf"
+        ):
             continue
         body, x = make()
         first = keras.Input(x.shape[1:], dtype="string" if x.dtype.kind == "U" else x.dtype.name)

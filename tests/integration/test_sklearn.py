@@ -112,7 +112,8 @@ def test_reordered_columns_are_refused():
 
 
 def test_a_grid_search_over_a_pipeline():
-    pipeline = make_pipeline(RobustScaler(), regressor())
+    # A refinement alone would fit these rows, whatever the steps.
+    pipeline = make_pipeline(RobustScaler(), regressor().set_params(refine=False))
     search = GridSearchCV(pipeline, {"bayesianregressor__steps": [1, None]}, cv=2).fit(X, Y)
     assert search.best_params_ == {"bayesianregressor__steps": None}
     assert search.best_estimator_.predict(X, return_std=True)[1].mean() == pytest.approx(0.5, 0.3)

@@ -15,6 +15,8 @@ if __name__ == "__main__":
 from helpers import compiled, mlp, regression_data
 from keras import callbacks
 
+import tfsvi
+
 X, Y = regression_data(43)
 # Batches split unevenly, and the last one leaves a worker without a row.
 OPTIONS = {"batch_size": 21, "epochs": 4, "validation_data": (X[:9], Y[:9]), "verbose": 0}
@@ -74,7 +76,7 @@ def main(run):
     with STRATEGY.scope():
         model.refine(X, Y, rank=32)
         model.fit(X, Y, verbose=0)
-    results["refined"] = model.predict(X + 1, verbose=0)
+    results["refined"] = tfsvi.Predictor(model).predict(X + 1)
     with STRATEGY.scope():
         results["steered"] = steered_history()
     Path("results").write_bytes(pickle.dumps(results))

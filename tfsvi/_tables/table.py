@@ -126,8 +126,11 @@ def _columns_of(x: Any) -> list[Any]:
 
 def _outline(name: str, values: Any) -> Column:
     label, is_category = f"X[{name!r}]", values.dtype.name == "category"
-    if values.dtype.kind == "M":  # a zone that has no name is kept as UTC
-        return _date(name, values, values.dt.tz and getattr(values.dt.tz, "key", "UTC"))
+    if values.dtype.kind == "M":  # zoneinfo and pytz name their zones; any other is kept as UTC
+        zone = values.dt.tz
+        return _date(
+            name, values, zone and (getattr(zone, "key", getattr(zone, "zone", None)) or "UTC")
+        )
     if values.dtype.kind in "biufcm" and not is_category:
         return Number(name)
     try:
