@@ -52,7 +52,7 @@ class RedrawnLogits(LocalNoise):
         return tf.reshape(output, [self._rounds * self.samples, -1, output.shape[-1]])
 
     def copies(self, *, for_summary: bool) -> int:
-        logits = self._rounds * self.heads[0].output_shape[-1]
+        logits = self._rounds * self.graph.calls[-1].operation.units
         return self.samples * max(1, -(-logits // self.structure.values_per_row))
 
     @property
