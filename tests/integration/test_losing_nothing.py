@@ -153,13 +153,13 @@ class ReadsWords(keras.Model):
         return self.last(tf.cast(self.lookup(words), tf.float32))
 
 
+UNLOADABLE = {"TextVectorization, tf-idf", "Equalization"}  # by Keras 3.13, in any model
+
+
 def preprocessed():
     """Each layer's name, a model that starts with it, and rows for that."""
     for name, make in PREPROCESSING.items():
-        # An older Keras lacks some, and cannot load the last.
-        if IS_OLDER_KERAS and (
-            not hasattr(layers, name.split(",")[0]) or name == "TextVectorization, tf-idf"
-        ):
+        if IS_OLDER_KERAS and (name in UNLOADABLE or not hasattr(layers, name.split(",")[0])):
             continue
         body, x = make()
         first = keras.Input(x.shape[1:], dtype="string" if x.dtype.kind == "U" else x.dtype.name)
@@ -187,7 +187,7 @@ def test_every_preprocessing_layer_loads_in_a_new_process(tmp_path):
         for name, kind in vars(layers).items()
         if "preprocessing" in getattr(kind, "__module__", "")
     ]
-    assert set(of_keras) <= expected.keys()
+    assert set(of_keras) <= expected.keys() | (UNLOADABLE if IS_OLDER_KERAS else set())
     (tmp_path / "rows").write_bytes(pickle.dumps(rows))
     code = """
         import json, keras, pathlib, pickle, sys, integration.test_losing_nothing
