@@ -20,7 +20,7 @@ def run(*command, folder):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_readme_runs(source, versions, tmp_path):
     run(sys.executable, "-m", "venv", "environment", folder=tmp_path)
-    python, place = tmp_path / "environment/bin/python", f"git+{ROOT.as_uri()}"
+    python, place = tmp_path / "environment/bin/python", f"git+file://localhost{ROOT.as_posix()}"
     if source == "wheel":
         run(python, "-m", "pip", "wheel", "--no-deps", place, folder=tmp_path)
         (place,) = (each.as_uri() for each in tmp_path.glob("*.whl"))
