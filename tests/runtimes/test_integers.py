@@ -75,7 +75,7 @@ def compiler_options(report):
 
 def test_the_program_gives_the_answers_and_declines_strange_rows(report):
     folder, options = compiler_options(report)
-    library = folder / "xtflm_python.so", f"-Wl,-rpath,{folder}"
+    library = Path(__file__).with_name("exp.cc"), folder / "xtflm_python.so", f"-Wl,-rpath,{folder}"
     run([program("g++", "Install it."), *options, *library])
     main = report.path.with_name("main")
     rows = run([main], " ".join(map(str, X.ravel()))).strip().split("\n\n")

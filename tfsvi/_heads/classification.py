@@ -158,7 +158,7 @@ class CategoricalHead(Head):
     def summarize(self, members: Sequence[Any]) -> Summary:
         mean = average([tf.reduce_mean(each, axis=-1) for each, _ in members])
         # The mean KL(draw || mean) equals entropy - mean entropy, without the cancellation.
-        logs = _log(mean)[..., None]
+        logs = tf.expand_dims(_log(mean), -1)
         divergences = [tf.reduce_mean(each * (own - logs), axis=-1) for each, own in members]
         information = tf.reduce_sum(average(divergences), axis=-1)
         return {
