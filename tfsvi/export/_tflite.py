@@ -18,7 +18,7 @@ from tfsvi.export._converter import convert
 from tfsvi.export._describing import checked_labels, describe
 from tfsvi.export._devices import find_obstacles, micro_verdict
 from tfsvi.export._flatbuffer import Flatbuffer
-from tfsvi.export._graph import ServingGraph, Tensors, ensemble_of
+from tfsvi.export._graph import ServingGraph, Specs, Tensors, ensemble_of
 from tfsvi.export._portable import make_portable
 from tfsvi.export._quantizers import QUANTIZERS, FullInt8
 from tfsvi.export._report import Report, checked_report
@@ -85,13 +85,7 @@ def tflite(
         make_portable(file)
     if kind is FullInt8:
         file.strip()
-    shapes = {name: shape for name, (shape, _) in graph.outputs().items()} | {
-        "clipped": (batch_size,)
-    }
-    inputs = {name: graph.inputs()[name] for name in file.positions("inputs")}
-    outputs = {
-        name: (shapes[name], file.dtype(at)) for name, at in file.positions("outputs").items()
-    }
+    inputs, outputs = _specs_in(file, graph)
     description = describe(graph, names, inputs, outputs) | {"quantize": quantize}
     file.add_metadata(METADATA_NAME, to_bytes(description))
     content = file.content()
@@ -102,7 +96,7 @@ def tflite(
         _litert.one_call(content, graph.rows, batch_size),
         kind.tolerance,
         path=Path(path),
-        outputs={name: outputs[name] for name in shapes if name in outputs},
+        outputs={name: outputs[name] for name in graph.expected} | outputs,
         size=len(content),
         ops=file.count_ops(),
         weights=quantizer.describe(original),
@@ -116,6 +110,15 @@ def tflite(
     with replacing(path) as staged:
         staged.write_bytes(content)
     return report
+
+
+def _specs_in(file: Flatbuffer, graph: ServingGraph) -> tuple[Specs, Specs]:
+    """The inputs and the outputs, in the file's order and with its types."""
+    shapes = {name: shape for name, (shape, _) in graph.outputs().items()}
+    shapes["clipped"] = (graph.batch_size,)
+    inputs = {name: graph.inputs()[name] for name in file.positions("inputs")}
+    outputs = file.positions("outputs")
+    return inputs, {name: (shapes[name], file.dtype(index)) for name, index in outputs.items()}
 
 
 def _require_replaceable(path: Path) -> None:
