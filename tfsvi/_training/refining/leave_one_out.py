@@ -43,6 +43,12 @@ class Choice(NamedTuple):
     log_likelihood: float
     coverage: float
     variances: Array  # of the function, at each row that was left out
+    uses_network: bool = True
+
+
+def is_clearly_better(choice: Choice, other: Choice, rows: int) -> bool:
+    """Whether by more than chance, and by more than either may have paid to lean wide."""
+    return choice.log_likelihood - other.log_likelihood > max(_MOST_PRICE, _NATS / rows)
 
 
 def choose(

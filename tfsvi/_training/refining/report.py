@@ -19,6 +19,8 @@ class Report:
         rank: The most features that an output's refinement may have.
         weights: The features that are changes of the network's weights.
         inducing_points: Those of the kernel term.
+        uses_network: False if the kernel term alone predicts a target better, as it can on a few
+            rows. The refinement then cancels what the network says of that target's mean.
         refined_layers: The layers whose mean-field noise the refinement replaces.
         sampled_layers: The other variational layers, which a predictor samples as before.
         noise_scale: For each target, the factor on the standard deviation of the trained noise.
@@ -31,6 +33,7 @@ class Report:
     rank: int
     weights: int
     inducing_points: int
+    uses_network: bool
     refined_layers: tuple[str, ...]
     sampled_layers: tuple[str, ...]
     noise_scale: tuple[float, ...]
@@ -42,6 +45,7 @@ class Report:
         lines = {
             "rank": f"{self.weights} weights and {self.inducing_points} inducing points, of at "
             f"most {self.rank} in all",
+            "network": "set aside: the kernel term alone predicts better" * (not self.uses_network),
             "refined layers": ", ".join(self.refined_layers) or "none",
             "sampled layers": ", ".join(self.sampled_layers),
             "noise": ", ".join(f"{each:.2g}" for each in self.noise_scale[:8])
@@ -65,6 +69,7 @@ def report_on(
         refinement.rank,
         weights=len(largest.mean) - points,
         inducing_points=points,
+        uses_network=all(each.uses_network for each in choices),
         refined_layers=tuple(name for at, name in enumerate(names) if at in refinement.held),
         sampled_layers=tuple(name for at, name in enumerate(names) if at not in refinement.held),
         noise_scale=() if refinement.noise is None else tuple(np.sqrt(refinement.noise).tolist()),

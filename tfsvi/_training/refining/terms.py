@@ -1,8 +1,9 @@
 """Solves for one term: chooses its features on a sample, and sums over all the rows."""
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -26,7 +27,13 @@ _FAMILIAR = 0.75  # the share of familiar rows whose variance is not widened
 _FEW_ROWS = 10  # which the network may fit by chance, so the amplitude has a floor that fades
 _ROUNDS = 4  # of choosing the noise, and solving with it
 _MOST_OPTIMISM = 2.0
+_MOST_ROWS_WITHOUT_NETWORK = 200
 _LEAST_LOG_VARIANCE, _MOST_LOG_VARIANCE = 0.1, 1.0  # of the kernel term, under a log link
+
+
+class _Prior(NamedTuple):
+    means: Array  # of all the coefficients
+    precisions: Array  # of those before the kernel's
 
 
 class TermSolver:
@@ -72,10 +79,8 @@ class TermSolver:
             kernel, self._signal, self._noise = fitted_kernel(location, self._targets, jitter)
             self.kernel = kernel.grown(location[:_JUDGED_ROWS], points)
         size = len(included.prior_means) + (len(self.kernel.points) if self.kernel else 0)
-        self._prior_means = np.zeros((size, len(columns)))
-        self._prior_means[: len(included.prior_means)] = included.prior_means / self._scales
-        self._prior_precisions = 1 / np.mean(included.prior_variances / self._scales**2, axis=1)
-        self._gram, self._moments, self._count = np.zeros((size, size)), 0 * self._prior_means, 0
+        self._gram, self._moments = np.zeros((size, size)), np.zeros((size, len(columns)))
+        self._count = 0
 
     def add(self, rows: Rows, observations: Observations) -> None:
         rows, observations = self._known(rows, observations)
@@ -94,13 +99,26 @@ class TermSolver:
 
         `held_out` has the identities of any rows that training left out.
         """
-        parts = self._columns, self._scales, self.included.linearization, self.kernel
         if self.kernel is None:
-            return Term(*parts, 0 * self._prior_means, self._matched_precision()), None
-        problem, (residuals, _, variances) = self._problem(held_out), self._observations
+            return self._term(0 * self._moments, self._matched_precision()), None
+        residuals, _, variances = self._observations
         # The other layers have seen each row. By how much shows in the noise that they learned.
         optimism = np.mean(variances) / (np.mean(residuals**2) + 1e-30)
         optimism = 1.0 if is_whole else np.clip(optimism, 1, _MOST_OPTIMISM)
+        solved = functools.partial(self._solved, held_out=held_out, df=df, optimism=optimism)
+        term, choice = solved(uses_network=True)
+        if is_whole and self._count <= _MOST_ROWS_WITHOUT_NETWORK:
+            other, its_choice = solved(uses_network=False)
+            if leave_one_out.is_clearly_better(its_choice, choice, self._count):
+                return other, its_choice
+        return term, choice
+
+    def _solved(
+        self, *, uses_network: bool, held_out: Array, **options: float
+    ) -> tuple[Term, leave_one_out.Choice]:
+        assert self.kernel
+        prior = self._prior(self.included if uses_network else self.included.without_network())
+        problem = self._problem(prior, held_out)
         variance = self._targets.var(axis=0).mean()
         most = max(_MOST_AMPLITUDE * variance, 2 * self._signal)
         if self._has_log_link:  # where a wide latent value would blow up the mean
@@ -110,20 +128,30 @@ class TermSolver:
         amplitudes = amplitudes[amplitudes >= variance * min(_FEW_ROWS / self._count, 1) ** 2]
         noise = min(1.0, self._noise) if self._is_free else 1.0
         for done in range(1, _ROUNDS + 1):
-            options: Any = {"df": df, "is_free": self._is_free, "optimism": optimism}
-            choice = leave_one_out.choose(problem, amplitudes, noise, **options)
+            choice = leave_one_out.choose(
+                problem, amplitudes, noise, is_free=self._is_free, **options
+            )
             if done == _ROUNDS or not self._is_free or abs(math.log(choice.scatter / noise)) < 0.4:
                 break
             noise = choice.scatter
         points = np.full(len(self.kernel.points), 1 / choice.amplitude)
-        precision = self._gram / noise + np.diag([*self._prior_precisions, *points])
+        precision = self._gram / noise + np.diag([*prior.precisions, *points])
         change = scipy.linalg.cho_solve(scipy.linalg.cho_factor(precision), problem.moments / noise)
         familiar = float(np.quantile(choice.variances, _FAMILIAR))
-        mean = self._prior_means + change
-        if self._is_free:
+        mean = prior.means + change
+        if self._is_free and uses_network:
             mean *= _trust(problem, problem.design @ mean, choice.variances, noise)
-        posterior = mean, precision
-        return Term(*parts, *posterior, choice.amplitude, noise, familiar, variance), choice
+        term = self._term(mean, precision, choice.amplitude, noise, familiar, variance)
+        return term, choice._replace(uses_network=uses_network)
+
+    def _term(self, *posterior: Any) -> Term:
+        parts = self._columns, self._scales, self.included.linearization, self.kernel
+        return Term(*parts, *posterior)
+
+    def _prior(self, included: Included) -> _Prior:
+        means = np.zeros_like(self._moments)
+        means[: len(included.prior_means)] = included.prior_means / self._scales
+        return _Prior(means, 1 / np.mean(included.prior_variances / self._scales**2, axis=1))
 
     def _matched_precision(self) -> Array:
         """With which the typical familiar row is no less sure than training left it.
@@ -131,28 +159,30 @@ class TermSolver:
         Where a classifier is sure, its loss is flat at the mean, and far steeper on average over
         the posterior. So the curvature gives the covariance's shape, but too large a size.
         """
-        roots = np.sqrt(self._prior_precisions)
+        precisions = self._prior(self.included).precisions
+        roots = np.sqrt(precisions)
         strengths, axes = np.linalg.eigh(self._gram / np.outer(roots, roots))
         features = design(self.included.linearization, None, self._rows.readings) / roots
         shares = np.mean((features @ axes) ** 2, axis=0)
         variances = shares @ (1 / (1 + np.outer(np.maximum(strengths, 0), _STEEPNESS)))
         # Half, since fresh rows get more of it than these.
         is_wide = variances[:-1] > max(self.included.replaced_variance / 2, _SLIGHT)
-        return _STEEPNESS[is_wide.sum()] * self._gram + np.diag(self._prior_precisions)
+        return _STEEPNESS[is_wide.sum()] * self._gram + np.diag(precisions)
 
-    def _problem(self, held_out: Array) -> leave_one_out.Problem:
+    def _problem(self, prior: _Prior, held_out: Array) -> leave_one_out.Problem:
         assert self.kernel
-        rows = self._rows.take(slice(_JUDGED_ROWS))
-        residuals, precisions, variances = (each[:_JUDGED_ROWS] for each in self._observations)
+        judged = np.sort(np.argsort(~self._rows.are_among(held_out), stable=True)[:_JUDGED_ROWS])
+        rows = self._rows.take(judged)
+        residuals, precisions, variances = (each[judged] for each in self._observations)
         features = design(self.included.linearization, self.kernel, rows.readings)
         return leave_one_out.Problem(
             self._gram,
-            self._moments - self._gram @ self._prior_means,
-            self._prior_precisions,
+            self._moments - self._gram @ prior.means,
+            prior.precisions,
             self._count,
             np.mean(np.var(rows.readings.latent[:, self._columns] / self._scales, axis=0)),
             features,
-            residuals - features @ self._prior_means,
+            residuals - features @ prior.means,
             self.kernel.missed(features),
             precisions[:, 0] * rows.weights,
             variances[:, 0],

@@ -15,6 +15,7 @@ _DEAD = 1e-4  # a unit whose mean squared slope is this far below the strongest 
 _ENOUGH = 0.9  # of a layer's squared slopes, for the chosen units to stand in for all
 _FLAT = 100.0  # the prior variance of the last bias, beside the targets' own
 _WIDEST = 1e4  # for a prior whose variance is infinite
+_FIXED = 1e-12  # of a prior's variance, for a weight that is not to move
 
 
 class Included(NamedTuple):
@@ -23,6 +24,15 @@ class Included(NamedTuple):
     prior_means: Array  # of the changes, `[1 + features, columns]`
     prior_variances: Array  # likewise
     replaced_variance: float = 0.0  # that the last layer's mean-field noise gives a typical row
+    last_kernel: Array | None = None  # its means for the columns, if it is included
+
+    def without_network(self) -> "Included":
+        """With a prior that cancels the last kernel and frees only its bias."""
+        assert self.last_kernel is not None
+        means = np.zeros_like(self.prior_means)
+        means[1 : 1 + len(self.last_kernel)] = -self.last_kernel
+        variances = np.vstack([self.prior_variances[:1], _FIXED * self.prior_variances[1:]])
+        return self._replace(prior_means=means, prior_variances=variances)
 
 
 def included_weights(
@@ -39,7 +49,7 @@ def included_weights(
     if not stages or hidden.shape[1] >= budget:
         return _projected(hidden, budget - 1, bias, size)
     if layers[0].bias is None:
-        bias = bias[0], 1e-12 * bias[1]
+        bias = bias[0], _FIXED * bias[1]
     priors = [bias, (kernels[0].offset[:, columns], kernels[0].variance[:, columns])]
     room, included = budget - 1 - hidden.shape[1], [stages[0].layer]
     path = [kernels[0].mean[:, columns], *(each.mean for each in kernels[1:])]
@@ -62,7 +72,8 @@ def included_weights(
     means, variances = map(np.concatenate, zip(*priors, strict=True))
     linearization = Linearization(None, path[:depth], units[:depth])
     replaced = np.mean(hidden**2, axis=0) @ kernels[0].own_variance[:, columns].mean(axis=1)
-    return Included(linearization, included, means, variances, replaced)
+    last = kernels[0].mean[:, columns]
+    return Included(linearization, included, means, variances, replaced, last)
 
 
 class _Kernel(NamedTuple):
