@@ -39,7 +39,7 @@ def refine(reader: Reader, asked_rank: int | None, held_out: Any = ()) -> tuple[
     """`held_out` has the identities of any rows that training left out."""
     mean_pass, head = reader.mean_pass, reader.mean_pass.head
     stages = reader.stages()[: 1 if head.classifies else None]
-    rows, views, is_everything = sample_of(reader, stages)
+    rows, views, is_everything = sample_of(reader, stages, held_out)
     observe = Observer(mean_pass, stages, rows.readings.latent.shape[1])
     observations = observe(rows.readings.latent, rows.targets)
     latent = rows.readings.latent[:, observe.columns]

@@ -75,8 +75,10 @@ class Reader:
     def stages(self) -> list[Stage]:
         return self.mean_pass.stages(self.first.inputs)
 
-    def chunks(self, stages: Sequence[Stage], only: Array | None = None) -> Iterator[Chunk]:
-        """Of all the rows, or `only` those with these rising numbers."""
+    def chunks(
+        self, stages: Sequence[Stage], only: Array | None = None, also: Any = ()
+    ) -> Iterator[Chunk]:
+        """Of all the rows, or `only` those of these rising numbers and `also` these identities."""
 
         def chosen() -> Iterator[Batch]:
             start = 0
@@ -84,6 +86,10 @@ class Reader:
                 first, start = start, start + batch.size
                 if only is not None:
                     index = only[slice(*np.searchsorted(only, [first, start]))] - first
+                    if len(also):
+                        index = np.union1d(
+                            index, np.flatnonzero(np.isin(identities(batch.inputs), also))
+                        )
                     batch = batch.map(operator.itemgetter(index))
                 yield batch
 

@@ -23,12 +23,12 @@ class Sample(NamedTuple):
     is_everything: bool
 
 
-def sample_of(reader: Reader, stages: Sequence[Stage]) -> Sample:
-    """Rows from all over the data."""
+def sample_of(reader: Reader, stages: Sequence[Stage], held_out: Array) -> Sample:
+    """Rows from all over the data, and all those that training left out."""
     size = np.clip(_MOST_VALUES // reader.values_per_row(stages), _FEWEST_ROWS, _MOST_ROWS)
     random, parts, is_everything = np.random.default_rng(0), [], reader.count <= size
     chosen = np.sort(random.choice(reader.count, min(reader.count, size), replace=False))
-    for rows, views, identities in reader.chunks(stages, chosen):
+    for rows, views, identities in reader.chunks(stages, chosen, held_out):
         most = len(identities) * math.ceil(size / reader.count)  # of a sequence's positions
         is_everything &= len(rows.weights) <= most
         kept = np.sort(random.permutation(len(rows.weights))[:most])
