@@ -55,6 +55,13 @@ TUNING = {
     "ISLR/College": ("amount", "Apps", []),
     "modeldata/deliveries": ("amount", "time_to_delivery", []),
     "Ecdat/MedExp": ("number", "med", []),
+    "modeldata/Chicago": ("amount", "ridership", []),
+    "mosaicData/SaratogaHouses": ("amount", "price", []),
+    "ggplot2/txhousing": ("amount", "median", ["volume"]),
+    "dplyr/storms": ("number", "pressure", []),
+    "mosaicData/Births": ("amount", "births", []),
+    "wooldridge/airfare": ("amount", "fare", ["lfare"]),
+    "ggplot2movies/movies": ("number", "rating", ["title", *(f"r{n + 1}" for n in range(10))]),
     "ISLR/OJ": ("class", "Purchase", []),
     "AER/HMDA": ("class", "deny", []),
     "carData/BEPS": ("class", "vote", []),
@@ -98,10 +105,12 @@ def encoder():
 
 
 def ours(kind, x, y, new, **options):
+    options = {"hidden": "auto", "random_state": 0, **options}
     if kind == "class":
-        return {"p": BayesianClassifier(random_state=0, **options).fit(x, y).predict_proba(new)}
-    model = BayesianRegressor(random_state=0, **{"likelihood": "auto", **options}).fit(x, y)
-    choice = type(model.likelihood_).__name__.removeprefix("Heteroscedastic")
+        model = BayesianClassifier(**options).fit(x, y)
+        return {"p": model.predict_proba(new), "choice": str(model.hidden_)}
+    model = BayesianRegressor(**{"likelihood": "auto", **options}).fit(x, y)
+    choice = f"{type(model.likelihood_).__name__.removeprefix('Heteroscedastic')} {model.hidden_}"
     return {"mean": model.predict(new), "q": model.predict_quantiles(new, LEVELS), "choice": choice}
 
 
@@ -152,6 +161,8 @@ def scores(method, kind, frame, y):
         name: np.concatenate([np.atleast_1d(each[name]) for each in parts]) for name in parts[0]
     }
     y, result = y[tested], {"seconds": (time.perf_counter() - start) / len(parts)}
+    if "choice" in found:
+        result["choice"] = pd.Series(found["choice"]).mode()[0]
     if kind == "class":
         return result | {"log loss": metrics.log_loss(y, found["p"])}
     result["rmse"] = metrics.root_mean_squared_error(y, found["mean"])
@@ -159,8 +170,6 @@ def scores(method, kind, frame, y):
         errors = y[:, None] - found["q"]
         result["pinball"] = np.maximum(LEVELS * errors, (LEVELS - 1) * errors).mean()
         result["coverage"] = np.mean((errors[:, 0] >= 0) & (errors[:, -1] <= 0))
-    if "choice" in found:
-        result["choice"] = pd.Series(found["choice"]).mode()[0]
     return result
 
 

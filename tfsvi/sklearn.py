@@ -38,7 +38,8 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
     The noise has heavy tails, unless the targets are so skewed that those would bias the mean.
 
     Args:
-        hidden: The width of each hidden layer.
+        hidden: The width of each hidden layer. `"auto"` also tries a larger network on a table of
+            1,000 rows or more, by short fits with rows held out.
         random_state: Fixes the result, as everywhere in scikit-learn.
         steps: The number of training steps. `None` chooses it from the number of rows.
         verbose: Shows a progress bar.
@@ -59,7 +60,7 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
 
     def __init__(
         self,
-        hidden: int | Sequence[int] = (50,),
+        hidden: int | Sequence[int] | Literal["auto"] = (50,),
         random_state: Any = None,
         *,
         steps: int | None = None,
@@ -98,10 +99,12 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         outline, rows = table.fitted(outline, rows, lambda y: _ranks(values(y)))
         likelihood = self.likelihood
         floor = 0.0 if likelihood == "auto" and rows.y.min() >= 0 else None
+        sizes, trial = self._sizes(rows), functools.partial(self._fit_with, outline, is_trial=True)
         if likelihood == "auto":
-            trial = functools.partial(self._fit_with, outline, is_trial=True)
-            likelihood = choosing.chosen(rows, trial)
-        fitted = self._fit_with(outline, rows, likelihood)
+            options = choosing.likelihoods_for(rows.y)
+            likelihood = choosing.chosen(options, rows, lambda some, x: trial(some, sizes[0], x))
+        size = choosing.chosen(sizes, rows, functools.partial(trial, likelihood=likelihood))
+        fitted = self._fit_with(outline, rows, size, likelihood)
         self._finish(dataclasses.replace(fitted, floor=floor), rows, facts)
         self._target_shape = shape
         return self
@@ -189,10 +192,16 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         return targets, lambda each: np.nan_to_num(head.as_expectation(each))
 
     def _fit_with(
-        self, outline: Table, rows: Rows, likelihood: Likelihood | None, *, is_trial: bool = False
+        self,
+        outline: Table,
+        rows: Rows,
+        size: recipe.Size,
+        likelihood: Any,
+        *,
+        is_trial: bool = False,
     ) -> Fitted:
         count = rows.y.shape[1]
-        train: Any = functools.partial(self._train, outline, rows, is_trial=is_trial)
+        train: Any = functools.partial(self._train, outline, rows, size, is_trial=is_trial)
         if likelihood:
             units = {"y_mean": np.zeros(count), "y_scale": np.ones(count)}
             outputs = count * likelihood.outputs_per_target
@@ -215,7 +224,8 @@ class BayesianClassifier(ClassifierMixin, Estimator):
     For several labels in a row, `y` is a matrix of 0 and 1, with a column for each label.
 
     Args:
-        hidden: The width of each hidden layer.
+        hidden: The width of each hidden layer. `"auto"` also tries a larger network on a table of
+            1,000 rows or more, by short fits with rows held out.
         random_state: Fixes the result, as everywhere in scikit-learn.
         steps: The number of training steps. `None` chooses it from the number of rows.
         verbose: Shows a progress bar.
@@ -256,8 +266,11 @@ class BayesianClassifier(ClassifierMixin, Estimator):
         outline, rows = table.fitted(
             outline, rows, lambda y: y if has_several else y[:, None] == np.arange(len(classes))
         )
-        fitted = self._train(outline, rows, len(classes), learns_prior=True, **fields)
-        self._finish(fitted, rows, facts)
+        train: Any = functools.partial(
+            self._train, outline, outputs=len(classes), learns_prior=True, **fields
+        )
+        size = choosing.chosen(self._sizes(rows), rows, functools.partial(train, is_trial=True))
+        self._finish(train(rows, size), rows, facts)
         self.classes_, self._is_multilabel = classes, has_several
         return self
 

@@ -1,6 +1,7 @@
-"""`likelihood="auto"`: short fits under each likelihood that the targets allow."""
+"""`likelihood="auto"` and `hidden="auto"`: short fits of each option, with rows held out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,27 +16,27 @@ _MOST_ROWS, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 20_000, 10, 2_000
 _SMALL_COUNT = 100  # whole numbers that are all larger are as good as amounts
 _FEWEST_FOR_MODES = 1_000
 
+Option = TypeVar("Option")
 
-def chosen(rows: Rows, trial: Callable[[Rows, Likelihood | None], Fitted]) -> Likelihood | None:
-    """The first whose pinball loss on a fifth of the rows is within a standard error of the best.
 
-    `None` stands for the estimator's own heavy-tailed noise.
-    """
-    options = _candidates(rows.y)
+def chosen(
+    options: Sequence[Option], rows: Rows, trial: Callable[[Rows, Option], Fitted]
+) -> Option:
+    """The first whose loss on a fifth of the rows is within a standard error of the best."""
     rows = rows.take(slice(_MOST_ROWS))
     count = min(len(rows.y) // 5, _MOST_HELD_OUT)
     if len(options) == 1 or count < _FEWEST_HELD_OUT:
         return options[0]
     held_out, rest = rows.take(slice(count)), rows.take(slice(count, None))
-    losses = np.array(
-        [_pinball(trial(rest, each), held_out, rows.y.std(axis=0)) for each in options]
-    )
+    fits = [trial(rest, each) for each in options]
+    loss = _log_loss if fits[0].architecture.classifies else _pinball
+    losses = held_out.weights * np.array([loss(each, held_out) for each in fits])
     excess = losses - losses[losses.mean(axis=1).argmin()]
-    return options[np.argmax(excess.mean(axis=1) <= excess.std(axis=1) / np.sqrt(count))]
+    return options[int(np.argmax(excess.mean(axis=1) <= excess.std(axis=1) / np.sqrt(count)))]
 
 
-def _candidates(y: Array) -> list[Likelihood | None]:
-    """Those that keep intervals in the targets' support come first."""
+def likelihoods_for(y: Array) -> list[Likelihood | None]:
+    """Those that keep intervals in the targets' support come first. None is the recipe's own."""
     options: list[Likelihood | None] = []
     if (y == np.round(y)).all() and 0 <= y.min() < _SMALL_COUNT:
         options.append(likelihoods.NegativeBinomial())
@@ -47,7 +48,15 @@ def _candidates(y: Array) -> list[Likelihood | None]:
     return options if np.ptp(y, axis=0).all() else [None]
 
 
-def _pinball(fitted: Fitted, rows: Rows, spread: Array) -> Array:
-    errors = rows.y[..., None] - fitted.quantiles(rows.x, tuple(_LEVELS))
+def _pinball(fitted: Fitted, rows: Rows) -> Array:
+    """A censored target counts by the distance to its bounds."""
+    quantiles = fitted.quantiles(rows.x, tuple(_LEVELS))
+    y = rows.y.reshape(*quantiles.shape[:2], -1)
+    errors = np.clip(quantiles, y[..., :1], y[..., -1:]) - quantiles
     losses = np.maximum(_LEVELS * errors, (_LEVELS - 1) * errors).mean(axis=-1)
-    return rows.weights * np.mean(losses / (spread + 1e-30), axis=1)
+    return np.mean(losses / (y.std(axis=(0, 2), where=np.isfinite(y)) + 1e-30), axis=1)
+
+
+def _log_loss(fitted: Fitted, rows: Rows) -> Array:
+    own = np.take_along_axis(fitted.outputs(rows.x)["probabilities"], rows.y[..., None], axis=-1)
+    return -np.log(own + 1e-30).reshape(len(own), -1).mean(axis=1)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import types
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -12,6 +12,7 @@ from sklearn.utils import check_consistent_length, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from tfsvi._columns import raw
+from tfsvi._columns.ramps import ramps_between_quantiles
 from tfsvi._network.columns import range_of
 from tfsvi._network.inspector import memory_of
 from tfsvi._network.saving import FORMAT_VERSION, require_known_format
@@ -48,7 +49,7 @@ class Estimator(BaseEstimator):
 
     def __init__(
         self,
-        hidden: int | Sequence[int] = (50,),
+        hidden: int | Sequence[int] | Literal["auto"] = (50,),
         random_state: Any = None,
         *,
         steps: int | None = None,
@@ -94,6 +95,12 @@ class Estimator(BaseEstimator):
         check_is_fitted(self)
         return self._posterior.likelihood()
 
+    @property
+    def hidden_(self) -> tuple[int, ...]:
+        """The fitted network's hidden widths, which show what `hidden="auto"` chose."""
+        check_is_fitted(self)
+        return self._posterior.architecture.widths[1:-1]
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_posterior")
 
@@ -133,18 +140,24 @@ class Estimator(BaseEstimator):
         _refuse_huge("X", numbers := outline.numbers(x))
         return outline, Rows(numbers, y, weights)
 
+    def _sizes(self, rows: Rows) -> list[recipe.Size]:
+        """The networks to choose among."""
+        if isinstance(self.hidden, str) and self.hidden == "auto":
+            return recipe.automatic_sizes(len(rows.x))
+        given = np.array(self.hidden, object).flat
+        return [recipe.Size(tuple(arguments.integer("hidden", x, minimum=1) for x in given))]
+
     def _train(
         self,
         outline: Table,
         rows: Rows,
+        size: recipe.Size,
         outputs: int,
         *,
         is_trial: bool = False,
         **fields: Any,
     ) -> Fitted:
         """`rows` have features, and `fields` are those of the result that are known already."""
-        given = np.asarray(self.hidden, object).reshape(-1)
-        hidden = [arguments.integer("hidden", each, minimum=1) for each in given]
         steps = arguments.optional_integer("steps", self.steps, minimum=1)
         steps = steps or recipe.batch_size_and_steps(len(rows.x))[1]
         has_log_link = bool(
@@ -154,11 +167,16 @@ class Estimator(BaseEstimator):
         kept = None if outline.is_plain else outline
         fitted = Fitted([], mean, scale, table=kept, x_limits=limits, redraws=True, **fields)
         rows = fitted.standardized(rows)._replace(x=(rows.x - mean) / scale)
+        if size.has_ramps:
+            ramps = ramps_between_quantiles(rows.x, outline.measures)
+            fitted = dataclasses.replace(fitted, ramps=ramps)
         architecture = fitted.architecture._replace(
-            widths=(len(mean), *hidden, outputs), is_steered=recipe.is_steered(hidden, rows.x)
+            widths=(len(mean), *size.hidden, outputs),
+            is_steered=recipe.is_steered(size.hidden, rows.x),
         )
         trained = workers.train(
             architecture,
+            fitted.ramps,
             rows,
             steps=-(-steps // _TRIAL_SHARE) if is_trial else steps,
             seed=check_random_state(self.random_state).randint(2**31 - 1),

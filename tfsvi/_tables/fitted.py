@@ -57,6 +57,7 @@ class Fitted:
     floor: float | None = None  # of the quantiles, in the targets' units
     x_limits: Array | None = None  # soft ones for the standardised features, `[2, features]`
     redraws: bool = False  # a classifier's logits, unless an earlier release has pickled it
+    ramps: list[Array] | None = None  # the weights of a `Ramps` layer
 
     def to_state(self) -> dict[str, Any]:
         """Plain data, which names none of tfsvi's classes."""
@@ -140,7 +141,7 @@ class Fitted:
             require_float32("y", self.y_mean, self.y_scale)
         alpha: Any = "auto" if self.architecture.is_steered else 1.0
         model = BayesianModel(self._network(), self.likelihood(), alpha=alpha, dtype="float32")
-        workers.set_weights(model.network, self.weights)
+        workers.set_weights(model.network, self.weights, self.ramps)
         if self.refinement:
             is_default = self.refinement.rank == default_rank(len(self.refinement.terms))
             state_of(model).adopt(
@@ -194,11 +195,14 @@ class Fitted:
             is_steered,
             self.blueprint,
             self.learns_prior,
+            len(self.ramps[1]) if self.ramps else 0,
         )
 
     @functools.cached_property
     def _snapshot(self) -> Snapshot:
-        return workers.float64_snapshot(self.architecture, self.weights, self.likelihood_weights)
+        return workers.float64_snapshot(
+            self.architecture, self.weights, self.ramps, self.likelihood_weights
+        )
 
     @functools.cached_property
     def _ensemble(self) -> Ensemble:

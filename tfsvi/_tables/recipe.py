@@ -10,6 +10,7 @@ import scipy.stats
 import tensorflow as tf
 
 from tfsvi import likelihoods, priors, schedules
+from tfsvi._columns.ramps import Ramps
 from tfsvi._tables.blueprint import Blueprint
 from tfsvi._training.data.identities import identities
 from tfsvi._training.data.subsets import MOST_COPIES
@@ -30,9 +31,15 @@ _HIDDEN_GAIN, _LAST_GAIN = 1.7, 0.06
 _MOST_SMALL_UNITS, _FEWEST_STEERED_ROWS = 100, 20
 _STEERED_RATE = 0.003
 _SMALL_TABLE = 5_000
+_FEWEST_ROWS_FOR_RAMPS = 1_000
 
 # For each layer the kernel's means, its standard deviations, and the bias.
 Weights = list[tuple[Array, Array, Array]]
+
+
+class Size(NamedTuple):
+    hidden: tuple[int, ...]
+    has_ramps: bool = False
 
 
 class Architecture(NamedTuple):
@@ -43,6 +50,7 @@ class Architecture(NamedTuple):
     is_steered: bool = False  # by `alpha="auto"`
     blueprint: Blueprint | None = None  # of a likelihood other than the recipe's own
     learns_prior: bool = False  # of its hidden layers, as a classifier does
+    ramps: int = 0  # that are added to the inputs
 
     def network(self, dtype: str = "float32") -> keras.Sequential:
         inputs = keras.Input(self.widths[:1], dtype=dtype, name="features")
@@ -62,7 +70,8 @@ class Architecture(NamedTuple):
         if self.is_steered:
             inner, outer = priors.FanIn(_GAIN), priors.FanIn(by_unit)
         layers = [_dense(units, inner, ACTIVATION, dtype) for units in hidden]
-        return [*layers, _dense(outputs, outer, None, dtype)]
+        ramps = [Ramps(self.ramps, dtype=dtype)] if self.ramps else []
+        return [*ramps, *layers, _dense(outputs, outer, None, dtype)]
 
     def likelihood(self, *, for_training: bool = False, unit: Any = 1.0) -> Any:
         """Without a blueprint, training sees standardised targets, and `unit` is their spread."""
@@ -85,24 +94,29 @@ class Architecture(NamedTuple):
     def initial_weights(self, random: np.random.Generator) -> Weights:
         """Random weights. A small last layer starts every row at the targets' mean and spread."""
         gains = [_HIDDEN_GAIN] * (len(self.widths) - 2) + [_LAST_GAIN]
+        widths = self.widths[0] + self.ramps, *self.widths[1:]
         return [
             (
                 gain * math.sqrt(6 / (inputs + units)) * random.uniform(-1, 1, (inputs, units)),
                 np.full((inputs, units), _INITIAL_STDDEV),
                 np.zeros(units),
             )
-            for inputs, units, gain in zip(self.widths[:-1], self.widths[1:], gains, strict=True)
+            for inputs, units, gain in zip(widths[:-1], widths[1:], gains, strict=True)
         ]
 
 
 class _MeanSeekingGaussian(likelihoods.HeteroscedasticGaussian):
     """Fits the mean by plain squared error, so that quiet rows cannot pull it their way."""
 
+    def build(self, input_shape: Any) -> None:
+        super().build(input_shape)
+        # Not the rows' own scales: a few wide draws of those would take the data's weight away.
+        self._log_typical = self.add_weight([input_shape[-1] // 2], "zeros", name="log_typical")
+
     def data_loss(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         mean, scale = self._location_and_scale(outputs)
-        typical = tf.stop_gradient(tf.reduce_mean(tf.square(scale), axis=0))
-        of_noise = -self._family(tf.stop_gradient(mean), scale).log_prob(y)
-        return tf.square(y - mean) / (2 * typical) + of_noise
+        of_mean = self._family(mean, tf.exp(self._log_typical)).log_prob(y)
+        return -of_mean - self._family(tf.stop_gradient(mean), scale).log_prob(y)
 
 
 def misses_the_mean(y: Array, fitted: Array, variance: Array) -> bool:
@@ -131,6 +145,11 @@ def batch_size_and_steps(rows: int) -> tuple[int, int]:
     if rows <= _SMALL_TABLE:
         return 64, 12_000
     return 128, max(30_000, 20 * rows // 128)
+
+
+def automatic_sizes(rows: int) -> list[Size]:
+    """What `hidden="auto"` tries, the simplest first."""
+    return [Size((50,)), Size((64, 64), has_ramps=True)][: 1 + (rows >= _FEWEST_ROWS_FOR_RAMPS)]
 
 
 def is_steered(hidden: Sequence[int], x: Array) -> bool:

@@ -52,6 +52,13 @@ class Table(NamedTuple):
             ]
         )
 
+    @property
+    def measures(self) -> list[int]:
+        """Each number's or date's place among the features, or that of its inverse sinh."""
+        starts = np.cumsum([0, *(len(each.indicators) for each in self.columns)])
+        pairs = zip(starts.tolist(), self.columns, strict=False)
+        return [start + bool(each.knee) for start, each in pairs if isinstance(each, Number)]
+
     def numbers(self, x: Any) -> Array:
         """Each value of a DataFrame or a matrix as one number."""
         pairs = zip(self.columns, _columns_of(x), strict=True)

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfsvi._columns.ramps import Ramps
 from tfsvi._network.inspector import Inspector
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._tables import recipe
@@ -28,19 +29,27 @@ class Trained(NamedTuple):
 
 
 def train(
-    architecture: Architecture, rows: Rows, *, steps: int, seed: int, verbose: Any
+    architecture: Architecture,
+    ramps: list[Array] | None,
+    rows: Rows,
+    *,
+    steps: int,
+    seed: int,
+    verbose: Any,
 ) -> Trained:
     """Trains new weights, which depend on the arguments alone, not on earlier fits."""
     batch_size, _ = recipe.batch_size_and_steps(len(rows.x))
     worker = _worker(architecture)
     with worker.lock:
-        worker.reset(steps, seed)
+        worker.reset(ramps, steps, seed)
         # One long epoch has one batch shape for any number of rows.
         options = {"sample_weight": rows.weights, "steps_per_epoch": steps, "verbose": verbose}
         worker.model.fit(rows.x, rows.y, batch_size, **options)
         if link := log_link_of(worker.model.likelihood):
             link.grow_linearly_above(_largest(rows.y))
-        layers = [(layer.posterior(), layer.bias) for layer in worker.model.network.layers]
+        layers = [
+            (layer.posterior(), layer.bias) for layer in variational_layers(worker.model.network)
+        ]
         weights = [(each.mean.numpy(), each.stddev.numpy(), bias.numpy()) for each, bias in layers]
         return Trained(
             weights, worker.model.steering.held_out, worker.model.likelihood.get_weights()
@@ -53,7 +62,10 @@ def _largest(y: Array) -> Array:
     return np.where(largest > 0, largest, 1.0)
 
 
-def set_weights(network: keras.Model, weights: Weights) -> None:
+def set_weights(network: keras.Model, weights: Weights, ramps: list[Array] | None) -> None:
+    for layer in network.layers:
+        if isinstance(layer, Ramps):
+            layer.set_weights(ramps)
     for layer, (mean, stddev, bias) in zip(variational_layers(network), weights, strict=True):
         layer.set_kernel_posterior(mean, stddev)
         layer.bias.assign(bias)
@@ -83,7 +95,7 @@ class _Worker:
         self.model.compile(optimizer)
         self._first_noise = likelihood.get_weights()
 
-    def reset(self, steps: int, seed: int) -> None:
+    def reset(self, ramps: list[Array] | None, steps: int, seed: int) -> None:
         random = np.random.default_rng(seed)
         self._steps.assign(steps)
         step = [each for each in self.model.weights if each.name == "step"]
@@ -91,18 +103,21 @@ class _Worker:
             variable.assign(np.zeros(variable.shape, variable.dtype))
         self.model.steering.forget()
         self.model.likelihood.set_weights(self._first_noise)
-        set_weights(self.model.network, self._architecture.initial_weights(random))
-        for layer in self.model.network.layers:
+        set_weights(self.model.network, self._architecture.initial_weights(random), ramps)
+        for layer in variational_layers(self.model.network):
             layer.seed_generator.state.assign([random.integers(2**31), 0])
 
 
 def float64_snapshot(
-    architecture: Architecture, weights: Weights, likelihood_weights: list[Array] | None
+    architecture: Architecture,
+    weights: Weights,
+    ramps: list[Array] | None,
+    likelihood_weights: list[Array] | None,
 ) -> Snapshot:
     """A snapshot of a network with these weights."""
     lock, inspector = _float64_network(architecture)
     with lock:
-        set_weights(inspector.network, weights)
+        set_weights(inspector.network, weights, ramps)
         if likelihood_weights:
             inspector.likelihoods[""].set_weights(likelihood_weights)
         return Snapshot(inspector)
