@@ -29,15 +29,19 @@ class Bundle(NamedTuple):
     parts: Parts
     sizes: list[int] | None = None
 
-    def slices(self) -> Iterator[slice]:
-        ends = itertools.accumulate(self.sizes or [], initial=0)
-        return itertools.starmap(slice, itertools.pairwise(ends))
-
     def batches(self) -> Iterator[Parts]:
         if self.sizes is None:
             yield self.parts
-        for rows in self.slices():
-            yield tf.nest.map_structure(lambda x: x if x is None else x[rows], self.parts)  # noqa: B023
+        for start, stop in itertools.pairwise(itertools.accumulate(self.sizes or [], initial=0)):
+            yield tf.nest.map_structure(lambda x: x if x is None else x[start:stop], self.parts)  # noqa: B023
+
+    def runs(self, arrays: Sequence[Any]) -> Iterator[list[Any]]:
+        """Arrays with its rows, as `[batches, size, ...]` for each run of batches of one size."""
+        stop = 0
+        for size, alike in itertools.groupby(self.sizes or []):
+            count = len(list(alike))
+            start, stop = stop, stop + count * size
+            yield [each[start:stop].reshape(count, size, *each.shape[1:]) for each in arrays]
 
 
 class Stream:

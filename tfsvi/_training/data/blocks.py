@@ -1,6 +1,8 @@
 """The blocks of batches in which rows reach the compiled loop."""
 
+import collections
 import itertools
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -59,22 +61,41 @@ def blocks_by_index(
         yield Block([array.take(rest, axis=0)[None] for array in rows], 1, False)
 
 
-def blocks_of_batches(batches: Iterable[Rows], regular: Rows, sizer: BlockSizer) -> Iterator[Block]:
-    """Gathers consecutive batches of one shape."""
-    for shapes, alike in itertools.groupby(batches, key=_shapes):
-        for first in alike:
+class Runs:
+    """Reads any number of batches from runs of them, `[batches, batch, ...]`, and never ahead."""
+
+    def __init__(self, runs: Iterable[Rows]) -> None:
+        self._runs = iter(runs)
+        self._rest: Rows | None = None
+
+    def take(self, batches: int | None = None) -> Iterator[Rows]:
+        left = sys.maxsize if batches is None else batches
+        while left > 0 and (run := self._rest or next(self._runs, None)):
+            self._rest = [array[left:] for array in run] if len(run[0]) > left else None
+            yield [array[:left] for array in run]
+            left -= len(run[0])
+
+    def after(self, batches: int) -> Iterator[Rows]:
+        collections.deque(self.take(batches), maxlen=0)
+        yield from self.take()
+
+
+def blocks_of_runs(runs: Iterable[Rows], regular: Rows, sizer: BlockSizer) -> Iterator[Block]:
+    """Gathers consecutive batches of one shape. `regular` is a batch of the commonest."""
+    for shapes, group in itertools.groupby(runs, key=_batch_shapes):
+        alike = Runs(group)
+        while first := next(alike.take(1), None):
             capacity = sizer.capacity(first)
-            arrays = [_padded(array[None], capacity) for array in first]
-            count = 1
-            for batch in itertools.islice(alike, sizer.next_size(capacity) - 1):
-                for block, array in zip(arrays, batch, strict=True):
-                    block[count] = array
-                count += 1
-            yield Block(arrays, count, shapes == _shapes(regular))
+            arrays, count = [_padded(array, capacity) for array in first], 1
+            for run in alike.take(sizer.next_size(capacity) - 1):
+                for block, array in zip(arrays, run, strict=True):
+                    block[count : count + len(array)] = array
+                count += len(run[0])
+            yield Block(arrays, count, shapes == _batch_shapes([array[None] for array in regular]))
 
 
-def _shapes(rows: Rows) -> list[Any]:
-    return [(array.shape, array.dtype.kind) for array in rows]
+def _batch_shapes(run: Rows) -> list[Any]:
+    return [(array.shape[1:], array.dtype.kind) for array in run]
 
 
 def _padded(batches: Array, capacity: int) -> Array:

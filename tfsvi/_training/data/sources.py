@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
@@ -18,7 +17,14 @@ from tfsvi._heads import Head
 from tfsvi._network.batch import Batch, Names, read_batch
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
-from tfsvi._training.data.blocks import Block, BlockSizer, blocks_by_index, blocks_of_batches
+from tfsvi._training.data.blocks import (
+    Block,
+    BlockSizer,
+    Rows,
+    Runs,
+    blocks_by_index,
+    blocks_of_runs,
+)
 from tfsvi._training.data.identities import identities
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
@@ -181,8 +187,8 @@ class StreamData(Data):
         self.is_finite = self.is_repeatable and stream.steps is not None
         self._rows: float = math.inf
         self._batches = stream.steps  # in one pass
-        self._unending: Iterator[Batch] | None = None
-        (self.first,) = self._checked([Bundle(stream.first)])
+        self._unending: Runs | None = None
+        (self.first,) = self._one_pass([Bundle(stream.first)])
         self.batch_size = self.first.size
 
     def count(self, given: int | None) -> int:
@@ -201,22 +207,23 @@ class StreamData(Data):
         self, seed: int, step: int, done: int, sizer: BlockSizer
     ) -> Iterator[Block]:
         if self.batching.steps is None:
-            batches = itertools.islice(self._pass([seed, step]), done, None)
+            runs = Runs(self._pass([seed, step])).after(done)
         else:
-            self._unending = self._unending or self._repeated(seed, step + done)
-            batches = itertools.islice(self._unending, max(self.batching.steps - done, 0))
-        return blocks_of_batches(map(Batch.flat, batches), self.first.flat(), sizer)
+            self._unending = self._unending or Runs(self._repeated(seed, step + done))
+            runs = self._unending.take(self.batching.steps - done)
+        return blocks_of_runs(runs, self.first.flat(), sizer)
 
     def evaluation_blocks(self, sizer: BlockSizer) -> Iterator[Block]:
-        batches = itertools.islice(self._checked(self._stream.epoch(None)), self.batching.steps)
-        return blocks_of_batches(map(Batch.flat, batches), self.first.flat(), sizer)
+        runs = Runs(self._checked(self._stream.epoch(None))).take(self.batching.steps)
+        return blocks_of_runs(runs, self.first.flat(), sizer)
 
     def _one_pass(self, bundles: Iterable[Bundle]) -> Iterator[Batch]:
         seen = 0
-        for batch in self._checked(bundles):
-            yield batch
-            if (seen := seen + batch.size) >= self._rows:
-                return
+        for run in self._checked(bundles):
+            for arrays in zip(*run, strict=True):
+                yield Batch.from_flat(self.signature, list(arrays))
+                if (seen := seen + len(arrays[0])) >= self._rows:
+                    return
 
     @functools.cached_property
     def _counted_rows(self) -> int:
@@ -234,38 +241,35 @@ class StreamData(Data):
             "training rows."
         )
 
-    def _pass(self, seed: list[int]) -> Iterator[Batch]:
+    def _pass(self, seed: list[int]) -> Iterator[Rows]:
         return self._checked(self._stream.epoch(seed if self.batching.shuffle else None))
 
-    def _repeated(self, seed: int, step: int) -> Iterator[Batch]:
+    def _repeated(self, seed: int, step: int) -> Iterator[Rows]:
         """Endless passes, from the batch that `step` has reached if they have a known length."""
         first, skipped = divmod(step, self._batches) if self._batches else (0, 0)
         for number in itertools.count(first):
-            index = -1
-            for index, batch in enumerate(self._pass([seed, number, 1])):
-                if number > first or index >= skipped:
-                    yield batch
-            if index < 0:
+            if not (run := next(runs := self._pass([seed, number, 1]), None)):
                 return
+            yield from Runs(itertools.chain([run], runs)).after(skipped * (number == first))
 
-    def _checked(self, bundles: Iterable[Bundle]) -> Iterator[Batch]:
+    def _checked(self, bundles: Iterable[Bundle]) -> Iterator[Rows]:
+        """Runs of batches of one size, as `[batches, batch, ...]`."""
         read, index = _reader(self.signature, self.heads, self.batching), 0
 
-        def checked(parts: Any) -> Batch:
-            return self.masked(self.weighted_by_class(read(*parts)))
+        def checked(parts: Any) -> Rows:
+            return self.masked(self.weighted_by_class(read(*parts))).flat()
 
-        def batches_of(bundle: Bundle) -> Iterator[Batch]:
+        def runs_of(bundle: Bundle) -> Iterator[Rows]:
             if bundle.sizes:
                 with contextlib.suppress(ValueError):  # then one by one, to name the batch
-                    whole = checked(bundle.parts)
-                    return (whole.map(operator.itemgetter(rows)) for rows in bundle.slices())
-            return map(checked, bundle.batches())
+                    return bundle.runs(checked(bundle.parts))
+            return ([array[None] for array in checked(each)] for each in bundle.batches())
 
         for bundle in bundles:
             try:
-                for batch in batches_of(bundle):
-                    yield batch
-                    index += 1
+                for run in runs_of(bundle):
+                    yield run
+                    index += len(run[0])
             except ValueError as error:
                 raise ValueError(
                     f"In batch {index} of `{self._stream.name}`, which must yield batches of "
