@@ -59,6 +59,9 @@ def test_a_shape_is_compiled_once_it_has_enough_steps_ahead_or_behind(compiled_r
     compiled_rows.clear()
     model.fit(X[:53], Y[:53], batch_size=5, epochs=5, verbose=0)
     assert compiled_rows == [5] * 50  # and the short last batch is too rare
+    compiled_rows.clear()
+    model.fit(X[:13], Y[:13], batch_size=6, epochs=13, verbose=0)
+    assert compiled_rows == [1] * 13  # which costs more than a step, since it has a call of its own
 
 
 def test_a_large_network_is_compiled_sooner(compiled_rows):

@@ -23,7 +23,7 @@ class FlipoutWithSigns(tfp.layers.DenseFlipout):
     each position of a row.
     """
 
-    def __init__(self, *args: Any, signs: tuple[tf.Tensor, tf.Tensor], **kwargs: Any) -> None:
+    def __init__(self, *args: Any, signs: list[tf.Tensor], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.input_signs, self.output_signs = signs
 

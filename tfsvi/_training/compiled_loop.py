@@ -18,6 +18,7 @@ from tfsvi._utils.interrupts import uninterrupted
 # Compiling a shape takes as long as this many steps of a tiny network lose outside XLA. A step
 # loses as much again for each `_VALUES` of its weights and activations.
 _STEPS_TO_BREAK_EVEN, _VALUES = 5500, 20_000
+_STEPS_FOR_LONE_CALL = 4  # what a call for one rare batch loses
 _SHAPES_AT_ONCE = 8  # under `jit_compile=True`; data of ever new sizes must earn the rest
 _MEANS = ("loss", "data_loss", "kl")  # with the heads' losses; other logs keep their last value
 
@@ -97,8 +98,9 @@ class CompiledLoop:
         if not first_row:
             self._earlier_steps = self._steps_by_shape.copy()
         if shapes not in self._compiled_shapes:
-            self._steps_by_shape[shapes] += block.batches
-            planned = plan.passes * ((plan.steps or 1) if block.is_regular else 1)
+            lone = _STEPS_FOR_LONE_CALL
+            self._steps_by_shape[shapes] += max(block.batches, 0 if block.is_regular else lone)
+            planned = plan.passes * ((plan.steps or 1) if block.is_regular else lone)
             needed = _STEPS_TO_BREAK_EVEN / (1 + self._values(shapes[0][1]) / _VALUES)
             is_asked_for = self._xla is True and len(self._compiled_shapes) < _SHAPES_AT_ONCE
             if is_asked_for or max(planned, self._earlier_steps[shapes]) >= needed:
@@ -161,14 +163,15 @@ class CompiledLoop:
 
     def _guard(self, loss: tf.Tensor, before: list[tf.Tensor]) -> tf.Tensor:
         """The loss, or NaN after undoing the block."""
+        after = [tf.convert_to_tensor(variable.value) for variable in self._guarded]
         sound = [
-            tf.reduce_all(tf.math.is_finite(variable.value) | ~tf.math.is_finite(old))
-            for variable, old in zip(self._guarded, before, strict=True)
+            tf.reduce_all(tf.math.is_finite(new) | ~tf.math.is_finite(old))
+            for new, old in zip(after, before, strict=True)
             if old.dtype.is_floating
         ]
         finite = tf.reduce_all([tf.math.is_finite(loss), *sound])
-        for variable, old in zip(self._guarded, before, strict=True):
-            variable.assign(tf.where(finite, variable.value, old))
+        for variable, new, old in zip(self._guarded, after, before, strict=True):
+            variable.assign(tf.where(finite, new, old))
         return tf.where(finite, loss, np.nan)
 
 

@@ -6,9 +6,12 @@ A hash costs a few integer operations, and is the same eagerly, in a graph and u
 
 import dataclasses
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 _GOLDEN_RATIO = 0x9E3779B9  # 2**32 / phi, which spreads small integers over all 32 bits
 _BITS_OF_ONE = 0x3F800000
@@ -38,9 +41,9 @@ class Noise:
         low = _scramble(words[1] + high)
         return cls((_scramble(high + low), low), first_row)
 
-    def stream(self, number: int) -> "Noise":
+    def stream(self, number: ArrayLike) -> "Noise":
         """Noise that is independent of this, and of every other `number`."""
-        offset = _word(_GOLDEN_RATIO * (number + 1))
+        offset = _word(_GOLDEN_RATIO * (np.asarray(number) + 1))
         return Noise((_scramble(self.key[0] + offset), self.key[1] + offset), self.first_row)
 
     def normal(self, shape: tf.TensorShape) -> tf.Tensor:
@@ -53,21 +56,19 @@ class Noise:
         columns = tf.cast(tf.range(width), tf.uint32) * _word(_GOLDEN_RATIO)
         return _to_normal(_scramble(self._row_words(rows) + columns))
 
-    def signs_for_rows(self, rows: tf.Tensor | int, width: int) -> tf.Tensor:
-        """-1 or 1, `[rows, width]`. All of a row's signs come from one random word."""
-        # An odd multiplier keeps the word uniform, and each brings other bits of it to the top.
-        multipliers = np.random.RandomState(0).randint(2**32, size=width, dtype=np.uint32) | 1
-        sign_bit = tf.bitwise.bitwise_and(self._row_words(rows) * multipliers, _word(1 << 31))
-        return tf.bitcast(tf.bitwise.bitwise_or(sign_bit, _word(_BITS_OF_ONE)), tf.float32)
+    def signs_for_rows(self, rows: tf.Tensor | int, widths: Sequence[int]) -> list[tf.Tensor]:
+        """For each width, -1 or 1 in `[rows, width]`, from one random word of each row."""
+        words = self.stream(range(len(widths)))._row_words(rows)  # noqa: SLF001 (its own class)
+        return list(map(_to_signs, tf.split(words, len(widths), axis=1), widths))
 
     def _row_words(self, rows: tf.Tensor | int) -> tf.Tensor:
-        """`[rows, 1]`. With one round, every key would read a shifted window of one sequence."""
+        """`[rows, keys]`. With one round, every key would read a window of one sequence."""
         row = tf.cast(tf.range(rows), tf.uint32)[:, None] + tf.cast(self.first_row, tf.uint32)
         return _scramble(tf.bitwise.bitwise_xor(_scramble(row + self.key[0]), self.key[1]))
 
 
-def _word(value: int) -> tf.Tensor:
-    return tf.constant(value % 2**32, tf.uint32)
+def _word(value: Any) -> tf.Tensor:
+    return tf.constant(np.uint32(value % 2**32))
 
 
 def _scramble(words: tf.Tensor) -> tf.Tensor:
@@ -77,6 +78,13 @@ def _scramble(words: tf.Tensor) -> tf.Tensor:
         return tf.bitwise.bitwise_xor(words, tf.bitwise.right_shift(words, _word(shift)))
 
     return fold(fold(fold(words, 16) * _word(0x85EBCA6B), 13) * _word(0xC2B2AE35), 16)
+
+
+def _to_signs(words: tf.Tensor, width: int) -> tf.Tensor:
+    # An odd multiplier keeps a word uniform, and each brings other bits of it to the top.
+    multipliers = np.random.RandomState(0).randint(2**32, size=width, dtype=np.uint32) | 1
+    sign_bit = tf.bitwise.bitwise_and(words * multipliers, _word(1 << 31))
+    return tf.bitcast(tf.bitwise.bitwise_or(sign_bit, _word(_BITS_OF_ONE)), tf.float32)
 
 
 def _to_normal(bits: tf.Tensor) -> tf.Tensor:

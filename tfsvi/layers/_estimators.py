@@ -39,15 +39,12 @@ def local_reparameterization(inputs: tf.Tensor, posterior: MeanField, noise: Noi
     return posterior.output_mean(inputs) + tf.cast(safe_sqrt(variance) * eps, inputs.dtype)
 
 
-def _signs(inputs: tf.Tensor, units: int, noise: Noise) -> tuple[tf.Tensor, tf.Tensor]:
+def _signs(inputs: tf.Tensor, units: int, noise: Noise) -> list[tf.Tensor]:
     """For each row, signs of the inputs' and the outputs' last axis, shared by all positions."""
-
-    def signs(stream: int, width: int) -> tf.Tensor:
-        values = noise.stream(stream).signs_for_rows(tf.shape(inputs)[0], width)
-        shared_by_positions = [-1, *[1] * (inputs.shape.rank - 2), width]
-        return tf.cast(tf.reshape(values, shared_by_positions), inputs.dtype)
-
-    return signs(0, inputs.shape[-1]), signs(1, units)
+    signs = noise.signs_for_rows(tf.shape(inputs)[0], [inputs.shape[-1], units])
+    positions = [1] * (inputs.shape.rank - 2)
+    shaped = (tf.reshape(x, [-1, *positions, x.shape[-1]]) if positions else x for x in signs)
+    return [tf.cast(each, inputs.dtype) for each in shaped]
 
 
 def _run_tfp_layer(

@@ -32,7 +32,7 @@ def test_neighbours_are_uncorrelated(lag):
 
 
 def test_signs_are_fair_and_uncorrelated():
-    signs = Noise.from_seed((1, 2)).signs_for_rows(COUNT, 4).numpy()
+    signs = np.hstack(Noise.from_seed((1, 2)).signs_for_rows(COUNT, [2, 2]))
     assert set(np.unique(signs)) == {-1, 1}
     assert np.abs(signs.mean(axis=0)).max() < LIMIT
     assert np.abs(np.corrcoef(signs.T) - np.eye(4)).max() < LIMIT
@@ -61,7 +61,7 @@ def test_a_matrix_has_no_pattern_across_its_rows_and_columns(lag):
 
 
 def test_a_column_of_signs_is_uncorrelated_across_rows_and_steps():
-    now, later = (Noise.from_seed((1, step)).signs_for_rows(COUNT, 64).numpy() for step in (2, 3))
+    now, later = (Noise.from_seed((1, step)).signs_for_rows(COUNT, [64])[0] for step in (2, 3))
     for other in (np.roll(now, 1, axis=0), later):
         assert np.abs(np.mean(now * other, axis=0)).max() < LIMIT
 
