@@ -92,18 +92,25 @@ def sunspots():
     for power, kind in itertools.product((1, 0.5), kinds):
         series = (counts / 50) ** power
         parts = [windows(series[max(a - 36, 0) : b], 48) for a, b in itertools.pairwise(ends)]
-        (x, y), held_out, (x_test, y_test) = ((each[:, :36] - 1, each[:, 36:]) for each in parts)
-        predictor = tfsvi.Predictor(fitted(kind(), x, y, 12, num_examples=len(x) // 12))
-        paths = np.maximum(predictor.distribution(x_test).sample(1000, seed=(0, 0)), 0)
-        low, high = np.quantile(np.sum(paths ** (1 / power), axis=-1), [0.05, 0.95], axis=0)
-        totals = np.sum(y_test ** (1 / power), axis=1)
-        cells = [np.mean((low <= totals) & (totals <= high))]
-        for jointly in (False, True):
-            found = predictor.calibrate(*held_out, jointly=jointly).predict(x_test)
-            cells.append(((found["lower"] <= y_test) & (y_test <= found["upper"])).all(1).mean())
-        print(
-            f"| {power} | `{kind.__name__}` | {' | '.join(f'{x:.0%}' for x in cells)} |", flush=True
-        )
+        (x, y), held_out, test = ((each[:, :36] - 1, each[:, 36:]) for each in parts)
+        model = fitted(kind(), x, y, 12, num_examples=len(x) // 12)
+        cells = forecast_coverage(model, held_out, *test, power)
+        model.refine(x, y, num_examples=len(x) // 12, verbose=0)
+        cells += forecast_coverage(model, held_out, *test, power)
+        print(f"| {power} | `{kind.__name__}` |", *(f"{x:.0%} |" for x in cells), flush=True)
+
+
+def forecast_coverage(model, held_out, x, y, power):
+    """Of the total, of paths by bands for each step, and of paths by joint bands."""
+    predictor = tfsvi.Predictor(model)
+    paths = np.maximum(predictor.distribution(x).sample(1000, seed=(0, 0)), 0)
+    low, high = np.quantile(np.sum(paths ** (1 / power), axis=-1), [0.05, 0.95], axis=0)
+    totals = np.sum(y ** (1 / power), axis=1)
+    shares = [np.mean((low <= totals) & (totals <= high))]
+    for jointly in (False, True):
+        found = predictor.calibrate(*held_out, jointly=jointly).predict(x)
+        shares.append(((found["lower"] <= y) & (y <= found["upper"])).all(1).mean())
+    return shares
 
 
 def rare_class():

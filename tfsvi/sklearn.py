@@ -39,7 +39,7 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
 
     Args:
         hidden: The width of each hidden layer. `"auto"` also tries a larger network on a table of
-            1,000 rows or more, by short fits with rows held out.
+            2,000 rows or more, by short fits with rows held out.
         random_state: Fixes the result, as everywhere in scikit-learn.
         steps: The number of training steps. `None` chooses it from the number of rows.
         verbose: Shows a progress bar.
@@ -117,8 +117,7 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         if not fitted.blueprint:
             shape = None, len(fitted.y_mean)
             y = arguments.with_shape("y", y, shape, "Pass the targets of `fit`.")
-        floor = fitted.floor if y.min() >= 0 else None
-        self._keep(dataclasses.replace(fitted.updated(x, y), floor=floor))
+        self._keep(fitted.updated(x, y))
         return self
 
     def predict(
@@ -225,7 +224,7 @@ class BayesianClassifier(ClassifierMixin, Estimator):
 
     Args:
         hidden: The width of each hidden layer. `"auto"` also tries a larger network on a table of
-            1,000 rows or more, by short fits with rows held out.
+            2,000 rows or more, by short fits with rows held out.
         random_state: Fixes the result, as everywhere in scikit-learn.
         steps: The number of training steps. `None` chooses it from the number of rows.
         verbose: Shows a progress bar.

@@ -120,7 +120,8 @@ class Fitted:
     def updated(self, x: Array, y: Array) -> "Fitted":
         assert self.refinement
         with self._reading(self.standardized(Rows(x, y, np.ones(len(y)))), verbose=0) as reader:
-            return self._with(update(reader, self.refinement))
+            refinement = update(reader, self.refinement)
+        return self._with(refinement, floor=None if self.floor is None or y.min() < 0 else 0.0)
 
     def likelihood(self) -> Likelihood:
         """A new one, in the target's units."""
@@ -178,8 +179,8 @@ class Fitted:
         data = read_data(self._snapshot.inspector, rows, Batching(None, names=names))
         return reading(self._snapshot, data, verbose=verbose)
 
-    def _with(self, refinement: Refinement) -> "Fitted":
-        other = dataclasses.replace(self, refinement=refinement)
+    def _with(self, refinement: Refinement, **changes: Any) -> "Fitted":
+        other = dataclasses.replace(self, refinement=refinement, **changes)
         vars(other)["_snapshot"] = self._snapshot
         return other
 

@@ -31,7 +31,7 @@ _HIDDEN_GAIN, _LAST_GAIN = 1.7, 0.06
 _MOST_SMALL_UNITS, _FEWEST_STEERED_ROWS = 100, 20
 _STEERED_RATE = 0.003
 _SMALL_TABLE = 5_000
-_FEWEST_ROWS_FOR_RAMPS = 1_000
+_FEWEST_ROWS_FOR_RAMPS = 2_000
 
 # For each layer the kernel's means, its standard deviations, and the bias.
 Weights = list[tuple[Array, Array, Array]]

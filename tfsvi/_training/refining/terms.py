@@ -139,7 +139,7 @@ class TermSolver:
         change = scipy.linalg.cho_solve(scipy.linalg.cho_factor(precision), problem.moments / noise)
         familiar = float(np.quantile(choice.variances, _FAMILIAR))
         mean = prior.means + change
-        if self._is_free and uses_network:
+        if (self._is_free or self._has_log_link) and uses_network:
             mean *= _trust(problem, problem.design @ mean, choice.variances, noise)
         term = self._term(mean, precision, choice.amplitude, noise, familiar, variance)
         return term, choice._replace(uses_network=uses_network)
