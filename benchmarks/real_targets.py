@@ -49,7 +49,8 @@ def own_data():
             low, high = np.moveaxis(found["quantiles"], -1, 0)
             error = np.mean(np.abs(found["mean"] / mean[ROWS:] - 1))
             below, above = np.mean(values[ROWS:] < low), np.mean(values[ROWS:] > high)
-            cells.append(f"{error:.1%} | {below:.1%}, {above:.1%}")
+            bias = found["mean"].mean() / mean[ROWS:].mean() - 1
+            cells.append(f"{bias:+.1%} | {error:.1%} | {below:.1%}, {above:.1%}")
         print(f"| `{name}` | {level:,.10g} | {' | '.join(cells)} |", flush=True)
 
 

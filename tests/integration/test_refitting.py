@@ -8,6 +8,7 @@ from helpers import assert_same, compiled, eager, mlp, regression_data, untraine
 
 import tfsvi
 from tfsvi._training import compiled_loop
+from tfsvi._training.data.blocks import BlockSizer
 from tfsvi._training.data.sources import Batching, read_data
 from tfsvi.layers import Conv1DFlipout, DenseFlipout, Variational
 from tfsvi.layers._each_sample import unrolled
@@ -129,6 +130,13 @@ def test_bundles_of_a_data_set_are_its_own_batches():
     data = read_data(inspector, (dataset, None, None), Batching(None))
     for batch, own in zip(data.preview(), dataset.as_numpy_iterator(), strict=True):
         assert_same(batch.flat(), list(own), 0, 0)
+    own = list(dataset.as_numpy_iterator()) * 2
+    for steps, step, done in [(None, 0, 0), (None, 0, 75), (100, 200, 3), (300, 0, 0)]:
+        data = read_data(inspector, (dataset, None, None), Batching(None, steps))
+        blocks = data.training_blocks(0, step, done, BlockSizer())
+        found = [[x[at] for x in block.arrays] for block in blocks for at in range(block.batches)]
+        for ours, theirs in zip(found, own[step + done : step + (steps or 253)], strict=True):
+            assert_same(ours, list(theirs), 0, 0)
     y[9 * 70 + 2] = np.nan
     dataset = tf.data.Dataset.from_tensor_slices((x, y)).batch(9)
     with pytest.raises(ValueError, match=r"In batch 70 of `x`.*row 2"):

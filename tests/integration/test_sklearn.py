@@ -263,6 +263,29 @@ def test_six_exact_rows_are_interpolated_and_float32_counts_what_it_cannot_resol
     assert rounded["variance"].max() < 0.02**2
 
 
+def test_a_peak_that_few_exact_rows_crowd_around_is_not_carried_into_the_rest_of_the_domain():
+    def peak(x):
+        return np.exp(-4 * np.sum((x - 0.5) ** 2, axis=1))
+
+    random = np.random.default_rng(0)
+    near = 0.5 + np.geomspace(0.01, 0.15, 30)[:, None] * random.normal(size=(30, 5))
+    x, anywhere = np.r_[random.random((10, 5)), near], random.random((500, 5))
+    estimator = regressor(noise=0, steps=4000).fit(x, peak(x))
+    assert estimator.score(anywhere, peak(anywhere)) > 0.7
+    report = estimator.model_.refine(x, peak(x))
+    assert not report.uses_network
+    assert "set aside" in repr(report)
+
+
+def test_the_second_fit_of_skewed_targets_keeps_its_noise_in_bounds_beside_many_columns():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(400, 200))
+    y = np.exp(x[:, 0] + random.normal(size=400))
+    estimator = regressor(refine=False, steps=4000).fit(x, y)
+    assert type(estimator.likelihood_) is tfsvi.likelihoods.HeteroscedasticGaussian
+    assert np.median(estimator.predict(x, return_std=True)[1]) < 1.5 * y.std()
+
+
 def test_a_fixed_noise_is_the_only_noise():
     estimator = regressor(noise=[0.5, 2]).fit(X, np.c_[Y, -Y])
     whole, part = (estimator.predict(X, True, include_noise=each)[1] for each in (True, False))
