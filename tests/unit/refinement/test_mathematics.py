@@ -56,14 +56,14 @@ def test_the_weights_term_is_the_posterior_of_linear_regression(monkeypatch):
     assert_same(moments(without_widening(model)), expected, rtol=1e-4)
 
 
-def exact_process(term, x, y):
+def exact_process(term, x, y, prior=PRIOR):
     """With the term's kernel, and the linear network's weights as one more."""
 
     def covariance(a, b):
         a_place, b_place = ((each - term.kernel.center) @ term.kernel.projection for each in (a, b))
         rough, smooth = (Matern(np.sqrt(2 * nu), nu=nu)(a_place, b_place) for nu in (1.5, 2.5))
         kernel = rough + term.kernel.smoothness * (smooth - rough)
-        return term.amplitude * term.scales**2 * kernel + PRIOR**2 * a @ b.T
+        return term.amplitude * term.scales**2 * kernel + prior**2 * a @ b.T
 
     gains = np.linalg.solve(covariance(x, x) + NOISE**2 * np.eye(len(x)), covariance(x, X_NEW))
     rest = covariance(X_NEW, X_NEW) - covariance(X_NEW, x) @ gains
@@ -94,7 +94,17 @@ def test_draws_are_whole_functions_with_the_processs_covariance():
     assert np.corrcoef(pair.T)[0, 1] > 0.99
 
 
-def test_update_is_refining_on_all_the_rows_with_the_same_features(monkeypatch):
+def test_a_network_that_is_set_aside_leaves_the_kernels_process_alone(monkeypatch):
+    monkeypatch.setattr(leave_one_out, "is_clearly_better", lambda *_: True)
+    model = untrained(linear(), NOISE)
+    assert not model.refine(X, Y).uses_network
+    mean, covariance = exact_process(*refinement_of(model).terms, X, Y, prior=0)
+    assert_same(moments(without_widening(model)), [mean, np.diag(covariance)], 2e-3, 2e-3)
+
+
+@pytest.mark.parametrize("is_set_aside", [False, True])
+def test_update_is_refining_on_all_the_rows_with_the_same_features(is_set_aside, monkeypatch):
+    monkeypatch.setattr(leave_one_out, "is_clearly_better", lambda *_: is_set_aside)
     updated, refined = (untrained(deep_mlp(), NOISE) for _ in range(2))
     updated.refine(X[:40], Y[:40])
     updated.update(X[40:], Y[40:])
