@@ -10,6 +10,7 @@ from helpers import FIXTURES, assert_same, needs_keras_3_16
 import tfsvi
 from tfsvi import likelihoods
 from tfsvi._columns.ramps import Ramps, ramps_between_quantiles
+from tfsvi._tables.rows import Rows
 from tfsvi.export import _litert
 from tfsvi.sklearn import BayesianClassifier, BayesianRegressor
 
@@ -79,6 +80,21 @@ def test_a_line_with_censored_targets_keeps_the_small_network():
     likelihood = likelihoods.Censored(likelihoods.Gaussian())
     regressor = BayesianRegressor(**OPTIONS, refine=False, likelihood=likelihood).fit(X, bounds)
     assert regressor.hidden_ == (50,)
+
+
+def test_a_trial_is_never_judged_on_copies_of_its_own_rows():
+    weights = np.random.default_rng(0).lognormal(0, 1.5, len(X))
+    held_out, rest = Rows(X, Y[:, None], weights).evened().split(800)
+    is_held_out = np.isin(Y, held_out.y)
+    assert is_held_out.sum() == len(held_out.y) == 800
+    assert set(rest.y.flat) == set(Y[~is_held_out])
+    assert_same(np.sort(held_out.weights), np.sort(weights[is_held_out]))
+    assert abs(np.log(held_out.weights).mean()) < 0.15  # heavy rows are no likelier
+
+
+def test_a_mistyped_size_is_refused():
+    with pytest.raises(ValueError, match=r"""or "auto"\. Received: 'Auto'"""):
+        BayesianRegressor(hidden="Auto").fit(X, Y)
 
 
 def test_a_small_table_gets_the_default():

@@ -24,10 +24,10 @@ def chosen(
 ) -> Option:
     """The first whose loss on a fifth of the rows is within a standard error of the best."""
     rows = rows.take(slice(_MOST_ROWS))
-    count = min(len(rows.y) // 5, _MOST_HELD_OUT)
+    count = min((rows.groups().max() + 1) // 5, _MOST_HELD_OUT)
     if len(options) == 1 or count < _FEWEST_HELD_OUT:
         return options[0]
-    held_out, rest = rows.take(slice(count)), rows.take(slice(count, None))
+    held_out, rest = rows.split(count)
     fits = [trial(rest, each) for each in options]
     loss = _log_loss if fits[0].architecture.classifies else _pinball
     losses = held_out.weights * np.array([loss(each, held_out) for each in fits])

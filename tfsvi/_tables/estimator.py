@@ -142,8 +142,13 @@ class Estimator(BaseEstimator):
 
     def _sizes(self, rows: Rows) -> list[recipe.Size]:
         """The networks to choose among."""
-        if isinstance(self.hidden, str) and self.hidden == "auto":
-            return recipe.automatic_sizes(len(rows.x))
+        if isinstance(self.hidden, str):
+            if self.hidden != "auto":
+                raise ValueError(
+                    '`hidden` must be a width, several widths or "auto". '
+                    f"Received: {self.hidden!r}."
+                )
+            return recipe.automatic_sizes(rows.groups().max() + 1)
         given = np.array(self.hidden, object).flat
         return [recipe.Size(tuple(arguments.integer("hidden", x, minimum=1) for x in given))]
 

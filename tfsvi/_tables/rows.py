@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfsvi._training.data.identities import identities
 from tfsvi._utils.arguments import Array
 
 
@@ -42,6 +43,20 @@ class Rows(NamedTuple):
         count = min(most, len(self.weights))
         places = (np.arange(count) + 0.5) / count * self.weights.sum()
         return self.take(np.searchsorted(np.cumsum(self.weights), places))
+
+    def groups(self) -> Array:
+        """For each row, a number from 0 up that only its copies share."""
+        return np.unique(identities([self._values()]), return_inverse=True)[1]
+
+    def split(self, count: int) -> tuple["Rows", "Rows"]:
+        """Of shuffled rows, this many distinct ones with their copies merged, and all others."""
+        groups, order = self.groups(), np.random.default_rng(0).permutation(len(self.x))
+        # A random copy stands for each, or those with many would come first.
+        places = np.sort(order[np.unique(groups[order], return_index=True)[1]])[:count]
+        merged = self.take(places)._replace(
+            weights=np.bincount(groups, self.weights)[groups[places]]
+        )
+        return merged, self.take(~np.isin(groups, groups[places]))
 
     def _values(self) -> Array:
         return np.column_stack([self.x, self.y.reshape(len(self.y), -1)])

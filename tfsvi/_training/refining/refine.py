@@ -78,7 +78,11 @@ def refine(reader: Reader, asked_rank: int | None, held_out: Any = ()) -> tuple[
     layers = [mean_pass.snapshot.inspector.network, *(mean_pass.structure.layers[i] for i in held)]
     everything, *covered = (set(map(id, private_keras.learned_variables(x))) for x in layers)
     is_whole = not everything.difference(*covered)
-    solved = [each.solve(df=df, is_whole=is_whole, held_out=held_out) for each in solvers]
+    is_noise_known = likelihood.has_location_and_scale and not is_free
+    solved = [
+        each.solve(df=df, is_whole=is_whole, is_noise_known=is_noise_known, held_out=held_out)
+        for each in solvers
+    ]
     terms, choices = [term for term, _ in solved], [x for _, x in solved if x]
 
     noise = None

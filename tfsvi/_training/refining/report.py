@@ -20,7 +20,7 @@ class Report:
         weights: The features that are changes of the network's weights.
         inducing_points: Those of the kernel term.
         uses_network: False if the kernel term alone predicts a target better, as it can on a few
-            rows. The refinement then cancels what the network says of that target's mean.
+            rows with a fixed noise. The refinement then cancels the network's mean.
         refined_layers: The layers whose mean-field noise the refinement replaces.
         sampled_layers: The other variational layers, which a predictor samples as before.
         noise_scale: For each target, the factor on the standard deviation of the trained noise.

@@ -93,7 +93,7 @@ class TermSolver:
         self._count += len(features)
 
     def solve(
-        self, *, df: float, is_whole: bool, held_out: Array
+        self, *, df: float, is_whole: bool, is_noise_known: bool, held_out: Array
     ) -> tuple[Term, leave_one_out.Choice | None]:
         """`is_whole` says that the weights' term includes all that the network has learned.
 
@@ -107,7 +107,8 @@ class TermSolver:
         optimism = 1.0 if is_whole else np.clip(optimism, 1, _MOST_OPTIMISM)
         solved = functools.partial(self._solved, held_out=held_out, df=df, optimism=optimism)
         term, choice = solved(uses_network=True)
-        if is_whole and self._count <= _MOST_ROWS_WITHOUT_NETWORK:
+        # If it could choose the noise too, the kernel term would win by fitting that.
+        if is_whole and is_noise_known and self._count <= _MOST_ROWS_WITHOUT_NETWORK:
             other, its_choice = solved(uses_network=False)
             if leave_one_out.is_clearly_better(its_choice, choice, self._count):
                 return other, its_choice
@@ -139,7 +140,7 @@ class TermSolver:
         change = scipy.linalg.cho_solve(scipy.linalg.cho_factor(precision), problem.moments / noise)
         familiar = float(np.quantile(choice.variances, _FAMILIAR))
         mean = prior.means + change
-        if (self._is_free or self._has_log_link) and uses_network:
+        if self._is_free or self._has_log_link:
             mean *= _trust(problem, problem.design @ mean, choice.variances, noise)
         term = self._term(mean, precision, choice.amplitude, noise, familiar, variance)
         return term, choice._replace(uses_network=uses_network)
