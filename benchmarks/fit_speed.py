@@ -55,8 +55,8 @@ def table(rows):
 def compare(rows, epochs):
     x, y = table(rows)
     models = stock_model(rows), stock_model(rows, 32), tfsvi_model("auto"), tfsvi_model(True)
-    for model in models:  # the default compiles once it has run for long enough
-        seconds(model, x, y, -(-6000 * BATCH_SIZE // rows) if model is models[2] else 1)
+    for model in models:  # the default compiles each shape once it has run for long enough
+        seconds(model, x, y, -(-48_000 * BATCH_SIZE // rows) if model is models[2] else 1)
     rounds = [[seconds(model, x, y, epochs) for model in models] for _ in range(ROUNDS)]
     steps = epochs * -(-rows // BATCH_SIZE)
     times = [1e6 * statistics.median(each) / steps for each in zip(*rounds, strict=True)]
