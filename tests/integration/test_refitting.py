@@ -10,6 +10,7 @@ import tfsvi
 from tfsvi._training import compiled_loop
 from tfsvi._training.data.blocks import BlockSizer
 from tfsvi._training.data.sources import Batching, read_data
+from tfsvi._utils.streams import Stream
 from tfsvi.layers import Conv1DFlipout, DenseFlipout, Variational
 from tfsvi.layers._each_sample import unrolled
 
@@ -142,6 +143,19 @@ def test_bundles_of_a_data_set_are_its_own_batches():
     with pytest.raises(ValueError, match=r"In batch 70 of `x`.*row 2"):
         list(read_data(inspector, (dataset, None, None), Batching(None)).preview())
     eager().evaluate(dataset, steps=2, verbose=0)  # which never reaches that batch
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "uint32", "int64", "float16", "float64"])
+def test_bundles_keep_each_type_and_parts_of_unequal_length(dtype):
+    def batches():
+        for rows, targets in [(3, 3), (2, 2), (0, 0), (4, 4)] * 2 + [(3, 3)] * 250 + [(3, 2)]:
+            yield {"a": np.zeros((rows, 2, 1), dtype)}, np.full(targets, 255, dtype)
+
+    specs = {"a": tf.TensorSpec((None, 2, 1), dtype)}, tf.TensorSpec([None], dtype)
+    dataset = tf.data.Dataset.from_generator(batches, output_signature=specs)
+    for (x, y, _), (own_x, own_y) in zip(Stream("x", dataset), batches(), strict=True):
+        np.testing.assert_array_equal(x["a"], own_x["a"], strict=True)
+        np.testing.assert_array_equal(y, own_y, strict=True)
 
 
 @pytest.mark.skipif(bool(tf.config.list_logical_devices("GPU")), reason="concerns CPUs")

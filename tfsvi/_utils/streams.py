@@ -15,6 +15,14 @@ from tfsvi._compat import private_keras
 _KEPT_BATCHES = 64  # of a generator, which cannot be read twice
 _BUNDLE, _SMALL_ROW_BYTES = 128, 1024
 _READER = "_tfsvi_reader"
+# These show where a batch ends. A row that happened to start with one would be refused, not lost,
+# since its other parts would then be longer.
+_PADDINGS = {
+    tf.float32: np.float32(-3.1415927e38),
+    tf.float64: np.float64(-3.1415927e307),
+    tf.int32: np.int32(-2_141_592_653),
+    tf.int64: np.int64(-3_141_592_653_589_793_238),
+}
 
 Parts = tuple[Any, Any, Any]  # x, y and sample_weight, with None for those that are lacking
 
@@ -149,36 +157,56 @@ class _Reordered(keras.utils.PyDataset):
 def _reader_of(dataset: tf.data.Dataset) -> Callable[[], Iterator[Bundle]]:
     """Fetches small rows many batches at a time: a fetch costs several of a small model's steps."""
     layout = dataset.element_spec
-    if sum(map(_row_bytes, tf.nest.flatten(layout))) > _SMALL_ROW_BYTES:
+    specs = tf.nest.flatten(layout)
+    if len(specs) < 2 or sum(map(_row_bytes, specs)) > _SMALL_ROW_BYTES:
         return lambda: _singly(dataset.as_numpy_iterator())
 
     @tf.autograph.experimental.do_not_convert
-    def with_lengths(*batch: Any) -> Any:
-        parts = tuple(tf.nest.flatten(batch))
-        return parts, tf.stack([tf.shape(part)[0] for part in parts])
+    def widened(*batch: Any) -> Any:
+        parts = [
+            x if x.dtype in _PADDINGS else tf.cast(x, tf.float32) for x in tf.nest.flatten(batch)
+        ]
+        return tf.nest.pack_sequence_as(layout, parts)
 
-    # Handing so small a function to another thread would double its time.
-    bundles = dataset.map(with_lengths, synchronous=True).padded_batch(_BUNDLE).prefetch(2)
+    # Even so small a `map` takes most of a small model's step, and twice that on another thread.
+    if not all(spec.dtype in _PADDINGS for spec in specs):
+        dataset = dataset.map(widened, synchronous=True)
+    paddings = tf.nest.map_structure(lambda spec: _PADDINGS[spec.dtype], dataset.element_spec)
+    bundles = dataset.padded_batch(_BUNDLE, padding_values=paddings).prefetch(2)
+
+    def restored(parts: list[Any]) -> Any:
+        pairs = zip(parts, specs, strict=True)
+        own = [part.astype(spec.dtype.as_numpy_dtype, copy=False) for part, spec in pairs]
+        return tf.nest.pack_sequence_as(layout, own)
 
     def read() -> Iterator[Bundle]:
-        for parts, lengths in bundles.as_numpy_iterator():
+        for padded in map(tf.nest.flatten, bundles.as_numpy_iterator()):
+            lengths = np.column_stack([*map(_lengths, padded, tf.nest.flatten(paddings))])
             if (lengths == lengths[:, :1]).all() and lengths.all():
                 is_row = np.flatnonzero(np.arange(lengths.max()) < lengths[:, :1])
-                joined = [x.reshape(-1, *x.shape[2:]).take(is_row, axis=0) for x in parts]
-                rows = tf.nest.pack_sequence_as(layout, joined)
+                joined = [x.reshape(-1, *x.shape[2:]).take(is_row, axis=0) for x in padded]
+                rows = restored(joined)
                 yield Bundle(keras.utils.unpack_x_y_sample_weight(rows), lengths[:, 0].tolist())
                 continue
             for index, each in enumerate(lengths):  # for the reader to refuse
-                batch = [part[index, :length] for part, length in zip(parts, each, strict=True)]
-                yield from _singly([tf.nest.pack_sequence_as(layout, batch)])
+                batch = [part[index, :length] for part, length in zip(padded, each, strict=True)]
+                yield from _singly([restored(batch)])
 
     return read
 
 
+def _lengths(batches: Any, padding: Any) -> Any:
+    """Of `[batches, rows, ...]`, less the padding at their ends."""
+    firsts = batches[:, ::-1, *[0] * (batches.ndim - 2)]
+    return batches.shape[1] - np.logical_and.accumulate(firsts == padding, axis=1).sum(axis=1)
+
+
 def _row_bytes(spec: Any) -> float:
-    if isinstance(spec, tf.TensorSpec) and spec.shape.rank and spec.dtype.is_numeric:
-        return (spec.shape[1:].num_elements() or math.inf) * spec.dtype.size
-    return math.inf
+    """Infinite for what cannot be bundled."""
+    if not (isinstance(spec, tf.TensorSpec) and spec.shape.rank and spec.dtype.is_numeric):
+        return math.inf
+    fits = spec.dtype in _PADDINGS or spec.dtype.size < tf.float32.size
+    return (spec.shape[1:].num_elements() or math.inf) * spec.dtype.size if fits else math.inf
 
 
 def _singly(batches: Iterable[Any]) -> Iterator[Bundle]:
