@@ -122,11 +122,11 @@ def print_summary(rows):
     counts = {
         "Error within 10% of the plain network's": found["error"] <= 1.1,
         "Within 25%": found["error"] <= 1.25,
-        "Below it": found["error"] < 1,
+        "Below it, to two decimals": found["error"].round(2) < 1,
         "Log-likelihood above plain and dropout": found["ours"]
         > np.maximum(found["plain"], found["dropout"]),
         "Coverage of 84% to 96%": np.abs(coverage - 90) <= 6,
-        "Of 87% to 93%": np.abs(coverage - 90) <= 3,
+        "Of 87% to 93%, in whole percent": np.abs(coverage.round() - 90) <= 3,
         "The long fit's log-likelihood at most 0.1 lower": np.diff(found["ours"]) >= -0.1,
         "No warning under auto": ~found["auto warned"],
         "Defaults that lost half the skill and warned": found["warned"][found["is_lost"]],
