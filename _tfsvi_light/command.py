@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -24,7 +24,11 @@ _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFB
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        with _warnings_said_afterwards(), _logs_kept_out(unless=options.verbose):
+        with (
+            _warnings_said_afterwards(),
+            _progress() as options.progress,
+            _logs_kept_out(unless=options.verbose),
+        ):
             report = options.run(options)
     except (ValueError, TypeError, OSError, ImportError, RuntimeError) as error:
         if causes := [cause for cause in _NO_ROOM if cause in str(error)]:
@@ -59,6 +63,14 @@ def _warnings_said_afterwards() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    """Tells each step to a terminal, even while the logs are kept out, and to no file or pipe."""
+    path_or_descriptor = os.dup(_STANDARD_ERROR) if os.isatty(_STANDARD_ERROR) else os.devnull
+    with open(path_or_descriptor, "w") as screen:
+        yield lambda step: print(f"{step} ...", file=screen, flush=True)
+
+
+@contextlib.contextmanager
 def _logs_kept_out(*, unless: bool) -> Iterator[None]:
     """Libraries print, some from C++, and the standard output is for the report alone."""
     with contextlib.ExitStack() as stack:
@@ -73,6 +85,7 @@ def _logs_kept_out(*, unless: bool) -> Iterator[None]:
 
 def _export(options: argparse.Namespace) -> str:
     check(options)
+    options.progress("Loading TensorFlow")
     from tfsvi._export_command import export_models
 
     report = export_models(options)

@@ -26,6 +26,7 @@ def export_models(options: argparse.Namespace) -> export.Report:
 
 def _export(options: argparse.Namespace) -> export.Report:
     own, coverage = given(options, *FOR_TFLITE, *FOR_FOLDER), given(options, *FOR_COVERAGE)
+    options.progress("Reading the files")
     rows = options.sample_inputs and _read_arrays("--sample-inputs", options.sample_inputs)
     held_out = [_read_arrays("--calibration-data", each) for each in options.calibration_data or []]
     labels = options.labels and _read_labels(options.labels)
@@ -36,10 +37,12 @@ def _export(options: argparse.Namespace) -> export.Report:
     predictor = Predictor(models, **given(options, "samples", "seed", "method", "quantiles"))
     rows = _as_inputs(predictor, rows)
     if held_out:
+        options.progress("Calibrating")
         predictor, x, y = _calibrate(predictor, held_out, options.calibration_data, coverage)
         rows = x if rows is None else rows
         if options.quantize:
             own["calibration_data"] = x, y
+    options.progress("Converting and checking")
     write: Any = export.tflite if is_tflite(options.output) else export.saved_model
     return write(predictor, options.output, sample_inputs=rows, labels=labels, **own)
 

@@ -217,7 +217,14 @@ def test_help_and_refusals_need_no_tensorflow(line):
     assert (result.returncode, has_imported) == (0 if "--help" in line else 2, False)
 
 
-def test_the_terminal_gets_the_report_and_no_logs():
+def test_a_terminal_is_told_each_step(monkeypatch, capfd):
+    monkeypatch.setattr("os.isatty", lambda descriptor: descriptor == 2)
+    assert main(["export", "model.keras", "steps.tflite", "--samples", "4"]) == 0
+    steps = ["Loading TensorFlow", "Reading the files", "Converting and checking"]
+    assert capfd.readouterr().err.splitlines() == [f"{each} ..." for each in steps]
+
+
+def test_a_pipe_gets_the_report_and_no_logs():
     result, has_imported = installed_command("export model.keras quiet.tflite --samples 4")
     assert (result.stderr, result.stdout[:12], has_imported) == ("", "quiet.tflite", True)
     result, has_imported = installed_command("inspect quiet.tflite")
