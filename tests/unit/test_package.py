@@ -8,7 +8,7 @@ import re
 import tomllib
 
 import pytest
-from helpers import ROOT, public_objects
+from helpers import ROOT, public_objects, run_python
 
 import tfsvi
 
@@ -69,3 +69,11 @@ def test_the_lowest_versions_are_those_that_the_project_allows():
     assert pins == {
         name: f"{bound}.0" if bound.count(".") == 1 else bound for name, bound in bounds.items()
     }
+
+
+@pytest.mark.slow
+def test_importing_tfsvi_registers_all_that_a_saved_model_can_hold():
+    loaded = run_python("import sys, tfsvi; print(*sys.modules)").split()
+    registering = {x for x, path in MODULES.items() if "\n@keras.saving.reg" in path.read_text()}
+    assert registering
+    assert registering - set(loaded) == set()

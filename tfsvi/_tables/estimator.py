@@ -145,7 +145,7 @@ class Estimator(BaseEstimator):
         if isinstance(self.hidden, str):
             if self.hidden != "auto":
                 raise ValueError(
-                    '`hidden` must be a width, several widths or "auto". '
+                    '`hidden` must be an integer of at least 1, several of those or "auto". '
                     f"Received: {self.hidden!r}."
                 )
             return recipe.automatic_sizes(rows.groups().max() + 1)
