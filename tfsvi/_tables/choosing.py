@@ -23,9 +23,11 @@ def chosen(
     options: Sequence[Option], rows: Rows, trial: Callable[[Rows, Option], Fitted]
 ) -> Option:
     """The first whose loss on a fifth of the rows is within a standard error of the best."""
+    if len(options) == 1:
+        return options[0]
     rows = rows.take(slice(_MOST_ROWS))
     count = min((rows.groups().max() + 1) // 5, _MOST_HELD_OUT)
-    if len(options) == 1 or count < _FEWEST_HELD_OUT:
+    if count < _FEWEST_HELD_OUT:
         return options[0]
     held_out, rest = rows.split(count)
     fits = [trial(rest, each) for each in options]

@@ -98,9 +98,12 @@ class CompiledLoop:
         if not first_row:
             self._earlier_steps = self._steps_by_shape.copy()
         if shapes not in self._compiled_shapes:
-            lone = _STEPS_FOR_LONE_CALL
-            self._steps_by_shape[shapes] += max(block.batches, 0 if block.is_regular else lone)
-            planned = plan.passes * ((plan.steps or 1) if block.is_regular else lone)
+            if block.is_regular:
+                steps, in_a_pass = block.batches, plan.steps or 1
+            else:
+                steps, in_a_pass = max(block.batches, _STEPS_FOR_LONE_CALL), _STEPS_FOR_LONE_CALL
+            self._steps_by_shape[shapes] += steps
+            planned = plan.passes * in_a_pass
             needed = _STEPS_TO_BREAK_EVEN / (1 + self._values(shapes[0][1]) / _VALUES)
             is_asked_for = self._xla is True and len(self._compiled_shapes) < _SHAPES_AT_ONCE
             if is_asked_for or max(planned, self._earlier_steps[shapes]) >= needed:
