@@ -144,6 +144,15 @@ def test_the_reference_finds_nothing_in_noise():
         assert reference_skill([x], Targets(y, np.ones_like(y))) == 0
 
 
+def test_the_reference_finds_a_faint_signal_in_few_rows():
+    random, found = np.random.default_rng(0), []
+    for _ in range(50):
+        x = random.normal(size=(20, 3))
+        y = x[:, :1] + 0.6 * random.normal(size=(20, 1))
+        found.append(reference_skill([x], Targets(y, np.ones_like(y))))
+    assert np.mean(np.array(found) > 0) > 0.85
+
+
 def test_skill_and_coverage_are_those_of_the_scores():
     model = linear([3, -1, 0], [0.01, 0.01, 0.2])
     found, scores = (each(model, X_TEST, Y_TEST) for each in (diagnose, tfsvi.metrics.evaluate))

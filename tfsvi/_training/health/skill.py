@@ -7,11 +7,13 @@ import numpy as np
 from scipy.spatial.distance import pdist, squareform
 
 from tfsvi._heads import Head
+from tfsvi._refinement.readings import principal_axes
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import spread_over
 
 MOST_ROWS = 384
 _RIDGES = np.geomspace(1e-3, 1e2, 11)
+_ORDERS, _LEVEL, _TESTED_COLUMNS = 1000, 0.005, 3
 _FAR = 5.0  # spreads, at which an input is cut off
 
 
@@ -67,16 +69,26 @@ def reference_skill(inputs: Sequence[Array], targets: Targets) -> float:
     kernel = np.exp(-distances / (2 * distances.mean() + 1e-30))
     kernel -= kernel.mean(axis=0)
     strengths, axes = np.linalg.eigh(kernel - kernel.mean(axis=1, keepdims=True))
+    if _could_be_chance(np.abs(strengths), axes, y):
+        return 0.0
     along_axes = axes.T @ y
 
-    def left_out_squares(ridge: float) -> Array:
+    def left_out_squares(ridge: float) -> float:
         shares = strengths / (strengths + ridge)
         residuals = y - axes @ (shares[:, None] * along_axes)
-        return np.sum(residuals**2, axis=1) / (1 - axes**2 @ shares - 1 / len(y)) ** 2
+        return np.sum(np.sum(residuals**2, axis=1) / (1 - axes**2 @ shares - 1 / len(y)) ** 2)
 
-    best, constant = min(map(left_out_squares, _RIDGES), key=np.sum), left_out_squares(np.inf)
-    gains = constant - best
-    beyond_chance = 1.8 + 20 / len(y)  # standard errors, which noise passes in about 1 case of 200
-    if not gains.mean() > beyond_chance * gains.std() / np.sqrt(len(y)):
-        return 0.0
-    return float(1 - np.sqrt(best.sum() / constant.sum()))
+    best = min(map(left_out_squares, _RIDGES))
+    return max(float(1 - np.sqrt(best / left_out_squares(np.inf))), 0.0)
+
+
+def _could_be_chance(strengths: Array, axes: Array, y: Array) -> bool:
+    """A permutation test of the marginal likelihood, whose level holds for noise of any shape."""
+    y = y @ principal_axes(y, _TESTED_COLUMNS)[1]
+    orders = np.random.default_rng(0).permuted(np.indices([_ORDERS, len(y)])[1], axis=1)
+    orders[0] = np.arange(len(y))
+    squares = sum((column[orders] @ axes) ** 2 for column in y.T)
+    variances = 1 + strengths[:, None] / _RIDGES
+    losses = (len(y) - 1) * np.log(squares @ (1 / variances) + 1e-30) + np.log(variances).sum(0)
+    best = losses.min(axis=1)
+    return bool(np.mean(best <= best[0] + 1e-6) > _LEVEL)
