@@ -27,13 +27,13 @@ class Distance:
 
     def __call__(self, values: tf.Tensor) -> tf.Tensor:
         """`[batch, 1]`."""
-        coordinates, length = self.coordinates(values)
-        others = self.offsets + np.sum(self.centers**2, axis=-1)
-        crossed = tf.matmul(
-            coordinates, constant(-2 * self.centers.T, values.dtype), name="centers"
-        )
-        nearest = tf.reduce_min(crossed + constant(others, values.dtype), axis=-1, keepdims=True)
-        return tf.nn.relu(length + nearest) + self.floor
+        return self.from_coordinates(*self.coordinates(values))
+
+    def from_coordinates(self, coordinates: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+        dtype, others = length.dtype, self.offsets + np.sum(self.centers**2, axis=-1)
+        crossed = tf.matmul(coordinates, constant(2 * self.centers.T, dtype), name="centers")
+        nearest = tf.reduce_max(crossed - constant(others, dtype), axis=-1, keepdims=True)
+        return tf.nn.relu(length - nearest) + self.floor
 
     def coordinates(self, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Along the axes, and the squared length, with the part that the axes leave out."""

@@ -1,5 +1,6 @@
 """Small operations on tensors."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -43,7 +44,7 @@ def softly_limited(x: tf.Tensor, low: Any, high: Any) -> tf.Tensor:
 
 def constant(array: Any, dtype: Any = None) -> tf.Tensor:
     """A tensor that outlives the trace that first asks for it."""
-    with tf.init_scope():
+    with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():  # which is slow
         return tf.constant(np.asarray(array, dtype and dtype.as_numpy_dtype))
 
 

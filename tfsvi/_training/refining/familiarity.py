@@ -53,10 +53,10 @@ def with_familiar_rows(novelty: Novelty, views: Sequence[View], rank: int) -> tu
     weights = np.sqrt([_WEIGHTS[view.kind] for view in views])
     limits = np.exp((weights * (_OFFSET + 0.5) - novelty.intercepts) / novelty.slopes)
     for distance, view, limit in zip(novelty.distances, views, limits, strict=True):
-        values = tf.constant(view.values)
-        coordinates, length = (each.numpy() for each in distance.coordinates(values))
+        placed = distance.coordinates(tf.constant(view.values))
+        coordinates, length = map(np.asarray, placed)
         outside = length[:, 0] - np.sum(coordinates**2, axis=-1)
-        far, added = distance(values).numpy()[:, 0], list[int]()
+        far, added = distance.from_coordinates(*placed).numpy()[:, 0], list[int]()
         while far.max() > max(limit, 2 * distance.floor):
             if len(distance.centers) + len(added) >= min(4 * _CENTERS, 2 * rank):
                 has_room &= bool(far.max() < 4 * limit)

@@ -59,43 +59,48 @@ class Observer:
             )
 
     def __call__(self, latent: Array, targets: Array) -> Observations:
-        values = tf.constant(latent, self._dtype)
-        with tf.GradientTape(persistent=True) as tape, self._pass.snapshot.frozen():
-            tape.watch(values)
-            log_likelihood = self.log_likelihood(values, targets)
-            if self._head.classifies:
-                mean, variance, offset = self._head.expectation(self._outputs(values)), 0.0, 0.0
-            else:
-                mean, variance, offset = self._head.likelihood.moments(self._outputs(values))
-                offset = tf.convert_to_tensor(offset)
-        score = np.asarray(tape.gradient(log_likelihood, values), float)[:, self.columns]
+        values, likelihood = tf.constant(latent, self._dtype), self._head.likelihood
         if self._head.classifies:
-            curvature = self._head.curvature(np.float64(mean)).reshape(len(latent), -1).mean(axis=1)
+            with self._pass.snapshot.frozen():
+                probabilities = np.float64(self._head.expectation(self._outputs(values)))
+            score = self._score(latent, targets)
+            curvature = self._head.curvature(probabilities).reshape(len(latent), -1).mean(axis=1)
             precisions = np.broadcast_to(np.maximum(curvature, 1e-6)[:, None], score.shape)
             return Observations(score / precisions, precisions, 1 / precisions)
+        with tf.GradientTape() as tape, self._pass.snapshot.frozen():
+            tape.watch(values)
+            mean, variance, offset = likelihood.moments(outputs := self._outputs(values))
+            information = likelihood.information(outputs)
         slope = np.asarray(tape.gradient(mean, values), float)[:, self.columns]
         slope = np.where(np.abs(slope) > 1e-30, slope, 1e-30)
-        variances = (
-            np.broadcast_to(np.float64(variance), mean.shape).reshape(slope.shape) / slope**2
-        )
-        with self._pass.snapshot.frozen():
-            information = self._head.likelihood.information(self._outputs(values))
+
+        def by_column(each: Any) -> Array:
+            return np.broadcast_to(np.asarray(each, float), mean.shape).reshape(slope.shape)
+
+        variances = by_column(variance) / slope**2
         if information is not None or targets.ndim > 2:
-            precisions = 1 / variances
-            if information is not None:
-                precisions = np.broadcast_to(np.float64(information), mean.shape).reshape(
-                    slope.shape
-                )
+            score = self._score(latent, targets)
+            precisions = 1 / variances if information is None else by_column(information)
             if targets.ndim > 2:
                 precisions = precisions * self._kept_by_bounds(latent, targets, score, precisions)
             return Observations(score / precisions, precisions, 1 / precisions)
-        errors = targets.reshape(mean.shape) - np.float64(offset) - np.float64(mean)
-        residuals = errors.reshape(slope.shape) / slope
+        residuals = (targets.reshape(slope.shape) - by_column(offset) - by_column(mean)) / slope
+        if self.is_exact:
+            return Observations(residuals, 1 / variances, variances)
         # Skewed noise can pull the other way than the residual; then it is Fisher's scoring.
+        score = self._score(latent, targets)
         agrees = (score * residuals > 0) & (residuals**2 > 1e-8 * variances)
         secant = np.minimum(score / np.where(agrees, residuals, 1), _MOST_WEIGHT / variances)
         precisions = np.where(agrees, secant, 1 / variances)
         return Observations(np.where(agrees, residuals, score * variances), precisions, variances)
+
+    def _score(self, latent: Array, targets: Array) -> Array:
+        """The log-likelihood's slope along each of the columns."""
+        values = tf.constant(latent, self._dtype)
+        with tf.GradientTape() as tape:
+            tape.watch(values)
+            log_likelihood = self.log_likelihood(values, targets)
+        return np.asarray(tape.gradient(log_likelihood, values), float)[:, self.columns]
 
     def _kept_by_bounds(
         self, latent: Array, bounds: Array, score: Array, precisions: Array
@@ -103,13 +108,7 @@ class Observer:
         """The share of an observed value's information that each censored one still has."""
         steps, moved = _STEP / np.sqrt(precisions), np.array(latent)
         moved[:, self.columns] += steps
-        values = tf.constant(moved, self._dtype)
-        with tf.GradientTape() as tape:
-            tape.watch(values)
-            log_likelihood = self.log_likelihood(values, bounds)
-        curvatures = (
-            score - np.asarray(tape.gradient(log_likelihood, values))[:, self.columns]
-        ) / steps
+        curvatures = (score - self._score(moved, bounds)) / steps
         # Enough that no bound looks further off than a value can plausibly be.
         least = np.maximum(score**2 / precisions / _FARTHEST**2, _LEAST_KEPT)
         shares = np.minimum(np.maximum(curvatures / precisions, least), 1)
