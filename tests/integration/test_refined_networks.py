@@ -101,6 +101,13 @@ CASES = {
         lambda x, _: x.argmax(axis=-1),
     ),
 }
+# With rows held out, these take a second opinion.
+STEERED = {f"steered {name}": CASES[name] for name in ("yes or no", "tags")}
+STEERED["steered convolution"] = (
+    lambda: stack((5, 5, 1), Conv2DFlipout(4, 3), layers.Flatten(), DenseFlipout(3)),
+    *CASES["classes"][1:],
+)
+CASES |= STEERED
 
 
 @functools.cache
@@ -111,7 +118,7 @@ def refined(name):
     network, random = make(), np.random.default_rng(0)
     x = random.normal(size=(ROWS + 500, *getattr(network, "input_shape", (None, 3))[1:]))
     x, y = np.float32(x), target(x, random)
-    model = compiled(network, likelihood(), rate=0.02)
+    model = compiled(network, likelihood(), alpha="auto" if name in STEERED else 1.0, rate=0.02)
     model.fit(x[:ROWS], y[:ROWS], steps_per_epoch=400, verbose=0)
     before = np.mean(tfsvi.Predictor(model).distribution(x[ROWS:]).log_prob(y[ROWS:]))
     model.refine(x[:ROWS], y[:ROWS])
@@ -121,6 +128,7 @@ def refined(name):
 @pytest.mark.parametrize("name", CASES)
 def test_a_refined_model(name, tmp_path):
     model, x, y, before = refined(name)
+    assert bool(refinement_of(model).opinion) == (name in STEERED)
     predictor = tfsvi.Predictor(model)
     check_that_it_knows_its_data(predictor, x, y, before)
     check_that_all_methods_agree(model, predictor, x[:40])

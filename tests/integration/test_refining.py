@@ -232,11 +232,12 @@ def test_mixtures_and_conformal_intervals(model, make):
     mean = (plain["mean"] + outputs(model)["mean"]) / 2
     assert_same(partly.distribution(2 * X_NEW[:20]).mean(), mean, rtol=1e-3)
     other.refine(X[:50], Y[:50] + 1)
-    mixture, first, second = tfsvi.Predictor([model, other]), outputs(model), outputs(other)
+    mixture = tfsvi.Predictor([model, other])
+    first, second = (tfsvi.Predictor(each).predict(2 * X_NEW[:20]) for each in (model, other))
     mean = {name: (first[name] + second[name]) / 2 for name in first}
     for name in ("variance", "epistemic_variance"):
         mean[name] += (first["mean"] - second["mean"]) ** 2 / 4
-    assert_same(mixture.predict(2 * X_NEW[:20]), mean, rtol=1e-3)
+    assert_same(mixture.predict(2 * X_NEW[:20]), mean)
     calibrated = mixture.calibrate(X_NEW[:200], Y_NEW[:200], level=0.8)
     scores = tfsvi.metrics.evaluate(calibrated, X_NEW[200:], Y_NEW[200:])
     assert scores["coverage"] == pytest.approx(0.8, abs=0.08)

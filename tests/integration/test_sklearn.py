@@ -273,8 +273,8 @@ def test_a_peak_that_few_exact_rows_crowd_around_is_not_carried_into_the_rest_of
     estimator = regressor(noise=0, steps=4000).fit(x, peak(x))
     assert estimator.score(anywhere, peak(anywhere)) > 0.7
     report = estimator.model_.refine(x, peak(x))
-    assert not report.uses_network
-    assert "set aside" in repr(report)
+    assert report.network_share == 0
+    assert "gives 0% of the mean" in repr(report)
 
 
 def test_the_second_fit_of_skewed_targets_keeps_its_noise_in_bounds_beside_many_columns():

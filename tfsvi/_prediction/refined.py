@@ -50,6 +50,8 @@ class Refined:
 
         change = self._change(readings, count if whole else None)
         latent, variance, deviations = readings.latent, change.variance, change.deviations
+        if self._refinement.opinion:
+            latent = self._refinement.opinion.logits(readings)
         latent = latent if change.mean is None else latent + change.mean
         noise = self._noise(count, latent.shape[-1])
         if self._head.classifies:  # back to logits that say nothing, as a row leaves the data
@@ -64,7 +66,8 @@ class Refined:
 
         if others is not None and self._head.classifies:
             others -= tf.cast(trace.outputs, others.dtype)
-            outputs += self._pass.outputs((), closeness * tf.ones_like(latent), shape) * others
+            kept = self._refinement.spread * closeness * tf.ones_like(latent)
+            outputs += self._pass.outputs((), kept, shape) * others
         elif others is not None:  # the terms were fitted to what the pass at the means left over
             outputs += self._refinement.spread * (others - tf.reduce_mean(others, axis=0))
         has_rows = len(self._head.output_shape) == 2
@@ -72,8 +75,9 @@ class Refined:
         return Draws([outputs], features, novelty)
 
     def copies(self, *, for_summary: bool) -> int:
-        terms = self._refinement.terms
-        widest = max(max(2 * x.sources, x.kernel.points.size if x.kernel else 0) for x in terms)
+        terms, opinion = self._refinement.terms, self._refinement.opinion
+        kernels = [each.kernel for each in (*terms, opinion) if each and each.kernel]
+        widest = max([2 * each.sources for each in terms] + [each.points.size for each in kernels])
         positions = math.prod(n or 1 for n in self._head.output_shape[1:-1])
         own = positions * max(widest, 4 * self._count(for_summary) * self._head.output_shape[-1])
         rest = self._rest.copies(for_summary=for_summary) if self._rest else 1

@@ -39,13 +39,11 @@ class Kernel:
 
     def features(self, location: tf.Tensor) -> tf.Tensor:
         """`[rows, points]`. A row's squares sum to the share of its variance that they hold."""
-        # Not |a|² - 2ab + |b|², which float32 would round by more than the jitter.
-        offsets = self._coordinates(location)[:, None] - constant(self.points, location.dtype)
-        distance = safe_sqrt(tf.reduce_sum(tf.square(offsets), axis=-1))
-        typical = self._typical_correlations  # less these, the sums cancel less
-        rest = matern(distance, self.smoothness, tf.exp) - constant(typical, location.dtype)
-        product = tf.matmul(rest, constant(self.whitening, rest.dtype), name="kernel_term")
-        return product + constant(typical @ self.whitening, rest.dtype)
+        return self._weighted_correlations(location, self.whitening)
+
+    def function(self, location: tf.Tensor, coefficients: Array) -> tf.Tensor:
+        """`features(location) @ coefficients`, without a matrix of the points' number squared."""
+        return self._weighted_correlations(location, self.whitening @ coefficients)
 
     def feature_array(self, location: Array) -> Array:
         """The same in NumPy, which is quicker for many rows."""
@@ -95,6 +93,15 @@ class Kernel:
         rest = tf.cos(angles + constant(phases, dtype)) - features @ constant(at_points, dtype)
         rest *= constant(np.sqrt(rarities), dtype)
         return rest / safe_sqrt(tf.reduce_sum(tf.square(rest), axis=-1, keepdims=True))
+
+    def _weighted_correlations(self, location: tf.Tensor, weights: Array) -> tf.Tensor:
+        # Not |a|² - 2ab + |b|², which float32 would round by more than the jitter.
+        offsets = self._coordinates(location)[:, None] - constant(self.points, location.dtype)
+        distance = safe_sqrt(tf.reduce_sum(tf.square(offsets), axis=-1))
+        typical = self._typical_correlations  # less these, the sums cancel less
+        rest = matern(distance, self.smoothness, tf.exp) - constant(typical, location.dtype)
+        product = tf.matmul(rest, constant(weights, rest.dtype), name="kernel_term")
+        return product + constant(typical @ weights, rest.dtype)
 
     def _coordinates(self, location: tf.Tensor) -> tf.Tensor:
         centered = location - constant(self.center, location.dtype)

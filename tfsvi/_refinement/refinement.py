@@ -11,6 +11,7 @@ import numpy as np
 from tfsvi._refinement.kernel import Kernel
 from tfsvi._refinement.linearization import Linearization
 from tfsvi._refinement.novelty import Distance, Novelty
+from tfsvi._refinement.opinion import Opinion
 from tfsvi._refinement.readings import Stage
 from tfsvi._refinement.term import Term
 from tfsvi._utils.arguments import Array
@@ -28,6 +29,7 @@ class Refinement:
     rank: int
     checksum: int = 0  # of the weights that it belongs to
     spread: float = 1.0  # scales the deviations of the other layers' draws
+    opinion: Opinion | None = None  # of a classifier
 
     @property
     def values(self) -> int:
@@ -37,6 +39,8 @@ class Refinement:
             arrays += [term.precision, term.mean, *term.linearization.kernels]
             arrays += [term.kernel.points] if term.kernel else []
             arrays += [x for x in [term.linearization.projection] if x is not None]
+        if self.opinion:
+            arrays += [self.opinion.kernel.points, self.opinion.coefficients]
         whitenings = sum(len(term.kernel.points) ** 2 for term in self.terms if term.kernel)
         return whitenings + sum(each.size for each in arrays)
 
@@ -74,5 +78,5 @@ class Refinement:
 
 _PARTS = {
     each.__name__: each
-    for each in (Refinement, Stage, Term, Linearization, Kernel, Novelty, Distance)
+    for each in (Refinement, Stage, Term, Linearization, Kernel, Novelty, Distance, Opinion)
 }

@@ -8,7 +8,7 @@ import pytest
 import scipy.optimize
 import scipy.special
 import tensorflow as tf
-from helpers import assert_same, deep_mlp, refinement_of, regression_data, untrained
+from helpers import assert_same, deep_mlp, mlp, refinement_of, regression_data, untrained
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Matern
 
@@ -97,7 +97,7 @@ def test_draws_are_whole_functions_with_the_processs_covariance():
 def test_a_network_that_is_set_aside_leaves_the_kernels_process_alone(monkeypatch):
     monkeypatch.setattr(leave_one_out, "is_clearly_better", lambda *_: True)
     model = untrained(linear(), NOISE)
-    assert not model.refine(X, Y).uses_network
+    assert model.refine(X, Y).network_share == 0
     mean, covariance = exact_process(*refinement_of(model).terms, X, Y, prior=0)
     assert_same(moments(without_widening(model)), [mean, np.diag(covariance)], 2e-3, 2e-3)
 
@@ -185,6 +185,35 @@ def test_the_gradient_of_the_marginal_likelihood_and_the_lengths_that_it_finds()
     assert kernel.projection[1, 1] > 10 * max(kernel.projection[0, 0], kernel.projection[2, 2])
 
 
+def collinear(rows, seed):
+    """Ten sensors that follow one setting, and a target that moves each by a hundredth."""
+    random, slopes = np.random.default_rng(seed), np.random.default_rng(0).normal(size=(2, 10))
+    setting, target = random.uniform(-1.7, 1.7, (2, rows, 1))
+    return setting + 0.1 * setting**2 * slopes[0] + 0.01 * target * slopes[1], target
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_a_faint_but_exact_signal_is_not_taken_for_noise(seed):
+    _, signal, noise = lengths.fitted_kernel(*collinear(60, seed), 1e-6)
+    assert noise < 1e-3 < 1 < signal
+
+
+@pytest.mark.slow
+def test_refining_finds_that_signal_and_does_not_solve_with_its_own_jitter(monkeypatch):
+    def scores():
+        model = tfsvi.BayesianModel(mlp(features=10), tfsvi.likelihoods.Gaussian())
+        model.likelihood._log_scale.assign([0.0])
+        known, fresh = ((x, y + 0.3 * x[:, :1] ** 2) for x, y in map(collinear, (100, 500), (1, 2)))
+        model.refine(*known)
+        return tfsvi.metrics.evaluate(model, *fresh)
+
+    found = scores()
+    assert found["rmse"] < 0.05
+    assert found["coverage"] > 0.85
+    monkeypatch.setattr(leave_one_out, "is_clearly_better", lambda *_: False)
+    assert found["log_likelihood"] > scores()["log_likelihood"] + 0.5
+
+
 def test_leaving_one_out_is_solving_again_without_each_row():
     design, ones = np.hstack([X, np.sin(X)]), np.ones(60)
     sums = design.T @ design, design.T @ Y, np.ones(3), 60, 1.0
@@ -230,6 +259,6 @@ def test_the_variance_is_widened_past_the_familiar_one():
     mean, wide, _ = term.change(readings)
     plain = dataclasses.replace(term, most_widening=0.0).change(readings).variance.numpy()
     ratio = np.maximum(plain / (term.familiar_variance * NOISE**2), 1)
-    excess = Y.var() * np.tanh(plain * (np.sqrt(ratio) - 1) / Y.var())
+    excess = 4 * Y.var() * np.tanh(plain * (np.sqrt(ratio) - 1) / (4 * Y.var()))
     assert_same(wide, plain + excess + mean**2 * np.maximum(1 - 10 / ratio, 0), rtol=1e-4)
     assert ratio.min() == 1 < 100 < ratio.max()

@@ -11,6 +11,7 @@ from tfsvi._utils.arguments import Array
 
 _ROWS = 300
 _MOST_COORDINATES, _PRINCIPAL_AXES = 64, 32
+_LOG_SIGNALS, _LOG_NOISES = (-9, 6), (np.log(1e-6), 1)  # beside the targets' variance
 
 
 def fitted_kernel(location: Array, targets: Array, jitter: float) -> tuple[Kernel, float, float]:
@@ -27,12 +28,12 @@ def fitted_kernel(location: Array, targets: Array, jitter: float) -> tuple[Kerne
         projection = axes / np.sqrt(variances.mean() + 1e-30)
     x, y = (location[:_ROWS] - center) @ projection, targets[:_ROWS] - targets.mean(axis=0)
     unit, count = np.mean(y**2) or 1.0, x.shape[1]
-    typical = np.log(count) / 2
-    bounds = [(typical - 5, typical + 6)] * count + [(-9, 6), (np.log(1e-6), 1), (0, 1)]
+    y, typical = y / np.sqrt(unit), np.log(count) / 2
+    bounds = [(typical - 5, typical + 6)] * count + [_LOG_SIGNALS, _LOG_NOISES, (0, 1)]
     found = scipy.optimize.minimize(
         _loss,
-        [*[typical] * count, -0.7, -3.0, 0.5],
-        (x, y / np.sqrt(unit), typical),
+        [*[typical] * count, *_start(x / np.exp(typical), y)],
+        (x, y, typical),
         jac=True,
         bounds=bounds,
         options={"maxfun": max(25, 4000 // len(x))},
@@ -40,6 +41,21 @@ def fitted_kernel(location: Array, targets: Array, jitter: float) -> tuple[Kerne
     *lengths, signal, noise = np.exp(found[:-1])
     kernel = Kernel(center, projection / lengths, float(found[-1]), jitter, np.zeros((0, count)))
     return kernel, signal * unit, noise * unit
+
+
+def _start(x: Array, y: Array) -> tuple[float, float, float]:
+    """The log signal, log noise and smoothness that suit these coordinates best, on a grid.
+
+    From one fixed start, a faint but nearly exact signal is taken for noise.
+    """
+    signals, noises = np.meshgrid(
+        np.linspace(-1, _LOG_SIGNALS[1], 8), np.linspace(*_LOG_NOISES, 16)
+    )
+    strengths, axes = np.linalg.eigh(matern(cdist(x, x), 1))
+    variances = np.exp(signals).reshape(-1, 1) * np.abs(strengths) + np.exp(noises).reshape(-1, 1)
+    squares = np.mean((axes.T @ y) ** 2, axis=1)
+    best = np.argmin(np.sum(squares / variances + np.log(variances), axis=1))
+    return signals.flat[best], noises.flat[best], 1.0
 
 
 def _loss(parameters: Array, x: Array, y: Array, typical: float) -> tuple[float, Array]:

@@ -9,9 +9,11 @@ import tensorflow as tf
 
 from tfsvi._compat import private_keras
 from tfsvi._prediction.ensemble import Ensemble
+from tfsvi._refinement.opinion import Opinion
 from tfsvi._refinement.refinement import Refinement
 from tfsvi._training.refining.familiarity import fitted_novelty
 from tfsvi._training.refining.observations import Observations, Observer
+from tfsvi._training.refining.opinion import fitted_opinion
 from tfsvi._training.refining.report import Report, report_on
 from tfsvi._training.refining.rows import Reader, Rows
 from tfsvi._training.refining.sample import sample_of
@@ -97,6 +99,8 @@ def refine(reader: Reader, asked_rank: int | None, held_out: Any = ()) -> tuple[
     # Where the errors' size is only a guess, the other layers' variance stays as a margin.
     if is_free and len(held_out) and len(held) < len(mean_pass.structure.layers):
         refinement = _with_noise_shared(refinement, reader)
+    if head.classifies and (opinion := fitted_opinion(rows, observe, held_out, rank * 3 // 8)):
+        refinement = _with_opinion(refinement, opinion)
     return refinement, report_on(refinement, mean_pass, reader.count, choices)
 
 
@@ -127,6 +131,13 @@ def _with_noise_shared(refinement: Refinement, reader: Reader) -> Refinement:
     shares = np.median(shares.reshape(-1, len(noise)), axis=0)
     kept = min(1.0, np.min(_MOST_SAMPLED * noise / (shares + 1e-30)))
     return dataclasses.replace(refinement, noise=noise - kept * shares, spread=math.sqrt(kept))
+
+
+def _with_opinion(refinement: Refinement, opinion: Opinion) -> Refinement:
+    """The logits keep the network's share of their variance, as they would in a mixture."""
+    share = opinion.network_share
+    terms = [dataclasses.replace(x, precision=x.precision / share) for x in refinement.terms]
+    return dataclasses.replace(refinement, terms=terms, spread=math.sqrt(share), opinion=opinion)
 
 
 def _require_sound(refinement: Refinement, observe: Observer, rows: Rows) -> None:

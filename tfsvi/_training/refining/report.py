@@ -18,9 +18,10 @@ class Report:
         rows: How many it read.
         rank: The most features that an output's refinement may have.
         weights: The features that are changes of the network's weights.
-        inducing_points: Those of the kernel term.
-        uses_network: False if the kernel term alone predicts a target better, as it can on a few
-            rows with a fixed noise. The refinement then cancels the network's mean.
+        inducing_points: Those of the kernel term, or of a classifier's second opinion.
+        network_share: Of the network's own outputs in the mean. It is 0 if the kernel term alone
+            predicts a target better, as it can on a few rows with a fixed noise, and between 0 and
+            1 for a classifier that takes a second opinion.
         refined_layers: The layers whose mean-field noise the refinement replaces.
         sampled_layers: The other variational layers, which a predictor samples as before.
         noise_scale: For each target, the factor on the standard deviation of the trained noise.
@@ -33,7 +34,7 @@ class Report:
     rank: int
     weights: int
     inducing_points: int
-    uses_network: bool
+    network_share: float
     refined_layers: tuple[str, ...]
     sampled_layers: tuple[str, ...]
     noise_scale: tuple[float, ...]
@@ -45,7 +46,8 @@ class Report:
         lines = {
             "rank": f"{self.weights} weights and {self.inducing_points} inducing points, of at "
             f"most {self.rank} in all",
-            "network": "set aside: the kernel term alone predicts better" * (not self.uses_network),
+            "network": self.network_share < 1
+            and f"gives {self.network_share:.0%} of the mean, and a Gaussian process the rest",
             "refined layers": ", ".join(self.refined_layers) or "none",
             "sampled layers": ", ".join(self.sampled_layers),
             "noise": ", ".join(f"{each:.2g}" for each in self.noise_scale[:8])
@@ -63,13 +65,14 @@ def report_on(
 ) -> Report:
     largest = max(refinement.terms, key=lambda term: len(term.mean))
     points = len(largest.kernel.points) if largest.kernel else 0
+    opinion, uses_network = refinement.opinion, all(each.uses_network for each in choices)
     names = [layer.name for layer in mean_pass.structure.layers]
     return Report(
         rows,
         refinement.rank,
         weights=len(largest.mean) - points,
-        inducing_points=points,
-        uses_network=all(each.uses_network for each in choices),
+        inducing_points=len(opinion.kernel.points) if opinion else points,
+        network_share=opinion.network_share if opinion else float(uses_network),
         refined_layers=tuple(name for at, name in enumerate(names) if at in refinement.held),
         sampled_layers=tuple(name for at, name in enumerate(names) if at not in refinement.held),
         noise_scale=() if refinement.noise is None else tuple(np.sqrt(refinement.noise).tolist()),

@@ -27,6 +27,7 @@ _FAMILIAR = 0.75  # the share of familiar rows whose variance is not widened
 _FEW_ROWS = 10  # which the network may fit by chance, so the amplitude has a floor that fades
 _ROUNDS = 4  # of choosing the noise, and solving with it
 _MOST_OPTIMISM = 2.0
+_MOST_WIDENING = 4.0  # beside the targets' variance: a guess may be as far off as they span
 _MOST_ROWS_WITHOUT_NETWORK = 200
 _LEAST_LOG_VARIANCE, _MOST_LOG_VARIANCE = 0.1, 1.0  # of the kernel term, under a log link
 
@@ -121,20 +122,30 @@ class TermSolver:
         prior = self._prior(self.included if uses_network else self.included.without_network())
         problem = self._problem(prior, held_out)
         variance = self._targets.var(axis=0).mean()
-        most = max(_MOST_AMPLITUDE * variance, 2 * self._signal)
+        most, widening = (
+            max(_MOST_AMPLITUDE * variance, 2 * self._signal),
+            _MOST_WIDENING * variance,
+        )
         if self._has_log_link:  # where a wide latent value would blow up the mean
             variance = problem.signal + _LEAST_LOG_VARIANCE / np.mean(self._scales**2)
-            most = variance = min(variance, _MOST_LOG_VARIANCE / np.mean(self._scales**2))
+            most = widening = variance = min(
+                variance, _MOST_LOG_VARIANCE / np.mean(self._scales**2)
+            )
         amplitudes = _AMPLITUDES * most
         amplitudes = amplitudes[amplitudes >= variance * min(_FEW_ROWS / self._count, 1) ** 2]
         noise = min(1.0, self._noise) if self._is_free else 1.0
-        for done in range(1, _ROUNDS + 1):
-            choice = leave_one_out.choose(
-                problem, amplitudes, noise, is_free=self._is_free, **options
-            )
-            if done == _ROUNDS or not self._is_free or abs(math.log(choice.scatter / noise)) < 0.4:
+        choose = functools.partial(
+            leave_one_out.choose, problem, amplitudes, is_free=self._is_free, **options
+        )
+        choice = choose(noise=noise)
+        for _ in range(_ROUNDS - 1):
+            if not self._is_free or abs(math.log(choice.scatter / noise)) < 0.4:
                 break
-            noise = choice.scatter
+            # For nearly exact targets the scatter is mostly jitter, and solving with it adds more.
+            following = choose(noise=choice.scatter)
+            if leave_one_out.is_clearly_better(choice, following, self._count):
+                break
+            noise, choice = choice.scatter, following
         points = np.full(len(self.kernel.points), 1 / choice.amplitude)
         precision = self._gram / noise + np.diag([*prior.precisions, *points])
         change = scipy.linalg.cho_solve(scipy.linalg.cho_factor(precision), problem.moments / noise)
@@ -142,7 +153,7 @@ class TermSolver:
         mean = prior.means + change
         if self._is_free or self._has_log_link:
             mean *= _trust(problem, problem.design @ mean, choice.variances, noise)
-        term = self._term(mean, precision, choice.amplitude, noise, familiar, variance)
+        term = self._term(mean, precision, choice.amplitude, noise, familiar, widening)
         return term, choice._replace(uses_network=uses_network)
 
     def _term(self, *posterior: Any) -> Term:

@@ -23,6 +23,9 @@ def update(reader: Reader, refinement: Refinement) -> Refinement:
     terms, novelty, is_full = list(refinement.terms), refinement.novelty, False
     for rows, views, _ in reader.chunks(refinement.stages):
         observe = Observer(reader.mean_pass, refinement.stages, rows.readings.latent.shape[1])
+        if refinement.opinion:
+            latent = refinement.opinion.logits(rows.readings).numpy()
+            rows = rows._replace(readings=rows.readings._replace(latent=latent))
         novelty, has_room = with_familiar_rows(novelty, views, refinement.rank)
         is_full |= not has_room
         for index, term in enumerate(terms):
