@@ -141,7 +141,8 @@ class BayesianModel(TrainableModel):
         """Makes a trained model unsure away from its data, and adds `novelty` to its outputs.
 
         It works in place, with no training, and leaves the network's weights as they are. From then
-        on `fit` ends by refining again on its rows.
+        on `fit` ends by refining again on its rows. After `alpha="auto"` a classifier may also take
+        a second opinion, from a Gaussian process, so pass the weights that `fit` had.
 
         Args:
             x: The training rows, in any form that `fit` takes, as are `y` and `sample_weight`.

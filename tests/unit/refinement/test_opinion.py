@@ -94,6 +94,23 @@ def test_several_labels_with_some_missing_get_one_too():
 
 @pytest.mark.parametrize(("classes", "held_out"), [(3, 0), (3, 7), (3, 240), (33, 60)])
 def test_there_is_none_without_a_fair_comparison_or_with_many_classes(classes, held_out):
-    model = classifier(np.resize(TRUTH, (12, classes)), held_out=held_out)
-    assert model.refine(X, Y, rank=16).network_share == 1
+    model = classifier(np.zeros((12, classes)), held_out=held_out)
+    assert model.refine(X, np.arange(240) % classes).network_share == 1
     assert refinement_of(model).opinion is None
+
+
+def test_there_is_none_that_would_forget_a_class_which_the_rows_lack_or_hardly_have():
+    model, others = classifier(10 * TRUTH), np.flatnonzero(Y != 2)
+    for rows in (others, np.r_[others, np.flatnonzero(Y == 2)[:2]]):
+        assert model.refine(X[rows], Y[rows]).network_share == 1
+    assert model.refine(X, Y, rank=16).network_share == 1  # two inducing points for each class
+
+
+@pytest.mark.slow
+def test_there_is_none_that_would_undo_class_weights():
+    x = X[:, :1] * np.eye(12, dtype="float32")[0]
+    y = RANDOM.random(240) < scipy.special.expit(x[:, 0] - 2)
+    model = classifier(np.eye(12)[:, :1], Bernoulli)
+    model._trainer.steering.held_out = identities([x])[:60]
+    assert model.refine(x, y).network_share == 1
+    assert model.refine(x, y, sample_weight=np.exp(2.0 * y)).network_share < 0.9

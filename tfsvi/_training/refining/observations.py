@@ -61,9 +61,7 @@ class Observer:
     def __call__(self, latent: Array, targets: Array) -> Observations:
         values, likelihood = tf.constant(latent, self._dtype), self._head.likelihood
         if self._head.classifies:
-            with self._pass.snapshot.frozen():
-                probabilities = np.float64(self._head.expectation(self._outputs(values)))
-            score = self._score(latent, targets)
+            score, probabilities = self._score(latent, targets), self._probabilities(latent)
             curvature = self._head.curvature(probabilities).reshape(len(latent), -1).mean(axis=1)
             precisions = np.broadcast_to(np.maximum(curvature, 1e-6)[:, None], score.shape)
             return Observations(score / precisions, precisions, 1 / precisions)
@@ -93,6 +91,16 @@ class Observer:
         secant = np.minimum(score / np.where(agrees, residuals, 1), _MOST_WEIGHT / variances)
         precisions = np.where(agrees, secant, 1 / variances)
         return Observations(np.where(agrees, residuals, score * variances), precisions, variances)
+
+    def labels_and_probabilities(self, latent: Array, targets: Array) -> tuple[Array, Array]:
+        """A classifier's, each `[rows, n, classes]`, or `[rows, n, 1]` for yes or no."""
+        probabilities = self._probabilities(latent)
+        labels = targets if targets.ndim > 2 else self._head.as_expectation(targets.ravel())
+        return labels.reshape(*targets.shape[:2], -1), probabilities.reshape(*targets.shape[:2], -1)
+
+    def _probabilities(self, latent: Array) -> Array:
+        with self._pass.snapshot.frozen():
+            return np.asarray(self._head.expectation(self._outputs(latent)), float)
 
     def _score(self, latent: Array, targets: Array) -> Array:
         """The log-likelihood's slope along each of the columns."""

@@ -15,6 +15,8 @@ from tfsvi._training.refining.rows import Rows
 from tfsvi._utils.arguments import Array
 
 _MOST_LOGITS, _FEWEST_FRESH_ROWS = 32, 8
+_FEWEST_ROWS, _FEWEST_POINTS = 3, 6  # of each class
+_ERRORS = 4  # standard ones, of a class's count
 _JITTER = 1e-3  # which keeps the coefficients small enough for float32
 _AMPLITUDES = np.geomspace(0.3, 1000, 8)  # prior variances of a logit
 _SCORED_ROWS, _MOST_FOLDS = 400, 6
@@ -24,11 +26,13 @@ _LOG_SHARPNESSES, _SHARPNESS_SPREAD = np.linspace(-0.3, 0.3, 7), 0.1
 
 
 def fitted_opinion(rows: Rows, observe: Observer, held_out: Array, points: int) -> Opinion | None:
-    """None unless enough of `rows` are `held_out`, since the network has seen the others."""
+    """None unless it can be compared fairly: the network has seen all but the `held_out` rows."""
     is_fresh, latent = rows.are_among(held_out), rows.readings.latent
+    has_folds = min(is_fresh.sum(), (~is_fresh).sum()) >= _FEWEST_FRESH_ROWS
     if (
         latent.shape[1] > _MOST_LOGITS
-        or min(is_fresh.sum(), (~is_fresh).sum()) < _FEWEST_FRESH_ROWS
+        or not has_folds
+        or _could_lose_a_class(rows, observe, points)
     ):
         return None
     location, labels = rows.readings.location, observe(0 * latent, rows.targets).residuals
@@ -44,6 +48,22 @@ def fitted_opinion(rows: Rows, observe: Observer, held_out: Array, points: int) 
     if share > _MOST_SHARE:
         return None
     return Opinion(kernel, process.axes @ process.mode(amplitude, [], unseeing), share, sharpness)
+
+
+def _could_lose_a_class(rows: Rows, observe: Observer, points: int) -> bool:
+    """Whether one is too rare for the inducing points, or the network was taught another rate.
+
+    The held-out rows would show neither. A `class_weight` teaches another rate on purpose.
+    """
+    both = observe.labels_and_probabilities(rows.readings.latent, rows.targets)
+    labels, chances = (np.concatenate([each, 1 - each], axis=-1) for each in both)
+    weights = (rows.weights[:, None] * rows.shares)[..., None]
+    rarest = np.sum(labels * (weights > 0), axis=0).min()
+    is_rare = rarest < max(_FEWEST_ROWS, _FEWEST_POINTS * len(labels) / points)
+    found, expected = (np.sum(weights * each, axis=0) for each in (labels, chances))
+    chance = _ERRORS * np.sqrt(np.sum(weights**2 * chances * (1 - chances), axis=0))
+    is_other = np.abs(found - expected) > np.maximum(chance, np.minimum(found, expected) / 2)
+    return bool(is_rare or is_other.any())
 
 
 class _Process:
