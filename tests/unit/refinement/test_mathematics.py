@@ -177,7 +177,7 @@ def test_the_kernels_features_give_scikit_learns_matern_in_both_forms(smoothness
 
 def test_the_gradient_of_the_marginal_likelihood_and_the_lengths_that_it_finds():
     def loss(parameters):
-        return lengths._loss(parameters, X, np.hstack([Y, Y**2]), 0.3)
+        return lengths._loss(parameters, X, np.hstack([Y, Y**2]), 0.3, 0.01)
 
     start = np.array([0.1, -0.2, 0.5, 0.3, -2.0, 0.4])
     assert_same(loss(start)[1], scipy.optimize.approx_fprime(start, lambda p: loss(p)[0]), 1e-4)

@@ -18,7 +18,8 @@ def fitted_kernel(location: Array, targets: Array, jitter: float) -> tuple[Kerne
     """A kernel with no points yet, and the variances of the signal and the noise that suit it.
 
     The lengths are fitted to the targets, not to the network's residuals: those are mostly noise,
-    and would not say along which inputs a gap matters.
+    and would not say along which inputs a gap matters. The `jitter` counts as noise that grows with
+    the signal, which keeps the lengths to what the features can resolve.
     """
     center = location.mean(axis=0)
     if len(center) <= _MOST_COORDINATES:
@@ -32,8 +33,8 @@ def fitted_kernel(location: Array, targets: Array, jitter: float) -> tuple[Kerne
     bounds = [(typical - 5, typical + 6)] * count + [_LOG_SIGNALS, _LOG_NOISES, (0, 1)]
     found = scipy.optimize.minimize(
         _loss,
-        [*[typical] * count, *_start(x / np.exp(typical), y)],
-        (x, y, typical),
+        [*[typical] * count, *_start(x / np.exp(typical), y, jitter)],
+        (x, y, typical, jitter),
         jac=True,
         bounds=bounds,
         options={"maxfun": max(25, 4000 // len(x))},
@@ -43,7 +44,7 @@ def fitted_kernel(location: Array, targets: Array, jitter: float) -> tuple[Kerne
     return kernel, signal * unit, noise * unit
 
 
-def _start(x: Array, y: Array) -> tuple[float, float, float]:
+def _start(x: Array, y: Array, jitter: float) -> tuple[float, float, float]:
     """The log signal, log noise and smoothness that suit these coordinates best, on a grid.
 
     From one fixed start, a faint but nearly exact signal is taken for noise.
@@ -52,13 +53,16 @@ def _start(x: Array, y: Array) -> tuple[float, float, float]:
         np.linspace(-1, _LOG_SIGNALS[1], 8), np.linspace(*_LOG_NOISES, 16)
     )
     strengths, axes = np.linalg.eigh(matern(cdist(x, x), 1))
-    variances = np.exp(signals).reshape(-1, 1) * np.abs(strengths) + np.exp(noises).reshape(-1, 1)
+    strengths = np.abs(strengths) + jitter
+    variances = np.exp(signals).reshape(-1, 1) * strengths + np.exp(noises).reshape(-1, 1)
     squares = np.mean((axes.T @ y) ** 2, axis=1)
     best = np.argmin(np.sum(squares / variances + np.log(variances), axis=1))
     return signals.flat[best], noises.flat[best], 1.0
 
 
-def _loss(parameters: Array, x: Array, y: Array, typical: float) -> tuple[float, Array]:
+def _loss(
+    parameters: Array, x: Array, y: Array, typical: float, jitter: float
+) -> tuple[float, Array]:
     """The negative log posterior, and its gradient. The log lengths are normal about `typical`."""
     log_lengths, (signal, noise), smoothness = (
         parameters[:-3],
@@ -68,8 +72,8 @@ def _loss(parameters: Array, x: Array, y: Array, typical: float) -> tuple[float,
     z, columns = x * np.exp(-log_lengths), y.shape[1]
     r = cdist(z, z)
     decay = signal * np.exp(-r)
-    kernel = matern(r, smoothness, lambda _: decay)
-    root = scipy.linalg.cholesky(kernel + (noise + 1e-9 * signal) * np.eye(len(x)))
+    kernel = matern(r, smoothness, lambda _: decay) + jitter * signal * np.eye(len(x))
+    root = scipy.linalg.cholesky(kernel + noise * np.eye(len(x)))
     inverse = scipy.linalg.lapack.dpotri(root)[0]
     inverse += np.triu(inverse, 1).T
     weights, excess = inverse @ y, log_lengths - typical
