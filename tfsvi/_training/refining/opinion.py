@@ -28,12 +28,9 @@ _LOG_SHARPNESSES, _SHARPNESS_SPREAD = np.linspace(-0.3, 0.3, 7), 0.1
 def fitted_opinion(rows: Rows, observe: Observer, held_out: Array, points: int) -> Opinion | None:
     """None unless it can be compared fairly: the network has seen all but the `held_out` rows."""
     is_fresh, latent = rows.are_among(held_out), rows.readings.latent
-    has_folds = min(is_fresh.sum(), (~is_fresh).sum()) >= _FEWEST_FRESH_ROWS
-    if (
-        latent.shape[1] > _MOST_LOGITS
-        or not has_folds
-        or _could_lose_a_class(rows, observe, points)
-    ):
+    if latent.shape[1] > _MOST_LOGITS or min(sum(is_fresh), sum(~is_fresh)) < _FEWEST_FRESH_ROWS:
+        return None
+    if _could_lose_a_class(rows, observe, points):
         return None
     location, labels = rows.readings.location, observe(0 * latent, rows.targets).residuals
     # Typical rows serve a mean better than those that the others explain least.
@@ -43,11 +40,11 @@ def fitted_opinion(rows: Rows, observe: Observer, held_out: Array, points: int) 
     # The first fold is the network's own, so the two are compared on equal terms.
     others = np.array_split(np.flatnonzero(~is_fresh), math.ceil(len(latent) / is_fresh.sum()) - 1)
     folds = [np.flatnonzero(is_fresh), *others][:_MOST_FOLDS]
-    amplitude, unseeing = process.cross_validated(folds[: math.ceil(_SCORED_ROWS / len(folds[0]))])
-    share, sharpness = _weighed(rows.take(is_fresh), process.design[is_fresh] @ unseeing, observe)
+    amplitude, mode = process.cross_validated(folds[: math.ceil(_SCORED_ROWS / len(folds[0]))])
+    share, sharpness = _weighed(rows.take(is_fresh), process.design[is_fresh] @ mode, observe)
     if share > _MOST_SHARE:
         return None
-    return Opinion(kernel, process.axes @ process.mode(amplitude, [], unseeing), share, sharpness)
+    return Opinion(kernel, process.axes @ process.mode(amplitude, [], mode), share, sharpness)
 
 
 def _could_lose_a_class(rows: Rows, observe: Observer, points: int) -> bool:
@@ -74,32 +71,27 @@ class _Process:
         self._strengths, self.axes = np.linalg.eigh(features.T * rows.weights @ features)
         self.design = features @ self.axes
 
-        @tf.function(autograph=False)
         def loss(logits: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             by_label = tf.cast(observe.log_likelihood(logits, rows.targets), weights.dtype)
             value = -tf.reduce_sum(weights * by_label)
             return value, tf.gradients(value, logits)[0]
 
-        self._loss = loss.get_concrete_function(
-            *map(tf.constant, (rows.readings.latent, self._weights))
-        )
+        examples = map(tf.constant, (rows.readings.latent, self._weights))
+        self._loss = tf.function(loss, autograph=False).get_concrete_function(*examples)
 
     def cross_validated(self, folds: Sequence[Array]) -> tuple[float, Array]:
         """The amplitude that predicts the folds best, and the mode without the first of them."""
-        modes, best = (
-            [np.zeros((len(self.axes), self._width))] * len(folds),
-            (np.inf, 0.0, self.axes),
-        )
+        modes = [np.zeros((len(self.axes), self._width))] * len(folds)
+        least, best = np.inf, (_AMPLITUDES[0], modes[0])
         for amplitude in _AMPLITUDES:
-            modes = [self.mode(amplitude, *each) for each in zip(folds, modes, strict=True)]
-            pairs = zip(modes, folds, strict=True)
-            loss = sum(
-                self._measured(x, self._weights - self._without(fold))[0] for x, fold in pairs
-            )
-            if loss >= best[0]:
+            loss = 0.0
+            for at, fold in enumerate(folds):
+                modes[at] = self.mode(amplitude, fold, modes[at])
+                loss += self._measured(modes[at], self._weights - self._without(fold))[0]
+            if loss >= least:
                 break
-            best = loss, amplitude, modes[0]
-        return best[1:]
+            least, best = loss, (amplitude, modes[0])
+        return best
 
     def mode(self, amplitude: float, left_out: Array | list[int], start: Array) -> Array:
         """The most probable coefficients."""
