@@ -134,6 +134,14 @@ def test_format_version_1_opens_whole():
     assert model.fit(X, Y, verbose=0).history["alpha"] == pytest.approx([expected["next_alpha"]])
 
 
+@needs_keras_3_16
+def test_a_second_opinion_of_format_version_3_opens_whole():
+    model = keras.saving.load_model(FIXTURES / "format_3_opinion.keras")
+    expected = json.loads((FIXTURES / "format_3_opinion.json").read_text())
+    outputs = tfsvi.Predictor(model, samples=20_000).predict(X[:4])
+    assert_same(outputs, {name: np.array(v) for name, v in expected.items()}, atol=2e-3)
+
+
 def test_a_newer_format_is_refused():
     config = json.loads(zipfile.ZipFile(FIXTURES / "format_1.keras").read("config.json"))["config"]
     with pytest.raises(ValueError, match=r"format version 99.*Upgrade tfsvi"):

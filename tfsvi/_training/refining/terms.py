@@ -122,15 +122,12 @@ class TermSolver:
         prior = self._prior(self.included if uses_network else self.included.without_network())
         problem = self._problem(prior, held_out)
         variance = self._targets.var(axis=0).mean()
-        most, widening = (
-            max(_MOST_AMPLITUDE * variance, 2 * self._signal),
-            _MOST_WIDENING * variance,
-        )
+        most = max(_MOST_AMPLITUDE * variance, 2 * self._signal)
+        widening = _MOST_WIDENING * variance
         if self._has_log_link:  # where a wide latent value would blow up the mean
             variance = problem.signal + _LEAST_LOG_VARIANCE / np.mean(self._scales**2)
-            most = widening = variance = min(
-                variance, _MOST_LOG_VARIANCE / np.mean(self._scales**2)
-            )
+            variance = min(variance, _MOST_LOG_VARIANCE / np.mean(self._scales**2))
+            most = widening = variance
         amplitudes = _AMPLITUDES * most
         amplitudes = amplitudes[amplitudes >= variance * min(_FEW_ROWS / self._count, 1) ** 2]
         noise = min(1.0, self._noise) if self._is_free else 1.0
