@@ -23,6 +23,8 @@ RANDOM = np.random.default_rng(0)
 X, X_NEW = np.float32(RANDOM.normal(size=(2, 240, 12)))
 TRUTH = RANDOM.normal(size=(12, 3))
 Y, Y_NEW = ((x @ TRUTH + RANDOM.gumbel(size=(240, 3))).argmax(axis=1) for x in (X, X_NEW))
+# Drawn here, so that no test's numbers depend on which others ran before it.
+ERRORS, UNIFORM = RANDOM.normal(size=TRUTH.shape), RANDOM.random((240, 3))
 
 
 def classifier(kernel, likelihood=Categorical, held_out=60):
@@ -51,7 +53,7 @@ def test_the_mode_is_that_of_logistic_regression_on_the_rows_that_are_kept():
 
 @pytest.mark.slow
 def test_the_share_follows_the_networks_worth_and_the_blend_mends_a_poor_one():
-    poor, perfect = classifier(TRUTH + 1.5 * RANDOM.normal(size=TRUTH.shape)), classifier(TRUTH)
+    poor, perfect = classifier(TRUTH + 1.5 * ERRORS), classifier(TRUTH)
     before, best = map(log_likelihood, (poor, perfect))
     reports = [each.refine(X, Y) for each in (poor, perfect)]
     assert reports[0].network_share < 0.3 < 0.5 < reports[1].network_share
@@ -86,7 +88,7 @@ def test_the_predictor_gives_the_blend_and_saving_and_update_keep_it(tmp_path):
 @pytest.mark.slow
 def test_several_labels_with_some_missing_get_one_too():
     y, y_new = (1.0 * (x @ TRUTH > 0) for x in (X, X_NEW))
-    model, known = classifier(0.05 * TRUTH, Bernoulli), RANDOM.random(y.shape) < 0.7
+    model, known = classifier(0.05 * TRUTH, Bernoulli), UNIFORM < 0.7
     before = log_likelihood(model, y_new)
     model.refine(X, np.where(known, y, 1 - y), sample_weight=known)
     assert log_likelihood(model, y_new) > before / 2
@@ -109,7 +111,7 @@ def test_there_is_none_that_would_forget_a_class_which_the_rows_lack_or_hardly_h
 @pytest.mark.slow
 def test_there_is_none_that_would_undo_class_weights():
     x = X[:, :1] * np.eye(12, dtype="float32")[0]
-    y = RANDOM.random(240) < scipy.special.expit(x[:, 0] - 2)
+    y = UNIFORM[:, 0] < scipy.special.expit(x[:, 0] - 2)
     model = classifier(np.eye(12)[:, :1], Bernoulli)
     model._trainer.steering.held_out = identities([x])[:60]
     assert model.refine(x, y).network_share == 1

@@ -54,7 +54,7 @@ def _could_lose_a_class(rows: Rows, observe: Observer, points: int) -> bool:
     """
     both = observe.labels_and_probabilities(rows.readings.latent, rows.targets)
     labels, chances = (np.concatenate([each, 1 - each], axis=-1) for each in both)
-    weights = (rows.weights[:, None] * rows.shares)[..., None]
+    weights = rows.target_weights[..., None]
     rarest = np.sum(labels * (weights > 0), axis=0).min()
     is_rare = rarest < max(_FEWEST_ROWS, _FEWEST_POINTS * len(labels) / points)
     found, expected = (np.sum(weights * each, axis=0) for each in (labels, chances))
@@ -67,7 +67,7 @@ class _Process:
     """A Gaussian process classifier, on features that are turned to be uncorrelated."""
 
     def __init__(self, features: Array, rows: Rows, observe: Observer) -> None:
-        self._weights, self._width = rows.weights[:, None] * rows.shares, len(observe.columns)
+        self._weights, self._width = rows.target_weights, len(observe.columns)
         self._strengths, self.axes = np.linalg.eigh(features.T * rows.weights @ features)
         self.design = features @ self.axes
 
@@ -127,8 +127,8 @@ def _weighed(fresh: Rows, logits: Array, observe: Observer) -> tuple[float, floa
     blends = logits + shares[:, None, None] * (fresh.readings.latent - logits)
     blends = np.concatenate(np.exp(logs)[:, None, None] * blends)
     by_label = observe.log_likelihood(blends, np.concatenate([fresh.targets] * len(shares))).numpy()
-    weights = fresh.weights[:, None] * fresh.shares
-    evidence = by_label.reshape(len(shares), -1) @ (weights / fresh.weights.mean()).ravel()
+    weights = fresh.target_weights / fresh.weights.mean()
+    evidence = by_label.reshape(len(shares), -1) @ weights.ravel()
     prior = 2 * np.log(shares * (1 - shares)) - (logs / _SHARPNESS_SPREAD) ** 2 / 2
     posterior = scipy.special.softmax(evidence + prior)
     return float(posterior @ shares), math.exp(posterior @ logs)

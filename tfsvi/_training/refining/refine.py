@@ -49,6 +49,7 @@ def refine(reader: Reader, asked_rank: int | None, held_out: Any = ()) -> tuple[
     if not head.classifies:
         groups = _groups(latent, observations, rows.shares)
     rank = asked_rank or default_rank(len(groups))
+    point_budget = rank * 3 // 8
 
     likelihood: Any = head.likelihood
     is_free = likelihood.has_location_and_scale and likelihood.noise_is_free
@@ -57,7 +58,7 @@ def refine(reader: Reader, asked_rank: int | None, held_out: Any = ()) -> tuple[
         columns, budget = observe.columns[group], rank if head.classifies else rank // 2
         included = included_weights(mean_pass, stages, rows.readings, columns, budget)
         # An eighth is left for `update`.
-        points = min(rank * 7 // 8 - len(included.prior_means), max(_POINTS, rank * 3 // 8))
+        points = min(rank * 7 // 8 - len(included.prior_means), max(_POINTS, point_budget))
         points = 0 if head.classifies else points
         solvers.append(
             TermSolver(
@@ -99,7 +100,7 @@ def refine(reader: Reader, asked_rank: int | None, held_out: Any = ()) -> tuple[
     # Where the errors' size is only a guess, the other layers' variance stays as a margin.
     if is_free and len(held_out) and len(held) < len(mean_pass.structure.layers):
         refinement = _with_noise_shared(refinement, reader)
-    if head.classifies and (opinion := fitted_opinion(rows, observe, held_out, rank * 3 // 8)):
+    if head.classifies and (opinion := fitted_opinion(rows, observe, held_out, point_budget)):
         refinement = _with_opinion(refinement, opinion)
     return refinement, report_on(refinement, mean_pass, reader.count, choices)
 

@@ -41,6 +41,11 @@ class Rows(NamedTuple):
     shares: Array  # of each target's weight in its row's, `[rows, n]`, which average 1
     identities: Array  # equal where the inputs and the position are
 
+    @property
+    def target_weights(self) -> Array:
+        """`[rows, n]`."""
+        return self.weights[:, None] * self.shares
+
     def are_among(self, chosen: Array) -> Array:
         """Whether each is, or is a position of, a row with one of the `chosen` identities."""
         starts = np.sort([-_MOST_POSITIONS, *chosen])
