@@ -6,6 +6,7 @@ on where it was.
 
 import argparse
 import json
+import re
 import warnings
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def bayesian(cell, x, y, x_test, y_test, *, alpha, refines=False):
             "log_likelihood": scores["log_likelihood"],
             "coverage": scores.get("coverage", np.nan),
             "alpha": history.history["alpha"][-1],
-            "warned": float(any("collapse" in str(each.message) for each in raised)),
+            "warned": float(any(re.search("collapse|underfit", str(x.message)) for x in raised)),
         }
 
 

@@ -8,10 +8,10 @@ from helpers import classification_data, compiled, mlp, regression_data, untrain
 from scipy.spatial.distance import cdist
 
 import tfsvi
-from tfsvi._training.health import collapse
+from tfsvi._training.health import check
 from tfsvi._training.health.skill import Targets, reference_skill
 from tfsvi.layers import DenseFlipout, Variational
-from tfsvi.likelihoods import Bernoulli, Categorical
+from tfsvi.likelihoods import Bernoulli, Categorical, StudentT
 from tfsvi.metrics import diagnose
 from tfsvi.priors import Normal
 
@@ -66,8 +66,25 @@ def test_noise_that_outgrows_the_targets_gets_it_while_the_mean_is_still_good():
     train(model, X, Y, steps=10)  # too soon to look again
 
 
-def test_the_kl_is_not_blamed_for_a_network_that_has_yet_to_learn():
-    train(compiled(wide(init_stddev=0.3), alpha=0, rate=1e-6), X, Y, steps=200)
+def test_a_network_that_has_yet_to_learn_is_told_so_once_and_the_kl_is_not_blamed():
+    model = compiled(wide(init_stddev=0.3), alpha=0, rate=1e-6)
+    with pytest.warns(UserWarning, match="^The model underfits.*for longer") as raised:
+        train(model, X, Y, steps=200)
+    assert [each.filename for each in raised] == [__file__]
+    train(model, X, Y, steps=200)
+
+
+def test_refining_makes_up_for_underfitting():
+    model = train(compiled(rate=1e-6), X, Y, steps=1)
+    model.refine(X, Y)
+    assert diagnose(train(model, X, Y, steps=200), X_TEST, Y_TEST).skill > 0.75
+
+
+def test_a_robust_fit_of_outliers_on_one_side_gets_no_warning():
+    x, y = regression_data(400)
+    y = y + 30 * (np.arange(400)[:, None] % 4 == 0)
+    model = train(compiled(likelihood=StudentT(df=2.1), rate=0.02), x, y)
+    assert diagnose(model, x, y).skill < 0 < reference_skill([x], Targets(y, np.ones_like(y)))
 
 
 @pytest.mark.parametrize("labels", [1, 2, 3])
@@ -96,8 +113,8 @@ def test_the_check_reads_little_of_a_stream_and_its_failure_keeps_the_fit(monkey
         raise ValueError("Too large.")
 
     read, model = [], compiled(mlp(), untrained(mlp()).likelihood, rate=0.05)
-    monkeypatch.setattr(collapse, "_FAINT", np.inf)
-    monkeypatch.setattr(collapse, "Ensemble", refuse)
+    monkeypatch.setattr(check, "_FAINT", np.inf)
+    monkeypatch.setattr(check, "Ensemble", refuse)
     with pytest.warns(UserWarning, match="could not check it. Too large"):
         assert model.fit(Many(), steps_per_epoch=200, num_examples=10**6, verbose=0).epoch == [0]
     assert len(read) < 300
@@ -111,9 +128,9 @@ def test_pure_noise_and_a_constant_get_no_warning():
 
 
 def test_a_healthy_fit_does_not_pay_for_the_reference(monkeypatch):
-    monkeypatch.setattr(collapse, "reference_skill", None)
+    monkeypatch.setattr(check, "reference_skill", None)
     model = train(compiled(rate=0.02), X, Y, steps=3000)
-    assert min(model._trainer.collapse_check._strengths()) < 0.5
+    assert min(model._trainer.health_check._strengths()) < 0.5
 
 
 def test_the_reference_equals_refitting_without_each_row():
@@ -132,7 +149,7 @@ def test_the_reference_equals_refitting_without_each_row():
             total += np.sum((np.append(kernel[row, rest], 1) @ fit - y[row]) ** 2)
         return total
 
-    best = min(map(squared_error, np.geomspace(1e-3, 1e2, 11)))
+    best = min(map(squared_error, np.geomspace(1e-6, 1e2, 17)))
     expected = 1 - np.sqrt(best / squared_error(1e12))
     assert reference_skill([x], Targets(y, np.ones_like(y))) == pytest.approx(expected)
 
@@ -142,6 +159,14 @@ def test_the_reference_finds_nothing_in_noise():
     for rows in [10, 30, 100] * 50:
         x, y = random.normal(size=(rows, 3)), random.standard_t(3, size=(rows, 1))
         assert reference_skill([x], Targets(y, np.ones_like(y))) == 0
+
+
+def test_the_reference_finds_nothing_in_copies_of_noise_but_learns_a_few_patterns():
+    random = np.random.default_rng(0)
+    x, y = (random.normal(size=(50, width)).repeat(3, axis=0) for width in (20, 1))
+    assert reference_skill([x], Targets(y, np.ones_like(y))) == 0
+    bits = random.integers(2, size=(150, 2))
+    assert reference_skill([bits], Targets(bits[:, :1] ^ bits[:, 1:], np.ones_like(y))) > 0.99
 
 
 def test_the_reference_finds_a_faint_signal_in_few_rows():

@@ -10,7 +10,7 @@ import numpy as np
 from tfsvi._assessment import Assessment
 from tfsvi._diagnosis import inputs
 from tfsvi._diagnosis.layers import switched_off
-from tfsvi._training.health import collapse
+from tfsvi._training.health import check
 from tfsvi._training.health.skill import MOST_ROWS, Targets, reference_skill
 from tfsvi.model import BayesianModel
 from tfsvi.predictor import Predictor
@@ -139,7 +139,7 @@ def _next_step(found: Diagnosis, *, is_steered: bool, is_refined: bool) -> str:
     chance = 2 * math.sqrt(found.promised * (1 - found.promised) / found.rows)
     excess = found.promised - found.coverage
     is_too_sure, is_too_wary = excess > chance + _SLACK, -excess > chance + _SLACK
-    is_weak = found.skill < max(collapse.KEPT_SKILL * found.reference_skill, _NO_SKILL)
+    is_weak = found.skill < max(check.KEPT_SKILL * found.reference_skill, _NO_SKILL)
     # A network that does well on large inputs, as some pretrained ones do, needs no change.
     if found.far_from_unit_size and (is_weak or found.skill < found.reference_skill):
         return (
@@ -147,21 +147,21 @@ def _next_step(found: Diagnosis, *, is_steered: bool, is_refined: bool) -> str:
             "with a `keras.layers.Normalization`, and call its `adapt(x)`."
         )
     if is_too_sure and not is_steered and (is_weak or not is_refined):
-        return f"The model is too sure of itself. {collapse.REMEDY} Then call `refine`."
+        return f"The model is too sure of itself. {check.REMEDY} Then call `refine`."
     if is_weak and not found.reference_skill:
         return (
             "Neither the model nor a simple fit predicts these rows better than a constant. Check "
             "that `x` and `y` belong together, or find more rows or better inputs."
         )
     if is_weak and max(found.switched_off.values()) > _MOSTLY_OFF and not is_steered:
-        return f"The model has collapsed. {collapse.REMEDY}"
+        return f"The model has collapsed. {check.REMEDY}"
     if is_weak:
         return (
             "The model misses what a simple fit finds. Train for longer, and check that these rows "
             "are prepared as the training rows were."
         )
     if is_too_wary and not is_steered and not is_refined:
-        return f"The model is less sure than it could be. {collapse.REMEDY} Then call `refine`."
+        return f"The model is less sure than it could be. {check.REMEDY} Then call `refine`."
     if not is_refined:
         return "Call `model.refine` on the training rows, to make the model unsure away from them."
     if is_too_sure or is_too_wary:

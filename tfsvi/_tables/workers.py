@@ -80,7 +80,7 @@ class _QuietModel(BayesianModel):
     def steering(self) -> Steering:
         return self._trainer.steering
 
-    def _warn_of_collapse(self, data: Any) -> None:
+    def _warn_of_bad_fit(self, data: Any) -> None:
         """An estimator's user could not follow the remedy, and refining mends a tiny table."""
 
 

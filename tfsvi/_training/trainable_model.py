@@ -14,12 +14,12 @@ from tfsvi._compat import private_keras
 from tfsvi._network.batch import Batch, by_head
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
+from tfsvi._refinement.state import state_of
 from tfsvi._training import epochs as run
 from tfsvi._training.data.blocks import BlockSizer
 from tfsvi._training.data.sources import ArrayData, Batching, Data, read_data
 from tfsvi._training.data.targets import training_targets
 from tfsvi._training.distributed import replicas
-from tfsvi._training.health import collapse
 from tfsvi._training.precision import with_loss_scaling
 from tfsvi._training.steering.split import OWN_STEP, SEEN_BEFORE, UNJUDGED, Split
 from tfsvi._training.trainer import Trainer, is_standard, standard
@@ -169,13 +169,13 @@ class TrainableModel(keras.Model):
             callbacks = run.callback_list(
                 self._trainer, callbacks, verbose, add_history=True, epochs=epochs, steps=data.steps
             )
-            self._trainer.collapse_check.before_fit()
+            self._trainer.health_check.before_fit()
             run.fit(self._trainer, trained, validation, callbacks, to_run, validation_freq)
             overfitting = self._trainer.steering.finding()
         if overfitting:
             warnings.warn(overfitting, stacklevel=2)
         else:
-            self._warn_of_collapse(trained)
+            self._warn_of_bad_fit(trained)
         return self.history
 
     def evaluate(
@@ -336,17 +336,18 @@ class TrainableModel(keras.Model):
             warnings.warn(SEEN_BEFORE, stacklevel=5)
         return split
 
-    def _warn_of_collapse(self, data: Data) -> None:
+    def _warn_of_bad_fit(self, data: Data) -> None:
         try:
-            finding = self._trainer.collapse_check.finding(data)
+            finding = self._trainer.health_check.finding(
+                data, is_steered=self._trainer.steering.is_on, is_refined=state_of(self).is_wanted
+            )
         except (ValueError, tf.errors.ResourceExhaustedError) as error:  # the fit must be kept
             warnings.warn(
                 f"`fit` has trained the model, but could not check it. {error}", stacklevel=3
             )
             return
         if finding:
-            remedy = collapse.STEERED_REMEDY if self._trainer.steering.is_on else collapse.REMEDY
-            warnings.warn(f"{finding} {remedy}", stacklevel=3)
+            warnings.warn(finding, stacklevel=3)
 
     def _require_compiled(self, method: str) -> None:
         if not self.compiled:

@@ -14,7 +14,7 @@ from tfsvi._training.compiled_loop import CompiledLoop
 from tfsvi._training.data.blocks import Block
 from tfsvi._training.distributed import replicas
 from tfsvi._training.distributed.cluster import cluster_of
-from tfsvi._training.health.collapse import CollapseCheck
+from tfsvi._training.health.check import HealthCheck
 from tfsvi._training.objective import Objective
 from tfsvi._training.progress import Position
 from tfsvi._training.steering.steering import Steering
@@ -38,7 +38,7 @@ class Trainer:
         self.position = Position()
         self.loops: dict[Any, Any] = {}  # and all else that is traced
         self.steering = Steering(objective, self.cluster, self.loops)
-        self.collapse_check = CollapseCheck(objective)
+        self.health_check = HealthCheck(objective)
         self._traced_for: list[Any] = []
         self._metrics: list[keras.Metric] = []
 

@@ -8,6 +8,7 @@ import numpy as np
 from tfsvi._utils.arguments import Array
 
 _VALUES_AT_ONCE = 2**16
+_MOST_COPIES = 10  # on average; with more, the rows take few values, and fresh ones repeat them
 
 
 def identities(inputs: Sequence[Array]) -> Array:
@@ -25,6 +26,12 @@ def identities(inputs: Sequence[Array]) -> Array:
             words = words.reshape(len(words), -1)
             total[start : start + rows] += _scrambled(words * keys[: words.shape[1]]).sum(axis=1)
     return (_scrambled(total + np.uint64(1)) >> 2).astype(np.int64)
+
+
+def without_copies(found: Array) -> Array:
+    """The places of the first rows with these identities, or of all if they take few values."""
+    firsts = np.sort(np.unique(found, return_index=True)[1])
+    return np.arange(len(found)) if len(firsts) < max(len(found) / _MOST_COPIES, 2) else firsts
 
 
 def _words(array: Array) -> Array:

@@ -8,11 +8,12 @@ from scipy.spatial.distance import pdist, squareform
 
 from tfsvi._heads import Head
 from tfsvi._refinement.readings import principal_axes
+from tfsvi._training.data.identities import identities, without_copies
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import spread_over
 
 MOST_ROWS = 384
-_RIDGES = np.geomspace(1e-3, 1e2, 11)
+_RIDGES = np.geomspace(1e-6, 1e2, 17)
 _ORDERS, _LEVEL, _TESTED_COLUMNS = 1000, 0.005, 3
 _FAR = 5.0  # spreads, at which an input is cut off
 
@@ -37,11 +38,14 @@ class Targets(NamedTuple):
             weights = weights / np.where(variances > (1e-7 * sizes) ** 2, variances, np.inf)
         return cls(values, weights)
 
+    def mean(self) -> Array:
+        """Of each output."""
+        axes = tuple(range(self.values.ndim - 1))
+        return np.sum(self.weights * self.values, axes) / (self.weights.sum(axes) + 1e-30)
+
     def centered(self) -> Array:
         """Less each output's mean, and scaled by the roots of the weights, `[rows, n]`."""
-        axes = tuple(range(self.values.ndim - 1))
-        mean = np.sum(self.weights * self.values, axes) / (self.weights.sum(axes) + 1e-30)
-        return (np.sqrt(self.weights) * (self.values - mean)).reshape(len(self.values), -1)
+        return (np.sqrt(self.weights) * (self.values - self.mean())).reshape(len(self.values), -1)
 
     def beside_constant(self, squares: Array) -> float:
         """Squared errors, as a share of those of the best constant. NaN if that has none."""
@@ -52,6 +56,11 @@ class Targets(NamedTuple):
         """The share of a constant's root mean square error that `predictions` remove."""
         return 1 - np.sqrt(self.beside_constant((predictions - self.values) ** 2))
 
+    def skill_but_for_bias(self, predictions: Array) -> float:
+        """With the mean error taken out, which a robust fit of skewed noise rightly has."""
+        errors = self.values - predictions
+        return self.skill(predictions + self._replace(values=errors).mean())
+
 
 def reference_skill(inputs: Sequence[Array], targets: Targets) -> float:
     """That of kernel ridge regression, with each row left out in turn, or 0 if it could be chance.
@@ -60,9 +69,13 @@ def reference_skill(inputs: Sequence[Array], targets: Targets) -> float:
     """
     numeric = [each for each in inputs if each.dtype.kind not in "OSU"]
     y = targets.centered()[:MOST_ROWS]
-    if not numeric or len(y) < 8:
+    if not numeric:
         return 0.0
     x = np.hstack([each[:MOST_ROWS].reshape(len(y), -1) for each in numeric]).astype(float)
+    kept = without_copies(identities([x, targets.values[:MOST_ROWS]]))
+    if len(kept) < 8:
+        return 0.0
+    x, y = x[kept], y[kept]
     known = np.ma.masked_invalid(x)
     x = np.clip(((known - known.mean(axis=0)) / (known.std(axis=0) + 1e-30)).filled(0), -_FAR, _FAR)
     distances, y = squareform(pdist(x, "sqeuclidean")), y - y.mean(axis=0)

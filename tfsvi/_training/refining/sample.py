@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tfsvi._refinement.readings import Stage, View
+from tfsvi._training.data.identities import without_copies
 from tfsvi._training.refining.rows import Reader, Rows
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.streams import joined
 
 _MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 4096, 128, 2**22
-_MOST_COPIES = 10  # on average; with more, the inputs take few values, and fresh rows repeat them
 
 
 class Sample(NamedTuple):
@@ -39,9 +39,7 @@ def sample_of(reader: Reader, stages: Sequence[Stage], held_out: Array) -> Sampl
             "run of rows whose `sample_weight` is 0."
         )
     rows, values, identities = joined(parts)
-    distinct = np.sort(np.unique(identities, return_index=True)[1])
-    has_few_values = len(distinct) < max(len(identities) / _MOST_COPIES, 2)
-    order = _shuffled(np.arange(len(identities)) if has_few_values else distinct)
+    order = _shuffled(without_copies(identities))
     views = [view._replace(values=x[order]) for view, x in zip(views, values, strict=True)]
     rows = _with_copies_merged(rows)
     return Sample(rows.take(_shuffled(np.arange(len(rows.weights)))), views, is_everything)

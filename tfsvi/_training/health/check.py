@@ -1,0 +1,137 @@
+"""Tells when a fit has lost the data to the KL or has yet to learn it, which no loss shows."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfsvi._heads.censored import CensoredHead
+from tfsvi._network.batch import Batch
+from tfsvi._prediction.ensemble import Ensemble
+from tfsvi._prediction.snapshot import Snapshot
+from tfsvi._training.data import subsets
+from tfsvi._training.data.sources import Data
+from tfsvi._training.health.skill import MOST_ROWS, Targets, reference_skill
+from tfsvi._training.objective import Objective
+
+KEPT_SKILL = 0.5  # of the reference's, below which a model has lost the data
+MOST_NOISE = 2.0  # that the weights' draws add to the outputs, beside the targets' variance
+REMEDY = 'Make the network anew, and use `BayesianModel(network, likelihood, alpha="auto")`.'
+_STEERED_REMEDY = "Call `print(tfsvi.metrics.diagnose(model, x, y))` to look for the cause."
+_UNDERFITTING_REMEDY = (
+    "Train it for longer, or call `model.refine(x, y)`. If neither helps, call "
+    "`print(tfsvi.metrics.diagnose(model, x, y))` to look for the cause."
+)
+_FEWEST_STEPS, _GROWTH = 200, 1.2
+_FAINT = 0.5  # a layer's strength, and the share of its first strength
+_CLEAR_SKILL = 0.2  # of a reference, below which a sound fit can fall short of it by chance
+_NEAR_ROWS = 4096
+_SAMPLES = 16
+_MOST_VALUES = 2**19  # in the widest tensor of one sample
+
+
+class HealthCheck:
+    """Looks once training has gone on by a fifth, so that a loop of short fits pays little."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective = objective
+        self._last_step = 0
+        self._first_strengths: list[float] = []
+        self._has_found_underfitting = False
+
+    def before_fit(self) -> None:
+        self._first_strengths = self._first_strengths or self._strengths()
+
+    def finding(self, data: Data, *, is_steered: bool, is_refined: bool) -> str | None:
+        """What has gone wrong, with its remedy. Each test runs only if a cheaper one has failed."""
+        step, rows = int(self._objective.step.numpy()), self._objective.num_examples or 0
+        if step < _FEWEST_STEPS or self._last_step <= step < _GROWTH * self._last_step:
+            return None
+        self._last_step = step
+        pairs = zip(self._strengths(), self._first_strengths, strict=False)
+        is_faint = any(now < _FAINT * min(first, 1) for now, first in pairs)
+        # A loop of short fits is told of underfitting once, and refining makes up for it.
+        if not is_faint and (self._has_found_underfitting or is_refined):
+            return None
+        near = max(data.first.size, min(rows, _NEAR_ROWS if is_faint else MOST_ROWS))
+        found = self._look(data, near, is_faint=is_faint)
+        if found and rows > near:  # they may be sorted
+            found = self._look(data, rows, is_faint=is_faint)
+        if found and not is_faint:
+            self._has_found_underfitting = True
+            return f"{found} {_UNDERFITTING_REMEDY}"
+        return found and f"{found} {_STEERED_REMEDY if is_steered else REMEDY}"
+
+    def _strengths(self) -> list[float]:
+        """Each layer's squared means, beside its variances."""
+        posteriors = [each.posterior() for each in self._objective.inspector.layers if each.built]
+        return [float(tf.nn.l2_loss(x.mean) / tf.nn.l2_loss(x.stddev)) for x in posteriors]
+
+    def _look(self, data: Data, rows: int, *, is_faint: bool) -> str | None:
+        """At a sample of this many first rows."""
+        if not (sample := subsets.even_sample(data, min(MOST_ROWS, subsets.most_rows(data)), rows)):
+            return None
+        batch = max(sample, key=lambda each: each.size)
+        structure = self._objective.inspector.structure(data.signature)
+        most = structure.rows_within(_MOST_VALUES, batch.inputs, data.signature)
+        batch = batch.map(lambda each: each[:: -(-len(each) // most)])
+        # Bounds give no error that a constant's could be compared with.
+        heads = [i for i, head in enumerate(data.heads) if not isinstance(head, CensoredHead)]
+        test = self._collapse if is_faint else self._underfitting
+        findings = (test(data, batch, index) for index in heads)
+        return next(filter(None, findings), None)
+
+    def _collapse(self, data: Data, batch: Batch, head: int) -> str | None:
+        targets, at_means = self._skill_at_means(data, batch, head)
+        by_predictor, noise = self._skill_and_noise(data, batch, head, targets)
+        skill = max(at_means, by_predictor)
+        if not (skill < KEPT_SKILL or noise > MOST_NOISE):
+            return None
+        if not (reference := reference_skill(batch.inputs, targets)):
+            return None
+        if skill < KEPT_SKILL * reference:
+            shortfall = _shortfall(skill, reference)
+            return f"The model has collapsed: the KL term has switched its weights off. {shortfall}"
+        if noise > MOST_NOISE:
+            return (
+                "The KL term is carrying the model to a collapse: the noise of its weights has "
+                f"grown to {noise:.2g} times the targets' variance."
+            )
+        return None
+
+    def _underfitting(self, data: Data, batch: Batch, head: int) -> str | None:
+        targets, skill = self._skill_at_means(data, batch, head)
+        reference = reference_skill(batch.inputs, targets) if skill < KEPT_SKILL else 0
+        if not (reference > _CLEAR_SKILL and skill < KEPT_SKILL * reference):
+            return None
+        skill = max(skill, self._skill_and_noise(data, batch, head, targets)[0])
+        if skill < KEPT_SKILL * reference:
+            return f"The model underfits. {_shortfall(skill, reference)}"
+        return None
+
+    def _skill_at_means(self, data: Data, batch: Batch, index: int) -> tuple[Targets, float]:
+        head, y = data.heads[index], batch.targets[index]
+        outputs = self._objective.inspector.outputs_at_means(data.signature, batch.inputs)
+        outputs = keras.tree.flatten(outputs)[index]
+        ones = tf.ones(head.target_shape(outputs.shape))
+        targets = Targets.of(head, y, head.weighted(ones, outputs, batch.weights[index]))
+        at_means = head.expectation(tf.cast(outputs, tf.float32)).numpy()
+        return targets, targets.skill_but_for_bias(at_means)
+
+    def _skill_and_noise(
+        self, data: Data, batch: Batch, index: int, targets: Targets
+    ) -> tuple[float, float]:
+        """The predictor's skill, and its epistemic variance beside the targets' own."""
+        head, ensemble = (
+            data.heads[index],
+            Ensemble([Snapshot(self._objective.inspector)], _SAMPLES),
+        )
+        found = head.summary_in(ensemble.summarize(data.signature, *map(tf.constant, batch.inputs)))
+        noise = targets.beside_constant(np.array(found.get("epistemic_variance", 0)))
+        return targets.skill_but_for_bias(head.expectation_in(found).numpy()), noise
+
+
+def _shortfall(skill: float, reference: float) -> str:
+    return (
+        f"On its own training rows it removes {max(skill, 0):.0%} of a constant's error, where a "
+        f"simple regression removes {reference:.0%}."
+    )
