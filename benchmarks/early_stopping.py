@@ -9,7 +9,8 @@ import scipy.special
 import scipy.stats
 import tensorflow as tf
 
-PATIENCE, SAMPLES = 30, 32  # epochs; passes of dropout
+PATIENCE, LEAST_PATIENCE = 30, 750  # epochs; steps, since on few rows an epoch is short
+SAMPLES = 32  # passes of dropout
 
 
 def scores_after(budgets, network, batch_size, x, y, x_test, y_test):
@@ -31,7 +32,7 @@ def scores_after(budgets, network, batch_size, x, y, x_test, y_test):
 
     best, weights, waited, done = np.inf, None, 0, 0
     for budget in budgets:
-        while done < budget and waited < PATIENCE:
+        while done < budget and waited < max(PATIENCE, LEAST_PATIENCE / steps):
             rows = np.resize(random.permutation(cut), (steps, batch_size))
             value = float(epoch(x[rows], y[rows], x[cut:], y[cut:]))
             done, waited = done + steps, waited + 1
