@@ -142,6 +142,15 @@ def test_a_second_opinion_of_format_version_3_opens_whole():
     assert_same(outputs, {name: np.array(v) for name, v in expected.items()}, atol=2e-3)
 
 
+@needs_keras_3_16
+def test_a_noise_pattern_of_format_version_3_opens_whole():
+    model = keras.saving.load_model(FIXTURES / "format_3_noise.keras")
+    expected = json.loads((FIXTURES / "format_3_noise.json").read_text())
+    outputs = tfsvi.Predictor(model, samples=20_000).predict(expected["x"])
+    assert_same(outputs, {name: np.array(v) for name, v in expected["outputs"].items()}, rtol=0.02)
+    assert outputs["aleatoric_variance"].max() > 2 * outputs["aleatoric_variance"].min()
+
+
 def test_a_newer_format_is_refused():
     config = json.loads(zipfile.ZipFile(FIXTURES / "format_1.keras").read("config.json"))["config"]
     with pytest.raises(ValueError, match=r"format version 99.*Upgrade tfsvi"):

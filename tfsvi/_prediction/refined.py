@@ -70,6 +70,9 @@ class Refined:
             outputs += self._pass.outputs((), kept, shape) * others
         elif others is not None:  # the terms were fitted to what the pass at the means left over
             outputs += self._refinement.spread * (others - tf.reduce_mean(others, axis=0))
+        if change.log_noise is not None:  # as further columns, which the likelihood splits off
+            factors = self._pass.outputs((), tf.exp(change.log_noise / 2), shape)
+            outputs = tf.concat([outputs, factors + tf.zeros_like(outputs)], axis=-1)
         has_rows = len(self._head.output_shape) == 2
         features = rest.features if rest else readings.inputs[:1] if has_rows else []
         return Draws([outputs], features, novelty)

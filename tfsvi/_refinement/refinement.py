@@ -13,7 +13,7 @@ from tfsvi._refinement.linearization import Linearization
 from tfsvi._refinement.novelty import Distance, Novelty
 from tfsvi._refinement.opinion import Opinion
 from tfsvi._refinement.readings import Stage
-from tfsvi._refinement.term import Term
+from tfsvi._refinement.term import NoisePattern, Term
 from tfsvi._utils.arguments import Array
 
 
@@ -38,6 +38,7 @@ class Refinement:
         for term in self.terms:
             arrays += [term.precision, term.mean, *term.linearization.kernels]
             arrays += [term.kernel.points] if term.kernel else []
+            arrays += [term.noise_pattern.coefficients] if term.noise_pattern else []
             arrays += [x for x in [term.linearization.projection] if x is not None]
         if self.opinion:
             arrays += [self.opinion.kernel.points, self.opinion.coefficients]
@@ -78,5 +79,15 @@ class Refinement:
 
 _PARTS = {
     each.__name__: each
-    for each in (Refinement, Stage, Term, Linearization, Kernel, Novelty, Distance, Opinion)
+    for each in (
+        Refinement,
+        Stage,
+        Term,
+        NoisePattern,
+        Linearization,
+        Kernel,
+        Novelty,
+        Distance,
+        Opinion,
+    )
 }

@@ -23,6 +23,20 @@ class Change(NamedTuple):
     mean: tf.Tensor | None  # None for 0
     variance: tf.Tensor
     deviations: tf.Tensor | None = None  # of whole functions, with an axis of samples in front
+    log_noise: tf.Tensor | None = None  # of the factor on the noise's variance; None for 0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class NoisePattern:
+    """The logarithm of a factor on the noise's variance, which is linear in a term's features."""
+
+    coefficients: Array  # `[1 + features, columns]`
+    least: Array  # these two bound it, for each column
+    most: Array
+
+    def mapped(self, mapping: Array) -> "NoisePattern":
+        """For other features, by the map from these coefficients to theirs."""
+        return dataclasses.replace(self, coefficients=mapping @ self.coefficients)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,12 +56,14 @@ class Term:
     noise: float = 1.0  # the share of the likelihood's variance that a row was solved with
     familiar_variance: float = 0.0  # past which the variance is widened,
     most_widening: float = 0.0  # by up to this much
+    noise_pattern: NoisePattern | None = None
 
     def change(self, readings: Readings, noise: Array | None = None, seed: Any = None) -> Change:
         """Given `noise`, `[samples, sources, columns]`, it also draws whole functions."""
         dtype, blocks = readings.latent.dtype, self.linearization.features(readings)
-        exact = self.kernel, self.mean, self.factor
-        kernel, coefficients, factor = exact if dtype == tf.float64 else self._for_float32 or exact
+        exact = self.kernel, self.factor, self.mean, self.noise_pattern
+        usable = exact if dtype == tf.float64 else self._for_float32 or exact
+        kernel, factor, coefficients, pattern = usable
         if kernel:
             blocks.append(kernel.features(readings.location))
         features = tf.concat(blocks, axis=-1)
@@ -75,7 +91,12 @@ class Term:
         if kernel:
             variance *= constant(self.scales**2, dtype)
             mean = None if mean is None else mean * constant(self.scales, dtype)
-        return Change(mean, variance, deviations)
+        log_noise = None
+        if pattern:
+            log_noise = product(pattern.coefficients, "noise_pattern")
+            log_noise = tf.maximum(log_noise, constant(pattern.least, dtype))
+            log_noise = tf.minimum(log_noise, constant(pattern.most, dtype))
+        return Change(mean, variance, deviations, log_noise)
 
     def shifted(self, offsets: Array) -> "Term":
         """With a constant added to each column's mean."""
@@ -98,13 +119,13 @@ class Term:
 
     def _widened(self, variance: tf.Tensor, mean: tf.Tensor) -> tf.Tensor:
         """Far from the data, the change of the mean is in doubt too."""
+        wide = widened(variance, self.familiar_variance, self.most_widening, tf)
         ratio = tf.maximum(variance / self.familiar_variance, 1)
-        excess = self.most_widening * tf.tanh(variance * (tf.sqrt(ratio) - 1) / self.most_widening)
-        return variance + excess + tf.square(mean) * tf.nn.relu(1 - _FAR / ratio)
+        return wide + tf.square(mean) * tf.nn.relu(1 - _FAR / ratio)
 
     @functools.cached_property
-    def _for_float32(self) -> tuple[Kernel, Array, Array] | None:
-        """A kernel that is too fine for float32 made coarser, with its `mean` and `factor`.
+    def _for_float32(self) -> tuple[Kernel, Array, Array, NoisePattern | None] | None:
+        """A kernel that is too fine for float32 made coarser, with what depends on its features.
 
         The detail that this loses is counted in the variance.
         """
@@ -115,7 +136,14 @@ class Term:
         mapping = scipy.linalg.block_diag(np.eye(others), mapping)
         noise = np.pad(np.sqrt(self.amplitude) * noise, [(others, 0), (0, 0)])
         root = np.linalg.qr(np.hstack([mapping @ self.factor, noise]).T, mode="r")
-        return kernel, mapping @ self.mean, np.transpose(root)
+        pattern = self.noise_pattern and self.noise_pattern.mapped(mapping)
+        return kernel, np.transpose(root), mapping @ self.mean, pattern
+
+
+def widened(variance: Any, familiar: float, most: float, ops: Any = np) -> Any:
+    """v * sqrt(v / familiar) for a variance v above the `familiar` one, but at `most` more."""
+    ratio = ops.maximum(variance / familiar, 1)
+    return variance + most * ops.tanh(variance * (ops.sqrt(ratio) - 1) / most)
 
 
 def design(linearization: Linearization, kernel: Kernel | None, readings: Readings) -> Array:

@@ -67,10 +67,17 @@ class LocationScale(Standardized):
 
     def _in_target_units(self, outputs: tf.Tensor) -> list[tf.Tensor]:
         """The location less the targets' mean, the scale, and that mean."""
+        factors = None
+        if self.noise_factors is not None:
+            factors = tf.constant(np.sqrt(self.noise_factors), outputs.dtype)
+            # A refined predictor's draws can end with a factor on each row's scale.
+            if outputs.shape[-1] > self.outputs_per_target * len(self.noise_factors):
+                outputs, by_row = tf.split(outputs, 2, axis=-1)
+                factors *= by_row
         parts = *self._location_and_scale(outputs), self._target_scale, self._target_mean
         location, scale, unit, mean = (tf.cast(each, outputs.dtype) for each in parts)
-        if self.noise_factors is not None:
-            scale *= tf.constant(np.sqrt(self.noise_factors), scale.dtype)
+        if factors is not None:
+            scale *= factors
         return [location * unit, scale * unit, mean]
 
     def _family(self, loc: tf.Tensor, scale: tf.Tensor) -> tfd.Distribution:

@@ -19,7 +19,7 @@ from tfsvi._refinement.kernel import Kernel
 from tfsvi._refinement.linearization import Linearization
 from tfsvi._refinement.readings import Readings, principal_axes
 from tfsvi._refinement.state import state_of
-from tfsvi._training.refining import leave_one_out, lengths, refine, terms, weights
+from tfsvi._training.refining import leave_one_out, lengths, logits, refine, terms, weights
 from tfsvi.layers import DenseFlipout
 
 X, Y = (each.astype(float) for each in regression_data(60))
@@ -126,7 +126,7 @@ def test_update_is_refining_on_all_the_rows_with_the_same_features(is_set_aside,
 
 
 def test_a_classifiers_update_finds_the_mode_of_moderated_logistic_regression(monkeypatch):
-    monkeypatch.setattr(terms, "_SLIGHT", np.inf)
+    monkeypatch.setattr(logits, "_SLIGHT", np.inf)
     model, labels = tfsvi.BayesianModel(linear(), tfsvi.likelihoods.Bernoulli()), Y > 0
     model.refine(X[:20], labels[:20])
     (before,) = refinement_of(model).terms
@@ -200,6 +200,10 @@ def test_a_faint_but_exact_signal_is_not_taken_for_noise(seed):
 
 @pytest.mark.slow
 def test_refining_finds_that_signal_and_does_not_solve_with_its_own_jitter(monkeypatch):
+    # These two would make up for part of the harm.
+    monkeypatch.setattr(leave_one_out, "_NARROWINGS", [1.0])
+    monkeypatch.setattr(leave_one_out, "widened", lambda variances, *_: variances)
+
     def scores():
         model = tfsvi.BayesianModel(mlp(features=10), tfsvi.likelihoods.Gaussian())
         model.likelihood._log_scale.assign([0.0])
@@ -214,11 +218,62 @@ def test_refining_finds_that_signal_and_does_not_solve_with_its_own_jitter(monke
     assert found["log_likelihood"] > scores()["log_likelihood"] + 0.5
 
 
+def exact_sensors(network):
+    """Refined with a learned noise, on rows for which a rough network is of no help."""
+    model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian(standardize=False))
+    model.likelihood._log_scale.assign([0.0])
+    return model, model.refine(*collinear(120, 1))
+
+
+def rough_network():
+    layers = [DenseFlipout(units, "relu", seed=units, init_stddev=0.2) for units in (40, 41, 42)]
+    return keras.Sequential([keras.Input((10,)), *layers, DenseFlipout(1, seed=0)])
+
+
+@pytest.mark.slow
+def test_a_deep_network_is_set_aside_whole_where_the_kernel_alone_is_clearly_better(monkeypatch):
+    model, report = exact_sensors(rough_network())
+    assert (report.network_share, report.sampled_layers) == (0, ())
+    found = tfsvi.metrics.evaluate(model, *collinear(500, 2))
+    assert 0.85 < found["coverage"] < 0.97
+    monkeypatch.setattr(terms, "_MOST_ROWS_WITHOUT_NETWORK", 0)
+    kept = tfsvi.metrics.evaluate(exact_sensors(rough_network())[0], *collinear(500, 2))
+    assert found["log_likelihood"] > kept["log_likelihood"] + 1
+
+
+def test_a_network_is_kept_if_the_kernel_sees_what_it_has_learned(monkeypatch):
+    monkeypatch.setattr(leave_one_out, "is_clearly_better", lambda *_: True)
+    layers = [keras.layers.Dense(10), DenseFlipout(1)]
+    assert exact_sensors(keras.Sequential([keras.Input((10,)), *layers]))[1].network_share == 1
+
+
+@pytest.mark.parametrize(("variance", "expected"), [(1, 1), (0.4, 0.4), (0.01, 0.25)])
+def test_variances_that_are_too_wide_are_narrowed_to_the_most_coverage(variance, expected):
+    ratios = variance * scipy.special.chdtri(1, np.linspace(0, 1, 1002)[1:-1, None])
+    problem = leave_one_out.Problem(*[None] * 12)._replace(rows=1000, weights=np.ones(1000))
+    found = leave_one_out._narrowing(ratios, problem, np.inf)
+    assert expected <= found <= 1.16 * expected  # where the 90% interval holds 92%
+
+
+def test_narrowing_scales_the_variances_and_leaves_the_mean(monkeypatch):
+    def predicted(narrowing):
+        monkeypatch.setattr(leave_one_out, "_narrowing", lambda *_: narrowing)
+        model = tfsvi.BayesianModel(linear(), tfsvi.likelihoods.Gaussian(standardize=False))
+        model.likelihood._log_scale.assign([0.0])
+        model.refine(X, Y)
+        return tfsvi.Predictor(without_widening(model)).predict(X_NEW)
+
+    monkeypatch.setattr(terms, "_ROUNDS", 1)
+    whole, half = predicted(1.0), predicted(0.5)
+    assert_same(half, {x: whole[x] / (2 if "variance" in x else 1) for x in whole}, 1e-3, 1e-5)
+
+
 def test_leaving_one_out_is_solving_again_without_each_row():
     design, ones = np.hstack([X, np.sin(X)]), np.ones(60)
     sums = design.T @ design, design.T @ Y, np.ones(3), 60, 1.0
     problem = leave_one_out.Problem(*sums, design, Y, 0 * ones, ones, ones, ones, ones < 0)
-    choice = leave_one_out.choose(problem, [2.0], 1.0, df=np.inf, is_free=False, optimism=1.0)
+    options = {"df": np.inf, "is_free": False, "optimism": 1.0, "most_widening": 1e9}
+    choice = leave_one_out.choose(problem, [2.0], 1.0, **options)
     errors, variances = [], []
     for row, (features, target) in enumerate(zip(design, Y[:, 0], strict=True)):
         others = np.delete(design, row, axis=0)
@@ -226,7 +281,7 @@ def test_leaving_one_out_is_solving_again_without_each_row():
         errors.append(target - features @ covariance @ others.T @ np.delete(Y, row))
         variances.append(features @ covariance @ features)
     assert_same(choice.variances, np.array(variances))
-    totals = np.add(variances, 1)
+    totals = 1 + variances * np.sqrt(np.maximum(variances / np.quantile(variances, 0.75), 1))
     expected = -np.mean(np.log(totals) + np.square(errors) / totals) / 2
     assert choice.log_likelihood == pytest.approx(expected, rel=1e-4)
 
@@ -256,7 +311,7 @@ def test_the_variance_is_widened_past_the_familiar_one():
     (term,) = refinement_of(model).terms
     x = tf.constant(np.geomspace(0.1, 100, 30)[:, None] * np.ones(3))
     readings = Readings(x[:, :1], [x], [], x)
-    mean, wide, _ = term.change(readings)
+    mean, wide, *_ = term.change(readings)
     plain = dataclasses.replace(term, most_widening=0.0).change(readings).variance.numpy()
     ratio = np.maximum(plain / (term.familiar_variance * NOISE**2), 1)
     excess = 4 * Y.var() * np.tanh(plain * (np.sqrt(ratio) - 1) / (4 * Y.var()))

@@ -1,11 +1,13 @@
 """The kernel term's amplitude and the noise, from how well each row is predicted by the others."""
 
-from typing import NamedTuple
+import itertools
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
 import scipy.special
 
+from tfsvi._refinement.term import widened
 from tfsvi._utils.arguments import Array
 
 _LEVEL, _MOST_COVERAGE = 0.9, 0.92
@@ -15,6 +17,9 @@ _NATS = 2.0  # over all rows, a difference that is too small to go by
 _GUESS_ROWS = 20  # what the guess at the optimism is worth
 _OUTLIER = 10  # times the ninth decile of the squared errors
 _LEAST_NOISE = 0.05  # beside the upper quartile of the function's variance
+_FAMILIAR = 0.75  # the share of familiar rows whose variance is not widened
+_NARROWINGS = np.geomspace(1, 0.25, 15)
+_NORMAL_DF = 1e6
 _NOISES = np.geomspace(1e-7, 100, 91)
 
 
@@ -43,6 +48,12 @@ class Choice(NamedTuple):
     log_likelihood: float
     coverage: float
     variances: Array  # of the function, at each row that was left out
+    familiar_variance: float  # past which a prediction widens those
+    spreads: Array  # those as a prediction gives them
+    squares: Array  # of the errors that new rows would have there, `[rows, columns]`
+    narrowing: (
+        float  # a factor on the posterior's variances, which leaves the mean; `noises` have it
+    )
     uses_network: bool = True
 
 
@@ -52,7 +63,14 @@ def is_clearly_better(choice: Choice, other: Choice, rows: int) -> bool:
 
 
 def choose(
-    problem: Problem, amplitudes: Array, noise: float, *, df: float, is_free: bool, optimism: float
+    problem: Problem,
+    amplitudes: Array,
+    noise: float,
+    *,
+    df: float,
+    is_free: bool,
+    optimism: float,
+    most_widening: float,
 ) -> Choice:
     """The largest amplitude that predicts about as well as the best, if solved with this `noise`.
 
@@ -62,6 +80,7 @@ def choose(
         df: Of the likelihood's Student's t.
         is_free: Whether the noise is to be chosen too.
         optimism: A guess at the factor by which squared errors fall short of those of new rows.
+        most_widening: As a `Term` has it, since the rows are judged by the variance that it gives.
     """
     count = len(problem.prior_precisions)
     gram, moments = problem.gram / noise, problem.moments / noise
@@ -75,7 +94,7 @@ def choose(
     residuals, by_weights = problem.targets - spread.T @ fit, np.sum(spread**2, axis=0)
     squared, missed = turned**2, problem.missed
 
-    def judged(amplitude: float, *, by_column: bool = False) -> Choice:
+    def judged(amplitude: float, *, is_last: bool = False) -> Choice:
         gains = amplitude / (1 + amplitude * np.maximum(strengths, 0))
         variances = by_weights + squared @ gains
         kept = 1 - variances * problem.precisions / noise
@@ -86,23 +105,38 @@ def choose(
         least = _LEAST_NOISE * np.quantile(variances / problem.variances, 0.75)
         noises = np.unique(np.maximum(_NOISES, least)) if is_free else np.ones(1)
         squares = errors**2 * _optimism(errors, problem, optimism)
-        share, score, coverage = _best_noise(squares, variances, noises, problem, df)
+        familiar = float(np.quantile(variances, _FAMILIAR))
+        wide = widened(variances, familiar, most_widening)
+        share = _best_noise(squares, wide, noises, problem, df)
         shares = np.full(squares.shape[1], share)
-        if by_column:
-            for at in range(len(shares)):
-                shares[at] = _best_noise(squares[:, [at]], variances, noises, problem, df)[0]
-        scatter = share + amplitude * np.mean(missed / problem.variances)
-        return Choice(amplitude, shares, scatter, score, coverage, variances)
+        if is_last and len(shares) > 1:
+            shares = np.array(
+                [_best_noise(x[:, None], wide, noises, problem, df) for x in squares.T]
+            )
+        total = wide[:, None] + shares * problem.variances[:, None]
+        narrowing = _narrowing(squares / total, problem, df) if is_last else 1.0
+        return Choice(
+            amplitude,
+            noises=narrowing * shares,
+            scatter=share + amplitude * np.mean(missed / problem.variances),
+            log_likelihood=_log_likelihood(squares, narrowing * total, problem, df),
+            coverage=_coverage(squares, narrowing * total, problem, df),
+            variances=variances,
+            familiar_variance=familiar,
+            spreads=narrowing * wide,
+            squares=squares,
+            narrowing=narrowing,
+        )
 
     choices = list(map(judged, amplitudes))
     best = max(choices, key=lambda each: each.log_likelihood)
     price = min(_MOST_PRICE, 2 / np.sqrt(problem.rows), _SIGNAL_SHARE * problem.signal / 2)
     enough = best.log_likelihood - max(price, _NATS / problem.rows)
-    most = _MOST_COVERAGE + 1 / problem.rows
-    good = [x for x in choices if x.log_likelihood >= enough and x.coverage <= most]
+    good = [
+        x for x in choices if x.log_likelihood >= enough and x.coverage <= _most_coverage(problem)
+    ]
     widest = max([best, *good], key=lambda each: each.amplitude)
-    has_own_noises = is_free and len(widest.noises) > 1
-    return judged(widest.amplitude, by_column=True) if has_own_noises else widest
+    return judged(widest.amplitude, is_last=True) if is_free else widest
 
 
 def _optimism(errors: Array, problem: Problem, guess: float) -> float:
@@ -120,17 +154,43 @@ def _optimism(errors: Array, problem: Problem, guess: float) -> float:
 
 def _best_noise(
     squares: Array, variances: Array, noises: Array, problem: Problem, df: float
-) -> tuple[float, float, float]:
-    """The noise with the highest log-likelihood; that, up to a constant; and the coverage."""
-    df = min(df, 1e6)
+) -> float:
+    """The one with the highest log-likelihood."""
 
     def log_likelihood(noise: float) -> float:
-        total = (variances + noise * problem.variances)[:, None]
-        by_row = np.log(total) + (df + 1) * np.log1p(squares / total / (df - 2))
-        return -np.average(by_row.mean(axis=1), weights=problem.weights) / 2
+        return _log_likelihood(
+            squares, (variances + noise * problem.variances)[:, None], problem, df
+        )
 
     coarse = int(np.argmax(list(map(log_likelihood, noises[::5])))) * 5
-    noise = max(noises[max(coarse - 4, 0) : coarse + 5], key=log_likelihood)
+    return max(noises[max(coarse - 4, 0) : coarse + 5], key=log_likelihood)
+
+
+def _narrowing(ratios: Array, problem: Problem, df: float) -> float:
+    """The factor on the variances that stops over-coverage, unless a larger one predicts better.
+
+    Nearly exact targets need it: their noise is at its floor, and a lower amplitude would smooth.
+    """
+    best = max(_NARROWINGS, key=lambda each: _log_likelihood(ratios, each, problem, df))
+    is_enough = (
+        x <= best or _coverage(ratios, x, problem, df) <= _most_coverage(problem)
+        for x in _NARROWINGS
+    )
+    return next(itertools.compress(_NARROWINGS, is_enough))
+
+
+def _most_coverage(problem: Problem) -> float:
+    return _MOST_COVERAGE + 1 / problem.rows
+
+
+def _log_likelihood(squares: Array, variances: Any, problem: Problem, df: float) -> float:
+    """Up to a constant."""
+    df = min(df, _NORMAL_DF)
+    by_row = np.log(variances) + (df + 1) * np.log1p(squares / variances / (df - 2))
+    return -np.average(by_row.mean(axis=1), weights=problem.weights) / 2
+
+
+def _coverage(squares: Array, variances: Any, problem: Problem, df: float) -> float:
+    df = min(df, _NORMAL_DF)
     bound = scipy.special.stdtrit(df, (1 + _LEVEL) / 2) ** 2 * (df - 2) / df
-    covered = squares <= bound * (variances + noise * problem.variances)[:, None]
-    return noise, log_likelihood(noise), np.average(covered.mean(axis=1), weights=problem.weights)
+    return np.average(np.mean(squares <= bound * variances, axis=1), weights=problem.weights)

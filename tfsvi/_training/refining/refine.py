@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import tensorflow as tf
 
 from tfsvi._compat import private_keras
 from tfsvi._prediction.ensemble import Ensemble
+from tfsvi._prediction.mean_pass import MeanPass
 from tfsvi._refinement.opinion import Opinion
 from tfsvi._refinement.refinement import Refinement
 from tfsvi._training.refining.familiarity import fitted_novelty
@@ -17,7 +19,7 @@ from tfsvi._training.refining.opinion import fitted_opinion
 from tfsvi._training.refining.report import Report, report_on
 from tfsvi._training.refining.rows import Reader, Rows
 from tfsvi._training.refining.sample import sample_of
-from tfsvi._training.refining.terms import TermSolver, require_finite
+from tfsvi._training.refining.terms import Setting, TermSolver, require_finite
 from tfsvi._training.refining.weights import included_weights
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
@@ -77,16 +79,20 @@ def refine(reader: Reader, asked_rank: int | None, held_out: Any = ()) -> tuple[
             solver.add(chunk, observed)
 
     held = sorted(set.intersection(*(set(each.included.layers) for each in solvers)))
-    df = likelihood.df if likelihood.has_location_and_scale else math.inf
-    layers = [mean_pass.snapshot.inspector.network, *(mean_pass.structure.layers[i] for i in held)]
-    everything, *covered = (set(map(id, private_keras.learned_variables(x))) for x in layers)
-    is_whole = not everything.difference(*covered)
-    is_noise_known = likelihood.has_location_and_scale and not is_free
-    solved = [
-        each.solve(df=df, is_whole=is_whole, is_noise_known=is_noise_known, held_out=held_out)
-        for each in solvers
-    ]
+    is_whole, stack = _is_all_learned(mean_pass, held), sorted(each.layer for each in stages)
+    sees_inputs = np.array_equal(rows.readings.location, rows.readings.inputs[-1])
+    is_kernel_apart = is_whole or (sees_inputs and _is_all_learned(mean_pass, stack))
+    setting = Setting(
+        df=likelihood.df if likelihood.has_location_and_scale else math.inf,
+        is_whole=is_whole,
+        kernel_may_stand_alone=likelihood.has_location_and_scale and is_kernel_apart,
+        noise_may_vary=is_free and likelihood.has_additive_noise,
+        held_out=held_out,
+    )
+    solved = [each.solve(setting) for each in solvers]
     terms, choices = [term for term, _ in solved], [x for _, x in solved if x]
+    if choices and not any(each.uses_network for each in choices):
+        held = stack  # their draws would vary a mean that is not used
 
     noise = None
     if is_free:
@@ -103,6 +109,13 @@ def refine(reader: Reader, asked_rank: int | None, held_out: Any = ()) -> tuple[
     if head.classifies and (opinion := fitted_opinion(rows, observe, held_out, point_budget)):
         refinement = _with_opinion(refinement, opinion)
     return refinement, report_on(refinement, mean_pass, reader.count, choices)
+
+
+def _is_all_learned(mean_pass: MeanPass, numbers: Sequence[int]) -> bool:
+    """Whether the layers with these numbers hold all that the network has learned."""
+    layers = mean_pass.snapshot.inspector.network, *(mean_pass.structure.layers[i] for i in numbers)
+    everything, *covered = (set(map(id, private_keras.learned_variables(x))) for x in layers)
+    return not everything.difference(*covered)
 
 
 def _groups(latent: Array, observations: Observations, shares: Array) -> list[Array]:

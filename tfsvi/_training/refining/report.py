@@ -1,6 +1,7 @@
 """What `refine` chose, and what that costs."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,6 +26,8 @@ class Report:
         refined_layers: The layers whose mean-field noise the refinement replaces.
         sampled_layers: The other variational layers, which a predictor samples as before.
         noise_scale: For each target, the factor on the standard deviation of the trained noise.
+        noise_range: The least and the most factor that a row adds to that. Both are 1 unless the
+            rows clearly show that a constant noise varies.
         coverage: Of 90% intervals, on rows that were left out in turn. None for a classifier.
         size: About the bytes that it adds to a float32 export.
         multiplications: About how many it adds for each row.
@@ -38,6 +41,7 @@ class Report:
     refined_layers: tuple[str, ...]
     sampled_layers: tuple[str, ...]
     noise_scale: tuple[float, ...]
+    noise_range: tuple[float, float]
     coverage: float | None
     size: int
     multiplications: int
@@ -52,6 +56,8 @@ class Report:
             "sampled layers": ", ".join(self.sampled_layers),
             "noise": ", ".join(f"{each:.2g}" for each in self.noise_scale[:8])
             + " times the trained one" * bool(self.noise_scale),
+            "noise by row": self.noise_range != (1, 1)
+            and "from {:.2g} to {:.2g} times that".format(*self.noise_range),
             "90% intervals": self.coverage
             and f"cover {self.coverage:.0%} of rows left out in turn",
             "adds": f"{self.size / 1e3:,.0f} kB and {self.multiplications:,} multiplications a row",
@@ -66,6 +72,8 @@ def report_on(
     largest = max(refinement.terms, key=lambda term: len(term.mean))
     points = len(largest.kernel.points) if largest.kernel else 0
     opinion, uses_network = refinement.opinion, all(each.uses_network for each in choices)
+    patterns = [each.noise_pattern for each in refinement.terms if each.noise_pattern]
+    logs = np.concatenate([[0.0], *(x.least for x in patterns), *(x.most for x in patterns)])
     names = [layer.name for layer in mean_pass.structure.layers]
     return Report(
         rows,
@@ -76,6 +84,7 @@ def report_on(
         refined_layers=tuple(name for at, name in enumerate(names) if at in refinement.held),
         sampled_layers=tuple(name for at, name in enumerate(names) if at not in refinement.held),
         noise_scale=() if refinement.noise is None else tuple(np.sqrt(refinement.noise).tolist()),
+        noise_range=(math.exp(logs.min() / 2), math.exp(logs.max() / 2)),
         coverage=float(np.mean([each.coverage for each in choices])) if choices else None,
         size=4 * refinement.values,
         multiplications=refinement.values,

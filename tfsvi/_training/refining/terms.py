@@ -1,5 +1,6 @@
 """Solves for one term: chooses its features on a sample, and sums over all the rows."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from tfsvi._refinement.kernel import Kernel, float32_jitter
 from tfsvi._refinement.term import Term, design
 from tfsvi._training.refining import leave_one_out
 from tfsvi._training.refining.lengths import fitted_kernel
+from tfsvi._training.refining.logits import matched_precision
+from tfsvi._training.refining.noise_pattern import fitted_pattern
 from tfsvi._training.refining.observations import Observations
 from tfsvi._training.refining.rows import Rows
 from tfsvi._training.refining.weights import Included
@@ -20,16 +23,30 @@ from tfsvi._utils.arguments import Array
 _JUDGED_ROWS = 2048
 _MOST_AMPLITUDE = 20.0  # beside the targets' variance
 _AMPLITUDES = np.geomspace(1e-5, 1, 26)  # beside the most
-_STEEPNESS = np.geomspace(1, 1e4, 41)  # of a classifier's loss, beside that at the mean
-_SLIGHT = 0.1  # a variance of a logit that hardly moves a probability
 _LEAST_TRUST = 0.5
-_FAMILIAR = 0.75  # the share of familiar rows whose variance is not widened
 _FEW_ROWS = 10  # which the network may fit by chance, so the amplitude has a floor that fades
 _ROUNDS = 4  # of choosing the noise, and solving with it
 _MOST_OPTIMISM = 2.0
 _MOST_WIDENING = 4.0  # beside the targets' variance: a guess may be as far off as they span
+_FEWEST_ROWS_WITHOUT_NETWORK = 64  # with a free noise, which on fewer rows the kernel would fit
 _MOST_ROWS_WITHOUT_NETWORK = 200
 _LEAST_LOG_VARIANCE, _MOST_LOG_VARIANCE = 0.1, 1.0  # of the kernel term, under a log link
+
+
+class Setting(NamedTuple):
+    """What all the terms of a model share."""
+
+    df: float  # of the likelihood's Student's t
+    is_whole: bool  # whether the weights' terms include all that the network has learned
+    kernel_may_stand_alone: bool  # with the network set aside
+    noise_may_vary: bool  # from row to row, although the likelihood's does not
+    held_out: Any  # the identities of any rows that training left out
+
+
+class _Solution(NamedTuple):
+    term: Term
+    choice: leave_one_out.Choice
+    problem: leave_one_out.Problem
 
 
 class _Prior(NamedTuple):
@@ -93,33 +110,34 @@ class TermSolver:
         self._moments += features.T @ (roots * residuals)
         self._count += len(features)
 
-    def solve(
-        self, *, df: float, is_whole: bool, is_noise_known: bool, held_out: Array
-    ) -> tuple[Term, leave_one_out.Choice | None]:
-        """`is_whole` says that the weights' term includes all that the network has learned.
-
-        `held_out` has the identities of any rows that training left out.
-        """
+    def solve(self, setting: Setting) -> tuple[Term, leave_one_out.Choice | None]:
         if self.kernel is None:
-            return self._term(0 * self._moments, self._matched_precision()), None
-        residuals, _, variances = self._observations
+            return self._term_of_logits(), None
         # The other layers have seen each row. By how much shows in the noise that they learned.
-        optimism = np.mean(variances) / (np.mean(residuals**2) + 1e-30)
-        optimism = 1.0 if is_whole else np.clip(optimism, 1, _MOST_OPTIMISM)
-        solved = functools.partial(self._solved, held_out=held_out, df=df, optimism=optimism)
-        term, choice = solved(uses_network=True)
-        # If it could choose the noise too, the kernel term would win by fitting that.
-        if is_whole and is_noise_known and self._count <= _MOST_ROWS_WITHOUT_NETWORK:
-            other, its_choice = solved(uses_network=False)
-            if leave_one_out.is_clearly_better(its_choice, choice, self._count):
-                return other, its_choice
-        return term, choice
+        residuals, _, variances = self._observations
+        shortfall = np.mean(variances) / (np.mean(residuals**2) + 1e-30)
+        by_layers = 1.0 if setting.is_whole else max(shortfall, 1.0)
+        # So have the lengths, which can take a free noise for signal. The factor is Akaike's.
+        by_lengths = 1 + 2 * self._is_free * self.kernel.points.shape[1] / self._count
+        optimism = min(by_layers * math.sqrt(by_lengths), _MOST_OPTIMISM)
+        best = self._solved(self.included, setting.held_out, df=setting.df, optimism=optimism)
+        if setting.kernel_may_stand_alone and self._can_try_without_network():
+            included = self.included.without_network()
+            alone = self._solved(included, (), df=setting.df, optimism=by_lengths)
+            if leave_one_out.is_clearly_better(alone.choice, best.choice, self._count):
+                best = alone
+        term, choice, problem = best
+        pattern = fitted_pattern(problem, choice, setting.df) if setting.noise_may_vary else None
+        return dataclasses.replace(term, noise_pattern=pattern), choice
 
-    def _solved(
-        self, *, uses_network: bool, held_out: Array, **options: float
-    ) -> tuple[Term, leave_one_out.Choice]:
+    def _can_try_without_network(self) -> bool:
+        fewest = _FEWEST_ROWS_WITHOUT_NETWORK if self._is_free else 0
+        is_few = fewest <= self._count <= _MOST_ROWS_WITHOUT_NETWORK
+        return is_few and self.included.last_kernel is not None
+
+    def _solved(self, included: Included, held_out: Any, **options: float) -> _Solution:
         assert self.kernel
-        prior = self._prior(self.included if uses_network else self.included.without_network())
+        prior, uses_network = self._prior(included), included is self.included
         problem = self._problem(prior, held_out)
         variance = self._targets.var(axis=0).mean()
         most = max(_MOST_AMPLITUDE * variance, 2 * self._signal)
@@ -132,7 +150,12 @@ class TermSolver:
         amplitudes = amplitudes[amplitudes >= variance * min(_FEW_ROWS / self._count, 1) ** 2]
         noise = min(1.0, self._noise) if self._is_free else 1.0
         choose = functools.partial(
-            leave_one_out.choose, problem, amplitudes, is_free=self._is_free, **options
+            leave_one_out.choose,
+            problem,
+            amplitudes,
+            is_free=self._is_free,
+            most_widening=widening,
+            **options,
         )
         choice = choose(noise=noise)
         for _ in range(_ROUNDS - 1):
@@ -146,12 +169,12 @@ class TermSolver:
         points = np.full(len(self.kernel.points), 1 / choice.amplitude)
         precision = self._gram / noise + np.diag([*prior.precisions, *points])
         change = scipy.linalg.cho_solve(scipy.linalg.cho_factor(precision), problem.moments / noise)
-        familiar = float(np.quantile(choice.variances, _FAMILIAR))
         mean = prior.means + change
-        if self._is_free or self._has_log_link:
+        if uses_network and (self._is_free or self._has_log_link):
             mean *= _trust(problem, problem.design @ mean, choice.variances, noise)
-        term = self._term(mean, precision, choice.amplitude, noise, familiar, widening)
-        return term, choice._replace(uses_network=uses_network)
+        variances = choice.narrowing * np.array([choice.amplitude, noise, choice.familiar_variance])
+        term = self._term(mean, precision / choice.narrowing, *variances, widening)
+        return _Solution(term, choice._replace(uses_network=uses_network), problem)
 
     def _term(self, *posterior: Any) -> Term:
         parts = self._columns, self._scales, self.included.linearization, self.kernel
@@ -162,21 +185,10 @@ class TermSolver:
         means[: len(included.prior_means)] = included.prior_means / self._scales
         return _Prior(means, 1 / np.mean(included.prior_variances / self._scales**2, axis=1))
 
-    def _matched_precision(self) -> Array:
-        """With which the typical familiar row is no less sure than training left it.
-
-        Where a classifier is sure, its loss is flat at the mean, and far steeper on average over
-        the posterior. So the curvature gives the covariance's shape, but too large a size.
-        """
-        precisions = self._prior(self.included).precisions
-        roots = np.sqrt(precisions)
-        strengths, axes = np.linalg.eigh(self._gram / np.outer(roots, roots))
-        features = design(self.included.linearization, None, self._rows.readings) / roots
-        shares = np.mean((features @ axes) ** 2, axis=0)
-        variances = shares @ (1 / (1 + np.outer(np.maximum(strengths, 0), _STEEPNESS)))
-        # Half, since fresh rows get more of it than these.
-        is_wide = variances[:-1] > max(self.included.replaced_variance / 2, _SLIGHT)
-        return _STEEPNESS[is_wide.sum()] * self._gram + np.diag(precisions)
+    def _term_of_logits(self) -> Term:
+        features = design(self.included.linearization, None, self._rows.readings)
+        parts = self._prior(self.included).precisions, features, self.included.replaced_variance
+        return self._term(0 * self._moments, matched_precision(self._gram, *parts))
 
     def _problem(self, prior: _Prior, held_out: Array) -> leave_one_out.Problem:
         assert self.kernel

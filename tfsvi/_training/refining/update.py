@@ -67,8 +67,11 @@ def _grown(term: Term, rows: Rows, rank: int) -> Term:
     kernel = term.kernel.grown(rows.readings.location, known + rank - len(term.mean))
     prior = np.eye(added := len(kernel.points) - known) / term.amplitude
     mean = np.pad(term.mean, [(0, added), (0, 0)])
+    pattern = term.noise_pattern and term.noise_pattern.mapped(np.eye(len(mean), len(term.mean)))
     precision = scipy.linalg.block_diag(term.precision, prior)
-    return dataclasses.replace(term, kernel=kernel, mean=mean, precision=precision)
+    return dataclasses.replace(
+        term, kernel=kernel, mean=mean, precision=precision, noise_pattern=pattern
+    )
 
 
 def _conditioned(term: Term, rows: Rows, observe: Observer) -> tuple[Term, float]:

@@ -1,0 +1,152 @@
+"""A learned constant noise that `refine` lets vary from row to row."""
+
+import dataclasses
+import pickle
+
+import keras
+import numpy as np
+import pytest
+import scipy.optimize
+import scipy.stats
+import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
+from helpers import assert_same, compiled, mlp, refinement_of
+
+import tfsvi
+from tfsvi._refinement.readings import Readings
+from tfsvi._training.refining import noise_pattern
+from tfsvi.likelihoods import Gaussian, StudentT
+
+
+def stddev(x):
+    return 0.5 * np.exp(0.7 * x[..., 1:2])
+
+
+def rows(count, seed=0, stddev=stddev):
+    random = np.random.default_rng(seed)
+    x = random.uniform(-1.5, 1.5, (count, 3)).astype("float32")
+    return x, 2 * x[:, :1] + stddev(x) * random.normal(size=(count, 1))
+
+
+def refined(x, y, likelihood=None, network=None, **options):
+    model = compiled(network or mlp(y.shape[-1]), likelihood, rate=0.03)
+    model.fit(x, y, steps_per_epoch=150, verbose=0)
+    return model, model.refine(x, y, rank=128, **options)
+
+
+X, Y = rows(1000)
+X_NEW, Y_NEW = rows(2000, seed=1)
+
+
+@pytest.fixture(scope="module")
+def varying():
+    keras.utils.set_random_seed(0)
+    return refined(X, Y)
+
+
+def test_the_slopes_are_the_posteriors_mode_and_the_evidence_is_near_its_integral():
+    random, df = np.random.default_rng(0), 30
+    design, weights = random.normal(scale=0.3, size=(400, 1)), random.uniform(0.5, 1, 400)
+    errors = random.normal(size=(400, 1)) * np.exp(design)
+
+    def log_joint(slope, level):
+        variance = 0.02 + np.exp(level + design * slope)
+        densities = scipy.stats.t.logpdf(errors, df, scale=np.sqrt(variance * (df - 2) / df))
+        return weights @ densities[:, 0] + scipy.stats.norm.logpdf(slope)
+
+    arrays = errors**2, np.full(400, 0.02), np.ones((400, 1)), weights, df
+    slopes, evidence = noise_pattern._mode_and_evidence(design, *arrays)
+    slope, level = scipy.optimize.minimize(lambda x: -log_joint(*x), [0, 0]).x
+    assert slopes.item() == pytest.approx(slope, rel=1e-3)
+    flat = -scipy.optimize.minimize_scalar(lambda x: -log_joint(0, x)).fun
+    grid = slope + np.linspace(-2, 2, 81)
+    integral = np.sum([np.exp(log_joint(x, level) - flat) for x in grid]) * 0.05
+    gain = evidence - noise_pattern._mode_and_evidence(design[:, :0], *arrays)[1]
+    assert gain.item() == pytest.approx(np.log(integral) + scipy.stats.norm.logpdf(0), abs=0.1)
+
+
+@pytest.mark.slow
+def test_intervals_hold_their_level_where_the_noise_is_low_and_where_it_is_high(varying):
+    model, report = varying
+    found = np.sqrt(model.predict(X_NEW, verbose=0)["aleatoric_variance"])
+    assert np.std(np.log(found / stddev(X_NEW))) < 0.3 * np.std(np.log(stddev(X_NEW)))
+    for part in (X_NEW[:, 1] < -0.5, X_NEW[:, 1] > 0.5):
+        assert 0.85 < tfsvi.metrics.evaluate(model, X_NEW[part], Y_NEW[part])["coverage"] < 0.97
+    assert np.divide(*report.noise_range) == pytest.approx(found.min() / found.max(), rel=1e-3)
+    assert "noise by row" in str(report)
+    far = np.sqrt(model.predict(100 * X_NEW, verbose=0)["aleatoric_variance"])
+    assert found.min() * 0.999 < far.min() <= far.max() < found.max() * 1.001
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("likelihood", [Gaussian, StudentT])
+@pytest.mark.parametrize("weight", [1, 50])
+def test_noise_that_does_not_vary_stays_constant_although_it_has_outliers(likelihood, weight):
+    x, y = rows(400, stddev=lambda x: np.where(np.arange(400)[:, None] % 50, 0.5, 3.0))
+    _, report = refined(x, y, likelihood(), sample_weight=np.full(400, weight))
+    assert report.noise_range == (1, 1)
+    assert "noise by row" not in str(report)
+
+
+@pytest.mark.slow
+def test_a_given_noise_stays_as_it_was_given():
+    model, _ = refined(X, Y, Gaussian(0.7))
+    assert_same(model.predict(X, verbose=0)["aleatoric_variance"], np.full(Y.shape, 0.49))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["local", "weights", "moments"])
+def test_every_answer_has_the_same_noise(varying, method):
+    predictor, x = tfsvi.Predictor(varying[0], method=method, quantiles=[0.95]), X_NEW[:20]
+    outputs = predictor.predict(x)
+    expected = varying[0].predict(x, verbose=0)["aleatoric_variance"]
+    assert_same(outputs["aleatoric_variance"], expected)
+    assert_same(predictor.distribution(x).variance(), outputs["variance"], rtol=1e-3)
+    upper = outputs["mean"] + scipy.stats.norm.ppf(0.95) * np.sqrt(outputs["variance"])
+    assert_same(outputs["quantiles"][..., 0], upper, atol=1e-3)
+    assert predictor.draws(x).shape[1:] == (20, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("targets", [2, 10])
+def test_each_target_has_a_pattern_of_its_own_or_none(targets):
+    others = X[:, 2:] + 0.5 * np.random.default_rng(2).normal(size=(1000, targets - 1))
+    model, _ = refined(X, np.hstack([others, Y]))
+    noises = model.predict(X_NEW, verbose=0)["aleatoric_variance"]
+    assert np.ptp(noises[:, :-1], axis=0).max() < 1e-6
+    assert np.corrcoef(np.log(noises[:, -1]), X_NEW[:, 1])[0, 1] > 0.85
+
+
+@pytest.mark.slow
+def test_each_position_of_a_sequence_has_its_own_noise():
+    network = keras.Sequential([keras.Input((None, 3)), *mlp().layers])
+    model, _ = refined(X.reshape(-1, 4, 3), Y.reshape(-1, 4, 1), network=network)
+    noises = model.predict(X_NEW.reshape(-1, 5, 3), verbose=0)["aleatoric_variance"]
+    assert np.corrcoef(np.log(noises).ravel(), X_NEW[:, 1])[0, 1] > 0.85
+
+
+@pytest.mark.slow
+def test_it_outlasts_saving_updating_and_export(varying, tmp_path):
+    x, path = X_NEW[:50], tmp_path / "model.tflite"
+    expected = varying[0].predict(x, verbose=0)
+    model = pickle.loads(pickle.dumps(varying[0]))
+    tfsvi.export.tflite(tfsvi.Predictor(model), path)
+    assert_same(Interpreter(str(path)).get_signature_runner()(features=x), expected, 1e-3, 1e-3)
+    model.update(X[:3] + 20, Y[:3])
+    assert len(refinement_of(model).terms[0].mean) > len(refinement_of(varying[0]).terms[0].mean)
+    found = model.predict(x, verbose=0)["aleatoric_variance"]
+    assert_same(found, expected["aleatoric_variance"], rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_kernel_that_is_coarsened_for_float32_keeps_it(varying, monkeypatch):
+    (term,) = refinement_of(varying[0]).terms
+    monkeypatch.setattr("tfsvi._refinement.kernel._ROUNDING", 2e-7)
+    hidden = np.maximum(X[:, :1] * np.linspace(-1, 1, 8), 0)
+    readings = Readings(Y, [hidden, X], [np.sign(hidden)], X)
+    coarse, fine = (
+        dataclasses.replace(term).change(tf.nest.map_structure(lambda x: tf.cast(x, t), readings))  # noqa: B023
+        for t in (tf.float32, tf.float64)
+    )
+    assert dataclasses.replace(term)._for_float32
+    assert_same(coarse.log_noise, fine.log_noise, atol=0.01)
