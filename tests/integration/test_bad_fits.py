@@ -80,11 +80,22 @@ def test_refining_makes_up_for_underfitting():
     assert diagnose(train(model, X, Y, steps=200), X_TEST, Y_TEST).skill > 0.75
 
 
-def test_a_robust_fit_of_outliers_on_one_side_gets_no_warning():
+@pytest.mark.parametrize("cluster", [False, True])
+def test_a_robust_fit_of_outliers_on_one_side_gets_no_warning(cluster):
     x, y = regression_data(400)
-    y = y + 30 * (np.arange(400)[:, None] % 4 == 0)
-    model = train(compiled(likelihood=StudentT(df=2.1), rate=0.02), x, y)
-    assert diagnose(model, x, y).skill < 0 < reference_skill([x], Targets(y, np.ones_like(y)))
+    y = y + 30 * (x[:, 2:] > 1.3 if cluster else np.arange(400)[:, None] % 4 == 0)
+    network = keras.Sequential([keras.Input((3,)), DenseFlipout(1)]) if cluster else mlp()
+    found = diagnose(train(compiled(network, StudentT(df=2.1), rate=0.02), x, y), x, y)
+    assert max(found.skill, 0) < check.KEPT_SKILL * found.reference_skill
+
+
+def test_absolute_skill_is_beside_each_outputs_weighted_median():
+    values, weights = (
+        np.array([[0, 0, 7], [1, 10, 7], [9, 40, 7]]),
+        np.array([[3, 1, 0], [1, 1, 0], [1, 1, 0]]),
+    )
+    found = Targets(values, weights).absolute_skill(values + 1.0)
+    assert found == pytest.approx(1 - (5 / 10 + 3 / 40) / 2)
 
 
 @pytest.mark.parametrize("labels", [1, 2, 3])

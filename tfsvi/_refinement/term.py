@@ -14,7 +14,7 @@ from tfsvi._refinement.readings import Readings
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant, safe_sqrt
 
-_FAR = 10.0  # times the familiar variance
+_SPARSE, _FAR = 2.0, 10.0  # times the familiar variance
 
 
 class Change(NamedTuple):
@@ -93,8 +93,10 @@ class Term:
             mean = None if mean is None else mean * constant(self.scales, dtype)
         log_noise = None
         if pattern:
-            log_noise = product(pattern.coefficients, "noise_pattern")
-            log_noise = tf.maximum(log_noise, constant(pattern.least, dtype))
+            # Where rows are sparse, a trend toward less noise is not trusted.
+            sparsity = self._unfamiliarity(modelled / _SPARSE)
+            least = constant(pattern.least, dtype) / tf.square(sparsity)
+            log_noise = tf.maximum(product(pattern.coefficients, "noise_pattern"), least)
             log_noise = tf.minimum(log_noise, constant(pattern.most, dtype))
         return Change(mean, variance, deviations, log_noise)
 
@@ -120,8 +122,10 @@ class Term:
     def _widened(self, variance: tf.Tensor, mean: tf.Tensor) -> tf.Tensor:
         """Far from the data, the change of the mean is in doubt too."""
         wide = widened(variance, self.familiar_variance, self.most_widening, tf)
-        ratio = tf.maximum(variance / self.familiar_variance, 1)
-        return wide + tf.square(mean) * tf.nn.relu(1 - _FAR / ratio)
+        return wide + tf.square(mean) * tf.nn.relu(1 - _FAR / self._unfamiliarity(variance))
+
+    def _unfamiliarity(self, variance: tf.Tensor) -> tf.Tensor:
+        return tf.maximum(variance / self.familiar_variance, 1)
 
     @functools.cached_property
     def _for_float32(self) -> tuple[Kernel, Array, Array, NoisePattern | None] | None:

@@ -200,9 +200,7 @@ def test_a_faint_but_exact_signal_is_not_taken_for_noise(seed):
 
 @pytest.mark.slow
 def test_refining_finds_that_signal_and_does_not_solve_with_its_own_jitter(monkeypatch):
-    # These two would make up for part of the harm.
-    monkeypatch.setattr(leave_one_out, "_NARROWINGS", [1.0])
-    monkeypatch.setattr(leave_one_out, "widened", lambda variances, *_: variances)
+    monkeypatch.setattr(leave_one_out, "_NARROWINGS", [1.0])  # which would hide much of the harm
 
     def scores():
         model = tfsvi.BayesianModel(mlp(features=10), tfsvi.likelihoods.Gaussian())
@@ -281,9 +279,12 @@ def test_leaving_one_out_is_solving_again_without_each_row():
         errors.append(target - features @ covariance @ others.T @ np.delete(Y, row))
         variances.append(features @ covariance @ features)
     assert_same(choice.variances, np.array(variances))
-    totals = 1 + variances * np.sqrt(np.maximum(variances / np.quantile(variances, 0.75), 1))
+    totals = np.add(variances, 1)
     expected = -np.mean(np.log(totals) + np.square(errors) / totals) / 2
     assert choice.log_likelihood == pytest.approx(expected, rel=1e-4)
+    free = leave_one_out.choose(problem, [2.0], 1.0, **options | {"is_free": True})
+    wide = variances * np.sqrt(np.maximum(variances / np.quantile(variances, 0.75), 1))
+    assert_same(free.spreads, free.narrowing * wide)
 
 
 def test_near_twins_with_one_target_do_not_take_the_noise_away():

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 import scipy.optimize
+import scipy.special
 import scipy.stats
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
@@ -69,7 +70,8 @@ def test_the_slopes_are_the_posteriors_mode_and_the_evidence_is_near_its_integra
 def test_intervals_hold_their_level_where_the_noise_is_low_and_where_it_is_high(varying):
     model, report = varying
     found = np.sqrt(model.predict(X_NEW, verbose=0)["aleatoric_variance"])
-    assert np.std(np.log(found / stddev(X_NEW))) < 0.3 * np.std(np.log(stddev(X_NEW)))
+    expected = np.maximum(stddev(X_NEW), np.sqrt(np.mean(stddev(X_NEW) ** 2)) / 2)
+    assert np.std(np.log(found / expected)) < 0.3 * np.std(np.log(expected))
     for part in (X_NEW[:, 1] < -0.5, X_NEW[:, 1] > 0.5):
         assert 0.85 < tfsvi.metrics.evaluate(model, X_NEW[part], Y_NEW[part])["coverage"] < 0.97
     assert np.divide(*report.noise_range) == pytest.approx(found.min() / found.max(), rel=1e-3)
@@ -86,6 +88,27 @@ def test_noise_that_does_not_vary_stays_constant_although_it_has_outliers(likeli
     _, report = refined(x, y, likelihood(), sample_weight=np.full(400, weight))
     assert report.noise_range == (1, 1)
     assert "noise by row" not in str(report)
+
+
+@pytest.mark.slow
+def test_a_quiet_place_keeps_room_for_its_rare_large_errors():
+    def mostly_zeros(x, seed):
+        random = np.random.default_rng(seed)
+        is_paid = random.random((len(x), 1)) < scipy.special.expit(2 * x[:, :1] - 2)
+        return is_paid * random.gamma(2, size=(len(x), 1))
+
+    model, report = refined(X, mostly_zeros(X, 0))
+    assert report.noise_range[0] == pytest.approx(0.5)
+    quiet = X_NEW[X_NEW[:, 0] < -0.5]
+    outputs = model.predict(quiet, verbose=0)
+    assert np.mean((mostly_zeros(quiet, 1) - outputs["mean"]) ** 2 / outputs["variance"]) < 1.2
+
+
+@pytest.mark.slow
+def test_a_trend_toward_less_noise_stops_with_the_rows(varying):
+    usual = varying[0].predict(X, verbose=0)["aleatoric_variance"].mean()
+    outputs = varying[0].predict(np.float32([[0, -1.2, 0], [0, -4, 0]]), verbose=0)
+    assert outputs["aleatoric_variance"][:, 0] / usual == pytest.approx([0.25, 1], rel=0.1)
 
 
 @pytest.mark.slow

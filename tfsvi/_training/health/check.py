@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfsvi._heads import Head
 from tfsvi._heads.censored import CensoredHead
 from tfsvi._network.batch import Batch
 from tfsvi._prediction.ensemble import Ensemble
@@ -12,6 +13,7 @@ from tfsvi._training.data import subsets
 from tfsvi._training.data.sources import Data
 from tfsvi._training.health.skill import MOST_ROWS, Targets, reference_skill
 from tfsvi._training.objective import Objective
+from tfsvi._utils.arguments import Array
 
 KEPT_SKILL = 0.5  # of the reference's, below which a model has lost the data
 MOST_NOISE = 2.0  # that the weights' draws add to the outputs, beside the targets' variance
@@ -115,7 +117,7 @@ class HealthCheck:
         ones = tf.ones(head.target_shape(outputs.shape))
         targets = Targets.of(head, y, head.weighted(ones, outputs, batch.weights[index]))
         at_means = head.expectation(tf.cast(outputs, tf.float32)).numpy()
-        return targets, targets.skill_but_for_bias(at_means)
+        return targets, _skill(head, targets, at_means)
 
     def _skill_and_noise(
         self, data: Data, batch: Batch, index: int, targets: Targets
@@ -127,7 +129,13 @@ class HealthCheck:
         )
         found = head.summary_in(ensemble.summarize(data.signature, *map(tf.constant, batch.inputs)))
         noise = targets.beside_constant(np.array(found.get("epistemic_variance", 0)))
-        return targets.skill_but_for_bias(head.expectation_in(found).numpy()), noise
+        return _skill(head, targets, head.expectation_in(found).numpy()), noise
+
+
+def _skill(head: Head, targets: Targets, predictions: Array) -> float:
+    """By the kinder measure, since a robust fit of outliers rightly has large squared errors."""
+    skill = targets.skill(predictions)
+    return skill if head.classifies else max(skill, targets.absolute_skill(predictions))
 
 
 def _shortfall(skill: float, reference: float) -> str:

@@ -38,14 +38,11 @@ class Targets(NamedTuple):
             weights = weights / np.where(variances > (1e-7 * sizes) ** 2, variances, np.inf)
         return cls(values, weights)
 
-    def mean(self) -> Array:
-        """Of each output."""
-        axes = tuple(range(self.values.ndim - 1))
-        return np.sum(self.weights * self.values, axes) / (self.weights.sum(axes) + 1e-30)
-
     def centered(self) -> Array:
         """Less each output's mean, and scaled by the roots of the weights, `[rows, n]`."""
-        return (np.sqrt(self.weights) * (self.values - self.mean())).reshape(len(self.values), -1)
+        axes = tuple(range(self.values.ndim - 1))
+        mean = np.sum(self.weights * self.values, axes) / (self.weights.sum(axes) + 1e-30)
+        return (np.sqrt(self.weights) * (self.values - mean)).reshape(len(self.values), -1)
 
     def beside_constant(self, squares: Array) -> float:
         """Squared errors, as a share of those of the best constant. NaN if that has none."""
@@ -56,10 +53,17 @@ class Targets(NamedTuple):
         """The share of a constant's root mean square error that `predictions` remove."""
         return 1 - np.sqrt(self.beside_constant((predictions - self.values) ** 2))
 
-    def skill_but_for_bias(self, predictions: Array) -> float:
-        """With the mean error taken out, which a robust fit of skewed noise rightly has."""
-        errors = self.values - predictions
-        return self.skill(predictions + self._replace(values=errors).mean())
+    def absolute_skill(self, predictions: Array) -> float:
+        """Likewise of its mean absolute error, averaged over the outputs."""
+        columns = (x.reshape(-1, self.values.shape[-1]).T for x in (*self, predictions))
+        shares = []
+        for values, weights, found in zip(*columns, strict=True):
+            if weights.any():
+                median = np.quantile(values, 0.5, weights=weights, method="inverted_cdf")
+                shares.append(
+                    weights @ np.abs(found - values) / (weights @ np.abs(median - values))
+                )
+        return 1 - np.mean(shares) if shares else np.nan
 
 
 def reference_skill(inputs: Sequence[Array], targets: Targets) -> float:

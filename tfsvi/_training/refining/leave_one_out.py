@@ -80,7 +80,7 @@ def choose(
         df: Of the likelihood's Student's t.
         is_free: Whether the noise is to be chosen too.
         optimism: A guess at the factor by which squared errors fall short of those of new rows.
-        most_widening: As a `Term` has it, since the rows are judged by the variance that it gives.
+        most_widening: As a `Term` has it, since a free noise must suit the variance that it gives.
     """
     count = len(problem.prior_precisions)
     gram, moments = problem.gram / noise, problem.moments / noise
@@ -106,7 +106,8 @@ def choose(
         noises = np.unique(np.maximum(_NOISES, least)) if is_free else np.ones(1)
         squares = errors**2 * _optimism(errors, problem, optimism)
         familiar = float(np.quantile(variances, _FAMILIAR))
-        wide = widened(variances, familiar, most_widening)
+        # Not for the amplitude's choice, where it would cost width outside the data.
+        wide = widened(variances, familiar, most_widening) if is_last else variances
         share = _best_noise(squares, wide, noises, problem, df)
         shares = np.full(squares.shape[1], share)
         if is_last and len(shares) > 1:

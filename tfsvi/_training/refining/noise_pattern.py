@@ -12,6 +12,7 @@ _MOST_DF = 30.0  # so that an outlier's pull is bounded
 _CLEAR = 10.0  # nats of evidence
 _STEPS = 15
 _EXTREMES = 0.01, 0.99
+_LEAST_FACTOR = 0.25  # since a quiet place can hide rare large errors
 
 
 def fitted_pattern(problem: Problem, choice: Choice, df: float) -> NoisePattern | None:
@@ -35,7 +36,8 @@ def fitted_pattern(problem: Problem, choice: Choice, df: float) -> NoisePattern 
     bounds = np.quantile(logs, _EXTREMES, axis=0)
     level = np.log(np.average(np.exp(np.clip(logs, *bounds)), axis=0, weights=weights))
     coefficients[0] = -center[1:] @ coefficients[1:] - level
-    return NoisePattern(coefficients, *(bounds - level))
+    least, most = bounds - level
+    return NoisePattern(coefficients, np.maximum(least, np.log(_LEAST_FACTOR)), most)
 
 
 def _prior_deviations(features: Array, of_weights: int) -> Array:

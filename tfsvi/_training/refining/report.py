@@ -20,8 +20,8 @@ class Report:
         rank: The most features that an output's refinement may have.
         weights: The features that are changes of the network's weights.
         inducing_points: Those of the kernel term, or of a classifier's second opinion.
-        network_share: Of the network's own outputs in the mean. It is 0 if the kernel term alone
-            predicts a target better, as it can on a few rows with a fixed noise, and between 0 and
+        network_share: Of the network's own outputs in the mean, averaged over the targets. It is 0
+            where the kernel term alone predicts better, as it can on a few rows, and between 0 and
             1 for a classifier that takes a second opinion.
         refined_layers: The layers whose mean-field noise the refinement replaces.
         sampled_layers: The other variational layers, which a predictor samples as before.
@@ -71,7 +71,7 @@ def report_on(
 ) -> Report:
     largest = max(refinement.terms, key=lambda term: len(term.mean))
     points = len(largest.kernel.points) if largest.kernel else 0
-    opinion, uses_network = refinement.opinion, all(each.uses_network for each in choices)
+    opinion, uses_network = refinement.opinion, [each.uses_network for each in choices] or [True]
     patterns = [each.noise_pattern for each in refinement.terms if each.noise_pattern]
     logs = np.concatenate([[0.0], *(x.least for x in patterns), *(x.most for x in patterns)])
     names = [layer.name for layer in mean_pass.structure.layers]
@@ -80,7 +80,7 @@ def report_on(
         refinement.rank,
         weights=len(largest.mean) - points,
         inducing_points=len(opinion.kernel.points) if opinion else points,
-        network_share=opinion.network_share if opinion else float(uses_network),
+        network_share=opinion.network_share if opinion else float(np.mean(uses_network)),
         refined_layers=tuple(name for at, name in enumerate(names) if at in refinement.held),
         sampled_layers=tuple(name for at, name in enumerate(names) if at not in refinement.held),
         noise_scale=() if refinement.noise is None else tuple(np.sqrt(refinement.noise).tolist()),
