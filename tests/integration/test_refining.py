@@ -119,6 +119,8 @@ def test_rank_bounds_the_size_and_the_report_says_what_was_left_out(tmp_path):
     assert (whole.refined_layers, whole.sampled_layers) == (("wide", "last"), ())
     assert small.weights + small.inducing_points <= 32
     assert "sampled layers  wide, last" in repr(small)
+    assert (small.may_hide_overfitting, whole.may_hide_overfitting) == (True, False)
+    assert "check the coverage on new ones" in repr(small)
     report = model.refine(X, Y - 10)
     file = tfsvi.export.tflite(tfsvi.Predictor(model), tmp_path / "model.tflite")
     assert file.size == pytest.approx(report.size, rel=0.25)
