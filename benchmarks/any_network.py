@@ -18,6 +18,8 @@ from network_grid import CELLS, LONGER
 import tfsvi
 from tfsvi._utils.files import replacing
 
+BAD_FIT = "collapse|underfit|memorised"
+
 
 def bayesian(cell, x, y, x_test, y_test, *, alpha, refines=False):
     """The long fit goes on from the short one, which at a constant learning rate is the same."""
@@ -36,7 +38,7 @@ def bayesian(cell, x, y, x_test, y_test, *, alpha, refines=False):
             "log_likelihood": scores["log_likelihood"],
             "coverage": scores.get("coverage", np.nan),
             "alpha": history.history["alpha"][-1],
-            "warned": float(any(re.search("collapse|underfit", str(x.message)) for x in raised)),
+            "warned": float(any(re.search(BAD_FIT, str(x.message)) for x in raised)),
         }
 
 

@@ -8,7 +8,7 @@ from helpers import classification_data, compiled, mlp, regression_data, untrain
 from scipy.spatial.distance import cdist
 
 import tfsvi
-from tfsvi._training.health import check
+from tfsvi._training.health import check, overfitting
 from tfsvi._training.health.skill import Targets, reference_skill
 from tfsvi.layers import DenseFlipout, Variational
 from tfsvi.likelihoods import Bernoulli, Categorical, StudentT
@@ -87,6 +87,52 @@ def test_a_robust_fit_of_outliers_on_one_side_gets_no_warning(cluster):
     network = keras.Sequential([keras.Input((3,)), DenseFlipout(1)]) if cluster else mlp()
     found = diagnose(train(compiled(network, StudentT(df=2.1), rate=0.02), x, y), x, y)
     assert max(found.skill, 0) < check.KEPT_SKILL * found.reference_skill
+
+
+def plain_but_for_the_last(outputs=1, features=3):
+    hidden = [keras.layers.Dense(64, "relu") for _ in range(2)]
+    return keras.Sequential([keras.Input((features,)), *hidden, DenseFlipout(outputs)])
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_a_network_that_memorises_its_rows_is_told_so_once(is_plain):
+    model = compiled(plain_but_for_the_last() if is_plain else wide(), alpha=0.01, rate=0.005)
+    with pytest.warns(UserWarning, match='memorised its 60 rows.*alpha="auto"') as raised:
+        train(model, X[:60], Y[:60], steps=2500)
+    assert [each.filename for each in raised] == [__file__]
+    assert diagnose(model, X_TEST, Y_TEST).coverage < 0.7
+    train(model, X[:60], Y[:60], steps=600)
+
+
+def test_a_memorised_target_is_found_among_others_and_with_missing_values():
+    y = np.hstack([X[:, :1], Y])
+    y = np.ma.masked_array(y, np.arange(200).reshape(100, 2) % 10 == 1)
+    with pytest.warns(UserWarning, match="memorised"):
+        train(compiled(plain_but_for_the_last(2), rate=0.005), X, y, steps=3000)
+
+
+@pytest.mark.parametrize("curve", [np.sign, lambda x: np.sin(7 * x) + x])
+def test_a_sound_network_that_beats_the_simple_regression_is_not_taken_to_memorise(curve):
+    random = np.random.default_rng(0)
+    x = random.uniform(-2, 2, (1200, 1)).astype("float32")
+    y = curve(x) + random.normal(scale=0.1, size=x.shape)
+    model = train(compiled(plain_but_for_the_last(features=1), rate=0.005), x[:200], y[:200], 3000)
+    found = diagnose(model, x[200:], y[200:])
+    assert 1 - found.skill < 0.75 * (1 - found.reference_skill)
+    assert found.coverage > 0.8
+
+
+def test_the_left_out_errors_are_those_of_solving_again_without_each_row():
+    x, y = X[:40].astype(float), Y[:40, 0].astype(float)
+    kernel, signal, noise = overfitting.fitted_kernel(x, y[:, None], 1e-6)
+    distances = cdist(x @ kernel.projection, x @ kernel.projection)
+    covariance = signal * overfitting.matern(distances, kernel.smoothness)
+    covariance += (1e-6 * signal + noise) * np.eye(40)
+    y, expected = y - y.mean(), []
+    for row, others in enumerate(~np.eye(40, dtype=bool)):
+        weights = np.linalg.solve(covariance[others][:, others], y[others])
+        expected.append(y[row] - covariance[row, others] @ weights)
+    assert overfitting.left_out_errors(x, y) == pytest.approx(expected, abs=1e-4)
 
 
 def test_absolute_skill_is_beside_each_outputs_weighted_median():

@@ -1,4 +1,6 @@
-"""Tells when a fit has lost the data to the KL or has yet to learn it, which no loss shows."""
+"""Tells when a fit has collapsed, underfits or overfits, which its loss does not show."""
+
+from collections.abc import Callable
 
 import keras
 import numpy as np
@@ -11,6 +13,7 @@ from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._training.data import subsets
 from tfsvi._training.data.sources import Data
+from tfsvi._training.health import overfitting
 from tfsvi._training.health.skill import MOST_ROWS, Targets, reference_skill
 from tfsvi._training.objective import Objective
 from tfsvi._utils.arguments import Array
@@ -26,9 +29,13 @@ _UNDERFITTING_REMEDY = (
 _FEWEST_STEPS, _GROWTH = 200, 1.2
 _FAINT = 0.5  # a layer's strength, and the share of its first strength
 _CLEAR_SKILL = 0.2  # of a reference, below which a sound fit can fall short of it by chance
+_TOO_GOOD = 0.75  # the error on training rows, beside the reference's on rows left out
+_LEAST_COVERAGE = 0.75
 _NEAR_ROWS = 4096
 _SAMPLES = 16
 _MOST_VALUES = 2**19  # in the widest tensor of one sample
+
+_Test = Callable[[Data, Batch, int], str | None]  # of one head
 
 
 class HealthCheck:
@@ -38,7 +45,7 @@ class HealthCheck:
         self._objective = objective
         self._last_step = 0
         self._first_strengths: list[float] = []
-        self._has_found_underfitting = False
+        self._failed: set[_Test] = set()
 
     def before_fit(self) -> None:
         self._first_strengths = self._first_strengths or self._strengths()
@@ -51,24 +58,33 @@ class HealthCheck:
         self._last_step = step
         pairs = zip(self._strengths(), self._first_strengths, strict=False)
         is_faint = any(now < _FAINT * min(first, 1) for now, first in pairs)
-        # A loop of short fits is told of underfitting once, and refining makes up for it.
-        if not is_faint and (self._has_found_underfitting or is_refined):
+        if is_faint and (found := self._found(self._collapse, data, _NEAR_ROWS)):
+            return f"{found} {_STEERED_REMEDY if is_steered else REMEDY}"
+        if is_refined:  # which makes up for underfitting, and reports on overfitting
             return None
-        near = max(data.first.size, min(rows, _NEAR_ROWS if is_faint else MOST_ROWS))
-        found = self._look(data, near, is_faint=is_faint)
-        if found and rows > near:  # they may be sorted
-            found = self._look(data, rows, is_faint=is_faint)
-        if found and not is_faint:
-            self._has_found_underfitting = True
-            return f"{found} {_UNDERFITTING_REMEDY}"
-        return found and f"{found} {_STEERED_REMEDY if is_steered else REMEDY}"
+        # A loop of short fits is told of each of these once.
+        tests: list[_Test] = [] if is_faint else [self._underfitting]
+        if not is_steered and rows <= MOST_ROWS:
+            tests.append(self._overfitting)
+        for test in tests:
+            if test not in self._failed and (found := self._found(test, data, MOST_ROWS)):
+                self._failed.add(test)
+                return found
+        return None
+
+    def _found(self, test: _Test, data: Data, first_rows: int) -> str | None:
+        """A finding on the first rows must hold for all of them, since they may be sorted."""
+        rows = self._objective.num_examples or 0
+        near = max(data.first.size, min(rows, first_rows))
+        found = self._look(test, data, near)
+        return self._look(test, data, rows) if found and rows > near else found
 
     def _strengths(self) -> list[float]:
         """Each layer's squared means, beside its variances."""
         posteriors = [each.posterior() for each in self._objective.inspector.layers if each.built]
         return [float(tf.nn.l2_loss(x.mean) / tf.nn.l2_loss(x.stddev)) for x in posteriors]
 
-    def _look(self, data: Data, rows: int, *, is_faint: bool) -> str | None:
+    def _look(self, test: _Test, data: Data, rows: int) -> str | None:
         """At a sample of this many first rows."""
         if not (sample := subsets.even_sample(data, min(MOST_ROWS, subsets.most_rows(data)), rows)):
             return None
@@ -78,7 +94,6 @@ class HealthCheck:
         batch = batch.map(lambda each: each[:: -(-len(each) // most)])
         # Bounds give no error that a constant's could be compared with.
         heads = [i for i, head in enumerate(data.heads) if not isinstance(head, CensoredHead)]
-        test = self._collapse if is_faint else self._underfitting
         findings = (test(data, batch, index) for index in heads)
         return next(filter(None, findings), None)
 
@@ -107,27 +122,55 @@ class HealthCheck:
             return None
         skill = max(skill, self._skill_and_noise(data, batch, head, targets)[0])
         if skill < KEPT_SKILL * reference:
-            return f"The model underfits. {_shortfall(skill, reference)}"
+            return f"The model underfits. {_shortfall(skill, reference)} {_UNDERFITTING_REMEDY}"
+        return None
+
+    def _overfitting(self, data: Data, batch: Batch, index: int) -> str | None:
+        inspector, head = self._objective.inspector, data.heads[index]
+        table, rows = overfitting.as_table(batch.inputs), self._objective.num_examples or 0
+        if table is None or batch.size < rows or not head.likelihood.has_location_and_scale:
+            return None
+        if not overfitting.could_memorise(inspector, rows):
+            return None
+        targets, at_means = self._at_means(data, batch, index)
+        reference = targets.values.ndim == 2 and reference_skill(batch.inputs, targets)
+        if not (reference and 1 - targets.skill(at_means) < _TOO_GOOD * (1 - reference)):
+            return None
+        variances = self._summary(data, batch, index)["variance"].numpy()
+        noisiest = np.argmax(np.sum(targets.weights * variances, axis=0))
+        is_known = targets.weights[:, noisiest] > 0
+        columns = (each[is_known, noisiest] for each in (targets.values, variances))
+        coverage = overfitting.coverage_of_left_out_errors(table[is_known], *columns)
+        if coverage < _LEAST_COVERAGE:
+            return (
+                f"The model seems to have memorised its {rows} rows, and to be too sure of new "
+                f"ones. Its 90% intervals would hold {coverage:.0%} of the errors of a Gaussian "
+                f"process on rows that are left out in turn. {REMEDY}"
+            )
         return None
 
     def _skill_at_means(self, data: Data, batch: Batch, index: int) -> tuple[Targets, float]:
+        targets, at_means = self._at_means(data, batch, index)
+        return targets, _skill(data.heads[index], targets, at_means)
+
+    def _at_means(self, data: Data, batch: Batch, index: int) -> tuple[Targets, Array]:
         head, y = data.heads[index], batch.targets[index]
         outputs = self._objective.inspector.outputs_at_means(data.signature, batch.inputs)
         outputs = keras.tree.flatten(outputs)[index]
         ones = tf.ones(head.target_shape(outputs.shape))
         targets = Targets.of(head, y, head.weighted(ones, outputs, batch.weights[index]))
-        at_means = head.expectation(tf.cast(outputs, tf.float32)).numpy()
-        return targets, _skill(head, targets, at_means)
+        return targets, head.expectation(tf.cast(outputs, tf.float32)).numpy()
+
+    def _summary(self, data: Data, batch: Batch, index: int) -> dict[str, tf.Tensor]:
+        ensemble = Ensemble([Snapshot(self._objective.inspector)], _SAMPLES)
+        outputs = ensemble.summarize(data.signature, *map(tf.constant, batch.inputs))
+        return data.heads[index].summary_in(outputs)
 
     def _skill_and_noise(
         self, data: Data, batch: Batch, index: int, targets: Targets
     ) -> tuple[float, float]:
         """The predictor's skill, and its epistemic variance beside the targets' own."""
-        head, ensemble = (
-            data.heads[index],
-            Ensemble([Snapshot(self._objective.inspector)], _SAMPLES),
-        )
-        found = head.summary_in(ensemble.summarize(data.signature, *map(tf.constant, batch.inputs)))
+        head, found = data.heads[index], self._summary(data, batch, index)
         noise = targets.beside_constant(np.array(found.get("epistemic_variance", 0)))
         return _skill(head, targets, head.expectation_in(found).numpy()), noise
 

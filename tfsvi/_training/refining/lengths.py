@@ -10,7 +10,7 @@ from tfsvi._refinement.readings import column_scales, principal_axes
 from tfsvi._utils.arguments import Array
 
 _ROWS = 300
-_MOST_COORDINATES, _PRINCIPAL_AXES = 64, 32
+MOST_COORDINATES, _PRINCIPAL_AXES = 64, 32
 _LOG_SIGNALS, _LOG_NOISES = (-9, 6), (np.log(1e-6), 1)  # beside the targets' variance
 
 
@@ -22,7 +22,7 @@ def fitted_kernel(location: Array, targets: Array, jitter: float) -> tuple[Kerne
     the signal, which keeps the lengths to what the features can resolve.
     """
     center = location.mean(axis=0)
-    if len(center) <= _MOST_COORDINATES:
+    if len(center) <= MOST_COORDINATES:
         projection = np.diag(1 / column_scales(location))
     else:
         variances, axes = principal_axes(location - center, _PRINCIPAL_AXES)
