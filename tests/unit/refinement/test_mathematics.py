@@ -8,7 +8,7 @@ import pytest
 import scipy.optimize
 import scipy.special
 import tensorflow as tf
-from helpers import assert_same, deep_mlp, mlp, refinement_of, regression_data, untrained
+from helpers import assert_same, compiled, deep_mlp, mlp, refinement_of, regression_data, untrained
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Matern
 
@@ -95,7 +95,7 @@ def test_draws_are_whole_functions_with_the_processs_covariance():
 
 
 def test_a_network_that_is_set_aside_leaves_the_kernels_process_alone(monkeypatch):
-    monkeypatch.setattr(leave_one_out, "is_clearly_better", lambda *_: True)
+    monkeypatch.setattr(leave_one_out, "price", lambda _: -np.inf)
     model = untrained(linear(), NOISE)
     assert model.refine(X, Y).network_share == 0
     mean, covariance = exact_process(*refinement_of(model).terms, X, Y, prior=0)
@@ -104,7 +104,7 @@ def test_a_network_that_is_set_aside_leaves_the_kernels_process_alone(monkeypatc
 
 @pytest.mark.parametrize("is_set_aside", [False, True])
 def test_update_is_refining_on_all_the_rows_with_the_same_features(is_set_aside, monkeypatch):
-    monkeypatch.setattr(leave_one_out, "is_clearly_better", lambda *_: is_set_aside)
+    monkeypatch.setattr(leave_one_out, "price", lambda _: -np.inf if is_set_aside else np.inf)
     updated, refined = (untrained(deep_mlp(), NOISE) for _ in range(2))
     updated.refine(X[:40], Y[:40])
     updated.update(X[40:], Y[40:])
@@ -200,7 +200,9 @@ def test_a_faint_but_exact_signal_is_not_taken_for_noise(seed):
 
 @pytest.mark.slow
 def test_refining_finds_that_signal_and_does_not_solve_with_its_own_jitter(monkeypatch):
-    monkeypatch.setattr(leave_one_out, "_NARROWINGS", [1.0])  # which would hide much of the harm
+    # These two would hide much of the harm.
+    monkeypatch.setattr(leave_one_out, "_NARROWINGS", [1.0])
+    monkeypatch.setattr(terms, "_MOST_ROWS_WITHOUT_NETWORK", 0)
 
     def scores():
         model = tfsvi.BayesianModel(mlp(features=10), tfsvi.likelihoods.Gaussian())
@@ -239,8 +241,27 @@ def test_a_deep_network_is_set_aside_whole_where_the_kernel_alone_is_clearly_bet
     assert found["log_likelihood"] > kept["log_likelihood"] + 1
 
 
+@pytest.mark.slow
+def test_on_more_rows_it_is_set_aside_only_if_some_were_held_out():
+    x = np.random.default_rng(0).normal(size=(800, 10))
+    y = x[:, :1] * x[:, 1:2] + np.random.default_rng(1).normal(scale=0.02, size=(800, 1))
+
+    def refined(alpha):
+        layers = [DenseFlipout(64, "relu"), DenseFlipout(64, "relu"), DenseFlipout(1)]
+        model = compiled(keras.Sequential([keras.Input((10,)), *layers]), alpha=alpha)
+        model.fit(x[:300], y[:300], steps_per_epoch=150, verbose=0)
+        report = model.refine(x[:300], y[:300])
+        assert report.may_hide_overfitting == (alpha != "auto")
+        return report.network_share, tfsvi.metrics.evaluate(model, x[300:], y[300:])
+
+    (aside, found), (share, kept) = refined("auto"), refined(0.1)
+    assert (aside, share) == (0, 1)
+    assert found["coverage"] > 0.85
+    assert found["log_likelihood"] > kept["log_likelihood"] + 1
+
+
 def test_a_network_is_kept_if_the_kernel_sees_what_it_has_learned(monkeypatch):
-    monkeypatch.setattr(leave_one_out, "is_clearly_better", lambda *_: True)
+    monkeypatch.setattr(leave_one_out, "price", lambda _: -np.inf)
     layers = [keras.layers.Dense(10), DenseFlipout(1)]
     assert exact_sensors(keras.Sequential([keras.Input((10,)), *layers]))[1].network_share == 1
 

@@ -58,8 +58,13 @@ class Choice(NamedTuple):
 
 
 def is_clearly_better(choice: Choice, other: Choice, rows: int) -> bool:
-    """Whether by more than chance, and by more than either may have paid to lean wide."""
+    """Whether by more than chance, and by more than any choice may pay to lean wide."""
     return choice.log_likelihood - other.log_likelihood > max(_MOST_PRICE, _NATS / rows)
+
+
+def price(rows: int) -> float:
+    """The most log-likelihood a row that a choice gives up to lean wide, or gains by chance."""
+    return max(min(_MOST_PRICE, 2 / np.sqrt(rows)), _NATS / rows)
 
 
 def choose(
@@ -131,8 +136,8 @@ def choose(
 
     choices = list(map(judged, amplitudes))
     best = max(choices, key=lambda each: each.log_likelihood)
-    price = min(_MOST_PRICE, 2 / np.sqrt(problem.rows), _SIGNAL_SHARE * problem.signal / 2)
-    enough = best.log_likelihood - max(price, _NATS / problem.rows)
+    for_signal = max(_SIGNAL_SHARE * problem.signal / 2, _NATS / problem.rows)
+    enough = best.log_likelihood - min(price(problem.rows), for_signal)
     good = [
         x for x in choices if x.log_likelihood >= enough and x.coverage <= _most_coverage(problem)
     ]

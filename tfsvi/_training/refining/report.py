@@ -21,8 +21,8 @@ class Report:
         weights: The features that are changes of the network's weights.
         inducing_points: Those of the kernel term, or of a classifier's second opinion.
         network_share: Of the network's own outputs in the mean, averaged over the targets. It is 0
-            where the kernel term alone predicts better, as it can on a few rows, and between 0 and
-            1 for a classifier that takes a second opinion.
+            where the kernel term alone predicts better, as it can on a small table, and between 0
+            and 1 for a classifier that takes a second opinion.
         refined_layers: The layers whose mean-field noise the refinement replaces.
         sampled_layers: The other variational layers, which a predictor samples as before.
         noise_scale: For each target, the factor on the standard deviation of the trained noise.

@@ -121,19 +121,22 @@ class TermSolver:
         by_lengths = 1 + 2 * self._is_free * self.kernel.points.shape[1] / self._count
         optimism = min(by_layers * math.sqrt(by_lengths), _MOST_OPTIMISM)
         best = self._solved(self.included, setting.held_out, df=setting.df, optimism=optimism)
-        if setting.kernel_may_stand_alone and self._can_try_without_network():
+        if self._can_try_without_network(setting, is_measured=best.problem.is_fresh.any()):
             included = self.included.without_network()
             alone = self._solved(included, (), df=setting.df, optimism=by_lengths)
-            if leave_one_out.is_clearly_better(alone.choice, best.choice, self._count):
+            gain = alone.choice.log_likelihood - best.choice.log_likelihood
+            if gain > leave_one_out.price(self._count):
                 best = alone
         term, choice, problem = best
         pattern = fitted_pattern(problem, choice, setting.df) if setting.noise_may_vary else None
         return dataclasses.replace(term, noise_pattern=pattern), choice
 
-    def _can_try_without_network(self) -> bool:
+    def _can_try_without_network(self, setting: Setting, *, is_measured: Any) -> bool:
+        """`is_measured` says that held-out rows show the errors of the layers that are left out."""
         fewest = _FEWEST_ROWS_WITHOUT_NETWORK if self._is_free else 0
-        is_few = fewest <= self._count <= _MOST_ROWS_WITHOUT_NETWORK
-        return is_few and self.included.last_kernel is not None
+        most = _JUDGED_ROWS if is_measured and not setting.is_whole else _MOST_ROWS_WITHOUT_NETWORK
+        is_possible = setting.kernel_may_stand_alone and self.included.last_kernel is not None
+        return is_possible and fewest <= self._count <= most
 
     def _solved(self, included: Included, held_out: Any, **options: float) -> _Solution:
         assert self.kernel
