@@ -107,8 +107,27 @@ def test_a_network_that_memorises_its_rows_is_told_so_once(is_plain):
 def test_a_memorised_target_is_found_among_others_and_with_missing_values():
     y = np.hstack([X[:, :1], Y])
     y = np.ma.masked_array(y, np.arange(200).reshape(100, 2) % 10 == 1)
+    model = compiled(plain_but_for_the_last(2), rate=0.005)
     with pytest.warns(UserWarning, match="memorised"):
-        train(compiled(plain_but_for_the_last(2), rate=0.005), X, y, steps=3000)
+        model.fit(X, y, sample_weight=np.arange(100) != 5, steps_per_epoch=3000, verbose=0)
+
+
+def test_a_network_that_has_learned_from_other_rows_is_not_taken_to_memorise(tmp_path):
+    x, noise = np.split(np.random.default_rng(0).normal(size=(4000, 7)), [6], axis=1)
+    y = np.abs(x.sum(axis=1, keepdims=True)) + 0.1 * noise
+    model = train(compiled(plain_but_for_the_last(features=6), rate=0.005), x[:3000], y[:3000])
+    model.save(tmp_path / "model.keras")
+    loaded, body = keras.saving.load_model(tmp_path / "model.keras"), model.network.layers[:-1]
+    for each in (model, loaded):
+        each.optimizer.learning_rate = 1e-5
+        train(each, x[-60:], y[-60:], steps=400)
+    for layer in body:
+        layer.trainable = False
+    on_top = compiled(keras.Sequential([keras.Input((6,)), *body, DenseFlipout(1)]))
+    train(on_top, x[-200:], y[-200:], steps=3000)
+    for each in (model, loaded, on_top):
+        found = diagnose(each, x[3000:-200], y[3000:-200])
+        assert 1 - found.skill < 0.5 * (1 - found.reference_skill)
 
 
 @pytest.mark.parametrize("curve", [np.sign, lambda x: np.sin(7 * x) + x])

@@ -45,9 +45,13 @@ class HealthCheck:
         self._objective = objective
         self._last_step = 0
         self._first_strengths: list[float] = []
+        self._most_rows = 0.0  # of any fit; infinite if it was trained before this check was made
         self._failed: set[_Test] = set()
 
     def before_fit(self) -> None:
+        if not self._first_strengths and self._objective.step.numpy():
+            self._most_rows = np.inf
+        self._most_rows = max(self._most_rows, self._objective.num_examples or 0)
         self._first_strengths = self._first_strengths or self._strengths()
 
     def finding(self, data: Data, *, is_steered: bool, is_refined: bool) -> str | None:
@@ -64,7 +68,7 @@ class HealthCheck:
             return None
         # A loop of short fits is told of each of these once.
         tests: list[_Test] = [] if is_faint else [self._underfitting]
-        if not is_steered and rows <= MOST_ROWS:
+        if not is_steered and self._most_rows == rows <= MOST_ROWS:
             tests.append(self._overfitting)
         for test in tests:
             if test not in self._failed and (found := self._found(test, data, MOST_ROWS)):
@@ -128,7 +132,7 @@ class HealthCheck:
     def _overfitting(self, data: Data, batch: Batch, index: int) -> str | None:
         inspector, head = self._objective.inspector, data.heads[index]
         table, rows = overfitting.as_table(batch.inputs), self._objective.num_examples or 0
-        if table is None or batch.size < rows or not head.likelihood.has_location_and_scale:
+        if table is None or not head.likelihood.has_location_and_scale:
             return None
         if not overfitting.could_memorise(inspector, rows):
             return None
@@ -143,9 +147,9 @@ class HealthCheck:
         coverage = overfitting.coverage_of_left_out_errors(table[is_known], *columns)
         if coverage < _LEAST_COVERAGE:
             return (
-                f"The model seems to have memorised its {rows} rows, and to be too sure of new "
-                f"ones. Its 90% intervals would hold {coverage:.0%} of the errors of a Gaussian "
-                f"process on rows that are left out in turn. {REMEDY}"
+                f"The model seems to have memorised its {rows} rows. Unless it was pretrained, its "
+                f"90% intervals may cover only about {coverage:.0%} of new rows. Check on some "
+                f"with `tfsvi.metrics.diagnose`. If they do: {REMEDY}"
             )
         return None
 

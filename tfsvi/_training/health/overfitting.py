@@ -14,21 +14,26 @@ from tfsvi._training.refining.lengths import MOST_COORDINATES, fitted_kernel
 from tfsvi._utils.arguments import Array
 from tfsvi.layers._base import kl_divergence
 
-_NATS = 10.0  # that it takes to store a target, and that a plain weight can hold
+_NATS_PER_TARGET = 10.0  # to store one, which a plain weight is taken to do too
 _JITTER = 1e-6
 
 
 def could_memorise(inspector: Inspector, rows: int) -> bool:
-    """Whether the weights hold enough information. The KL measures that of the variational ones."""
+    """Whether the weights hold enough information. The KL measures that of the variational ones.
+
+    Frozen weights have learned from other rows, so with them a network can rightly do far better.
+    """
     variational = {id(x) for layer in inspector.layers for x in layer.variables}
     learned = private_keras.learned_variables(inspector.network)
+    if {*map(id, learned)} - {*map(id, inspector.network.trainable_variables)}:
+        return False
     plain = sum(np.prod(x.shape) for x in learned if x.ndim > 1 and id(x) not in variational)
-    return plain + float(kl_divergence(inspector.network)) / _NATS > rows
+    return plain + float(kl_divergence(inspector.network)) / _NATS_PER_TARGET > rows
 
 
 def as_table(inputs: Sequence[Array]) -> Array | None:
     """None for images, sequences, ids or many columns, where a network can be far the better."""
-    if not all(each.ndim <= 2 and each.dtype.kind == "f" for each in inputs):
+    if not all(each.ndim <= 2 and each.dtype.kind in "fb" for each in inputs):
         return None
     table = np.column_stack(inputs).astype(float)
     return table if table.shape[1] <= MOST_COORDINATES and np.isfinite(table).all() else None

@@ -108,8 +108,9 @@ def refine(reader: Reader, asked_rank: int | None, held_out: Any = ()) -> tuple[
         refinement = _with_noise_shared(refinement, reader)
     if head.classifies and (opinion := fitted_opinion(rows, observe, held_out, point_budget)):
         refinement = _with_opinion(refinement, opinion)
-    is_fair = is_whole or bool(rows.are_among(held_out).any())
-    return refinement, report_on(refinement, mean_pass, reader.count, choices, is_fair=is_fair)
+    shows = is_whole or bool(rows.are_among(held_out).any())
+    report = report_on(refinement, mean_pass, reader.count, choices, shows_overfitting=shows)
+    return refinement, report
 
 
 def _is_all_learned(mean_pass: MeanPass, numbers: Sequence[int]) -> bool:

@@ -29,8 +29,8 @@ class Report:
         noise_range: The least and the most factor that a row adds to that. Both are 1 unless the
             rows clearly show that a constant noise varies.
         coverage: Of 90% intervals, on rows that were left out in turn. None for a classifier.
-        may_hide_overfitting: Whether layers that the refinement leaves as trained have seen all
-            those rows. If they have overfitted, new rows are covered less often.
+        may_hide_overfitting: Whether layers that the refinement leaves as trained may have seen
+            all those rows. If they have overfitted, new rows are covered less often.
         size: About the bytes that it adds to a float32 export.
         multiplications: About how many it adds for each row.
     """
@@ -64,7 +64,7 @@ class Report:
             "90% intervals": self.coverage
             and f"cover {self.coverage:.0%} of rows left out in turn",
             "caution": self.may_hide_overfitting
-            and "the earlier layers have seen those rows, so check the coverage on new ones",
+            and "other layers may have seen those rows, so check the coverage on new ones",
             "adds": f"{self.size / 1e3:,.0f} kB and {self.multiplications:,} multiplications a row",
         }
         table = [f"  {name:<16}{text}" for name, text in lines.items() if text]
@@ -77,9 +77,9 @@ def report_on(
     rows: int,
     choices: Sequence[Choice],
     *,
-    is_fair: bool,
+    shows_overfitting: bool,
 ) -> Report:
-    """`is_fair` says that the choices' scores hold even if the network has overfitted."""
+    """`shows_overfitting` says that the choices' scores would reveal any."""
     largest = max(refinement.terms, key=lambda term: len(term.mean))
     points = len(largest.kernel.points) if largest.kernel else 0
     opinion, uses_network = refinement.opinion, [each.uses_network for each in choices] or [True]
@@ -97,7 +97,7 @@ def report_on(
         noise_scale=() if refinement.noise is None else tuple(np.sqrt(refinement.noise).tolist()),
         noise_range=(math.exp(logs.min() / 2), math.exp(logs.max() / 2)),
         coverage=float(np.mean([each.coverage for each in choices])) if choices else None,
-        may_hide_overfitting=not is_fair and any(each.uses_network for each in choices),
+        may_hide_overfitting=not shows_overfitting and any(each.uses_network for each in choices),
         size=4 * refinement.values,
         multiplications=refinement.values,
     )
