@@ -146,6 +146,8 @@ class Term:
 
 def widened(variance: Any, familiar: float, most: float, ops: Any = np) -> Any:
     """v * sqrt(v / familiar) for a variance v above the `familiar` one, but at `most` more."""
+    if not most:  # as for constant targets
+        return variance
     ratio = ops.maximum(variance / familiar, 1)
     return variance + most * ops.tanh(variance * (ops.sqrt(ratio) - 1) / most)
 
