@@ -75,6 +75,19 @@ def test_what_fit_never_saw_raises_the_uncertainty(regressor, change):
     assert covered(regressor, NEW.assign(**change), NEW_PRICES) > 0.8
 
 
+@pytest.mark.parametrize(("columns", "refine"), [(3, False), (30, True)])
+def test_the_interval_at_an_unseen_level_covers_what_the_levels_differ_by(columns, refine):
+    random = np.random.default_rng(0)
+    codes = random.integers(5, size=(2000, columns))
+    x, y = pd.DataFrame(codes).astype("category"), codes[:, 0] + random.normal(0, 0.5, 2000)
+    estimator = BayesianRegressor(random_state=0, steps=3000, refine=refine).fit(x[:1000], y[:1000])
+    matters, does_not = x[1000:].copy(), x[1000:].copy()
+    matters[0], does_not[1] = 9, 9
+    assert covered(estimator, matters, y[1000:]) > 0.87
+    widths = [np.ptp(estimator.predict_interval(each), axis=1) for each in (matters, does_not)]
+    assert widths[1].mean() < 0.8 * widths[0].mean()
+
+
 def test_a_typing_error_is_flagged_and_does_not_blow_up_the_mean(regressor):
     rows = NEW[:50].assign(size=100.0)  # where the truth grows by a factor of e for each 3
     assert regressor.predict(rows).max() < 30 * PRICES.max()

@@ -20,6 +20,7 @@ from tfsvi._tables import recipe, table, workers
 from tfsvi._tables.blueprint import Blueprint
 from tfsvi._tables.fitted import Fitted
 from tfsvi._tables.rows import Rows
+from tfsvi._tables.surprise import with_enough_surprise
 from tfsvi._tables.table import Table
 from tfsvi._training.refining.refine import checked_rank
 from tfsvi._utils import arguments
@@ -195,7 +196,8 @@ class Estimator(BaseEstimator):
         )
 
     def _finish(self, fitted: Fitted, rows: Rows, facts: dict[str, list[Any]]) -> None:
-        self._keep(fitted.refined(rows, self.rank, self.verbose) if self.refine else fitted)
+        fitted = fitted.refined(rows, self.rank, self.verbose) if self.refine else fitted
+        self._keep(fitted if fitted.architecture.classifies else with_enough_surprise(fitted, rows))
         self._facts = facts
 
     def _keep(self, fitted: Fitted) -> None:

@@ -104,24 +104,29 @@ class Fitted:
         return dataclasses.replace(self, weights=[*hidden, means], noise=tuple(noise.tolist()))
 
     def refined(self, rows: Rows, rank: int | None, verbose: Any) -> "Fitted":
-        rows = self.standardized(rows)
+        rows, held_out = self.standardized(rows), () if self.held_out is None else self.held_out
         with self._reading(rows, verbose) as reader:
-            refined = self._with(
-                refine(reader, rank, () if self.held_out is None else self.held_out)[0]
-            )
+            refined = self.changed(refinement=refine(reader, rank, held_out)[0])
         if self.df < math.inf or self.noise:
             return refined
         # A refinement trusts quiet rows most, which draws the mean of skewed targets their way.
         refinement: Any = refined.refinement
         bias = np.average(rows.y - refined.outputs(rows.x)["mean"], axis=0, weights=rows.weights)
         terms = [term.shifted(bias[term.columns]) for term in refinement.terms]
-        return self._with(dataclasses.replace(refinement, terms=terms))
+        return self.changed(refinement=dataclasses.replace(refinement, terms=terms))
 
     def updated(self, x: Array, y: Array) -> "Fitted":
         assert self.refinement
         with self._reading(self.standardized(Rows(x, y, np.ones(len(y)))), verbose=0) as reader:
             refinement = update(reader, self.refinement)
-        return self._with(refinement, floor=None if self.floor is None or y.min() < 0 else 0.0)
+        floor = None if self.floor is None or y.min() < 0 else 0.0
+        return self.changed(refinement=refinement, floor=floor)
+
+    def changed(self, **changes: Any) -> "Fitted":
+        """In fields that the network does not depend on, so it need not be built again."""
+        other = dataclasses.replace(self, **changes)
+        vars(other)["_snapshot"] = self._snapshot
+        return other
 
     def likelihood(self) -> Likelihood:
         """A new one, in the target's units."""
@@ -178,11 +183,6 @@ class Fitted:
         names = "X", "y", "sample_weight"
         data = read_data(self._snapshot.inspector, rows, Batching(None, names=names))
         return reading(self._snapshot, data, verbose=verbose)
-
-    def _with(self, refinement: Refinement, **changes: Any) -> "Fitted":
-        other = dataclasses.replace(self, refinement=refinement, **changes)
-        vars(other)["_snapshot"] = self._snapshot
-        return other
 
     @property
     def architecture(self) -> recipe.Architecture:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import re
 import warnings
 from collections.abc import Callable
@@ -53,11 +54,16 @@ class Table(NamedTuple):
         )
 
     @property
+    def spans(self) -> list[slice]:
+        """Each column's places among the features."""
+        ends = itertools.accumulate((len(each.indicators) for each in self.columns), initial=0)
+        return [slice(*each) for each in itertools.pairwise(ends)]
+
+    @property
     def measures(self) -> list[int]:
         """Each number's or date's place among the features, or that of its inverse sinh."""
-        starts = np.cumsum([0, *(len(each.indicators) for each in self.columns)])
-        pairs = zip(starts.tolist(), self.columns, strict=False)
-        return [start + bool(each.knee) for start, each in pairs if isinstance(each, Number)]
+        pairs = zip(self.spans, self.columns, strict=True)
+        return [span.start + bool(each.knee) for span, each in pairs if isinstance(each, Number)]
 
     def numbers(self, x: Any) -> Array:
         """Each value of a DataFrame or a matrix as one number."""
@@ -117,7 +123,7 @@ def fitted(outline: Table, rows: Rows, as_numbers: Callable[[Array], Array]) -> 
             "surprise": max(spread, _LEAST_SURPRISE * repeats),
         }
         columns[at] = dataclasses.replace(columns[at], **changes)
-    features, ends = table.features(rows.x), np.cumsum([len(x.indicators) for x in columns])
+    features, ends = table.features(rows.x), [span.stop for span in table.spans]
     for at, values in unseen.items():
         features[:, ends[at] - values.shape[1] : ends[at]] = values
     return table, rows._replace(x=features).evened()
