@@ -10,6 +10,7 @@ import scipy.special
 import tensorflow as tf
 from scipy.spatial.distance import cdist
 
+from tfsvi._utils.anonymity import made_up_rows
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant, safe_sqrt
 
@@ -47,18 +48,22 @@ class Kernel:
 
     def feature_array(self, location: Array) -> Array:
         """The same in NumPy, which is quicker for many rows."""
-        return self._correlation((location - self.center) @ self.projection) @ self.whitening
+        return self._correlation(self.placed(location)) @ self.whitening
+
+    def placed(self, location: Array) -> Array:
+        """In the coordinates of the inducing points."""
+        return (location - self.center) @ self.projection
 
     def missed(self, design: Array) -> Array:
         """The share of each row's variance that the features, which end `design`, do not hold."""
         features = design[:, design.shape[1] - len(self.points) :]
         return np.maximum(1 - np.sum(features**2, axis=1), 0)
 
-    def grown(self, location: Array, most: int) -> "Kernel":
-        """Adds the rows that it explains least as inducing points, one by one, up to `most`."""
-        rows, known = (location - self.center) @ self.projection, len(self.points)
+    def grown(self, rows: Array, most: int) -> "Kernel":
+        """Adds the `placed` rows that it explains least as inducing points, up to `most` in all."""
+        known = len(self.points)
         features = np.zeros((max(known, min(most, known + len(rows))), len(rows)))
-        features[:known] = self.feature_array(location).T
+        features[:known] = (self._correlation(rows) @ self.whitening).T
         missed, chosen = 1 - np.sum(features**2, axis=0), []
         for count in range(known, len(features)):
             if missed[row := missed.argmax()] < 2 * self.jitter:
@@ -75,6 +80,14 @@ class Kernel:
         coarse = dataclasses.replace(self, jitter=jitter)
         mapping = scipy.linalg.solve_triangular(self.whitening, coarse.whitening).T
         return coarse, mapping, np.sqrt(jitter - self.jitter) * coarse.whitening.T
+
+    def without_rows(self, most: int) -> tuple["Kernel", Array, Array]:
+        """Like `coarsened`, with made-up points in the place of these."""
+        empty = dataclasses.replace(self, jitter=float32_jitter(most), points=self.points[:0])
+        other = empty.grown(made_up_rows(self.points, most), most)
+        mapping = other.whitening.T @ self._correlation(other.points) @ self.whitening
+        variances, axes = np.linalg.eigh(np.eye(len(mapping)) - mapping @ mapping.T)
+        return other, mapping, axes * np.sqrt(np.abs(variances))
 
     def missed_directions(self, location: tf.Tensor, features: tf.Tensor, seed: Any) -> tf.Tensor:
         """Unit vectors `[rows, WAVES]`, which correlate about as the part that `features` miss.

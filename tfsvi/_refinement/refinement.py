@@ -30,6 +30,7 @@ class Refinement:
     checksum: int = 0  # of the weights that it belongs to
     spread: float = 1.0  # scales the deviations of the other layers' draws
     opinion: Opinion | None = None  # of a classifier
+    holds_rows: bool = True  # as inducing points: for exact targets, and in all of format 3
 
     @property
     def values(self) -> int:
@@ -44,6 +45,11 @@ class Refinement:
             arrays += [self.opinion.kernel.points, self.opinion.coefficients]
         whitenings = sum(len(term.kernel.points) ** 2 for term in self.terms if term.kernel)
         return whitenings + sum(each.size for each in arrays)
+
+    def without_rows(self) -> "Refinement":
+        """Of one that holds them for exact targets."""
+        terms = [term.without_rows(self.rank) for term in self.terms]
+        return dataclasses.replace(self, terms=terms, holds_rows=False)
 
     def to_bytes(self) -> bytes:
         """An `.npz` of the arrays, with the rest in JSON. Reading it runs no code."""

@@ -15,6 +15,7 @@ from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant, safe_sqrt
 
 _SPARSE, _FAR = 2.0, 10.0  # times the familiar variance
+_MASK = 0.01
 
 
 class Change(NamedTuple):
@@ -37,6 +38,9 @@ class NoisePattern:
     def mapped(self, mapping: Array) -> "NoisePattern":
         """For other features, by the map from these coefficients to theirs."""
         return dataclasses.replace(self, coefficients=mapping @ self.coefficients)
+
+
+_Parts = tuple[Kernel, Array, Array, NoisePattern | None]  # with a term's factor and its mean
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -79,7 +83,7 @@ class Term:
             variance = modelled = variance + missed
         mean = product(coefficients, "shift") if coefficients.any() else None
         if self.most_widening:
-            variance = self._widened(variance, 0 * variance if mean is None else mean)
+            variance = self._widened(variance, mean)
         deviations = None
         if noise is not None:
             if kernel:
@@ -105,6 +109,28 @@ class Term:
         first = self.mean[0] + offsets / self.scales
         return dataclasses.replace(self, mean=np.vstack([first, self.mean[1:]]))
 
+    def masked(self, secret: Array) -> "Term":
+        """With variances that are off by about 1%, in a way that only the `secret` tells.
+
+        Else a feature that one row alone has would give that row, as a column of the precision.
+        """
+        noise = np.random.default_rng(secret).normal(0, _MASK, self.precision.shape)
+        mask = np.eye(len(noise)) + np.triu(noise, 1)
+        mask /= np.linalg.norm(mask, axis=1, keepdims=True)
+        root = scipy.linalg.solve_triangular(mask, scipy.linalg.cholesky(self.precision))
+        return dataclasses.replace(self, precision=root.T @ root)
+
+    def without_rows(self, rank: int) -> "Term":
+        """With made-up inducing points. The detail that this loses is counted in the variance."""
+        assert self.kernel
+        room = rank - len(self.mean) + len(self.kernel.points)
+        kernel, factor, mean, pattern = self._moved(*self.kernel.without_rows(room))
+        precision = scipy.linalg.cho_solve((factor, True), np.eye(len(factor)))
+        moved = dataclasses.replace(
+            self, kernel=kernel, mean=mean, precision=precision, noise_pattern=pattern
+        )
+        return moved.masked(np.frombuffer(self.kernel.points.tobytes(), np.uint32))
+
     def design(self, readings: Readings) -> Array:
         """[1, features] of arrays, in float64."""
         return design(self.linearization, self.kernel, readings)
@@ -119,24 +145,29 @@ class Term:
         """F, with F @ F.T the covariance, so that a variance is a sum of squares."""
         return scipy.linalg.lapack.dtrtri(scipy.linalg.cholesky(self.precision))[0]
 
-    def _widened(self, variance: tf.Tensor, mean: tf.Tensor) -> tf.Tensor:
+    def _widened(self, variance: tf.Tensor, mean: tf.Tensor | None) -> tf.Tensor:
         """Far from the data, the change of the mean is in doubt too."""
         wide = widened(variance, self.familiar_variance, self.most_widening, tf)
+        if mean is None:
+            return wide
         return wide + tf.square(mean) * tf.nn.relu(1 - _FAR / self._unfamiliarity(variance))
 
     def _unfamiliarity(self, variance: tf.Tensor) -> tf.Tensor:
         return tf.maximum(variance / self.familiar_variance, 1)
 
     @functools.cached_property
-    def _for_float32(self) -> tuple[Kernel, Array, Array, NoisePattern | None] | None:
+    def _for_float32(self) -> _Parts | None:
         """A kernel that is too fine for float32 made coarser, with what depends on its features.
 
         The detail that this loses is counted in the variance.
         """
         if not self.kernel or self.kernel.jitter >= float32_jitter(len(self.kernel.points)) / 4:
             return None
-        kernel, mapping, noise = self.kernel.coarsened(float32_jitter(len(self.kernel.points)))
-        others = len(self.mean) - len(mapping)
+        return self._moved(*self.kernel.coarsened(float32_jitter(len(self.kernel.points))))
+
+    def _moved(self, kernel: Kernel, mapping: Array, noise: Array) -> _Parts:
+        """To another kernel, whose weights are `mapping` of these plus `noise` of normal ones."""
+        others = len(self.mean) - mapping.shape[1]
         mapping = scipy.linalg.block_diag(np.eye(others), mapping)
         noise = np.pad(np.sqrt(self.amplitude) * noise, [(others, 0), (0, 0)])
         root = np.linalg.qr(np.hstack([mapping @ self.factor, noise]).T, mode="r")

@@ -1,6 +1,7 @@
 """The terms of a refinement against closed forms, and its shortcuts against the long way."""
 
 import dataclasses
+import functools
 
 import keras
 import numpy as np
@@ -28,6 +29,12 @@ X_NEW = 1.5 * regression_data(9, seed=1)[0].astype(float)
 NOISE, PRIOR = 0.4, 0.7
 
 
+@pytest.fixture
+def on_rows(monkeypatch):
+    """As for exact targets: the inducing points are the rows, and no variance is masked."""
+    monkeypatch.setattr(tfsvi.model, "refine", functools.partial(refine.refine, holds_rows=True))
+
+
 def linear(units=1):
     layer = DenseFlipout(units, use_bias=False, prior=tfsvi.priors.Normal(scale=PRIOR), seed=0)
     return keras.Sequential([keras.Input((3,)), layer])
@@ -45,7 +52,7 @@ def moments(model, x=X_NEW):
     return [outputs["mean"][:, 0], outputs["epistemic_variance"][:, 0]]
 
 
-def test_the_weights_term_is_the_posterior_of_linear_regression(monkeypatch):
+def test_the_weights_term_is_the_posterior_of_linear_regression(monkeypatch, on_rows):
     monkeypatch.setattr(terms, "_AMPLITUDES", np.array([1e-14]))
     monkeypatch.setattr(terms, "_FEW_ROWS", 0)
     model, counts = untrained(linear(), NOISE), np.arange(60) % 3
@@ -71,7 +78,7 @@ def exact_process(term, x, y, prior=PRIOR):
 
 
 @pytest.mark.parametrize("first", [60, 40, 12])
-def test_refining_and_then_updating_is_an_exact_gaussian_process_on_all_the_rows(first):
+def test_refining_and_then_updating_is_an_exact_gaussian_process_on_all_the_rows(first, on_rows):
     model = untrained(linear(), NOISE)
     model.refine(X[:first], Y[:first])
     for rows in np.array_split(np.arange(first, 60), 2) if first < 60 else []:
@@ -80,7 +87,29 @@ def test_refining_and_then_updating_is_an_exact_gaussian_process_on_all_the_rows
     assert_same(moments(without_widening(model)), [mean, np.diag(covariance)], 2e-3, 2e-3)
 
 
-def test_draws_are_whole_functions_with_the_processs_covariance():
+@pytest.mark.parametrize("first", [60, 40])
+def test_made_up_points_stay_within_half_a_deviation_of_the_exact_process(first):
+    model = untrained(linear(), NOISE)
+    model.refine(X[:first], Y[:first])
+    if first < 60:
+        model.update(X[first:], Y[first:])
+    mean, covariance = exact_process(*refinement_of(model).terms, X, Y)
+    found, variance = moments(without_widening(model))
+    assert np.max((found - mean) ** 2 / np.diag(covariance)) < 0.25
+    assert_same(np.sqrt(variance), np.sqrt(np.diag(covariance)), rtol=0.3)
+
+
+def test_taking_the_rows_out_adds_what_the_mean_loses_to_the_variance(on_rows):
+    model = untrained(linear(), 0.01)
+    model.refine(X, np.sin(X[:, :1] + X[:, 1:2] ** 2))
+    mean, variance = moments(without_widening(model), X)
+    state_of(model).refinement = refinement_of(model).without_rows()
+    its_mean, its_variance = moments(model, X)
+    assert np.mean((its_mean - mean) ** 2 / its_variance) < 1 < np.median(its_variance / variance)
+    assert np.std(its_mean - mean) < 0.05 * np.std(mean)
+
+
+def test_draws_are_whole_functions_with_the_processs_covariance(on_rows):
     model = untrained(linear(), NOISE)
     model.refine(X, Y)
     mean, covariance = exact_process(*refinement_of(model).terms, X, Y)
@@ -94,7 +123,7 @@ def test_draws_are_whole_functions_with_the_processs_covariance():
     assert np.corrcoef(pair.T)[0, 1] > 0.99
 
 
-def test_a_network_that_is_set_aside_leaves_the_kernels_process_alone(monkeypatch):
+def test_a_network_that_is_set_aside_leaves_the_kernels_process_alone(monkeypatch, on_rows):
     monkeypatch.setattr(leave_one_out, "price", lambda _: -np.inf)
     model = untrained(linear(), NOISE)
     assert model.refine(X, Y).network_share == 0
@@ -103,7 +132,9 @@ def test_a_network_that_is_set_aside_leaves_the_kernels_process_alone(monkeypatc
 
 
 @pytest.mark.parametrize("is_set_aside", [False, True])
-def test_update_is_refining_on_all_the_rows_with_the_same_features(is_set_aside, monkeypatch):
+def test_update_is_refining_on_all_the_rows_with_the_same_features(
+    is_set_aside, monkeypatch, on_rows
+):
     monkeypatch.setattr(leave_one_out, "price", lambda _: -np.inf if is_set_aside else np.inf)
     updated, refined = (untrained(deep_mlp(), NOISE) for _ in range(2))
     updated.refine(X[:40], Y[:40])
@@ -125,7 +156,7 @@ def test_update_is_refining_on_all_the_rows_with_the_same_features(is_set_aside,
     assert_same(*(moments(without_widening(each)) for each in (updated, refined)), 1e-3, 1e-3)
 
 
-def test_a_classifiers_update_finds_the_mode_of_moderated_logistic_regression(monkeypatch):
+def test_a_classifiers_update_finds_the_mode_of_moderated_logistic_regression(monkeypatch, on_rows):
     monkeypatch.setattr(logits, "_SLIGHT", np.inf)
     model, labels = tfsvi.BayesianModel(linear(), tfsvi.likelihoods.Bernoulli()), Y > 0
     model.refine(X[:20], labels[:20])

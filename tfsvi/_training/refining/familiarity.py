@@ -1,17 +1,19 @@
 """Finds the distances behind `novelty`, and their scale on rows that were left out."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import numpy as np
-import scipy.sparse
 import tensorflow as tf
 
 from tfsvi._refinement.novelty import Distance, Novelty, prepared
 from tfsvi._refinement.readings import View, column_scales, principal_axes
+from tfsvi._utils.anonymity import group_moments, on_grid
 from tfsvi._utils.arguments import Array
 
-_CENTERS, _AXES, _ROUNDS = 128, 64, 5
+_CENTERS, _AXES = 128, 64
+_ROWS_PER_CENTER = 8  # at least, so that few groups merge, and a fold has as many as all the rows
 _FOLDS, _SCORED_ROWS = 8, 1500
 _OFFSET = 2.0  # standard deviations below the typical row, from which a distance counts
 _WEIGHTS = {"inputs": 1.0, "channels": 1.0, "hidden": 2.0}
@@ -22,13 +24,14 @@ _FARTHER = np.array([1.5, 3, 10, 30])  # times the last of those scores, so that
 def fitted_novelty(views: Sequence[View], rank: int) -> Novelty:
     """From a sample in a random order. Each fold is scored by distances fitted on the others."""
     count = len(views[0].values)
+    fitted = functools.partial(_fitted, rank=rank, most=-(-count // _ROWS_PER_CENTER))
     left_out: list[Array] = []
     for fold in np.array_split(np.arange(count), min(_FOLDS, count)):
         if sum(map(len, left_out)) < _SCORED_ROWS:
-            fits = [_fitted(view, np.delete(view.values, fold, axis=0), rank) for view in views]
+            fits = [fitted(view, np.delete(view.values, fold, axis=0)) for view in views]
             pairs = zip(fits, views, strict=True)
             left_out.append(np.hstack([fit(tf.constant(view.values[fold])) for fit, view in pairs]))
-    measured, distances = np.concatenate(left_out), [_fitted(v, v.values, rank) for v in views]
+    measured, distances = np.concatenate(left_out), [fitted(v, v.values) for v in views]
 
     logs, weights = np.log(measured), np.sqrt([_WEIGHTS[view.kind] for view in views])
     slopes = weights / np.maximum(logs.std(axis=0), 0.25)
@@ -47,7 +50,7 @@ def fitted_novelty(views: Sequence[View], rank: int) -> Novelty:
 
 
 def with_familiar_rows(novelty: Novelty, views: Sequence[View], rank: int) -> tuple[Novelty, bool]:
-    """Adds a centre at each row that is far from all, and says whether there was room for all."""
+    """Adds a centre near each row that is far from all, and says whether there was room."""
     distances, has_room = [], True
     # Half a standard deviation above the typical row.
     weights = np.sqrt([_WEIGHTS[view.kind] for view in views])
@@ -57,20 +60,24 @@ def with_familiar_rows(novelty: Novelty, views: Sequence[View], rank: int) -> tu
         coordinates, length = map(np.asarray, placed)
         outside = length[:, 0] - np.sum(coordinates**2, axis=-1)
         far, added = distance.from_coordinates(*placed).numpy()[:, 0], list[int]()
-        while far.max() > max(limit, 2 * distance.floor):
+        limit = max(limit, 2 * distance.floor)
+        # The coarsest grid on which each row is within the limit of its cell's middle.
+        cells = on_grid(coordinates, 2 * np.sqrt((limit - distance.floor) / coordinates.shape[1]))
+        while far.max() > limit:
             if len(distance.centers) + len(added) >= min(4 * _CENTERS, 2 * rank):
                 has_room &= bool(far.max() < 4 * limit)
                 break
             added.append(row := far.argmax())
-            away = np.sum((coordinates - coordinates[row]) ** 2, axis=-1) + outside - outside[row]
+            away = np.sum((coordinates - cells[row]) ** 2, axis=-1) + outside - outside[row]
             far = np.minimum(far, away)
-        centers = np.concatenate([distance.centers, coordinates[added]])
+        centers = np.concatenate([distance.centers, cells[added]])
         offsets = np.concatenate([distance.offsets, -outside[added]])
         distances.append(dataclasses.replace(distance, centers=centers, offsets=offsets))
     return dataclasses.replace(novelty, distances=distances), has_room
 
 
-def _fitted(view: View, values: Array, rank: int) -> Distance:
+def _fitted(view: View, values: Array, rank: int, most: int) -> Distance:
+    """With at `most` this many centres."""
     takes_roots = view.kind != "inputs" and bool((view.values >= 0).all())
     is_direction = view.kind == "hidden"
     values = prepared(tf.constant(values), takes_roots, is_direction).numpy()
@@ -82,7 +89,7 @@ def _fitted(view: View, values: Array, rank: int) -> Distance:
     stretches = (variances / typical + 1e-3) ** -0.25 / np.sqrt(typical)
     axes = axes * stretches / scales[:, None]
     coordinates = (values - center) @ axes
-    centers = _k_means(coordinates, min(_CENTERS, rank))
+    centers, *_ = group_moments(coordinates, min(_CENTERS, rank, most))
     floor = 1e-4 * max(np.mean(np.sum(coordinates**2, axis=-1)), 1)
     offsets = np.zeros(len(centers))
     distance = Distance(
@@ -92,15 +99,3 @@ def _fitted(view: View, values: Array, rank: int) -> Distance:
         return distance
     explained = (stretches[-1] / stretches[:, None]) ** 2
     return dataclasses.replace(distance, scales=scales / stretches[-1], explained=explained)
-
-
-def _k_means(rows: Array, count: int) -> Array:
-    """Starts from the first distinct rows."""
-    _, firsts = np.unique(np.round(rows @ np.cos(np.arange(rows.shape[1])), 9), return_index=True)
-    centers = rows[np.sort(firsts)[:count]]
-    for _ in range(_ROUNDS if len(firsts) > count else 0):
-        nearest = np.argmax(rows @ centers.T - np.sum(centers**2, axis=-1) / 2, axis=1)
-        members = scipy.sparse.coo_array((np.ones(len(rows)), (nearest, np.arange(len(rows)))))
-        sizes = members.sum(axis=1)
-        centers = (members @ rows)[sizes > 0] / sizes[sizes > 0, None]
-    return centers

@@ -12,6 +12,7 @@ from tfsvi._refinement.opinion import Opinion
 from tfsvi._training.refining.lengths import fitted_kernel
 from tfsvi._training.refining.observations import Observer
 from tfsvi._training.refining.rows import Rows
+from tfsvi._utils.anonymity import made_up_rows
 from tfsvi._utils.arguments import Array
 
 _MOST_LOGITS, _FEWEST_FRESH_ROWS = 32, 8
@@ -33,8 +34,8 @@ def fitted_opinion(rows: Rows, observe: Observer, held_out: Array, points: int) 
     if _could_lose_a_class(rows, observe, points):
         return None
     location, labels = rows.readings.location, observe(0 * latent, rows.targets).residuals
-    # Typical rows serve a mean better than those that the others explain least.
-    kernel = fitted_kernel(location, labels, _JITTER)[0].grown(location[:points], points)
+    kernel, *_ = fitted_kernel(location, labels, _JITTER)
+    kernel = kernel.grown(made_up_rows(kernel.placed(location), points), points)
     process = _Process(np.insert(kernel.feature_array(location), 0, 1, axis=1), rows, observe)
 
     # The first fold is the network's own, so the two are compared on equal terms.

@@ -39,8 +39,13 @@ def checked_rank(rank: Any) -> int | None:
     return rank if rank is None else arguments.integer("rank", rank, minimum=8, maximum=4096)
 
 
-def refine(reader: Reader, asked_rank: int | None, held_out: Any = ()) -> tuple[Refinement, Report]:
-    """`held_out` has the identities of any rows that training left out."""
+def refine(
+    reader: Reader, asked_rank: int | None, held_out: Any = (), *, holds_rows: bool = False
+) -> tuple[Refinement, Report]:
+    """`held_out` has the identities of any rows that training left out.
+
+    With `holds_rows` the inducing points are rows, which exact targets need.
+    """
     mean_pass, head = reader.mean_pass, reader.mean_pass.head
     stages = reader.stages()[: 1 if head.classifies else None]
     rows, views, is_everything = sample_of(reader, stages, held_out)
@@ -71,6 +76,7 @@ def refine(reader: Reader, asked_rank: int | None, held_out: Any = ()) -> tuple[
                 points,
                 is_free=is_free,
                 has_log_link=observe.has_log_link,
+                holds_rows=holds_rows,
             )
         )
     for chunk in [rows] if is_everything else (each.rows for each in reader.chunks(stages)):
@@ -91,6 +97,8 @@ def refine(reader: Reader, asked_rank: int | None, held_out: Any = ()) -> tuple[
     )
     solved = [each.solve(setting) for each in solvers]
     terms, choices = [term for term, _ in solved], [x for _, x in solved if x]
+    if not holds_rows:
+        terms = [term.masked(np.unique(rows.identities)) for term in terms]
     if choices and not any(each.uses_network for each in choices):
         held = stack  # their draws would vary a mean that is not used
 
@@ -101,7 +109,9 @@ def refine(reader: Reader, asked_rank: int | None, held_out: Any = ()) -> tuple[
         noise = factors.reshape(-1, head.target_shape()[-1]).mean(axis=0)
     depth = 1 + max(len(term.linearization.units) for term in terms)
     novelty = fitted_novelty(views, rank)
-    refinement = Refinement(stages[:depth], held, terms, novelty, noise, rank)
+    refinement = Refinement(
+        stages[:depth], held, terms, novelty, noise, rank, holds_rows=holds_rows
+    )
     _require_sound(refinement, observe, rows)
     # Where the errors' size is only a guess, the other layers' variance stays as a margin.
     if is_free and len(held_out) and len(held) < len(mean_pass.structure.layers):

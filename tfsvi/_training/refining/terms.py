@@ -18,9 +18,11 @@ from tfsvi._training.refining.noise_pattern import fitted_pattern
 from tfsvi._training.refining.observations import Observations
 from tfsvi._training.refining.rows import Rows
 from tfsvi._training.refining.weights import Included
+from tfsvi._utils.anonymity import made_up_rows
 from tfsvi._utils.arguments import Array
 
 _JUDGED_ROWS = 2048
+_POINTS_PER_ROW = 4
 _MOST_AMPLITUDE = 20.0  # beside the targets' variance
 _AMPLITUDES = np.geomspace(1e-5, 1, 26)  # beside the most
 _LEAST_TRUST = 0.5
@@ -67,10 +69,12 @@ class TermSolver:
         *,
         is_free: bool,
         has_log_link: bool,
+        holds_rows: bool,
     ) -> None:
         """`places` are those of `columns` in the observations, and `sample` is rows with those.
 
-        `is_free` says that the noise is to be chosen too.
+        `is_free` says that the noise is to be chosen too, and `holds_rows` that the inducing points
+        may be rows.
         """
         self._is_free = is_free
         self.included, self._columns, self._places = included, columns, places
@@ -91,11 +95,13 @@ class TermSolver:
             latent = self._rows.readings.latent[:, columns] / self._scales
             self._targets = latent + residuals * np.minimum(2 * precisions * variances, 1)
             location = self._rows.readings.location
-            jitter = float32_jitter(min(points, len(location)))
+            points = min(points, len(location) * (1 if holds_rows else _POINTS_PER_ROW))
+            jitter = float32_jitter(points)
             if not is_free:  # nearly exact targets need a jitter that stays below their noise
                 jitter = np.clip(1e-3 / (1 + self._targets.var()), 1e-3 * jitter, jitter)
             kernel, self._signal, self._noise = fitted_kernel(location, self._targets, jitter)
-            self.kernel = kernel.grown(location[:_JUDGED_ROWS], points)
+            rows = kernel.placed(location[:_JUDGED_ROWS])
+            self.kernel = kernel.grown(rows if holds_rows else made_up_rows(rows, points), points)
         size = len(included.prior_means) + (len(self.kernel.points) if self.kernel else 0)
         self._gram, self._moments = np.zeros((size, size)), np.zeros((size, len(columns)))
         self._count = 0

@@ -5,16 +5,20 @@ import warnings
 
 import numpy as np
 import scipy.linalg
+from scipy.spatial.distance import pdist, squareform
 
+from tfsvi._refinement.kernel import Kernel
 from tfsvi._refinement.refinement import Refinement
 from tfsvi._refinement.term import Term
 from tfsvi._training.refining.familiarity import with_familiar_rows
 from tfsvi._training.refining.observations import Observer
 from tfsvi._training.refining.rows import Reader, Rows
 from tfsvi._training.refining.terms import in_units, require_finite
+from tfsvi._utils.anonymity import on_grid
 from tfsvi._utils.arguments import Array
 
 _ROWS_AT_ONCE = 512
+_POINTS_IN_A_CELL = 4
 _STEPS, _HALVINGS = 50, 30
 _CLOSE_ENOUGH = 1e-4  # nats that a further step would gain
 
@@ -32,10 +36,12 @@ def update(reader: Reader, refinement: Refinement) -> Refinement:
             own = rows
             if term.kernel:
                 own = _of_term(rows, np.searchsorted(observe.columns, term.columns))
-            term = _grown(term, own, refinement.rank) if len(own.weights) else term
+            # Only these rows touch the new points, so the precision could single them out.
+            is_masked = _are_missed(term, own.readings.location) & (not refinement.holds_rows)
+            term = _grown(term, own, refinement) if len(own.weights) else term
             for start in range(0, len(own.weights), _ROWS_AT_ONCE):
-                part = own.take(slice(start, start + _ROWS_AT_ONCE))
-                term, missed = _conditioned(term, part, observe)
+                part = slice(start, start + _ROWS_AT_ONCE)
+                term, missed = _conditioned(term, own.take(part), observe, is_masked[part])
                 is_far = missed > 4 * term.familiar_variance
                 is_full |= is_far and len(term.mean) >= refinement.rank
             terms[index] = term
@@ -59,12 +65,16 @@ def _of_term(rows: Rows, places: Array) -> Rows:
     return own.take(own.weights > 0)
 
 
-def _grown(term: Term, rows: Rows, rank: int) -> Term:
-    """With inducing points at those of `rows` that need one, each at its prior."""
+def _grown(term: Term, rows: Rows, refinement: Refinement) -> Term:
+    """With inducing points for those of `rows` that need some, each at its prior."""
     if term.kernel is None:
         return term
-    known = len(term.kernel.points)
-    kernel = term.kernel.grown(rows.readings.location, known + rank - len(term.mean))
+    known, location = len(term.kernel.points), rows.readings.location
+    most = known + refinement.rank - len(term.mean)
+    if refinement.holds_rows:
+        kernel = term.kernel.grown(term.kernel.placed(location), most)
+    else:
+        kernel = _grown_near(term, location, most)
     prior = np.eye(added := len(kernel.points) - known) / term.amplitude
     mean = np.pad(term.mean, [(0, added), (0, 0)])
     pattern = term.noise_pattern and term.noise_pattern.mapped(np.eye(len(mean), len(term.mean)))
@@ -74,8 +84,37 @@ def _grown(term: Term, rows: Rows, rank: int) -> Term:
     )
 
 
-def _conditioned(term: Term, rows: Rows, observe: Observer) -> tuple[Term, float]:
-    """Newton's method on the rows' own latent values. Also gives the most that the points miss."""
+def _grown_near(term: Term, location: Array, most: int) -> Kernel:
+    """With points in the cell of a grid around each row that is missed, and none at a row.
+
+    A row is about half as far from its cell's middle as the points are from one another.
+    """
+    kernel = term.kernel
+    assert kernel
+    gaps = squareform(pdist(kernel.points)) + np.eye(len(kernel.points))  # at most one length
+    width = kernel.points.shape[1]
+    side = np.median(gaps.min(axis=1)) * np.sqrt(3 / width)
+    cells = on_grid(kernel.placed(location), side)
+    others = np.random.default_rng(0).uniform(-side / 2, side / 2, (_POINTS_IN_A_CELL - 1, width))
+    for place in (0, *others):
+        is_missed = _are_missed(dataclasses.replace(term, kernel=kernel), location)
+        kernel = kernel.grown(np.unique(cells[is_missed], axis=0) + place, most)
+    return kernel
+
+
+def _are_missed(term: Term, location: Array) -> Array:
+    """Whether the inducing points miss more of each row than a familiar one's whole variance."""
+    if term.kernel is None:
+        return np.zeros(len(location), bool)
+    missed = term.kernel.missed(term.kernel.feature_array(location))
+    return term.amplitude * missed > term.familiar_variance
+
+
+def _conditioned(term: Term, rows: Rows, observe: Observer, is_masked: Array) -> tuple[Term, float]:
+    """Newton's method on the rows' own latent values. Also gives the most that the points miss.
+
+    A masked row enters the precision rounded, which leaves it up to a familiar row's variance.
+    """
     features, places = term.design(rows.readings), np.searchsorted(observe.columns, term.columns)
     spread = features @ term.factor
     missed = term.amplitude * (term.kernel.missed(features)[:, None] if term.kernel else 0.0)
@@ -120,6 +159,9 @@ def _conditioned(term: Term, rows: Rows, observe: Observer) -> tuple[Term, float
             break
         pulls = better
     mean = term.mean + term.factor @ (spread.T @ pulls)
+    if is_masked.any():
+        rounded = on_grid(spread[is_masked], 2 * np.sqrt(term.familiar_variance / len(mean)))
+        features[is_masked] = scipy.linalg.solve_triangular(term.factor, rounded.T, trans="T").T
     weighted = features * np.sqrt(precisions)
     precision = term.precision + weighted.T @ weighted
     return dataclasses.replace(term, mean=mean, precision=precision), np.max(missed)

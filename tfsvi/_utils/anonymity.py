@@ -1,0 +1,97 @@
+"""Summaries of rows that give no single row away. `docs/privacy.md` says what a file reveals."""
+
+import decimal
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from tfsvi._utils.arguments import Array
+
+FEWEST_ROWS = 5  # that must share whatever is stored
+_ROUNDS = 5  # of k-means
+_REACH = 0.25  # that an end may move outward, as a share of its distance from the median
+_MIDDLE = 0.05  # the share of the rows on each side of the median that count as typical
+
+
+class Range(NamedTuple):
+    min: float
+    typical: float
+    max: float
+
+
+def rounded_range(values: Array) -> Range:
+    """Round numbers just outside the values, and one near their median.
+
+    An end that is a whole number stays if enough rows share it.
+    """
+    ordered = np.sort(np.ravel(values).astype(float))
+    low, median, high = ordered[0], np.median(ordered), ordered[-1]
+
+    def outward(end: float) -> float:
+        is_shared = end.is_integer() and np.sum(ordered == end) >= FEWEST_ROWS
+        return float(end) if is_shared else roundest(end, end + _REACH * (end - median))
+
+    return Range(outward(low), rounded_quantile(ordered, 0.5), outward(high))
+
+
+def rounded_quantile(values: Array, level: float) -> float:
+    """The roundest number among the values that are near this quantile."""
+    reach = max(2 * _MIDDLE * min(level, 1 - level), FEWEST_ROWS / 2 / len(values))
+    return roundest(*np.quantile(values, np.clip([level - reach, level + reach], 0, 1)))
+
+
+def roundest(one: float, other: float) -> float:
+    """The number between two that is a multiple of the largest step of 1, 2 or 5 times 10**n."""
+    low, high = sorted(decimal.Decimal(str(float(each))) for each in (one, other))
+    if low <= 0 <= high:
+        return 0.0
+    powers = itertools.count(max(-low, high).adjusted(), -1)
+    steps = (decimal.Decimal(digit).scaleb(power) for power in powers for digit in (5, 2, 1))
+    multiples = (step * math.ceil(low / step) for step in steps)
+    return float(next(each for each in multiples if each <= high))
+
+
+def group_moments(rows: Array, most: int) -> tuple[Array, Array, Array]:
+    """The means, deviations and sizes of up to `most` groups of neighbouring, distinct rows.
+
+    The groups are those of k-means from the first rows. Then the smallest is shared out among the
+    others, until each has `FEWEST_ROWS` or one is left.
+    """
+    _, firsts = np.unique(np.round(rows @ np.cos(np.arange(rows.shape[1])), 9), return_index=True)
+    rows = rows[np.sort(firsts)]
+    centers = rows[:most]
+    for _ in range(_ROUNDS):
+        closeness = rows @ centers.T - np.sum(centers**2, axis=-1) / 2
+        groups = closeness.argmax(axis=1)
+        centers = _means(rows, groups)
+    while np.ptp(groups):
+        found, sizes = np.unique(groups, return_counts=True)
+        if sizes.min() >= FEWEST_ROWS:
+            break
+        others, is_moving = np.delete(found, sizes.argmin()), groups == found[sizes.argmin()]
+        groups[is_moving] = others[closeness[is_moving][:, others].argmax(axis=1)]
+    _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    means = _means(rows, groups)
+    return means, np.sqrt(_means((rows - means[groups]) ** 2, groups)), sizes
+
+
+def made_up_rows(rows: Array, count: int) -> Array:
+    """Normal draws, which depend on the rows only by the moments of their groups."""
+    means, deviations, sizes = group_moments(rows, -(-len(rows) // 2))
+    random = np.random.default_rng(0)
+    groups = np.resize(random.permutation(np.repeat(np.arange(len(sizes)), sizes)), count)
+    return random.normal(means[groups], deviations[groups])
+
+
+def on_grid(rows: Array, step: float) -> Array:
+    """The middle of the cell that each row lies in."""
+    return (np.floor(rows / step) + 0.5) * step
+
+
+def _means(rows: Array, groups: Array) -> Array:
+    members = scipy.sparse.coo_array((np.ones(len(rows)), (groups, np.arange(len(rows)))))
+    sizes = members.sum(axis=1)
+    return (members @ rows)[sizes > 0] / sizes[sizes > 0, None]
