@@ -1,3 +1,3 @@
 """What must run without TensorFlow, which `import tfsvi` needs to register its Keras classes."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -75,7 +75,8 @@ def _lines(description: Description) -> Iterator[str]:
 def _range(value: dict[str, Any]) -> str:
     if "levels" in value:
         return f"  one of {_listed(value['levels'])}"
-    unit = f" days since {value['days_since']}" if "days_since" in value else ""
+    unit = f" {value['unit']}" if "unit" in value else ""
+    unit = f" days since {value['days_since']}" if "days_since" in value else unit
     return f"  {value['min']:g} to {value['max']:g}{unit}" if "min" in value else unit
 
 

@@ -55,8 +55,8 @@ class Assessment:
             self.weights = weights
 
     @property
-    def lowest(self) -> float:
-        """Of the values that a regression's target can take."""
+    def lowest(self) -> Array:
+        """Of the values that each of a regression's targets can take, or that all can."""
         return self._head.lowest
 
     def rows(self) -> Columns:

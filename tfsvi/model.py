@@ -28,7 +28,7 @@ from tfsvi._training.objective import Objective, Schedule
 from tfsvi._training.precision import require_full_posteriors
 from tfsvi._training.refining.refine import checked_rank, refine
 from tfsvi._training.refining.report import Report
-from tfsvi._training.refining.rows import reading
+from tfsvi._training.refining.rows import Reader, reading
 from tfsvi._training.refining.update import update
 from tfsvi._training.trainable_model import TrainableModel
 from tfsvi._training.trainer import Trainer
@@ -166,11 +166,18 @@ class BayesianModel(TrainableModel):
         if len(names := list(self._inspector.likelihoods)) > 1:
             raise NotImplementedError(
                 f"`refine` takes a model with one head, but this one has {names}. Make a "
-                "BayesianModel of each output, with the trained layers and its likelihood, and "
-                "refine those."
+                "BayesianModel of each output, with the trained layers and its fitted likelihood, "
+                "and refine those."
             )
         data = read_data(self._inspector, (x, y, sample_weight), Batching(None, takes_steps=False))
         self._finish_building()
+        if not (likelihood := data.heads[0].likelihood).is_fitted():
+            raise ValueError(
+                f"`refine` needs a likelihood that knows the targets' units, but this "
+                f"{type(likelihood).__name__} was never fitted. Use the one that the layers were "
+                "trained with, or call `fit`. If the network predicts in the targets' own units, "
+                "pass `standardize=False`, and `stddev` where there is one."
+            )
         self._inspector.prepare_to_predict()
         return self._refine(data, rank, num_examples, verbose)
 
@@ -202,6 +209,7 @@ class BayesianModel(TrainableModel):
         data = read_data(self._inspector, (x, y, sample_weight), Batching(None, takes_steps=False))
         with reading(Snapshot(self._inspector), data, num_examples, "auto") as reader:
             state.refinement = update(reader, refinement)
+            _lift_floor(reader)
 
     def predict(
         self,
@@ -362,7 +370,9 @@ class BayesianModel(TrainableModel):
         self, data: Data, rank: int | None, num_examples: int | None, verbose: Any
     ) -> Report:
         with reading(Snapshot(self._inspector), data, num_examples, verbose) as reader:
-            refinement, report = refine(reader, rank, self._trainer.steering.held_out)
+            held_out = self._trainer.steering.held_out_among(data, reader.read())
+            refinement, report = refine(reader, rank, held_out)
+            _lift_floor(reader)
         self._inspector.memory.columns = data.signature.columns
         state_of(self).adopt(self, refinement, rank)
         return report
@@ -409,6 +419,11 @@ class BayesianModel(TrainableModel):
                     "adds the KL itself, so it would count twice. Remove `kl_weight`, and use "
                     "`alpha` to weigh the KL."
                 )
+
+
+def _lift_floor(reader: Reader) -> None:
+    if isinstance(likelihood := reader.mean_pass.head.likelihood, Standardized):
+        likelihood.lift_floor(batch.targets[0] for batch in reader.read())
 
 
 def _is_one_local_file(filepath: Any, overwrite: bool) -> bool:

@@ -55,7 +55,8 @@ def bands(
     half_width = (
         scipy.stats.norm.ppf(0.5 + assessment.level / 2) * rows["epistemic_variance"] ** 0.5
     )
-    inner_low = np.maximum(rows["mean"] - half_width, assessment.lowest)
+    lowest = np.broadcast_to(assessment.lowest, columns["mean"].shape[1:])[output]
+    inner_low = np.maximum(rows["mean"] - half_width, lowest)
     percent = f"{100 * assessment.level:g}%"
     ax = ax or _new_axes(8, 4.5)
     for low, high, opacity, name in [

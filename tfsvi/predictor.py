@@ -225,7 +225,7 @@ class Predictor:
         Args:
             x: Rows that training has not seen, not even for early stopping. Or a finite data set
                 of (x, y) batches.
-            y: Their targets.
+            y: Their targets. For an estimator's `model_`, labels as in `classes_`.
             level: Needs at least `level / (1 - level)` rows, and is steady with ten times that.
             by_class: Makes the level hold for each true class, however rare. Each needs those rows.
             jointly: Makes it hold for all of a row's outputs at once, such as a forecast's steps.
@@ -275,6 +275,7 @@ def _require_alike(snapshots: list[Snapshot]) -> None:
         return {
             "inputs": signature.get_config()["inputs"],
             "columns": snapshot.inspector.memory.columns,
+            "classes": snapshot.inspector.memory.facts.get("classes"),
             "heads": [head.name for head in heads],
             "likelihood": as_given(heads, [head.family for head in heads]),
             "output shape": as_given(heads, shapes),
@@ -283,7 +284,7 @@ def _require_alike(snapshots: list[Snapshot]) -> None:
     first, *others = map(description, snapshots)
     for index, other in enumerate(others, start=1):
         for aspect, value in other.items():
-            if value != first[aspect]:
+            if None not in (value, first[aspect]) and value != first[aspect]:
                 raise ValueError(
                     f"`model[{index}]` has the {aspect} {value}, but `model[0]` has "
                     f"{first[aspect]}. Mix models with the same inputs, targets and kind of noise."

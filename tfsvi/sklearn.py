@@ -14,22 +14,24 @@ from sklearn.utils.multiclass import check_classification_targets, is_multilabel
 from sklearn.utils.validation import check_array, column_or_1d
 
 from tfsvi import likelihoods
+from tfsvi._columns import raw
+from tfsvi._columns.levels import trimmed
 from tfsvi._heads import attach
 from tfsvi._heads.quantiles import checked_levels
 from tfsvi._tables import choosing, recipe, table
 from tfsvi._tables.blueprint import Blueprint
-from tfsvi._tables.estimator import Estimator, facts_of, mean_and_spread
+from tfsvi._tables.estimator import Estimator, all_or_nothing, facts_of, mean_and_spread
 from tfsvi._tables.fitted import Fitted
 from tfsvi._tables.rows import Rows
 from tfsvi._tables.table import Table
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi.likelihoods import Likelihood
+from tfsvi.likelihoods._standardized import Standardized, floor_under
 
 __all__ = ["BayesianClassifier", "BayesianRegressor"]
 
 _CHECKED_ROWS = 20_000
-_LEAST_NOISE = 1e-4  # of the targets' spread
 
 
 class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
@@ -47,7 +49,8 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
             from its data, and which `novelty` and `update` need.
         rank: As for that.
         noise: Fixes the noise as normal with this standard deviation, in the target's units: one
-            number, or one for each target. 0 is for exact values. `None` learns it.
+            number, or one for each target. 0 is for exact values, and makes the estimator keep
+            its rows. `None` learns it.
         likelihood: Another kind of noise, from `tfsvi.likelihoods`. `"auto"` chooses among those
             for counts, amounts, any numbers and several modes, by short fits with rows held out.
 
@@ -76,36 +79,36 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         self.noise = noise
         self.likelihood = likelihood
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Trains on a table.
+        """Trains on a table. If that fails, the estimator stays as it was.
 
         Args:
-            X: Numbers, `[rows, columns]`, or a DataFrame that also has strings, categories,
-                booleans and dates. Values may be missing.
+            X: Numbers, `[rows, columns]`, or a DataFrame of pandas or Polars that also has
+                strings, categories, booleans and dates. Values may be missing.
             y: `[rows]` or `[rows, targets]`.
-            sample_weight: How many rows each counts as.
+            sample_weight: How many rows each counts as, or one number for all.
         """
         self._require_likelihood()
         is_censored = isinstance(self.likelihood, likelihoods.Censored)
         options: Any = {"ensure_2d": False, "allow_nd": is_censored, "input_name": "y"}
-        given, y = (
-            y,
-            check_array(_given(y), dtype=np.float64, ensure_all_finite=not is_censored, **options),
-        )
+        X, given = raw.in_pandas(X), _given(y)
+        y = check_array(given, dtype=np.float64, ensure_all_finite=not is_censored, **options)
         shape = y.shape[1 : -1 if is_censored else None]
         targets, values = self._targets(y, math.prod(shape))
         outline, rows = self._read(X, targets, sample_weight)
-        facts = facts_of(outline, rows, given)
+        facts = facts_of(outline, rows, X, given)
         outline, rows = table.fitted(outline, rows, lambda y: _ranks(values(y)))
         likelihood = self.likelihood
-        floor = 0.0 if likelihood == "auto" and rows.y.min() >= 0 else None
         sizes, trial = self._sizes(rows), functools.partial(self._fit_with, outline, is_trial=True)
         if likelihood == "auto":
             options = choosing.likelihoods_for(rows.y)
             likelihood = choosing.chosen(options, rows, lambda some, x: trial(some, sizes[0], x))
         size = choosing.chosen(sizes, rows, functools.partial(trial, likelihood=likelihood))
         fitted = self._fit_with(outline, rows, size, likelihood)
-        self._finish(dataclasses.replace(fitted, floor=floor), rows, facts)
+        if likelihood is None or isinstance(likelihood, Standardized):
+            fitted = dataclasses.replace(fitted, floor=floor_under(rows.y))
+        self._finish(fitted, rows, facts)
         self._target_shape = shape
         return self
 
@@ -113,7 +116,7 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         """Takes in new rows with no training, as [`update`][tfsvi.BayesianModel.update] does."""
         x = self._rows(X)
         fitted: Any = self._refined("update")
-        y = arguments.numeric("y", y).astype(np.float64)
+        y = arguments.numeric("y", self._in_order(y)).astype(np.float64)
         if not fitted.blueprint:
             shape = None, len(fitted.y_mean)
             y = arguments.with_shape("y", y, shape, "Pass the targets of `fit`.")
@@ -167,6 +170,10 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         level = arguments.fraction("level", level)
         return self.predict_quantiles(X, [(1 - level) / 2, (1 + level) / 2])
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Gives R², as in scikit-learn. A table of targets is matched by its columns' names."""
+        return super().score(X, self._in_order(y), sample_weight)
+
     def _require_likelihood(self) -> None:
         given = self.likelihood
         if not (given is None or isinstance(given, Likelihood) or given == "auto"):
@@ -218,7 +225,7 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
 
 
 class BayesianClassifier(ClassifierMixin, Estimator):
-    """A Bayesian network for labels of any type. `model_` numbers them as in `classes_`.
+    """A Bayesian network for labels of any type. `model_` takes them, in the order of `classes_`.
 
     For several labels in a row, `y` is a matrix of 0 and 1, with a column for each label.
 
@@ -244,9 +251,12 @@ class BayesianClassifier(ClassifierMixin, Estimator):
         tags.classifier_tags.multi_label = True
         return tags
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Trains on the labels `y`, `[rows]`. The rest is as for `BayesianRegressor.fit`."""
-        given, y = y, check_array(_given(y), dtype=None, ensure_2d=False, input_name="y")
+        X, given = raw.in_pandas(X), _given(y)
+        _refuse_blank_labels(given)
+        y = check_array(given, dtype=None, ensure_2d=False, input_name="y")
         fields: Any = {}
         if has_several := is_multilabel(y):
             classes, labels = np.arange(y.shape[1]), arguments.rows("y", y, np.int32)
@@ -260,8 +270,7 @@ class BayesianClassifier(ClassifierMixin, Estimator):
             classes, rows = classes[present], rows._replace(y=labels)
         if len(classes) < 2:
             raise ValueError(f"`y` has only one class, {classes[0]}. Pass rows of at least two.")
-        facts = facts_of(outline, rows, given)
-        facts |= {} if has_several else {"classes": list(map(str, classes))}
+        facts = facts_of(outline, rows, X, given)
         outline, rows = table.fitted(
             outline, rows, lambda y: y if has_several else y[:, None] == np.arange(len(classes))
         )
@@ -275,7 +284,7 @@ class BayesianClassifier(ClassifierMixin, Estimator):
 
     def update(self, X: Any, y: Any) -> Self:
         """Takes in new rows with no training, as [`update`][tfsvi.BayesianModel.update] does."""
-        x = self._rows(X)
+        x, y = self._rows(X), self._in_order(y)
         labels = np.asarray(y) if self._is_multilabel else self._numbered(column_or_1d(y))
         self._keep(self._refined("update").updated(x, labels))
         return self
@@ -293,6 +302,10 @@ class BayesianClassifier(ClassifierMixin, Estimator):
             return (probabilities > 0.5).astype(int)
         return self.classes_[probabilities.argmax(axis=1)]
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Gives the accuracy. A table of several labels is matched by its columns' names."""
+        return super().score(X, self._in_order(y), sample_weight)
+
     def _numbered(self, y: Array) -> Array:
         is_class = y[:, None].astype(object) == self.classes_.astype(object)
         if not is_class.any(axis=1).all():
@@ -306,7 +319,22 @@ class BayesianClassifier(ClassifierMixin, Estimator):
 def _given(y: Any) -> Any:
     if y is None:
         raise ValueError("`fit` requires y to be passed, but the target y is None.")
-    return arguments.numeric("y", y) if isinstance(y, np.ma.MaskedArray) else y  # refuses a mask
+    if isinstance(y, np.ma.MaskedArray):
+        return arguments.numeric("y", y)  # which refuses a mask
+    return raw.in_pandas(y)
+
+
+def _refuse_blank_labels(y: Any) -> None:
+    """An empty cell is no class, and neither is another's name with a stray space."""
+    if (labels := np.asarray(y)).dtype.kind not in "OSU" or not labels.ndim:
+        return
+    texts = raw.text(labels.ravel()).reshape(labels.shape)
+    bare = np.vectorize(trimmed, otypes=[object])(texts)
+    quoted = np.vectorize(repr, otypes=[object])(labels.astype(object))
+    arguments.refuse_rows("y", quoted, bare == "", "is no label", "Drop those rows.")
+    is_twin = (bare != texts) & np.isin(bare, list(set(texts.flat)))
+    problem = "differs from another label only by spaces"
+    arguments.refuse_rows("y", quoted, is_twin, problem, "Remove them with `str.strip`.")
 
 
 def _ranks(y: Array) -> Array:
@@ -321,4 +349,4 @@ def _standard_noise(noise: Any, scale: Array) -> Array:
             f"`noise` must be a standard deviation, or one for each of the {len(scale)} target(s). "
             f"Received: {noise}. Pass 0 for exact values, or `None` to learn it."
         )
-    return np.maximum(stddev / scale, _LEAST_NOISE)
+    return stddev / scale

@@ -1,5 +1,6 @@
 """`hidden="auto"`."""
 
+import itertools
 import pickle
 
 import keras
@@ -37,7 +38,8 @@ def test_ramps_join_the_quantiles_and_stay_flat_outside():
     (layer := Ramps(4)).build((None, 3))
     layer.set_weights(weights)
     rows = np.c_[[-9, -1.5, 0.25, 9], np.ones((4, 2))]
-    ramps = [np.interp(rows[:, 0], [low, low + 1], [-1, 1]) for low in range(-2, 2)]
+    knots = itertools.pairwise([-1.98, -1, 0, 1, 1.98])  # five rows short of each end
+    ramps = [np.interp(rows[:, 0], ends, [-1, 1]) for ends in knots]
     assert_same(layer(rows), np.c_[rows, np.transpose(ramps)], atol=1e-6)
     assert ramps_between_quantiles(x, [1, 2]) is None
 

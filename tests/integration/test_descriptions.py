@@ -43,10 +43,10 @@ def test_an_estimator_describes_its_table_after_any_round_trip(tmp_path, capsys)
     fitted = BayesianRegressor(steps=20, rank=8).fit(FRAME, pd.Series(Y[:, 0], name="price"))
     report = export.tflite(pickle.loads(pickle.dumps(fitted)), tmp_path / "model.tflite")
     assert values_in(report.description) == [
-        {"label": "age", "min": 20, "typical": 47, "max": 80},
+        {"label": "age", "min": 20, "typical": 50, "max": 80, "whole": True},
         {"label": "town", "levels": ["Oslo", "", "Bonn"]},
-        {"label": "seen", "min": -99, "typical": 0, "max": 100}
-        | {"days_since": "2024-04-09", "time_zone": None},
+        {"label": "seen", "min": -100, "typical": 0, "max": 120, "whole": True}
+        | {"days_since": "2024-04-07", "time_zone": None},
         {"label": "floor", "levels": [10, 70]},
     ]
     assert report.description["heads"][0]["targets"] == ["price"]
@@ -82,7 +82,8 @@ def test_a_keras_model_takes_names_from_fit_and_ranges_from_the_rows(tmp_path):
     found = export.saved_model(predictor, tmp_path / "1", sample_inputs=frame).description
     assert (found["level"], found["heads"][0]["targets"]) == (0.8, ["u", "v"])
     assert [x["label"] for x in values_in(found)] == ["a", "b", "c"]
-    assert [x["max"] for x in values_in(found)] == pytest.approx(X.max(axis=0), rel=1e-6)
+    assert [x["max"] for x in values_in(found)] == [3.5, 3, 2]
+    assert X.max(axis=0).round(1).tolist() == pytest.approx([3.1, 2.6, 2])
     made_up = export.saved_model(predictor, tmp_path / "1", labels={"features": list("xyz")})
     assert values_in(made_up.description) == [{"label": each} for each in "xyz"]
 

@@ -150,7 +150,7 @@ def served(folder, rows):
 def test_bad_tables_are_refused(regressor):
     for message, x in {
         "must hold dates": NEW.assign(sold="soon"),
-        r"X\['income'\]` must be a dense": NEW.assign(income="high"),
+        r"X\['income'\]` must hold numbers": NEW.assign(income="high"),
         "not a finite": NEW.assign(income=np.inf),
         "must be a DataFrame": NEW.to_numpy(),
         "feature names": NEW.drop(columns="shop"),
@@ -242,7 +242,7 @@ def test_what_would_be_misread_is_told():
         quick.fit(frame, np.ma.masked_greater(X[:200, 0], 1))
     with pytest.raises(ValueError, match="same order"):
         quick.fit(frame, X[:200, 0]).predict(frame[[1, 0]])
-    with pytest.warns(UserWarning, match=r"holds numbers, but also '\?'"):
+    with pytest.raises(ValueError, match=r"must hold numbers.*but has '\?'"):
         table.outline(pd.DataFrame({"a": [*X[:200, 0], "?"]}))
     columns = {
         "postcode": ["01234", "90210"],

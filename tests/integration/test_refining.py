@@ -328,7 +328,7 @@ def test_masked_padding_changes_nothing():
     model, x = untrained(keras.Sequential([keras.Input((None, 1)), *parts])), X[..., None]
     model.refine(x, Y - 10)
     padded = np.pad(x, [(0, 0), (0, 9), (0, 0)])
-    assert_same(*(model.predict(each, verbose=0) for each in (padded, x)), rtol=1e-3, atol=1e-3)
+    assert_same(*(model.predict(each, 96, verbose=0) for each in (padded, x)), rtol=1e-3, atol=1e-3)
 
 
 def test_a_new_category_of_an_embedding_is_unknown_and_its_update_spares_the_others():
@@ -361,7 +361,11 @@ def test_what_follows_the_last_dense_layer_stays_even_if_the_rows_do_not_show_it
 def test_many_targets_keep_each_its_own_noise(targets):
     random, noises = np.random.default_rng(0), np.resize([0.01, 1, 0.1, 3, 0.3], targets)
     x = random.normal(size=(1200, 3))
-    y = x @ random.normal(size=(3, targets)) + noises * random.normal(size=(1200, targets))
+    y = x @ (slopes := random.normal(size=(3, targets))) + noises * random.normal(
+        size=(1200, targets)
+    )
+    x = np.r_[x, more := random.normal(size=(4000, 3))]  # so that chance adds little to the worst
+    y = np.r_[y, more @ slopes + noises * random.normal(size=(4000, targets))]
     model = compiled(keras.Sequential([keras.Input((3,)), DenseFlipout(targets)]), rate=0.03)
     model.fit(x[:300], y[:300], steps_per_epoch=600, verbose=0)
     model.refine(x[:300], y[:300], rank=64)

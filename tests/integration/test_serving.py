@@ -93,10 +93,24 @@ def test_the_warmup_requests_are_small_and_fit_the_signature(tmp_path):
     rows = {"size (cm)": X[:2].astype(float), "word": np.array(["b", "a"])}
     export.saved_model(predictor, tmp_path, sample_inputs=rows, warmup=True)
     records = tf.data.TFRecordDataset(str(tmp_path / WARMUP)).as_numpy_iterator()
-    for record, picked in zip(records, [[0], [0, 0]], strict=True):
+    for record, count in zip(records, [1, 2], strict=True):
         request = prediction_log_pb2.PredictionLog.FromString(record).predict_log.request
-        expected = predictor.predict({name: values[picked] for name, values in rows.items()})
-        assert_same(Served(tmp_path).answer(request), expected)
+        stored = {name: tf.make_ndarray(each) for name, each in request.inputs.items()}
+        assert stored["word"].tolist() == [b""] * count
+        assert not np.isin(stored["size (cm)"], X).any()
+        assert_same(Served(tmp_path).answer(request), predictor.predict(stored))
+
+
+def test_a_warmup_that_would_stop_the_server_from_loading_is_refused(tmp_path):
+    class Parse(keras.layers.Layer):
+        def call(self, words):
+            return tf.strings.to_number(words)
+
+    word = keras.Input((1,), dtype="string")
+    predictor = Predictor(untrained(keras.Model(word, tfsvi.layers.DenseFlipout(1)(Parse()(word)))))
+    with pytest.raises(ValueError, match="made-up row, which the network refuses"):
+        export.saved_model(predictor, tmp_path / "1", sample_inputs=[["1.5"]], warmup=True)
+    assert not os.listdir(tmp_path)
 
 
 def test_only_warmup_needs_the_extra(predictor, tmp_path, monkeypatch):

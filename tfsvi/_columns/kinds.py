@@ -6,16 +6,19 @@ and a graph in `parse`. The fields of these classes are a saved format.
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._columns import raw
+from tfsvi._columns import clock, levels, raw, spelling
 from tfsvi._utils.arguments import Array
+from tfsvi._utils.numerics import constant
 
 SURPRISE = 0.5  # at a value that `fit` never saw, in standard deviations of a feature
 MISSING_LEVEL = float(np.finfo(np.float32).min)  # among levels that are numbers
+_WEEK = 7.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,16 +29,17 @@ class Number:
     fill: float = 0.0
     has_holes: bool = False
     knee: tuple[float, float] | None = None  # where the inverse sinh is centred, and its unit
+    decimal: str | None = None  # the mark, if `fit` got text
 
     kind: ClassVar[str] = "number"
     is_text: ClassVar[bool] = False
 
     def read(self, name: str, values: Any) -> Array:
         """Users' values as a graph takes them."""
-        return raw.numbers(name, values, np.float32)
+        return raw.numbers(name, values, np.float32, self.decimal)
 
     def numbers(self, name: str, values: Any) -> Array:
-        return raw.numbers(name, values, np.float64)
+        return raw.numbers(name, values, np.float64, self.decimal)
 
     def parse(self, values: tf.Tensor, table: Any) -> tf.Tensor:
         return values
@@ -70,32 +74,22 @@ class Date(Number):
     origin: int = 0  # in days since 1970
     zone: str | None = None
     periods: tuple[float, ...] = ()  # in days
+    format: str = spelling.ISO  # of any text that `fit` got
 
     kind: ClassVar[str] = "date"
     is_text: ClassVar[bool] = True
 
     def read(self, name: str, values: Any) -> Array:
-        times = raw.times(name, values, self.zone)
+        times = raw.times(name, values, self.zone, self.format)
         return np.where(np.isnat(times), "", np.datetime_as_string(times)).astype(object)
 
     def numbers(self, name: str, values: Any) -> Array:
-        since = raw.times(name, values, self.zone) - np.datetime64(self.origin, "D")
-        return since / np.timedelta64(1, "D")
+        times = raw.times(name, values, self.zone, self.format)
+        return (times - np.datetime64(self.origin, "D")) / np.timedelta64(1, "D")
 
     def parse(self, values: tf.Tensor, table: Any) -> tf.Tensor:
         """A string that is no date becomes infinite, so that its row gets no answer."""
-        is_date = tf.strings.regex_full_match(values, raw.LOCAL_TIME + "Z?" * (self.zone == "UTC"))
-        digits = tf.strings.regex_replace(tf.where(is_date, values, "0"), r"\..*|\D", "") + "0" * 14
-        year, month, day, hour, minute, second = (
-            tf.strings.to_number(tf.strings.substr(digits, start, length), tf.float64)
-            for start, length in ((0, 4), (4, 2), (6, 2), (8, 2), (10, 2), (12, 2))
-        )
-        # Years that start in March have their leap day last.
-        year, month = year + (month - 3) // 12, (month - 3) % 12
-        days = 365 * year + year // 4 - year // 100 + year // 400 + (153 * month + 2) // 5 + day
-        days += (hour + (minute + second / 60) / 60) / 24 - 719469 - self.origin
-        other = tf.where(tf.equal(values, ""), math.nan, math.inf)
-        return tf.where(is_date, tf.cast(days, tf.float32), other)
+        return clock.days_since(self.origin, values, self.zone)
 
     @property
     def indicators(self) -> list[bool]:
@@ -104,7 +98,10 @@ class Date(Number):
     def _of_filled(self, x: tf.Tensor, missing: tf.Tensor) -> list[tf.Tensor]:
         if not self.periods:
             return [x]
-        turns = x / tf.constant(self.periods, x.dtype)
+        # Whole weeks go first, or float32 would round a short period's thousands of turns.
+        divides = [_WEEK * math.isclose(_WEEK / each, round(_WEEK / each)) for each in self.periods]
+        rest = x - tf.floor(x / _WEEK) * tf.constant(divides, x.dtype)
+        turns = rest / tf.constant(self.periods, x.dtype)
         angles = 2 * math.pi * (turns - tf.floor(turns))
         return [x, (1 - missing) * tf.sin(angles), (1 - missing) * tf.cos(angles)]
 
@@ -130,16 +127,17 @@ class Category:
 
     def numbers(self, name: str, values: Any) -> Array:
         given = self.read(name, values)
-        given = given if self.is_text else np.nan_to_num(given, nan=MISSING_LEVEL)
+        if self.is_text:
+            return levels.codes_of_text(given, self.levels)
         codes = {level: code for code, level in enumerate(self.levels)}
+        given = np.nan_to_num(given, nan=MISSING_LEVEL)
         return np.array([codes.get(each, -1) for each in given.tolist()], float)
 
     def parse(self, values: tf.Tensor, table: Any) -> tf.Tensor:
         if self.is_text:
-            return tf.cast(table.lookup(values), tf.float32)
+            return levels.looked_up(values, table)
         values = tf.where(tf.not_equal(values, values), MISSING_LEVEL, values)
-        matches = tf.cast(tf.equal(values, tf.constant(self.levels)), tf.float32)
-        return tf.matmul(matches, np.arange(1, len(self.levels) + 1, dtype="float32")[:, None]) - 1
+        return levels.searched(values, self.levels)
 
     @property
     def indicators(self) -> list[bool]:
@@ -151,7 +149,9 @@ class Category:
         known = tf.cast(is_known, x.dtype)
         if self.effects:
             places = tf.cast(tf.where(is_known, x + 1, tf.zeros_like(x)), tf.int32)
-            blocks.append(tf.gather(tf.constant(self.effects, x.dtype), tf.reshape(places, [-1])))
+            blocks.append(
+                tf.gather(constant(np.array(self.effects), x.dtype), tf.reshape(places, [-1]))
+            )
         return blocks, self.surprise * (1 - known)
 
 
@@ -165,6 +165,12 @@ def features_of(columns: list[Column], numbers: list[tf.Tensor]) -> tf.Tensor:
     )
     surprise = sum((each * each for each in surprises), tf.zeros_like(numbers[0]))
     return tf.concat([*(block for each in blocks for block in each), tf.sqrt(surprise)], axis=1)
+
+
+def numbers_of(columns: Sequence[Column], x: Any) -> Array:
+    """Each value of a DataFrame or a matrix as one number."""
+    pairs = zip(columns, raw.columns_of(x), strict=True)
+    return np.column_stack([each.numbers(f"X[{each.name!r}]", values) for each, values in pairs])
 
 
 def config_of(column: Column) -> dict[str, Any]:

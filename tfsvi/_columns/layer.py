@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._columns import kinds, raw
+from tfsvi._columns import kinds, levels, raw
 from tfsvi._utils.arguments import Array
 
 
@@ -23,7 +23,7 @@ class TableFeatures(keras.layers.Layer):
         # Past Keras' tracking, which would wrap each of many thousand values.
         self.__dict__["columns"] = list(map(kinds.from_config, columns))
         self.__dict__["lookup_tables"] = {
-            column.name: _lookup_table(column.levels)
+            column.name: levels.lookup_table(column.levels)
             for column in self.columns
             if isinstance(column, kinds.Category) and column.is_text
         }
@@ -50,9 +50,12 @@ class TableFeatures(keras.layers.Layer):
 
     def read(self, spec: tf.TensorSpec, name: str, values: Any) -> Array:
         """Users' values for one of the network's inputs."""
-        if spec.shape.rank == 2:
-            return raw.numbers(name, values, np.float32)
-        return next(x for x in self.columns if x.name == spec.name).read(name, values)
+        if spec.shape.rank != 2:
+            return next(x for x in self.columns if x.name == spec.name).read(name, values)
+        if raw.is_frame(values := raw.in_pandas(values)) and values.shape[1] == len(self.columns):
+            pairs = zip(self.columns, raw.columns_of(values), strict=True)
+            return np.column_stack([x.read(f"{name}[{x.name!r}]", own) for x, own in pairs])
+        return raw.numbers(name, values, np.float32)
 
     def coded(self, rows: dict[str, Array]) -> dict[str, Array]:
         """The network's inputs, with each column of text or dates as its numbers."""
@@ -63,11 +66,3 @@ class TableFeatures(keras.layers.Layer):
             for x in self.columns
             if x.is_text
         }
-
-
-def _lookup_table(levels: Sequence[str]) -> tf.lookup.StaticHashTable:
-    with tf.init_scope():
-        codes = tf.range(len(levels), dtype=tf.int64)
-        return tf.lookup.StaticHashTable(
-            tf.lookup.KeyValueTensorInitializer(list(levels), codes), -1
-        )

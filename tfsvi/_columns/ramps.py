@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfsvi._utils.anonymity import FEWEST_ROWS
 from tfsvi._utils.arguments import Array, Shape
 
 _ROWS_PER_RAMP, _MOST_FOR_ONE, _MOST_IN_ALL = 200, 32, 512
@@ -56,7 +57,10 @@ def ramps_between_quantiles(x: Array, places: Sequence[int]) -> list[Array] | No
 
 
 def _knots(values: Array, count: int) -> list[float]:
-    first, *others = np.quantile(values, np.linspace(0, 1, count + 1), method="nearest")
+    """They are rounded and short of the extremes, so that none is a row's own value."""
+    end = min(FEWEST_ROWS / len(values), 0.5)
+    levels = np.clip(np.linspace(0, 1, count + 1), end, 1 - end)
+    first, *others = np.round(np.quantile(values, levels, method="nearest"), 2)
     knots = [first]
     for each in others:
         if each >= knots[-1] + _NARROWEST:

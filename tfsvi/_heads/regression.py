@@ -43,15 +43,17 @@ class RegressionHead(Head):
         return not (self.support.is_real and np.allclose(below, 0.5, atol=1e-3))
 
     @property
-    def lowest(self) -> float:
-        """Of its quantiles and intervals."""
+    def lowest(self) -> Array:
+        """Of each target's quantiles and intervals, or of all."""
         floor = getattr(self.likelihood, "floor", None)
-        return self.support.low if floor is None else floor
+        return np.array(self.support.low if floor is None else floor, np.float32)
 
     def value_at(self, place: tf.Tensor) -> tf.Tensor:
-        """The target for a place on the support's line."""
+        """The targets, `[..., k]`, for places on the support's line."""
         value = self.support.value_at(place)
-        return value if self.lowest == self.support.low else tf.maximum(value, self.lowest)
+        if (self.lowest == np.float32(self.support.low)).all():
+            return value
+        return tf.maximum(value, tf.constant(self.lowest, value.dtype))
 
     @property
     def whole_outputs(self) -> tuple[str, ...]:
@@ -205,8 +207,9 @@ class RegressionHead(Head):
             return {"lower": lower, "upper": upper}
         half_width = tf.sqrt(summary["variance"]) * threshold
         ends = summary["mean"] - half_width, summary["mean"] + half_width
-        if self.lowest > -np.inf:
-            ends = tuple(tf.clip_by_value(x, self.lowest, self.support.high) for x in ends)
+        if (self.lowest > -np.inf).any():
+            lowest = tf.constant(self.lowest, half_width.dtype)
+            ends = tuple(tf.minimum(tf.maximum(x, lowest), self.support.high) for x in ends)
         return {"lower": ends[0], "upper": ends[1]}
 
     def uninformed(self, summary: Summary, levels: Sequence[float]) -> Summary:
@@ -221,7 +224,8 @@ class RegressionHead(Head):
             )
             place = np.where(deviations == 0, center, farthest) + deviations * np.sqrt(spread)
             place = np.round(place) if name in self.whole_outputs else place
-            return np.clip(place, self.lowest, self.support.high)
+            lowest = self.lowest[..., None] if name == "quantiles" else self.lowest
+            return np.clip(place, lowest, self.support.high)
 
         answer = {"mean": mean, "variance": variance, "aleatoric_variance": noise}
         answer["epistemic_variance"] = variance - noise

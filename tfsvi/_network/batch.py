@@ -7,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfsvi._heads import Head
-from tfsvi._network.columns import in_order
+from tfsvi._network.classes import numbered
+from tfsvi._network.columns import in_order, names_of
 from tfsvi._network.signature import Signature, require_same_length
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
@@ -80,9 +81,13 @@ def read_batch(
     inputs, targets, weights = signature.arrays(x_name, x), [], []
     if not heads[0].name:
         y = in_order(y_name, y, signature.columns.get("y"))
+        if sorted(names_of(sample_weight)) == sorted(names_of(y)):
+            sample_weight = in_order(name, sample_weight, names_of(y))
     all_weights = by_head(name, heads, sample_weight, may_share=True)
     for head, given, its_weights in zip(heads, by_head(y_name, heads, y), all_weights, strict=True):
         own_y_name, own_name = (f"{x}[{head.name!r}]" if head.name else x for x in (y_name, name))
+        if knows_classes(signature, head):
+            given = numbered(own_y_name, given, signature.classes)
         values, is_masked = _values_and_mask(head, own_y_name, given)
         require_same_length(own_y_name, values, x_name, inputs[0])
         factors = _weights(head, own_name, its_weights, own_y_name, values)
@@ -102,6 +107,10 @@ def read_batch(
         targets.append(head.checked_targets(own_y_name, values))
         weights.append(factors)
     return Batch(inputs, targets, weights)
+
+
+def knows_classes(signature: Signature, head: Head) -> bool:
+    return head.classifies and head.output_shape[1:] == (len(signature.classes),)
 
 
 def by_head(name: str, heads: Sequence[Head], given: Any, *, may_share: bool = False) -> list[Any]:
@@ -144,7 +153,7 @@ def _missing(head: Head, y: Array, is_masked: Array | bool, weights: Array) -> A
 def _weights(head: Head, name: str, given: Any, y_name: str, y: Array) -> Array:
     if given is None:
         return np.ones(len(y), np.float32)
-    weights: Array = arguments.rows(name, given, np.float32)
+    weights: Array = arguments.weights(name, given, len(y), np.float32)
     require_same_length(name, weights, y_name, y)
     axes = 1 if weights.size == len(weights) else min(weights.ndim, len(head.target_shape()))
     if axes == len(head.output_shape) and weights.shape[-1] == 1:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tfsvi._utils.anonymity import FEWEST_ROWS, rounded_range
 from tfsvi._utils.arguments import Array
 
 
@@ -14,12 +15,14 @@ def names_of(table: Any) -> list[str]:
     return names if len(names) > 1 else []
 
 
-def range_of(values: Array) -> dict[str, float]:
-    """The least, the median and the largest of those that are not missing, to float32's digits."""
-    if not (known := values[np.isfinite(values)]).size:
+def range_of(values: Array) -> dict[str, Any]:
+    """The rounded range of those that are not missing, if they are enough, and if all are whole."""
+    if (known := values[np.isfinite(values)] + 0.0).size < FEWEST_ROWS:
         return {}
-    ends = np.quantile(known + 0.0, [0, 0.5, 1], method="lower")
-    return {k: float(f"{v:.7g}") for k, v in zip(("min", "typical", "max"), ends, strict=True)}
+    found = {name: float(f"{x:.7g}") for name, x in rounded_range(known)._asdict().items()}
+    if (known != np.floor(known)).any():
+        return found
+    return found | {"typical": float(round(found["typical"])), "whole": True}
 
 
 def in_order(name: str, table: Any, wanted: list[str] | None) -> Any:

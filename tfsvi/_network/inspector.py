@@ -30,7 +30,7 @@ class Memory:
 
     signature: Signature | None = None  # the last one, for a network that declares none
     columns: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    # An estimator's "classes", "targets", and "columns" with their labels and ranges, for exports.
+    # An estimator's "classes", "targets", and its columns' labels and "ranges".
     facts: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
 
 
@@ -191,8 +191,11 @@ class Inspector:
 
     def signature_for(self, name: str, x: Any) -> Signature:
         """The signature through which the network takes `x`, which may be data or specs."""
-        signature, columns = self._declared or self._signature_for(name, x), self.memory.columns
-        return dataclasses.replace(signature, columns=columns) if columns else signature
+        signature, memory = self._declared or self._signature_for(name, x), self.memory
+        if not (memory.columns or memory.facts):
+            return signature
+        classes = memory.facts.get("classes", ())
+        return dataclasses.replace(signature, columns=memory.columns, classes=classes)
 
     def _signature_for(self, name: str, x: Any) -> Signature:
         guesses = Signature.guesses(name, x)

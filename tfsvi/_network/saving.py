@@ -9,7 +9,7 @@ import numpy as np
 
 from tfsvi._compat import private_keras
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def network_config(network: keras.Layer) -> dict[str, Any]:

@@ -29,6 +29,7 @@ class Signature:
     # The names that `fit` saw, under each input's index and under "y".
     columns: dict[str, list[str]] = dataclasses.field(default_factory=dict, compare=False)
     table: TableFeatures | None = dataclasses.field(default=None, compare=False)  # which reads them
+    classes: Sequence[str] = dataclasses.field(default=(), compare=False)  # an estimator's
 
     @classmethod
     def declared_by(cls, network: keras.Layer) -> "Signature | None":

@@ -136,7 +136,7 @@ class Ensemble:
 
     def summarize(self, signature: Signature, *inputs: tf.Tensor) -> Summary:
         """The predictor's outputs, computed or traced in place."""
-        draws = self._draws(self.methods(signature), *inputs, for_summary=not self.quantiles)
+        draws = self._draws(self.methods(signature), *inputs, for_summary=self._is_brief(signature))
         return self._summary(signature, *draws)
 
     def function(self, signature: Signature) -> Any:
@@ -211,7 +211,10 @@ class Ensemble:
         *,
         for_summary: bool = True,
     ) -> int:
-        methods, for_summary = self.methods(signature, method), for_summary and not self.quantiles
+        methods, for_summary = (
+            self.methods(signature, method),
+            for_summary and self._is_brief(signature),
+        )
         values = _VALUES_PER_CHUNK // sum(each.copies(for_summary=for_summary) for each in methods)
         values //= 1 + len(self.quantiles) // _LEVELS_AT_NO_COST
         return min(each.structure.rows_within(values, inputs, signature) for each in methods)
@@ -227,6 +230,13 @@ class Ensemble:
                 "epistemic uncertainty. Look for dead units, a tiny `init_stddev`, or `alpha=0`.",
                 stacklevel=4,
             )
+
+    def _is_brief(self, signature: Signature) -> bool:
+        """Whether the summary's draws need only the right moments.
+
+        A network that loops shares one trace with `draws`, and its exports must draw as that does.
+        """
+        return not (self.quantiles or self.inspector.structure(signature).loops)
 
     def _method(self, index: int, signature: Signature, name: str) -> Method | Refined:
         snapshot = self.snapshots[index]
@@ -288,10 +298,8 @@ class Ensemble:
             moments = summary["mean"], summary["variance"]
             places = quantiles_on_line(marginals, levels, *moments, head.support)
             if self.quantiles:
-                asked = tf.transpose(
-                    places[: len(self.quantiles)], [*range(1, places.shape.rank), 0]
-                )
-                summary["quantiles"] = head.value_at(asked)
+                asked = head.value_at(places[: len(self.quantiles)])
+                summary["quantiles"] = tf.transpose(asked, [*range(1, asked.shape.rank), 0])
             if tails:
                 summary["lower"], summary["upper"] = places[-2], places[-1]
         threshold = self.threshold(index)

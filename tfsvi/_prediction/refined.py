@@ -126,7 +126,8 @@ class Refined:
             filled = [tf.zeros_like(other.variance) if x is None else x for x, other in pairs]
             joined = tf.concat(filled, axis=-1)
             if len(places) > _MOST_PLACED:
-                return tf.gather(tf.concat([joined, 0 * joined[..., :1]], -1), places, axis=-1)
+                padded = tf.pad(joined, [(0, 0)] * (joined.shape.rank - 1) + [(0, 1)])
+                return tf.gather(padded, places, axis=-1)
             placement = np.arange(len(columns))[:, None] == places
             return tf.tensordot(joined, constant(1.0 * placement, joined.dtype), axes=1)
 

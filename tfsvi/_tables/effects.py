@@ -28,8 +28,8 @@ def level_effects(codes: Array, residuals: Array) -> tuple[Array, Array, float]:
     """
     counts, sums = _totals(codes, residuals, codes.max() + 1)
     total = residuals.var(axis=0) + 1e-30
-    spare = len(codes) - len(counts)  # rows that repeat a level
-    squares = np.sum((residuals - (sums / counts)[codes]) ** 2, axis=0)
+    spare = len(codes) - np.count_nonzero(counts)  # rows that repeat a level
+    squares = np.sum((residuals - sums[codes] / counts[codes]) ** 2, axis=0)
     between = np.maximum(spare * total - squares, 0) / (spare + _GUESSED_ROWS)
     within = total - between
 

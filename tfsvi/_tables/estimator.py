@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import itertools
 import types
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -12,8 +13,9 @@ from sklearn.utils import check_consistent_length, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from tfsvi._columns import raw
+from tfsvi._columns.kinds import Number, numbers_of
 from tfsvi._columns.ramps import ramps_between_quantiles
-from tfsvi._network.columns import range_of
+from tfsvi._network.columns import in_order, range_of
 from tfsvi._network.inspector import memory_of
 from tfsvi._network.saving import FORMAT_VERSION, require_known_format
 from tfsvi._tables import recipe, table, workers
@@ -24,6 +26,7 @@ from tfsvi._tables.surprise import with_enough_surprise
 from tfsvi._tables.table import Table
 from tfsvi._training.refining.refine import checked_rank
 from tfsvi._utils import arguments
+from tfsvi._utils.anonymity import rounded_range
 from tfsvi._utils.arguments import Array
 from tfsvi.likelihoods import Likelihood
 from tfsvi.likelihoods._log_link import log_link_of
@@ -33,6 +36,8 @@ from tfsvi.model import BayesianModel
 _BUILT_ON_USE = "model_", "likelihood_"
 _NO_LIMIT = 1e30
 _TRIAL_SHARE = 4  # a trial takes this many times fewer steps
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class _NoModelError(ValueError, AttributeError):
@@ -46,6 +51,7 @@ class Estimator(BaseEstimator):
     noise: Any = None
     likelihood: Any = None
     _labels: Sequence[Any] = ()
+    _decimals: Sequence[str | None] = ()  # the marks of a plain table's columns
     _facts: Mapping[str, list[Any]] = types.MappingProxyType({})
 
     def __init__(
@@ -85,9 +91,13 @@ class Estimator(BaseEstimator):
         except ValueError as error:
             raise _NoModelError(str(error)) from None
         is_by_name = self._posterior.table and self._posterior.table.is_by_name
-        if len(names := getattr(self, "feature_names_in_", ())) > 1 and not is_by_name:
-            memory_of(model.network).columns = {"0": list(names)}
-        memory_of(model.network).facts = dict(self._facts)
+        inputs = () if is_by_name else getattr(self, "feature_names_in_", ())
+        names = {"0": list(inputs), "y": self._facts.get("targets", [])}
+        memory = memory_of(model.network)
+        memory.columns = {key: each for key, each in names.items() if len(each) > 1}
+        memory.facts = dict(self._facts)
+        if hasattr(self, "classes_") and not self._posterior.blueprint:
+            memory.facts["classes"] = list(map(str, self.classes_))
         return model
 
     @functools.cached_property
@@ -138,7 +148,8 @@ class Estimator(BaseEstimator):
         if not (counts := weights > 0).all():
             x, y, weights = x[counts], y[counts], weights[counts]
         outline = table.outline(x)
-        _refuse_huge("X", numbers := outline.numbers(x))
+        _refuse_huge("X", numbers := numbers_of(outline.columns, x))
+        self._decimals = [getattr(each, "decimal", None) for each in outline.columns]
         return outline, Rows(numbers, y, weights)
 
     def _sizes(self, rows: Rows) -> list[recipe.Size]:
@@ -213,12 +224,19 @@ class Estimator(BaseEstimator):
             )
         return self._posterior
 
+    def _in_order(self, y: Any) -> Any:
+        """A table of targets, with its columns as in `fit`."""
+        return in_order("y", raw.in_pandas(y), self._facts.get("targets"))
+
     def _rows(self, X: Any) -> Array:
         """Their features."""
         check_is_fitted(self)
         x = self._checked(X, reset=False)
         if known := self._posterior.table:
-            return known.features(known.numbers(x))
+            return known.features(numbers_of(known.columns, x))
+        if raw.is_frame(x) and any(each.kind not in "biuf" for each in x.dtypes):
+            marks = itertools.zip_longest(x.columns, self._decimals)
+            x = numbers_of([Number(str(name), decimal=mark) for name, mark in marks], x)
         x = raw.numbers("X", x, np.float64)
         remedy = "No training row had a hole: fill these, or fit on rows that have some."
         arguments.refuse_rows("X", x, np.isnan(x), "is missing", remedy)
@@ -227,7 +245,7 @@ class Estimator(BaseEstimator):
     def _checked(self, X: Any, *, reset: bool) -> Any:
         """A DataFrame as it is, and anything else as a matrix of numbers."""
         X = np.ma.filled(X.astype(float), np.nan) if isinstance(X, np.ma.MaskedArray) else X
-        labels = list(X.columns) if table.is_frame(X) else []
+        labels = list(X.columns) if raw.is_frame(X := raw.in_pandas(X)) else []
         if reset:
             self._labels = labels
         elif (
@@ -237,7 +255,7 @@ class Estimator(BaseEstimator):
                 "The feature names should match those that were passed during fit.\nFeature names "
                 f"must be in the same order as they were in fit.\nPass `X[{self._labels}]`."
             )
-        is_raw = table.is_frame(X) and X.shape[0] > reset and X.shape[1] > 0
+        is_raw = raw.is_frame(X) and X.shape[0] > reset and X.shape[1] > 0
         if not (is_raw or reset) and (known := self._posterior.table) and known.is_by_name:
             raise ValueError(
                 f"`X` must be a DataFrame with rows, as in `fit`. Received a {type(X).__name__} "
@@ -247,6 +265,21 @@ class Estimator(BaseEstimator):
         return validate_data(
             self, X, reset=reset, skip_check_array=is_raw, ensure_min_samples=1 + reset, **options
         )
+
+
+def all_or_nothing(fit: Method) -> Method:
+    """Makes a method leave its estimator as it was if it fails."""
+
+    @functools.wraps(fit)
+    def guarded(self: Estimator, *args: Any, **kwargs: Any) -> Any:
+        before = dict(vars(self))
+        try:
+            return fit(self, *args, **kwargs)
+        except BaseException:
+            self.__dict__ = before
+            raise
+
+    return cast(Method, guarded)
 
 
 def _scaling(
@@ -263,14 +296,20 @@ def _scaling(
         scale[tails] = np.inf
     if not (is_limited := ~indicators if has_log_link else tails).any():
         return mean, scale, None
-    ends = (np.array([rows.x.min(axis=0), rows.x.max(axis=0)]) - mean) / scale
-    return mean, scale, np.where(is_limited, ends, [[-_NO_LIMIT], [_NO_LIMIT]])
+    limits = np.outer([-_NO_LIMIT, _NO_LIMIT], np.ones(len(mean)))
+    for at in np.flatnonzero(is_limited):
+        low, _, high = rounded_range(rows.x[:, at])
+        limits[:, at] = (np.array([low, high]) - mean[at]) / scale[at]
+    return mean, scale, limits
 
 
-def facts_of(outline: Table, rows: Rows, y: Any) -> dict[str, list[Any]]:
-    """What an export says of the table, from `_read`'s results and the targets as they came."""
-    pairs = zip(outline.columns, rows.x.T, strict=True)
-    facts = {"columns": [{"label": column.name, **range_of(values)} for column, values in pairs]}
+def facts_of(outline: Table, rows: Rows, X: Any, y: Any) -> dict[str, list[Any]]:
+    """What an export says of the table, from `_read`'s results and the data as it came."""
+    facts = {"ranges": [{"label": column.name} for column in outline.columns]}
+    for at, column in enumerate(outline.columns):
+        facts["ranges"][at] |= range_of(rows.x[:, at]) if isinstance(column, Number) else {}
+    for at, values in enumerate(raw.columns_of(X) if raw.is_frame(X) else ()):
+        facts["ranges"][at] |= {"unit": "days"} if values.dtype.kind == "m" else {}
     names: Any = getattr(y, "columns", [getattr(y, "name", None)])
     return facts if names[0] is None else facts | {"targets": list(map(str, names))}
 
@@ -288,7 +327,7 @@ def _refuse_huge(name: str, columns: Array) -> None:
 def _checked_weights(given: Any, rows: int) -> Array:
     if given is None:
         return np.ones(rows)
-    weights = arguments.rows("sample_weight", given, np.float64)
+    weights = arguments.weights("sample_weight", given, rows, np.float64)
     if weights.shape != (rows,) or (weights < 0).any() or not weights.any():
         raise ValueError(
             f"`sample_weight` must have a number for each of the {rows} rows, none below 0 and "

@@ -29,8 +29,10 @@ from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import softly_limited
 from tfsvi.likelihoods import Likelihood
 from tfsvi.likelihoods._standardization import require_float32
-from tfsvi.likelihoods._standardized import Standardized
+from tfsvi.likelihoods._standardized import Floor, Standardized, floor_under
 from tfsvi.model import BayesianModel
+
+_LEAST_NOISE = 1e-4  # of the targets' spread
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,10 +56,11 @@ class Fitted:
     blueprint: Blueprint | None = None  # with one, the targets are not standardised
     likelihood_weights: list[Array] | None = None
     learns_prior: bool = False
-    floor: float | None = None  # of the quantiles, in the targets' units
+    floor: Floor = None  # of the quantiles, in the targets' units
     x_limits: Array | None = None  # soft ones for the standardised features, `[2, features]`
     redraws: bool = False  # a classifier's logits, unless an earlier release has pickled it
     ramps: list[Array] | None = None  # the weights of a `Ramps` layer
+    is_exact: bool = False  # under `noise=0`, for which the refinement keeps the rows
 
     def to_state(self) -> dict[str, Any]:
         """Plain data, which names none of tfsvi's classes."""
@@ -67,6 +70,7 @@ class Fitted:
             "refinement": self.refinement and self.refinement.to_bytes(),
             "table": table and ([*map(config_of, table.columns)], table.is_by_name),
             "blueprint": self.blueprint and tuple(self.blueprint),
+            "held_out": None if self.held_out is None else self.held_out[:0],  # only `fit` needs it
         }
         return state | objects
 
@@ -90,7 +94,8 @@ class Fitted:
         assert self.y_scale is not None
         ensemble = dataclasses.replace(self._ensemble, quantiles=levels)
         found = chunks.predict(ensemble, self._inputs(x))["quantiles"]
-        return np.clip(self.y_mean[:, None] + self.y_scale[:, None] * found, self.floor, np.inf)
+        floor = np.array(-np.inf if self.floor is None else self.floor)[..., None]
+        return np.maximum(self.y_mean[:, None] + self.y_scale[:, None] * found, floor)
 
     def standardized(self, rows: Rows) -> Rows:
         if self.y_mean is None or self.blueprint:
@@ -101,25 +106,26 @@ class Fitted:
         """Drops the outputs that predict the noise."""
         *hidden, last = self.weights
         means: Any = tuple(each[..., : len(noise)] for each in last)
-        return dataclasses.replace(self, weights=[*hidden, means], noise=tuple(noise.tolist()))
+        fixed, is_exact = tuple(np.maximum(noise, _LEAST_NOISE).tolist()), not noise.all()
+        return dataclasses.replace(self, weights=[*hidden, means], noise=fixed, is_exact=is_exact)
 
     def refined(self, rows: Rows, rank: int | None, verbose: Any) -> "Fitted":
         rows, held_out = self.standardized(rows), () if self.held_out is None else self.held_out
         with self._reading(rows, verbose) as reader:
-            refined = self.changed(refinement=refine(reader, rank, held_out)[0])
+            found, _ = refine(reader, rank, held_out, holds_rows=self.is_exact)
+        refined = self.changed(refinement=found)
         if self.df < math.inf or self.noise:
             return refined
         # A refinement trusts quiet rows most, which draws the mean of skewed targets their way.
-        refinement: Any = refined.refinement
         bias = np.average(rows.y - refined.outputs(rows.x)["mean"], axis=0, weights=rows.weights)
-        terms = [term.shifted(bias[term.columns]) for term in refinement.terms]
-        return self.changed(refinement=dataclasses.replace(refinement, terms=terms))
+        terms = [term.shifted(bias[term.columns]) for term in found.terms]
+        return self.changed(refinement=dataclasses.replace(found, terms=terms))
 
     def updated(self, x: Array, y: Array) -> "Fitted":
         assert self.refinement
         with self._reading(self.standardized(Rows(x, y, np.ones(len(y)))), verbose=0) as reader:
             refinement = update(reader, self.refinement)
-        floor = None if self.floor is None or y.min() < 0 else 0.0
+        floor = floor_under(y.reshape(len(y), -1), self.floor)
         return self.changed(refinement=refinement, floor=floor)
 
     def changed(self, **changes: Any) -> "Fitted":
@@ -148,11 +154,10 @@ class Fitted:
         alpha: Any = "auto" if self.architecture.is_steered else 1.0
         model = BayesianModel(self._network(), self.likelihood(), alpha=alpha, dtype="float32")
         workers.set_weights(model.network, self.weights, self.ramps)
-        if self.refinement:
-            is_default = self.refinement.rank == default_rank(len(self.refinement.terms))
-            state_of(model).adopt(
-                model, self.refinement, None if is_default else self.refinement.rank
-            )
+        if refinement := self.refinement:
+            is_default = refinement.rank == default_rank(len(refinement.terms))
+            refinement = refinement.without_rows() if self.is_exact else refinement
+            state_of(model).adopt(model, refinement, None if is_default else refinement.rank)
         return model
 
     def _inputs(self, x: Array) -> Array:

@@ -13,6 +13,7 @@ from tfsvi._utils.arguments import Array
 _ROWS = 128
 _MARGIN = 1 + 2 * (2 / _ROWS) ** 0.5  # two standard errors of a mean of squares
 _FACTORS = np.geomspace(1, 16, 9).tolist()
+_FROM_NONE = [0.0, *np.geomspace(1 / 128, 2, 17).tolist()]
 _MOST_SHORTFALL = 1.1  # of a variance, with which a normal 90% interval covers 88%
 
 
@@ -37,10 +38,13 @@ def _raised(
     """`known` is the prediction for `x`, with each row's own level."""
     hidden, unseen = x.copy(), tf.constant([[-1.0]], tf.float64)
     hidden[:, span] = np.hstack(column.features(unseen)[0])
-    for factor in _FACTORS:
-        hidden[:, -1] = surprise = factor * column.surprise
+    surprises, variance = [x * column.surprise for x in _FACTORS], known["variance"]
+    if not column.surprise:  # the rare levels have taught it a mean, so only the noise is in doubt
+        surprises, variance = _FROM_NONE, known["aleatoric_variance"]
+    for surprise in surprises:
+        hidden[:, -1] = surprise
         found = fitted.outputs(hidden)
-        squared_errors = known["variance"] + _MARGIN * (known["mean"] - found["mean"]) ** 2
+        squared_errors = variance + _MARGIN * (known["mean"] - found["mean"]) ** 2
         if np.mean(squared_errors / (found["variance"] + 1e-30), axis=0).max() <= _MOST_SHORTFALL:
             break
     return dataclasses.replace(column, surprise=surprise)

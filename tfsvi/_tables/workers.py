@@ -16,6 +16,7 @@ from tfsvi._tables import recipe
 from tfsvi._tables.recipe import Architecture, Weights
 from tfsvi._tables.rows import Rows
 from tfsvi._training.steering.steering import Steering
+from tfsvi._utils.anonymity import rounded_range
 from tfsvi._utils.arguments import Array
 from tfsvi.layers._base import variational_layers
 from tfsvi.likelihoods._log_link import log_link_of
@@ -57,8 +58,9 @@ def train(
 
 
 def _largest(y: Array) -> Array:
-    """Of each target, or of its finite bounds. Counts that are all 0 get 1."""
-    largest = np.max(y, axis=(0, *range(2, y.ndim)), where=np.isfinite(y), initial=0)
+    """Of each target, or of its finite bounds, rounded up. Counts that are all 0 get 1."""
+    finite = (np.where(np.isfinite(each), each, 0) for each in np.moveaxis(y, 1, 0))
+    largest = np.array([rounded_range(each).max for each in finite])
     return np.where(largest > 0, largest, 1.0)
 
 

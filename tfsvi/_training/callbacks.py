@@ -1,13 +1,32 @@
-"""Tells which callbacks must see every batch, and so rule out many steps in one call."""
+"""What the loop must know of Keras' callbacks, such as which must see every batch."""
+
+from collections.abc import Iterable
 
 from keras import callbacks as builtin
 
 from tfsvi._compat import private_keras
+from tfsvi._training.objective import HEAD_LOSS
 
 _HOOKS = {
     "train": ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end"),
     "test": ("on_test_batch_begin", "on_test_batch_end"),
 }
+
+
+def minimize_losses(callbacks: builtin.CallbackList, heads: Iterable[str]) -> None:
+    """Tells those that monitor one of the objective's terms that less is better.
+
+    Keras knows that only of `loss` and of compiled metrics.
+    """
+    terms = {"data_loss", "kl", *(head + HEAD_LOSS for head in heads)}
+    for each in callbacks.callbacks:
+        is_term = str(getattr(each, "monitor", "")).removeprefix("val_") in terms
+        if is_term and getattr(each, "mode", None) == "auto":
+            each.mode = "min"
+
+
+def monitors(callbacks: builtin.CallbackList) -> set[str]:
+    return {each.monitor for each in callbacks.callbacks if hasattr(each, "monitor")}
 
 
 def watch_batches(callbacks: builtin.CallbackList) -> bool:

@@ -6,10 +6,17 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import keras
 from keras.callbacks import CallbackList
 
 from tfsvi._network.signature import Signature
-from tfsvi._training.callbacks import need_every_batch, terminates_on_nan, watch_batches
+from tfsvi._training.callbacks import (
+    minimize_losses,
+    monitors,
+    need_every_batch,
+    terminates_on_nan,
+    watch_batches,
+)
 from tfsvi._training.compiled_loop import Averages, Plan
 from tfsvi._training.data.blocks import Block, BlockSizer
 from tfsvi._training.data.sources import Data
@@ -18,12 +25,20 @@ from tfsvi._training.trainer import Trainer
 
 
 def callback_list(trainer: Trainer, callbacks: Any, verbose: Any, **params: Any) -> CallbackList:
-    if isinstance(callbacks, CallbackList):
-        return callbacks
-    own = trainer.cluster.own_callbacks(callbacks)
-    return CallbackList(
-        own, add_progbar=verbose != 0, verbose=verbose, model=trainer.model, **params
-    )
+    if not isinstance(callbacks, CallbackList):
+        own = trainer.cluster.own_callbacks(callbacks)
+        callbacks = CallbackList(
+            own, add_progbar=verbose != 0, verbose=verbose, model=trainer.model, **params
+        )
+    minimize_losses(callbacks, trainer.objective.inspector.likelihoods)
+    return callbacks
+
+
+def limited_epochs(epochs: int) -> int:
+    if (most := keras.config.max_epochs()) and most < epochs:
+        warnings.warn(f"`keras.config.max_epochs` limits the epochs to {most}.", stacklevel=3)
+        return most
+    return epochs
 
 
 def fit(
@@ -72,6 +87,8 @@ def fit(
         if validation and _validates(epoch + 1, validation_freq):
             results = evaluate(trainer, validation, callbacks, validation_sizer, validations)
             logs |= {f"val_{name}": value for name, value in results.items()}
+            if "loss" in results and "val_data_loss" in monitors(callbacks):  # its other name
+                logs["val_data_loss"] = results["loss"]
         trainer.position = Position(epoch + 1)
         callbacks.on_epoch_end(epoch, logs)
         if cluster.any(model.stop_training):

@@ -69,9 +69,9 @@ class Objective:
                 value = np.asarray(self.alpha(tf.constant(step, tf.int64))).item()
                 arguments.number(f"alpha({step})", value, minimum=0)
 
-    def set_num_examples(self, rows: int) -> None:
+    def set_num_examples(self, rows: int | None) -> None:
         self.num_examples = rows
-        self._num_examples.assign(rows)
+        self._num_examples.assign(rows or 1)
 
     def terms(
         self, signature: Signature, batch: Batch, first_row: Any = 0

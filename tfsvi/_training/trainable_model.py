@@ -21,6 +21,7 @@ from tfsvi._training.data.sources import ArrayData, Batching, Data, read_data
 from tfsvi._training.data.targets import training_targets
 from tfsvi._training.distributed import replicas
 from tfsvi._training.precision import with_loss_scaling
+from tfsvi._training.rollback import undone_if_no_step
 from tfsvi._training.steering.split import OWN_STEP, SEEN_BEFORE, UNJUDGED, Split
 from tfsvi._training.trainer import Trainer, is_standard, standard
 from tfsvi._utils import arguments
@@ -149,7 +150,7 @@ class TrainableModel(keras.Model):
         """
         self._require_compiled("fit")
         first_epoch = arguments.integer("initial_epoch", initial_epoch, minimum=0)
-        epochs = arguments.integer("epochs", epochs, minimum=0)
+        epochs = run.limited_epochs(arguments.integer("epochs", epochs, minimum=0))
         if isinstance(validation_freq, numbers.Number):
             validation_freq = arguments.integer("validation_freq", validation_freq, minimum=1)
         options: Any = {"shuffle": bool(shuffle), "class_weight": class_weight}
@@ -161,6 +162,7 @@ class TrainableModel(keras.Model):
             validation_split,
             self._batching(size, validation_steps, "validation_steps", _VALIDATION_NAMES),
         )
+        data, validation = data.limited(), validation and validation.limited()
         to_run = range(first_epoch, epochs)
         with (
             self._staying_refined(data, num_examples, verbose),
@@ -200,6 +202,7 @@ class TrainableModel(keras.Model):
         """
         self._require_compiled("evaluate")
         data = read_data(self._inspector, (x, y, sample_weight), self._batching(batch_size, steps))
+        data = data.limited()
         self._finish_building()
         self._trainer.prepare()
         callbacks = run.callback_list(self._trainer, callbacks, verbose, epochs=1, steps=data.steps)
@@ -313,7 +316,7 @@ class TrainableModel(keras.Model):
             )
         objective.check_schedule(steps_ahead=max(epochs * (data.steps or 1) - 1, 0))
         split = self._split(data, validation, rows) if steering.is_on else None
-        with contextlib.ExitStack() as stack:
+        with undone_if_no_step(self._trainer), contextlib.ExitStack() as stack:
             for index, head in enumerate(data.heads):
                 targets = training_targets(
                     self._inspector, data, index, rows, is_one_batch=is_one_batch

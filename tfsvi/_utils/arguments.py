@@ -98,6 +98,12 @@ def rows(
     return converted
 
 
+def weights(name: str, value: Any, count: int, dtype: DTypeLike) -> Array:
+    """As `rows`, where one number stands for each of `count` rows."""
+    array = numeric(name, value)
+    return rows(name, array if array.ndim else np.full(count, array), dtype)
+
+
 def fitting_shape(shape: Shape, expected: Shape) -> Shape | None:
     """`shape`, with a trailing axis of 1 added or dropped if that makes it fit `expected`."""
     for candidate in (shape, (*shape, 1), shape[:-1] if shape[-1:] == (1,) else shape):

@@ -9,8 +9,10 @@ import numpy as np
 from _tfsvi_light import __version__
 from _tfsvi_light.description import Description
 from tfsvi._columns.kinds import MISSING_LEVEL, Category, Date
+from tfsvi._columns.spelling import ISO
 from tfsvi._heads import Head
 from tfsvi._network.columns import range_of
+from tfsvi._utils.anonymity import FEWEST_ROWS
 from tfsvi.export._graph import ServingGraph, Specs
 
 _MOST_VALUES = 256  # of an input, that each get a range unasked
@@ -49,7 +51,7 @@ def checked_labels(graph: ServingGraph, given: Any) -> Labels:
 def describe(graph: ServingGraph, labels: Labels, inputs: Specs, outputs: Specs) -> Description:
     """`inputs` and `outputs` are the file's, in its order."""
     ensemble, calibration = graph.ensemble, graph.ensemble.calibration
-    facts = iter(ensemble.inspector.memory.facts.get("columns", ()))
+    facts = iter(ensemble.inspector.memory.facts.get("ranges", ()))
     columns = iter(graph.signature.table.columns if graph.signature.table else ())
     about = {name: _input(graph, name, labels, facts, columns) for name in graph.rows}
     return {
@@ -79,7 +81,7 @@ def _head(head: Head, labels: Labels) -> dict[str, Any]:
 def _input(graph: ServingGraph, name: str, labels: Labels, facts: Any, columns: Any) -> Any:
     """Takes this input's share of an estimator's `facts` and of its table's `columns`."""
     rows, shape = graph.all_rows[name], graph.inputs()[name][0]
-    is_measured = graph.real_rows and rows.dtype.kind in "fiub"
+    is_measured = graph.real_rows >= FEWEST_ROWS and rows.dtype.kind in "fiub"
     width = math.prod(rows.shape[1:])
     has_names = name in labels or graph.signature.table or graph.ensemble.inspector.memory.facts
     if len(shape) > 2 or None in shape[1:] or (width > _MOST_VALUES and not has_names):
@@ -87,8 +89,8 @@ def _input(graph: ServingGraph, name: str, labels: Labels, facts: Any, columns: 
     values = []
     for at, own in enumerate(rows.reshape(len(rows), -1).T):
         value: Any = {"label": name if width == 1 else f"{name}[{at}]"}
-        value |= range_of(own) if is_measured else {}
-        value |= next(facts, {}) | ({"label": labels[name][at]} if name in labels else {})
+        value |= next(facts, None) or (range_of(own) if is_measured else {})
+        value |= {"label": labels[name][at]} if name in labels else {}
         values.append(_with_kind(value, next(columns, None)))
     return {"takes_missing": bool(graph.signature.table), "values": values}
 
@@ -98,6 +100,7 @@ def _with_kind(value: dict[str, Any], column: Any) -> dict[str, Any]:
         levels = [None if each == MISSING_LEVEL else each for each in column.levels]
         return {"label": value["label"], "levels": levels}
     if isinstance(column, Date):
+        spelled = {} if column.format == ISO else {"date_format": column.format}
         origin = str(np.datetime64(column.origin, "D"))
-        return value | {"days_since": origin, "time_zone": column.zone}
+        return value | {"days_since": origin, "time_zone": column.zone} | spelled
     return value

@@ -178,17 +178,10 @@ class Flatbuffer:
         self.model.metadata = [*(self.model.metadata or []), entry]
 
     def strip(self) -> None:
-        """Drops what a device never reads: inner tensors' names, and options that say nothing."""
+        """Drops the inner tensors' names. Ops keep even empty options, which NPU compilers read."""
         for graph in self.each_graph():
             for index in set(range(len(graph.tensors))) - {*graph.inputs, *graph.outputs}:
                 graph.tensors[index].name = None
-            for op in graph.operators:
-                is_plain = (
-                    self.name_of(op) in ("ADD", "MUL", "SUB")
-                    and self.dtype(op.outputs[0]) == "float32"
-                )
-                if is_plain and not getattr(op.builtinOptions, "fusedActivationFunction", 0):
-                    op.builtinOptions, op.builtinOptionsType = None, schema.BuiltinOptions.NONE
 
     def content(self) -> bytes:
         """The file, without what no op touches any more. Tensors get new indices."""

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
+import keyword
 import logging
 import os
 from collections.abc import Iterator
@@ -13,15 +15,21 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
+from tfsvi._columns.layer import TableFeatures
+from tfsvi._columns.limits import SoftLimits
+from tfsvi._columns.ramps import Ramps
 from tfsvi._compat import private_keras, private_tfp
 from tfsvi._network.signature import Signature
 from tfsvi._prediction import chunks, guard
 from tfsvi._prediction.ensemble import Ensemble
+from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._utils.arguments import Array, Shape
+from tfsvi.export._shapes import with_checked_shapes
 from tfsvi.layers._each_sample import unrolled
 from tfsvi.predictor import Predictor
 
 SIGNATURE_KEY = "serving_default"
+_OWN_NAME = "tfsvi_input_"
 _FEWEST_ROWS = 7
 _INTERVAL = 0.05, 0.95
 _LARGEST_FILE = 2**31 - 2**22  # protobufs and flatbuffers end at 2 GB, and the ops need some room
@@ -62,7 +70,7 @@ class ServingGraph:
         _refuse_oversized(ensemble, signature)
         self.ensemble, self.heads = ensemble, ensemble.heads(signature)
         self.signature = signature
-        self.batch_size = batch_size
+        self.batch_size, self._for_tflite = batch_size, for_tflite
         columns = signature.table.columns if for_tflite and signature.table else ()
         self._coded = {each.name for each in columns if each.is_text}
         self.all_rows = {spec.name: x for spec, x in zip(signature.specs, rows, strict=True)}
@@ -137,7 +145,8 @@ class ServingGraph:
         return {name: names[name] for name in sorted(names.keys() - _NOT_COMPUTING)}
 
     def _serve(self, *inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        return self.ensemble.summarize(self.signature, *inputs)
+        checked = inputs if self._for_tflite else with_checked_shapes(inputs, list(self.rows))
+        return self.ensemble.summarize(self.signature, *checked)
 
 
 @contextlib.contextmanager
@@ -160,7 +169,26 @@ def ensemble_of(predictor: Any) -> Ensemble:
             f"`predictor` must be a `tfsvi.Predictor`. Received: {type(predictor).__name__}. "
             "Pass `tfsvi.Predictor(model)`, or a fitted estimator."
         )
+    for snapshot in predictor.ensemble.snapshots:
+        _refuse_rows_in(snapshot)
     return dataclasses.replace(predictor.ensemble, is_kept=False)  # the export has its own trace
+
+
+def _refuse_rows_in(snapshot: Snapshot) -> None:
+    """What format 3 saved of its rows cannot be taken out without them."""
+    start = "`predictor` comes from tfsvi 0.2.0, and holds"
+    layers = private_keras.all_layers(snapshot.inspector.network)
+    is_encoded = any(isinstance(each, TableFeatures | SoftLimits | Ramps) for each in layers)
+    if is_encoded and "columns" in snapshot.inspector.memory.facts:
+        raise ValueError(
+            f"{start} values of single training rows, which a file would give away. Fit the "
+            "estimator again, and export that."
+        )
+    if snapshot.refinement and snapshot.refinement.holds_rows:
+        raise ValueError(
+            f"{start} training rows, which a file would give away. Call `model.refine(x, y)` "
+            "again, or fit an estimator again, and export that."
+        )
 
 
 def _rounding(ensemble: Ensemble, x: Any, outputs: Tensors) -> dict[str, float]:
@@ -181,11 +209,19 @@ def _refuse_oversized(ensemble: Ensemble, signature: Signature) -> None:
 
 
 def _by_argument_name(names: list[str]) -> dict[str, str]:
-    """Users' names by the Python identifiers that a function's arguments must be."""
-    arguments = list(map(private_tfp.argument_name, names))
-    counts = collections.Counter(arguments)
+    """Users' names by the Python identifiers that a function's arguments must be.
+
+    A graph does not tell these apart by their case.
+    """
+    arguments = [private_tfp.argument_name(name) if name else "" for name in names]
+    counts = collections.Counter(each.lower() for each in arguments)
+
+    def is_usable(argument: str) -> bool:
+        is_free = counts[argument.lower()] == 1 and not argument.lower().startswith(_OWN_NAME)
+        return is_free and argument.isascii() and argument not in ("", "self", *keyword.kwlist)
+
     return {
-        argument if argument.isascii() and counts[argument] == 1 else f"tfsvi_input_{index}": name
+        argument if is_usable(argument) else f"{_OWN_NAME}{index}": name
         for index, (argument, name) in enumerate(zip(arguments, names, strict=True))
     }
 
@@ -193,10 +229,10 @@ def _by_argument_name(names: list[str]) -> dict[str, str]:
 def _rename_inputs(file: Path, names: dict[str, str]) -> None:
     saved = saved_model_pb2.SavedModel.FromString(file.read_bytes())
     inputs = saved.meta_graphs[0].signature_def[SIGNATURE_KEY].inputs
-    for argument, name in names.items():
-        if argument != name:
-            inputs[name].CopyFrom(inputs[argument])
-            del inputs[argument]
+    tensors = {name: copy.deepcopy(inputs[argument]) for argument, name in names.items()}
+    inputs.clear()
+    for name, tensor in tensors.items():
+        inputs[name].CopyFrom(tensor)
     file.write_bytes(saved.SerializeToString())
 
 

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from ai_edge_litert.schema_py_generated import ActivationFunctionType
 
+from tfsvi._utils.anonymity import roundest
 from tfsvi._utils.arguments import Array
 from tfsvi.export._flatbuffer import Flatbuffer, options, quantization
 from tfsvi.export._trunk import Extent, Trunk
 
 # How far a range reaches, as a multiple of the rows' own.
 _HEADROOM = {8: 1.25, 16: 8.0}
+_MOST_ROUNDING = 1.03
 # Each op's versions for 8 and for 16 bits. The first kind keeps its input's range.
 _MOVING = {
     "AVERAGE_POOL_2D": (2, 3),
@@ -211,5 +213,7 @@ def _bounds_of(op: Any) -> tuple[float, float]:
 
 
 def _range(extent: Extent, bounds: tuple[float, float], headroom: float) -> tuple[float, float]:
-    room = (headroom - 1) * float(extent.high - extent.low or 1) / (1 if bounds[0] == 0 else 2)
-    return max(float(extent.low) - room, bounds[0]), min(float(extent.high) + room, bounds[1])
+    """From ends that are rounded outward, since each is one row's value."""
+    low, high = (roundest(end, _MOST_ROUNDING * end) for end in (extent.low, extent.high))
+    room = (headroom - 1) * (high - low or 1) / (1 if bounds[0] == 0 else 2)
+    return max(low - room, bounds[0]), min(high + room, bounds[1])

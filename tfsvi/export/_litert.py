@@ -11,16 +11,37 @@ from tfsvi.export._graph import SIGNATURE_KEY, Tensors
 _CHUNK_ROWS = 32
 
 
+class _Runner:
+    """LiteRT's own takes the inputs as keywords, and so none that is named `self`."""
+
+    def __init__(self, interpreter: Interpreter) -> None:
+        signature = interpreter.get_signature_runner(SIGNATURE_KEY)
+        self._interpreter = interpreter
+        self._inputs, self._outputs = signature.get_input_details(), signature.get_output_details()
+
+    def __call__(self, rows: Tensors) -> Tensors:
+        self.feed(rows)
+        self._interpreter.invoke()
+        return {k: self._interpreter.get_tensor(v["index"]) for k, v in self._outputs.items()}
+
+    def feed(self, rows: Tensors) -> None:
+        for name, x in rows.items():
+            self._interpreter.resize_tensor_input(self._inputs[name]["index"], x.shape)
+        self._interpreter.allocate_tensors()
+        for name, x in rows.items():
+            self._interpreter.set_tensor(self._inputs[name]["index"], x)
+
+
 def run(content: bytes, rows: Tensors, batch_size: int | None) -> Tensors:
     """The outputs for any number of rows. An open batch gets the first row alone, as on a phone."""
-    runner = Interpreter(model_content=content, num_threads=1).get_signature_runner(SIGNATURE_KEY)
+    runner = _Runner(Interpreter(model_content=content, num_threads=1))
     count = len(next(iter(rows.values())))
     if batch_size:
         chunks = [np.arange(at, at + batch_size) % count for at in range(0, count, batch_size)]
     else:
         chunks = np.split(np.arange(count), range(1, count, _CHUNK_ROWS))
     try:
-        parts = [runner(**{name: x[chunk] for name, x in rows.items()}) for chunk in chunks]
+        parts = [runner({name: x[chunk] for name, x in rows.items()}) for chunk in chunks]
     except RuntimeError as error:
         raise RuntimeError(
             f"LiteRT cannot run the converted network, so nothing was written: {error} If that "
@@ -41,9 +62,9 @@ def tensors(
         experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
         experimental_preserve_all_tensors=True,
     )
-    runner, count = interpreter.get_signature_runner(SIGNATURE_KEY), len(next(iter(rows.values())))
+    runner, count = _Runner(interpreter), len(next(iter(rows.values())))
     for at in range(0, count, batch_size):
-        runner(**{name: x[np.arange(at, at + batch_size) % count] for name, x in rows.items()})
+        runner({name: x[np.arange(at, at + batch_size) % count] for name, x in rows.items()})
         yield {index: interpreter.get_tensor(index) for index in indices}
 
 
@@ -51,10 +72,5 @@ def one_call(content: bytes, rows: Tensors, batch_size: int | None) -> Callable[
     """Runs one row, or one fixed batch, with no copying in or out."""
     interpreter = Interpreter(model_content=content, num_threads=1)
     first = {name: x[np.arange(batch_size or 1) % len(x)] for name, x in rows.items()}
-    details = interpreter.get_signature_runner(SIGNATURE_KEY).get_input_details()
-    for name, x in first.items():
-        interpreter.resize_tensor_input(details[name]["index"], x.shape)
-    interpreter.allocate_tensors()
-    for name, x in first.items():
-        interpreter.set_tensor(details[name]["index"], x)
+    _Runner(interpreter).feed(first)
     return interpreter.invoke

@@ -40,10 +40,10 @@ def saved_model(
         path: The folder. It appears whole or not at all, and may replace an earlier SavedModel,
             whose folder keeps its other files. For TF Serving, end it with a version number that
             is higher than the last.
-        sample_inputs: Rows for the comparison, whose ranges the folder records. Without them, rows
-            are made up.
-        warmup: Stores the first of those rows in requests that TF Serving runs while it loads
-            the version. Needs the `serving` extra.
+        sample_inputs: Rows for the comparison, whose rounded ranges the folder records. Without
+            them, rows are made up.
+        warmup: Stores requests of a made-up row, which TF Serving runs while it loads the version.
+            Needs the `serving` extra.
         labels: As for `tflite`.
 
     Example:
@@ -63,12 +63,12 @@ def saved_model(
         graph.save(built := Path(folder, "model"), description=_telling(to_bytes(description)))
         (built / ASSET).parent.mkdir()
         (built / ASSET).write_bytes(to_bytes(description))
-        if warmup:
-            write_warmup(built, graph.rows)
         loaded = tf.saved_model.load(os.fspath(built))
         serve = loaded.signatures[SIGNATURE_KEY]
         rows = {key: tf.constant(graph.rows[name]) for key, name in graph.user_names.items()}
         actual = {name: tensor.numpy() for name, tensor in serve(**rows).items()}
+        if warmup:
+            write_warmup(built, graph, serve)
         one_row = functools.partial(serve, **{name: values[:1] for name, values in rows.items()})
         size = sum(file.stat().st_size for file in built.rglob("*") if file.is_file())
         report = checked_report(

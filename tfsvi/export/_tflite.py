@@ -45,9 +45,9 @@ def tflite(
             report's `weights` shows. `"full_int8"` runs the layers before the variational ones in
             integers, for an NPU or a microcontroller.
         batch_size: Fixes the batch size. Without it, the file takes any, or 1 for `"full_int8"`.
-        sample_inputs: Rows for the comparison, whose ranges the file records. To quantise, pass
-            hundreds of real ones. Without them, those of `calibration_data` serve, or else rows
-            are made up.
+        sample_inputs: Rows for the comparison, whose rounded ranges the file records. To
+            quantise, pass hundreds of real ones. Without them, those of `calibration_data` serve,
+            or else rows are made up.
         calibration_data: Held-out `(x, y)`, on which a calibrated predictor's threshold is found
             again from the file's own outputs. Quantising such a predictor needs it.
         labels: Lists of names for the file's description: under `"classes"`, `"targets"`, or an

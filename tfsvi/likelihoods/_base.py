@@ -109,5 +109,9 @@ class Likelihood(NamedWeightsLayer):
         """Is entered for as long as `fit` runs."""
         return contextlib.nullcontext()
 
+    def is_fitted(self) -> bool:
+        """Whether it knows the targets' units, without which `refine` cannot read the network."""
+        return True
+
     def prepare_to_predict(self) -> None:
         """Is called before a predictor copies the weights."""

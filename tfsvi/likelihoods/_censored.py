@@ -64,5 +64,8 @@ class Censored(Likelihood):
     def fitting(self, targets: TrainingTargets) -> contextlib.AbstractContextManager[None]:
         return self.likelihood.fitting(targets)
 
+    def is_fitted(self) -> bool:
+        return self.likelihood.is_fitted()
+
     def prepare_to_predict(self) -> None:
         self.likelihood.prepare_to_predict()

@@ -67,9 +67,14 @@ class ConstantNoise(LocationScale):
     def _measure_noise(self) -> None:
         """Brings up to date a noise that is measured instead of learned."""
 
+    def is_fitted(self) -> bool:
+        if self._given_stddev is not None:
+            return super().is_fitted()
+        return bool((self._log_scale.numpy() != _INITIAL_LOG_SCALE).any())
+
     def prepare_to_predict(self) -> None:
         self._measure_noise()
-        if self._given_stddev is None and (self._log_scale.numpy() == _INITIAL_LOG_SCALE).all():
+        if self._given_stddev is None and not self.is_fitted():
             warnings.warn(
                 f"{type(self).__name__} has not seen any data, so `aleatoric_variance` is a "
                 "placeholder. Call `fit` first or, for a network trained elsewhere, use "

@@ -50,6 +50,9 @@ class LogLink(Likelihood):
             self._start_at(Tally().add(targets.read()), targets.outputs())
         return super().fitting(targets)
 
+    def is_fitted(self) -> bool:
+        return not self.standardize or bool(self._adapted.numpy())
+
     def grow_linearly_above(self, means: Array) -> None:
         """Past these, one for each target, the mean is no longer exponential in the output."""
         self._ceiling.assign(np.log(means))

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -14,14 +15,24 @@ from tfsvi.likelihoods._standardization import FEWEST_ROWS, Tally, require_float
 
 _FAR = 10  # spreads
 
+Floor = float | Sequence[float] | None
+
+
+def floor_under(y: Array, floor: Floor = 0.0) -> Floor:
+    """What is left of `floor` beside these targets, `[rows, k]`."""
+    if floor is None or not (holds := (y >= floor).all(axis=0) & np.isfinite(floor)).any():
+        return None
+    return floor if holds.all() else tuple(np.where(holds, floor, -np.inf).tolist())
+
 
 class Standardized(Likelihood):
     """Keeps each target's mean and scale, which the first `fit` measures.
 
-    An estimator sets `floor`, at which quantiles and intervals are cut off.
+    An estimator sets `floor`, at which quantiles and intervals are cut off: one for all targets, or
+    one for each.
     """
 
-    def __init__(self, *, standardize: bool, floor: float | None = None, **kwargs: Any) -> None:
+    def __init__(self, *, standardize: bool, floor: Floor = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.floor = floor
         self.standardize = bool(standardize)
@@ -42,7 +53,17 @@ class Standardized(Likelihood):
     def fitting(self, targets: TrainingTargets) -> contextlib.AbstractContextManager[None]:
         if self.standardize:
             self._measure_units(targets)
+        if self.floor is not None:
+            self.lift_floor(y for y, _ in targets.read())
         return super().fitting(targets)
+
+    def is_fitted(self) -> bool:
+        return not self.standardize or bool(self._adapted.numpy())
+
+    def lift_floor(self, targets: Iterable[Array]) -> None:
+        """Takes it away for any target that lies below it."""
+        for y in targets if self.floor is not None else ():
+            self.floor = floor_under(y, self.floor)
 
     def set_units(self, mean: Array, spread: Array) -> None:
         """Standardises each target by this mean and spread."""

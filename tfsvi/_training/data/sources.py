@@ -7,14 +7,17 @@ import dataclasses
 import functools
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from tfsvi._heads import Head
-from tfsvi._network.batch import Batch, Names, read_batch
+from tfsvi._network.batch import Batch, Names, knows_classes, read_batch
+from tfsvi._network.classes import numbered
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
 from tfsvi._training.data.blocks import (
@@ -89,6 +92,14 @@ class Data(abc.ABC):
     @abc.abstractmethod
     def evaluation_blocks(self, sizer: BlockSizer) -> Iterator[Block]: ...
 
+    def limited(self) -> Self:
+        """Cuts an epoch to Keras' `max_steps_per_epoch`, which is for trying a script out."""
+        if (most := keras.config.max_steps_per_epoch()) and most < (self.steps or math.inf):
+            message = f"`keras.config.max_steps_per_epoch` limits the steps to {most}."
+            warnings.warn(message, stacklevel=3)
+            self.batching, self.steps = dataclasses.replace(self.batching, steps=most), most
+        return self
+
     def without(self, chosen: Array, factor: float) -> Self:
         """A copy in which rows with these identities weigh 0, and the others `factor` times more.
 
@@ -114,6 +125,9 @@ class Data(abc.ABC):
                 "`class_weight` needs a model with one head. Pass a `sample_weight` for each head."
             )
         class_weight = dict(self.batching.class_weight)
+        if knows_classes(self.signature, self.heads[0]):
+            places = numbered("class_weight", list(class_weight), self.signature.classes)
+            class_weight = dict(zip(places, class_weight.values(), strict=True))
         return batch.scaled(self.heads[0].class_weights(batch.targets[0], class_weight))
 
 

@@ -43,15 +43,16 @@ def rows_with(data: Data, chosen: Array) -> Subset:
     return _gathered(data.preview(), lambda batch, _: np.isin(identities(batch.inputs), chosen))
 
 
-def choose_held_out(data: Data) -> Array:
+def choose_held_out(data: Data, batches: Iterable[Batch] | None = None) -> Array:
     """The identities of a fifth of a few rows, and of a falling share of more.
 
     The lowest are taken, so the choice does not depend on the rows' order, and a row that was
-    trained on is not held out when others join it. Rows with equal inputs go together.
+    trained on is not held out when others join it. Rows with equal inputs go together. `batches`
+    stand in for those of a generator.
     """
     by_class = data.heads[0].classifies and set(data.heads[0].target_shape()[1:]) <= {1}
     parts = []
-    for batch in data.preview():
+    for batch in batches or data.preview():
         labels = batch.targets[0].reshape(batch.size, -1)
         if labels.dtype.kind == "f":
             labels = np.round(labels) if labels.shape[1] == 1 else labels.argmax(axis=1)

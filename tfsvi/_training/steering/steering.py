@@ -1,12 +1,15 @@
 """Measures the model between the blocks of a fit, and sets alpha."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from tfsvi import likelihoods, priors
+from tfsvi._network.batch import Batch
+from tfsvi._training.data.sources import Data
+from tfsvi._training.data.subsets import choose_held_out
 from tfsvi._training.distributed.cluster import Solo
 from tfsvi._training.objective import Objective
 from tfsvi._training.steering.controller import Controller
@@ -15,6 +18,7 @@ from tfsvi._training.steering.split import NO_ROWS, Split
 from tfsvi._utils.arguments import Array
 
 _MOST_RISE = 1.0  # of the held-out loss above its best, in nats for each row
+_UNSAVED_BITS = 2**46 - 1
 
 
 class Steering:
@@ -26,6 +30,7 @@ class Steering:
         self.is_on = False
         self.controller: Controller | None = None  # until a fit has been steered
         self.held_out = NO_ROWS  # the identities of rows that training has never seen
+        self._bound = -1  # of those identities, which is all that a file keeps of them
         self._judges = 0  # a checksum of the rows that the controller's losses are of
         self._split: Split | None = None
         self._is_fitting = False
@@ -38,7 +43,23 @@ class Steering:
         layers = (
             each for each in self._objective.inspector.layers if each.built and each.trainable
         )
-        return not len(self.held_out) and any(np.ptp(x.kernel_rho.numpy()) for x in layers)
+        return self._saved_bound() < 0 and any(np.ptp(x.kernel_rho.numpy()) for x in layers)
+
+    def held_out_among(self, data: Data, batches: Iterable[Batch]) -> Array:
+        """`held_out`, which a loaded model finds again among these rows."""
+        if self._bound < 0:
+            return self.held_out
+        chosen = choose_held_out(data, batches)
+        return chosen[chosen <= self._bound]
+
+    @property
+    def progress(self) -> tuple[Any, ...]:
+        """All that a fit changes."""
+        return self.controller, self.held_out, self._bound, self._judges
+
+    @progress.setter
+    def progress(self, values: tuple[Any, ...]) -> None:
+        self.controller, self.held_out, self._bound, self._judges = values
 
     def turn_on(self) -> None:
         if self._is_fitting and not self._split:
@@ -57,7 +78,7 @@ class Steering:
 
     @contextlib.contextmanager
     def during_fit(self, split: Split | None) -> Iterator[None]:
-        self._split, self.held_out = split, split.held_out if split else NO_ROWS
+        self._split, self.held_out, self._bound = split, split.held_out if split else NO_ROWS, -1
         if split:
             self._scale_priors()
             self.controller = self.controller or Controller()
@@ -106,13 +127,16 @@ class Steering:
     def save(self, store: Any) -> None:
         if self.controller:
             store["steering"] = np.array([*self.controller, self._judges])
-            store["held_out"] = self.held_out
+            store["held_out_bound"] = np.array(self._saved_bound())
 
     def load(self, store: Any) -> None:
         if "steering" in store.keys():  # noqa: SIM118 (a store is no dict)
             *fields, judges = np.array(store["steering"]).tolist()
             self.controller, self._judges = Controller(*fields), int(judges)
-            self.held_out = np.array(store["held_out"])
+            if "held_out" in store.keys():  # noqa: SIM118 (format 3)
+                self.held_out, self._bound = np.array(store["held_out"]), -1
+            elif not self._split:  # a fit under way has found them itself
+                self.held_out, self._bound = NO_ROWS, int(np.array(store["held_out_bound"]))
             if self.is_on:
                 self._scale_priors()
         elif self._split:  # the fit under way goes on from these weights
@@ -123,7 +147,11 @@ class Steering:
             self.turn_on()
 
     def forget(self) -> None:
-        self.controller, self.held_out = None, NO_ROWS
+        self.controller, self.held_out, self._bound = None, NO_ROWS, -1
+
+    def _saved_bound(self) -> int:
+        """Rounded up, since an identity gives away a row of few values."""
+        return int(self.held_out.max()) | _UNSAVED_BITS if len(self.held_out) else self._bound
 
     def _measure(self, split: Split) -> tuple[Array, Array, float]:
         """The losses of the judges and of trained rows, and the KL for each row."""

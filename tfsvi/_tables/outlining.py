@@ -1,0 +1,73 @@
+"""Which kind each of a table's columns is, and how its text is to be read."""
+
+import collections
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from tfsvi._columns import levels, raw, spelling
+from tfsvi._columns.kinds import MISSING_LEVEL, Category, Column, Date, Number
+from tfsvi._utils.anonymity import FEWEST_ROWS, rounded_quantile
+
+MOST_INDICATORS = 32  # so many levels lose nothing as a category
+
+
+def column_of(name: str, values: Any) -> Column:
+    """With its kind and all its levels, which is enough for `numbers`."""
+    label, is_category = f"X[{name!r}]", values.dtype.name == "category"
+    if values.dtype.kind == "M":  # zoneinfo and pytz name their zones; any other is kept as UTC
+        zone = values.dt.tz
+        zone = zone and (getattr(zone, "key", getattr(zone, "zone", None)) or "UTC")
+        return _date(name, values, zone)
+    if values.dtype.kind in "biufcm" and not is_category:
+        return Number(name)
+    try:
+        places, words = raw.words(values)
+    except TypeError as error:
+        raise TypeError(
+            f"`{label}` must hold a number, a string or a date in each row, but has an {error}. "
+            "Give each part a column of its own."
+        ) from None
+    if is_category and values.cat.categories.dtype.kind in "biuf":
+        found = np.unique(np.nan_to_num(raw.numbers(label, values, float), nan=MISSING_LEVEL))
+        if (np.float32(found) == found).all():
+            return Category(name, tuple(found.tolist()))
+    elif len(words) and spelling.are_dates(words):
+        with contextlib.suppress(*[ValueError] * is_category):
+            known = spelling.date_format(label, words)
+            zone = spelling.as_times(label, words[:1], known).dt.tz and "UTC"
+            return _date(name, values, zone, known)
+    elif not (is_category or words.str.fullmatch(r"0\d+").any()):  # as a postcode
+        has_holes = bool((places < 0).any())
+        is_any = len(words) or values.isna().all()  # "NA" and "None" alone are levels
+        if is_any and (number := _number(name, values, words, has_holes=has_holes)):
+            return number
+    return Category(name, _levels(raw.text(values)))
+
+
+def _number(name: str, values: Any, words: Any, *, has_holes: bool) -> Number | None:
+    label, texts = f"X[{name!r}]", [isinstance(each, str | bytes) for each in values]
+    _, written = raw.words(values[texts])
+    if mark := spelling.decimal_mark(label, written):
+        with contextlib.suppress(ValueError):  # from objects of other types
+            raw.numbers(label, values, np.float64, mark)
+            return Number(name, has_holes=has_holes, decimal=mark if len(written) else None)
+    elif len(words) > MOST_INDICATORS:
+        spelling.refuse_near_numbers(label, words)
+    return None
+
+
+def _date(name: str, values: Any, zone: str | None, known: str = spelling.ISO) -> Date:
+    days = Date(name, zone=zone, format=known).numbers(f"X[{name!r}]", values)
+    present = days[~np.isnan(days)]
+    origin = int(np.floor(rounded_quantile(present, 0.5))) if len(present) else 0
+    return Date(name, origin=origin, zone=zone, format=known)
+
+
+def _levels(texts: Any) -> tuple[str, ...]:
+    """Of those that differ only in case or padding, the commonest and any that many rows have."""
+    counts = collections.Counter(map(levels.trimmed, texts))
+    ordered = sorted(counts, key=lambda each: (-counts[each], each))
+    usual = {levels.folded(each): each for each in reversed(ordered)}
+    return tuple(x for x in ordered if counts[x] >= FEWEST_ROWS or usual[levels.folded(x)] == x)
