@@ -2,14 +2,20 @@
 
 Reads a JSON object of inputs by name, such as {"features": [[1, 2, 3]]}, and prints the outputs.
 Where the file has labels for an input's values, they serve too: {"age": [59], "dose": [2]}.
+A table's file takes its cells as the estimator does, with null for a missing one.
 """
 
 import argparse
+import contextlib
 import json
+import math
 import os
+import re
 import sys
 from collections.abc import Mapping
+from datetime import datetime, timedelta
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -18,6 +24,7 @@ from numpy.typing import ArrayLike, NDArray
 
 OPEN = -1  # the size of an axis that takes any
 MOST_ROWS = 256  # in one run of a file with an open batch axis, which bounds its memory
+MISSING = "", "na", "n/a", "nan", "nat", "null", "none", "<na>"  # for a number or a date
 
 
 class Model:
@@ -28,8 +35,8 @@ class Model:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._interpreter = Interpreter(os.fspath(path))
-        self._run = self._interpreter.get_signature_runner("serving_default")
-        self._inputs = self._run.get_input_details()
+        signature = self._interpreter.get_signature_runner("serving_default")
+        self._inputs, self._outputs = signature.get_input_details(), signature.get_output_details()
         self.description = description_in(path)
         self._about = {each["name"]: each for each in self.description.get("inputs", [])}
 
@@ -47,7 +54,7 @@ class Model:
         for start in range(0, count, size):
             # The last row fills a short batch, which is safe: rows do not affect one another.
             batch = np.minimum(np.arange(start, start + size), count - 1)
-            answers.append(self._run(**{name: rows[batch] for name, rows in arrays.items()}))
+            answers.append(self._run({name: rows[batch] for name, rows in arrays.items()}))
         return {name: np.concatenate([a[name] for a in answers])[:count] for name in answers[0]}
 
     def positions(self) -> dict[str, list[str]]:
@@ -60,8 +67,19 @@ class Model:
         interpreter = self._interpreter
         return {
             "inputs": ordered(self._inputs, interpreter.get_input_details()),
-            "outputs": ordered(self._run.get_output_details(), interpreter.get_output_details()),
+            "outputs": ordered(self._outputs, interpreter.get_output_details()),
         }
+
+    def _run(self, batch: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        """Not by LiteRT's signature runner, which takes no input that is named `self`."""
+        interpreter = self._interpreter
+        for name, rows in batch.items():
+            interpreter.resize_tensor_input(self._inputs[name]["index"], rows.shape)
+        interpreter.allocate_tensors()
+        for name, rows in batch.items():
+            interpreter.set_tensor(self._inputs[name]["index"], rows)
+        interpreter.invoke()
+        return {name: interpreter.get_tensor(x["index"]) for name, x in self._outputs.items()}
 
     def _from_labels(self, columns: Any) -> dict[str, Any]:
         labels = {
@@ -89,7 +107,7 @@ class Model:
         wanted = f"`inputs[{name!r}]` must be finite {dtype} of shape [{axes}]."
         about = self._about.get(name, {})
         try:
-            if len(sizes) == 1 and "values" in about:
+            if len(sizes) == 1 and about.get("takes_missing"):
                 rows = encoded(rows, *about["values"])
             with np.errstate(over="ignore", invalid="ignore"):
                 array = np.asarray(rows, dtype)
@@ -116,17 +134,44 @@ def description_in(path: str | os.PathLike[str]) -> dict[str, Any]:
     return {}
 
 
-def encoded(values: Any, column: dict[str, Any]) -> Any:
-    """Strings, or None for a missing one, as a category's codes or a date's days."""
-    if not all(each is None or isinstance(each, str) for each in values):
-        return values
+def encoded(cells: Any, column: dict[str, Any]) -> list[float]:
+    """A table's cells as the file takes them: numbers, a category's codes or a date's days."""
+    texts = list(map(_text, cells))
     if "days_since" in column:
-        since = np.array(values, "datetime64[s]") - np.datetime64(column["days_since"])
-        return since / np.timedelta64(1, "D")
+        return [math.nan if x.lower() in MISSING else _days(x, column) for x in texts]
     if isinstance(column.get("levels", [0])[0], str):
-        places = {level: place for place, level in enumerate(column["levels"])}
-        return [places.get(each or "", -1) for each in values]
-    return values
+        pairs = reversed(list(enumerate(column["levels"])))
+        codes = {form: code for code, level in pairs for form in (level, _folded(level))}
+        return [codes.get(x, codes.get(_folded(x), -1)) for x in texts]
+    numbers = dict.fromkeys(MISSING, math.nan) | {"true": 1.0, "false": 0.0}
+    return [numbers[x.lower()] if x.lower() in numbers else float(x) for x in texts]
+
+
+def _text(cell: Any) -> str:
+    if cell is None or str(cell) == "<NA>" or cell != cell:
+        return ""
+    is_whole = isinstance(cell, float) and cell.is_integer()
+    return " ".join(str(int(cell) if is_whole else cell).split())
+
+
+def _folded(text: str) -> str:
+    """Without its case and a number's padding. The space keeps it apart from any level."""
+    return " " + re.sub(r"^0*([0-9]+?)(\.0*)?$", r"\1", text.lower())
+
+
+def _days(text: str, column: dict[str, Any]) -> float:
+    with contextlib.suppress(KeyError, ValueError):
+        text = datetime.strptime(text, column["date_format"]).isoformat()
+    if (time := datetime.fromisoformat(text)).tzinfo:
+        if not column["time_zone"]:
+            raise ValueError(f"{text!r} has a time zone, and the model's dates had none")
+        time = time.astimezone(ZoneInfo(column["time_zone"])).replace(tzinfo=None)
+    return (time - datetime.fromisoformat(column["days_since"])) / timedelta(days=1)
+
+
+def _read_json() -> Any:
+    """From bytes where there are any, since JSON is UTF-8 whatever the locale."""
+    return json.load(getattr(sys.stdin, "buffer", sys.stdin))
 
 
 def main() -> None:
@@ -144,7 +189,7 @@ def main() -> None:
         elif options.describe:
             print(json.dumps(model.description))
         else:
-            outputs = model.predict(json.load(sys.stdin))
+            outputs = model.predict(_read_json())
             print(json.dumps({name: rows.tolist() for name, rows in outputs.items()}))
     except json.JSONDecodeError as error:
         sys.exit(f"Expected JSON, but: {error}.")

@@ -1,12 +1,16 @@
 """Asks TF Serving for predictions over gRPC. Needs tensorflow-serving-api.
 
 Reads a JSON object of inputs by name, such as {"features": [[1, 2, 3]]}, and prints the outputs.
+A table's model takes its cells as the estimator does, with null for a missing one.
 """
 
 import argparse
+import contextlib
 import json
+import math
 import sys
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 import grpc
@@ -22,6 +26,7 @@ from tensorflow_serving.apis import (
 
 SIGNATURE = "serving_default"
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]  # replies of any size
+MISSING = "", "na", "n/a", "nan", "nat", "null", "none", "<na>"  # for a number or a date
 
 
 class Client:
@@ -50,6 +55,10 @@ class Client:
         metadata = self._stub.GetModelMetadata(request, timeout=timeout).metadata
         metadata["signature_def"].Unpack(signatures)
         self._inputs = dict(signatures.signature_def[SIGNATURE].inputs)
+        abouts = self.describe()["inputs"] if "description" in signatures.signature_def else []
+        self._columns = {
+            x["name"]: x for x in abouts if x.get("takes_missing") and len(x["shape"]) == 1
+        }
 
     def predict(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Each output's rows. Sends at most `batch_size` at a time, as a batching server needs.
@@ -97,14 +106,43 @@ class Client:
         shape = tf.TensorShape(self._inputs[name].tensor_shape)
         wanted = f"`inputs[{name!r}]` must be {dtype.name} of shape {shape}, rows first."
         try:
+            if name in self._columns:
+                rows = [converted(cell, self._columns[name]) for cell in np.array(rows, object)]
             array = np.asarray(rows, dtype.as_numpy_dtype)
         except (OverflowError, TypeError, ValueError) as error:
             raise ValueError(f"{wanted} Received values that are not: {error}.") from None
         if not array.size or not shape.is_compatible_with(array.shape):
             raise ValueError(f"{wanted} Received shape {array.shape}.")
+        if dtype == tf.string and not all(isinstance(each, str | bytes) for each in array.flat):
+            raise ValueError(f"{wanted} Received values that are not strings.")
         if dtype.is_integer and not np.array_equal(array, rows):
             raise ValueError(f"{wanted} Received values that are not whole numbers.")
         return array
+
+
+def converted(cell: Any, about: dict[str, Any]) -> Any:
+    """A table's cell in the type of the input that `about` describes. The server converts none."""
+    cell = cell.decode() if isinstance(cell, bytes) else cell
+    (column,), is_missing = about["values"], cell is None or str(cell) == "<NA>" or cell != cell
+    is_whole = isinstance(cell, float) and cell.is_integer()
+    text = "" if is_missing else str(int(cell) if is_whole else cell).strip()
+    if about["dtype"] != "string":
+        numbers = dict.fromkeys(MISSING, math.nan) | {"true": 1.0, "false": 0.0}
+        return numbers[text.lower()] if text.lower() in numbers else float(text)
+    if "days_since" not in column:
+        return text
+    if text.lower() in MISSING:
+        return ""
+    with contextlib.suppress(KeyError, ValueError):
+        text = datetime.strptime(text, column["date_format"]).isoformat()
+    if (time := datetime.fromisoformat(text)).tzinfo and not column["time_zone"]:
+        raise ValueError(f"{text!r} has a time zone, and the model's dates had none")
+    return time.isoformat()
+
+
+def _read_json() -> Any:
+    """From bytes where there are any, since JSON is UTF-8 whatever the locale."""
+    return json.load(getattr(sys.stdin, "buffer", sys.stdin))
 
 
 def main() -> None:
@@ -120,7 +158,7 @@ def main() -> None:
     try:
         with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
             client = Client(channel, **options)
-            answer = client.describe() if describes else client.predict(json.load(sys.stdin))
+            answer = client.describe() if describes else client.predict(_read_json())
     except grpc.RpcError as error:
         sys.exit(f"{address}: {error.code().name}: {error.details()}")
     except json.JSONDecodeError as error:

@@ -5,9 +5,10 @@ const CHARACTER = 8; // pixels, at most, in a tick's label
 
 /**
  * `bands` are `{low, high, color, opacity}` and `lines` are `{values, color}`, with one value for
- * each of `xs`. `marker` is `{x, points}`, and a point is `{value, color}`. `format` writes an x.
+ * each of `xs`. `marker` is `{x, points}`, and a point is `{value, color}`. `format` writes an x,
+ * and `whole` keeps the ticks from fractions.
  */
-export function draw(svg, { xs, bands, lines, marker, xLabel, format, range }) {
+export function draw(svg, { xs, bands, lines, marker, xLabel, format, range, whole }) {
   const { width, height } = svg.getBoundingClientRect();
   const right = width - MARGIN.right, bottom = height - MARGIN.bottom;
   const all = [...bands.flatMap((b) => [...b.low, ...b.high]), ...lines.flatMap((l) => l.values)];
@@ -29,7 +30,8 @@ export function draw(svg, { xs, bands, lines, marker, xLabel, format, range }) {
     add("text", { x: left - 8, y: y(tick) + 4, "text-anchor": "end" }, tick);
   }
   const widest = room(ticks(xs[0], xs.at(-1), 8).map(format));
-  for (const tick of ticks(xs[0], xs.at(-1), Math.max(2, (right - left) / Math.max(widest + 16, 64)))) {
+  const count = Math.max(2, (right - left) / Math.max(widest + 16, 64));
+  for (const tick of ticks(xs[0], xs.at(-1), count).filter((each) => !whole || Number.isInteger(each))) {
     const half = room([format(tick)]) / 2, place = Math.min(Math.max(x(tick), half), width - half);
     add("text", { x: place, y: bottom + 18, "text-anchor": "middle" }, format(tick));
   }

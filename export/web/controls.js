@@ -6,9 +6,17 @@ export function element(tag, properties, ...children) {
   return made;
 }
 
-/** Calls `changed` after each edit. While what is typed cannot be read, `field.fault` says why. */
+/** A name in pieces, between which a line may break: after punctuation, and inside camelCase. */
+export function breakable(name) {
+  return name.split(/(?<=[_./])|(?<=[a-z])(?=[A-Z])/).flatMap((piece) => [piece, element("wbr")]);
+}
+
+/**
+ * Calls `changed` after each edit, which `field.entered` keeps. It starts from any that is there.
+ * While what is typed cannot be read, `field.fault` says why.
+ */
 export function control(field, index, changed) {
-  const id = `field-${index}`, label = element("label", { htmlFor: id }, field.label);
+  const id = `field-${index}`, label = element("label", { htmlFor: id }, ...breakable(field.label));
   const parts = field.choices ? [choice(field, id, changed)] : quantity(field, id, changed);
   field.element = element("div", { className: "field" }, label, ...parts);
   return field.element;
@@ -17,23 +25,30 @@ export function control(field, index, changed) {
 function choice(field, id, changed) {
   const select = element("select", { id });
   for (const [text] of field.choices) select.add(new Option(text));
+  select.selectedIndex = field.entered ?? 0;
+  field.value = field.choices[select.selectedIndex][1];
   select.addEventListener("change", () => {
-    field.value = field.choices[select.selectedIndex][1];
+    field.entered = select.selectedIndex;
+    field.value = field.choices[field.entered][1];
     changed();
   });
   return select;
 }
 
 function quantity(field, id, changed) {
-  const { label, min, max, value, whole, takes_missing: takesMissing } = field;
-  const placeholder = takesMissing ? "missing" : "";
-  const typed = element("input", { id, value: field.format(value), placeholder, autocomplete: "off" });
-  const slider = element("input", { type: "range", min, max, step: whole ? 1 : "any", value });
+  const { label, min, max, value, whole, inputMode, takes_missing: takesMissing } = field;
+  const placeholder = takesMissing ? "missing" : "", text = field.entered ?? field.format(value);
+  const typed = element("input", { id, value: text, placeholder, inputMode, autocomplete: "off" });
+  const steps = whole ? { min: Math.floor(min), max: Math.ceil(max), step: 1 } : { min, max, step: "any" };
+  const slider = element("input", { type: "range", ...steps, value });
   const remark = element("small", { id: `${id}-remark` });
-  slider.ariaLabel = `${label} slider`;
+  // An iPhone's keypad for numbers has no minus.
+  const sign = element("button", { type: "button", tabIndex: -1, hidden: inputMode === "text" }, "±");
+  [slider.ariaLabel, sign.ariaLabel] = [`${label} slider`, "Change the sign"];
   typed.setAttribute("aria-describedby", remark.id);
 
   const read = () => {
+    field.entered = typed.value;
     try {
       [field.value, field.fault] = [field.parse(typed.value), ""];
     } catch (error) {
@@ -41,18 +56,23 @@ function quantity(field, id, changed) {
     }
     typed.ariaInvalid = Boolean(field.fault);
     remark.textContent = field.fault || field.remark;
-    changed();
+    if (Number.isFinite(field.value)) slider.value = field.value;
   };
   const type = () => {
     read();
-    if (Number.isFinite(field.value)) slider.value = field.value;
+    changed();
   };
+  if (field.entered !== undefined) read();
+  sign.addEventListener("click", () => {
+    typed.value = `-${typed.value.trim()}`.replace("--", "");
+    type();
+  });
   typed.addEventListener("input", type);
   typed.addEventListener("focus", changed);
   slider.addEventListener("input", () => {
     const digits = 4 + Math.ceil(Math.log10(Math.max(1, Math.abs(min) / (max - min))));
     typed.value = field.format(slider.valueAsNumber, whole ? 10 : Math.min(digits, 10));
-    read();
+    type();
   });
   // A touch that turns out to be a scroll is cancelled, and must leave the value as it was.
   let before;
@@ -61,5 +81,5 @@ function quantity(field, id, changed) {
     typed.value = before;
     type();
   });
-  return [typed, slider, remark];
+  return [element("span", { className: "entry" }, sign, typed), slider, remark];
 }

@@ -2,6 +2,9 @@
 
 const MOST_FIELDS = 256;
 const DAY = 86_400_000; // milliseconds
+const POINTS = 97, MOST_DATES = 400; // along a chart
+const MISSING = ["", "na", "n/a", "nan", "nat", "null", "none", "<na>"];
+const DATE = /^(\d{4})-?(\d\d)-?(\d\d)(?:[T ](\d\d:\d\d(?::\d\d(?:\.\d+)?)?)(Z|[+-]\d\d:?\d\d)?)?$/;
 const SETTINGS = { label: "string", min: "number", max: "number", value: "number" };
 
 export function fieldsFor({ inputs, description }, settings = {}) {
@@ -17,7 +20,8 @@ export function fieldsFor({ inputs, description }, settings = {}) {
       const own = { label: width > 1 ? `${name}[${index}]` : name, ...about, ...values?.[index] };
       const given = Object.hasOwn(settings, name) ? settings[name][index] : {};
       const Kind = own.levels ? Category : own.days_since ? Day : Quantity;
-      return new Kind({ ...own, name, whole: dtype !== "float32" }, given);
+      const integer = dtype !== "float32";
+      return new Kind({ ...own, name, integer, whole: integer || own.whole }, given);
     });
   });
   return fields.sort((a, b) => order.indexOf(a.name) - order.indexOf(b.name));
@@ -43,36 +47,60 @@ function checkSettings(inputs, settings) {
   }
 }
 
-/** `value` is what the model takes. `parse` gives it from what was typed, or throws. */
+/**
+ * `value` is what the model takes. `parse` gives it from what was typed, or throws.
+ * A `whole` one had no fractions in the data, and an `integer` one takes none.
+ */
 class Quantity {
   constructor(own, given) {
-    const hasRange = own.min < own.max, middle = own.min ?? (own.whole ? 0.5 : 0);
-    const reach = own.whole && own.min === undefined ? 0.5 : 3;
+    const hasRange = own.min < own.max, middle = own.min ?? (own.integer ? 0.5 : 0);
+    const reach = own.integer && own.min === undefined ? 0.5 : 3;
     Object.assign(this, own, hasRange ? {} : { min: middle - reach, max: middle + reach }, given);
     const { label, min, max, typical = (min + max) / 2 } = this;
     if (!(min < max)) {
       throw new Error(`"${label}" needs min < max. Received: ${JSON.stringify(given)}. Correct the JSON file.`);
     }
     this.known = own.min === undefined ? undefined : [own.min, own.max];
-    this.value ??= Math.min(Math.max(typical, min), max);
-    if (this.whole) this.value = Math.round(this.value);
+    const start = Math.min(Math.max(typical, min), max);
+    this.value ??= this.whole ? Math.round(start) : start;
+    if (this.integer) this.value = Math.round(this.value);
+    if (own.unit) this.label += ` (${own.unit})`;
   }
 
   parse(text) {
-    if (!text.trim() && this.takes_missing) return NaN;
+    if (MISSING.includes(text.trim().toLowerCase()) && this.takes_missing) return NaN;
     const value = text.trim() ? this.read(text.trim()) : NaN;
-    if (!Number.isFinite(Math.fround(value)) || (this.whole && (value | 0) !== value)) {
+    if (!Number.isFinite(Math.fround(value)) || (this.integer && (value | 0) !== value)) {
       throw new Error(`${this.label} needs ${this.wanted}.`);
     }
     return value;
   }
 
   get wanted() {
-    return this.whole ? "a whole number" : "a number, such as 1.5";
+    return this.integer ? "a whole number" : "a number, such as 1.5";
   }
 
+  get inputMode() {
+    return this.integer ? "numeric" : "decimal";
+  }
+
+  /** A phone's keypad may offer only a comma. "1,234" could mean two numbers. */
   read(text) {
-    return { true: 1, false: 0 }[text.toLowerCase()] ?? Number(text);
+    if (/^[+-]?[1-9]\d{0,2},\d{3}$/.test(text)) return NaN;
+    return { true: 1, false: 0 }[text.toLowerCase()] ?? Number(text.replace(",", "."));
+  }
+
+  /** The chart's ends, which reach out to a typed value. */
+  get ends() {
+    const { min, max, value } = this;
+    return [value < min ? value : min, value > max ? value : max];
+  }
+
+  /** The `places` at which the chart asks the model, and any `caption` that they need. */
+  sweep() {
+    const [low, high] = this.ends;
+    const places = Array.from({ length: POINTS }, (_, i) => low + ((high - low) * i) / (POINTS - 1));
+    return { places: this.whole ? [...new Set(places.map(Math.round))] : places, caption: "" };
   }
 
   format(value, digits = 7) {
@@ -92,10 +120,33 @@ class Day extends Quantity {
     return "a date, such as 2024-05-31 or 2024-05-31 14:30";
   }
 
+  get inputMode() {
+    return "text";
+  }
+
+  /** A time with an offset is moved to the clocks of the file's zone. */
   read(text) {
-    const [, day, time = "00:00"] = /^(\d{4}-\d\d-\d\d)(?:[T ](\d\d:\d\d(?::\d\d)?))?$/.exec(text) ?? [];
-    const moment = new Date(`${day}T${time}Z`);
-    return moment.toJSON()?.startsWith(day) ? (moment - Date.parse(this.days_since)) / DAY : NaN;
+    const [, year, month, day, time = "00:00", offset] = DATE.exec(text) ?? [];
+    const date = `${year}-${month}-${day}`;
+    let moment = new Date(`${date}T${time}Z`);
+    if (!moment.toJSON()?.startsWith(date) || (offset && !this.time_zone)) return NaN;
+    if (offset) {
+      const instant = new Date(`${date}T${time}${offset.replace(/(\d\d)(\d\d)/, "$1:$2")}`);
+      moment = new Date(`${instant.toLocaleString("sv", { timeZone: this.time_zone })}Z`);
+    }
+    return (moment - Date.parse(this.days_since)) / DAY;
+  }
+
+  /** By hours, or by whole days or weeks from this row's, so that no cycle shows as a slower one. */
+  sweep() {
+    const [low, high] = this.ends, least = (high - low) / MOST_DATES;
+    if (high - low < POINTS / 24) return super.sweep();
+    const step = least > 1 ? 7 * Math.ceil(least / 7) : least > 1 / 24 || this.whole ? 1 : 1 / 24;
+    const anchor = Number.isNaN(this.value) ? Math.ceil(low) : this.value;
+    const [first, last] = [Math.floor((low - anchor) / step), Math.ceil((high - anchor) / step)];
+    const places = Array.from({ length: last - first + 1 }, (_, i) => anchor + (first + i) * step);
+    if (step > 1) return { places, caption: "The chart keeps to one day of the week." };
+    return { places, caption: step === 1 && !this.whole ? "The chart keeps to one time of day." : "" };
   }
 
   format(value) {

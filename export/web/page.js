@@ -2,12 +2,10 @@
 
 import { loadLiteRt } from "@litertjs/core";
 import { draw } from "./chart.js";
-import { control, element } from "./controls.js";
+import { breakable, control, element } from "./controls.js";
 import { fieldsFor } from "./fields.js";
 import { Model } from "./model.js";
 import { viewsOf, warningFor } from "./views.js";
-
-const POINTS = 97;
 
 const byId = (id) => document.getElementById(id);
 const runtime = loadLiteRt("node_modules/@litertjs/core/wasm/");
@@ -19,36 +17,61 @@ function schedule(task) {
   document.body.ariaBusy = true;
   const last = (queue = queue
     .then(task)
-    .catch((error) => (byId("message").textContent = error.message ?? String(error)))
+    .catch((error) => say(error.message ?? String(error), "error"))
     .then(() => (document.body.ariaBusy = last !== queue)));
 }
 
-/** Changes nothing unless the model, and any `settings` that were chosen with it, are sound. */
-async function open(name, buffer, settings) {
-  await runtime;
-  const opened = await Model.load(buffer);
+function say(text, className = "") {
+  Object.assign(byId("message"), { className, role: className ? "alert" : "status", textContent: text });
+}
+
+/** What `task` gives. Its error gets the name of the file that it is about. */
+async function about(name, task) {
   try {
-    if (!opened.outputs.some((each) => /(variance|mutual_information)$/.test(each))) {
-      throw new Error(`${name} has no uncertainty outputs. Choose a file from tfsvi.export.tflite.`);
-    }
-    const [made, notice] = settings ? [fieldsFor(opened, await json(settings)), ""] : await beside(opened);
+    return await task();
+  } catch (error) {
+    throw new Error(`${name}: ${error.message ?? error}`);
+  }
+}
+
+/** The response for a file beside the page, unless there is none or the network is down. */
+async function fetched(name) {
+  const response = await fetch(name, { cache: "no-cache" }).catch(() => undefined);
+  return response?.ok ? response : undefined;
+}
+
+/** Changes nothing unless the model, and any `settings` that were chosen with it, are sound. */
+async function open(name, source, settings) {
+  await runtime;
+  const opened = await about(name, async () => Model.load(await source.arrayBuffer()));
+  try {
+    const own = await about(name, () => {
+      if (opened.outputs.some((each) => /(variance|mutual_information)$/.test(each))) return fieldsFor(opened);
+      throw new Error("It has no uncertainty outputs. Choose a file from tfsvi.export.tflite.");
+    });
+    const [made, notice] = settings ? [await fieldsBy(opened, settings), ""] : await beside(opened, own);
     model?.delete();
     model = opened;
-    byId("name").textContent = name;
+    byId("name").replaceChildren(...breakable(name));
+    byId("column").replaceChildren();
     await show(made, notice);
   } finally {
     if (model !== opened) opened.delete();
   }
 }
 
-/** The fields by an inputs.json beside the page. If that is for another model, it says so. */
-async function beside(opened) {
-  const own = fieldsFor(opened), response = await fetch("inputs.json", { cache: "no-cache" });
+/** The fields by an inputs.json beside the page, or else `own`. If it is for another model, it says so. */
+async function beside(opened, own) {
+  const response = await fetched("inputs.json");
   try {
-    return [response.ok ? fieldsFor(opened, await json(response)) : own, ""];
+    return [response ? fieldsFor(opened, await json(response)) : own, ""];
   } catch (error) {
     return [own, `inputs.json beside the page was not used. ${error.message}`];
   }
+}
+
+function fieldsBy(opened, file) {
+  return about(file.name, async () => fieldsFor(opened, await json(file)));
 }
 
 /** `source` is a File or a Response. */
@@ -60,8 +83,15 @@ async function json(source) {
   }
 }
 
-async function show(made, notice) {
-  [fields, swept] = [made, made.find(({ choices }) => !choices)];
+/** Other labels and ranges for the row as the visitor has entered it. */
+async function relabel(settings) {
+  const made = await fieldsBy(model, settings);
+  made.forEach((field, index) => (field.entered = fields[index].entered));
+  await show(made, "", made[fields.indexOf(swept)]);
+}
+
+async function show(made, notice, axis = made.find(({ choices }) => !choices)) {
+  [fields, swept] = [made, axis];
   const controls = fields.map((field, index) => {
     return control(field, index, () => {
       swept = field.choices ? swept : field;
@@ -69,8 +99,7 @@ async function show(made, notice) {
     });
   });
   byId("fields").replaceChildren(...controls);
-  byId("column").replaceChildren();
-  byId("message").textContent = notice;
+  say(notice);
   byId("plot").hidden = !swept;
   document.querySelector("main").hidden = false;
   await update();
@@ -86,23 +115,16 @@ function refresh() {
   });
 }
 
-/** The places at which the chart asks the model. They reach out to a typed value. */
-function placesAlong({ min, max, value, whole }) {
-  const [low, high] = [value < min ? value : min, value > max ? value : max];
-  const steps = Array.from({ length: POINTS }, (_, i) => low + ((high - low) * i) / (POINTS - 1));
-  return whole ? [...new Set(steps.map(Math.round))] : steps;
-}
-
 /** An earlier row's answer must not stand beside a row that has none. */
 function withhold(reason) {
   byId("warning").textContent = reason;
-  for (const id of ["figures", "chart", "legend"]) byId(id).replaceChildren();
+  for (const id of ["figures", "classes", "chart", "legend", "caption"]) byId(id).replaceChildren();
 }
 
 async function update() {
   const fault = fields.find((each) => each.fault)?.fault;
   if (fault) return withhold(fault);
-  const axis = swept, now = axis?.value, xs = axis ? placesAlong(axis) : [];
+  const axis = swept, now = axis?.value, { places: xs = [], caption } = axis?.sweep() ?? {};
   const inputs = model.inputs.map(({ name }) => {
     const own = fields.filter((field) => field.name === name);
     return [name, [now, ...xs].map((x) => own.map((each) => (each === axis ? x : each.value)))];
@@ -118,23 +140,30 @@ async function update() {
   const view = views[select.selectedIndex].make();
 
   const figure = ([title, text]) => {
-    return element("div", {}, element("dt", {}, title), element("dd", {}, text));
+    return element("div", {}, element("dt", {}, ...breakable(title)), element("dd", {}, text));
+  };
+  const share = ({ label, value, text, color }) => {
+    const bar = element("i");
+    Object.assign(bar.style, { background: color, width: `${100 * value}%` });
+    return element("li", {}, element("span", {}, ...breakable(label)), element("b", {}, text), bar);
   };
   const key = ({ label, color, opacity = 1 }) => {
     const swatch = element("i");
     Object.assign(swatch.style, { background: color, opacity });
-    return element("li", {}, swatch, label);
+    return element("li", {}, swatch, element("span", {}, ...breakable(label)));
   };
   byId("figures").replaceChildren(...view.figures.map(figure));
-  byId("warning").textContent = warningFor(outputs);
+  byId("classes").replaceChildren(...(view.classes ?? []).map(share));
+  byId("warning").textContent = warningFor(outputs, fields);
   // So that the keyboard never leaves a field under the answer, which stays in view.
   document.documentElement.style.setProperty("--answer", `${byId("answer").offsetHeight}px`);
   if (!axis) return;
   byId("legend").replaceChildren(...[...view.lines, ...view.bands].map(key));
+  byId("caption").textContent = caption;
   for (const field of fields) field.element.classList.toggle("swept", field === axis);
   const points = view.lines.map(({ now, color }) => ({ value: now, color }));
   const format = (value) => axis.format(value, 12);
-  draw(byId("chart"), { ...view, xs, marker: { x: now, points }, xLabel: axis.label, format });
+  draw(byId("chart"), { ...view, xs, marker: { x: now, points }, xLabel: axis.label, format, whole: axis.whole });
 }
 
 byId("files").addEventListener("change", ({ target }) => {
@@ -143,16 +172,18 @@ byId("files").addEventListener("change", ({ target }) => {
   schedule(async () => {
     const settings = files.find(({ name }) => name.toLowerCase().endsWith(".json"));
     const file = files.find((each) => each !== settings);
-    if (file) return open(file.name, await file.arrayBuffer(), settings);
+    if (file) return open(file.name, file, settings);
     if (!model) throw new Error("Choose the TFLite file, with or without a JSON file.");
-    if (settings) await show(fieldsFor(model, await json(settings)), "");
+    if (settings) await relabel(settings);
   });
 });
+document.querySelector("main").addEventListener("input", () => say("")); // the visitor has moved on
 byId("column").addEventListener("change", refresh);
 addEventListener("resize", refresh);
 
 schedule(async () => {
-  const file = await fetch("model.tflite", { cache: "no-cache" });
-  if (!file.ok) throw new Error("Open a TFLite file, or put one beside this page as model.tflite.");
-  await open("model.tflite", await file.arrayBuffer());
+  const file = await fetched("model.tflite");
+  if (file) return open("model.tflite", file);
+  await runtime;
+  say("Open a TFLite file, or put one beside this page as model.tflite.");
 });

@@ -1,7 +1,7 @@
 // What to show of a predictor's outputs. Row 0 is the visitor's own; the rest sweep one field.
 
 const COLORS = ["#3572d8", "#e07b27", "#2a9d6f", "#c94277", "#8460c9", "#8f8a2e"];
-const NOVEL = 0.95;
+const NOVEL = 0.95, MOST_NAMED = 3;
 
 const percent = (value) => `${(100 * value).toFixed(1)}%`;
 const share = (value) => `${Number((100 * value).toPrecision(6))}%`;
@@ -12,9 +12,14 @@ function number(value, spread = Infinity) {
   return String(Number(value.toPrecision(Math.min(Math.max(4, digits || 0), 7))));
 }
 
-export function warningFor({ novelty, clipped }) {
-  if (!(novelty?.[0][0] > NOVEL || clipped?.[0][0])) return "";
-  return "This row is unlike those that the model learned from. Do not rely on its answer.";
+export function warningFor({ novelty, clipped }, fields) {
+  const outside = fields.filter((each) => each.remark).map((each) => each.label);
+  const names = outside.length > MOST_NAMED ? `${outside.length} values` : outside.join(", ");
+  const reasons = [
+    outside.length && `${names} ${outside.length > 1 ? "are" : "is"} outside the range of the data.`,
+    (novelty?.[0][0] > NOVEL || clipped?.[0][0]) && "This row is unlike those that the model learned from.",
+  ].filter(Boolean);
+  return reasons.length ? `${reasons.join(" ")} Do not rely on the answer.` : "";
 }
 
 /** A `title` and a `make` for each target of each head. */
@@ -86,5 +91,6 @@ function classification(outputs, column, { level, classes }) {
     const color = COLORS[i % COLORS.length];
     return { label: name(i), now: value, values: swept.map((row) => row[i]), color };
   });
-  return { figures, bands: [], lines, range: [0, 1] };
+  const shares = lines.map(({ label, now, color }) => ({ label, value: now, text: percent(now), color }));
+  return { figures, classes: shares.sort((a, b) => b.value - a.value), bands: [], lines, range: [0, 1] };
 }

@@ -14,7 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import keras
 import numpy as np
+import pandas as pd
 import pytest
+import table_rows
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 from helpers import ROOT, assert_same, client, regression_data, untrained
@@ -24,6 +26,7 @@ from tensorflow_serving.apis import prediction_service_pb2_grpc as service
 
 from tfsvi import Predictor, export
 from tfsvi.layers import DenseFlipout
+from tfsvi.sklearn import BayesianRegressor
 
 SIZE = 'size <b>"(cm)"'
 X, _ = regression_data(300)
@@ -43,16 +46,28 @@ def served(predictor, tmp_path_factory):
     return Served(export.saved_model(predictor, tmp_path_factory.mktemp("version")).path)
 
 
-@pytest.fixture(scope="module")
-def rest(served):
+def fits(value, dtype):
+    """Whether the server's `json_tensor.cc` takes this JSON for an input of this type."""
+    if isinstance(value, list):
+        return all(fits(each, dtype) for each in value)
+    if dtype == tf.float32 and type(value) is int:
+        return abs(value) < 2**24
+    return type(value) is {tf.float32: float, tf.int32: int, tf.string: str}[tf.as_dtype(dtype)]
+
+
+@contextlib.contextmanager
+def rest_server(served):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             inputs, key = request["inputs"], request.get("signature_name", "serving_default")
+            specs = served.signatures[key].inputs
             if self.path not in ("/v1/models/model:predict", "/v1/models/model/versions/1:predict"):
                 status, body = 404, {"error": "Servable not found"}
             elif max(map(len, inputs.values())) > MAX_BATCH_SIZE:
                 status, body = 400, {"error": "Too many rows"}
+            elif not all(fits(rows, specs[name].dtype) for name, rows in inputs.items()):
+                status, body = 400, {"error": "JSON Value is not of expected type"}
             elif len(outputs := served.run(inputs, key)) == 1:  # which goes without its name
                 status, body = 200, {"outputs": [*map(bytes.decode, *outputs.values())]}
             else:
@@ -63,8 +78,16 @@ def rest(served):
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield ["serving/rest_client", f"--url=http://127.0.0.1:{server.server_port}"]
-        server.shutdown()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def rest(served):
+    with rest_server(served) as url:
+        yield ["serving/rest_client", f"--url={url}"]
 
 
 @contextlib.contextmanager
@@ -76,7 +99,7 @@ def grpc_server(served):
     class Servicer(service.PredictionServiceServicer):
         def GetModelMetadata(self, request, context):
             find(request.model_spec, context)
-            signatures = {"serving_default": served.signature}
+            signatures = served.signatures
             response = get_model_metadata_pb2.GetModelMetadataResponse()
             (field,) = request.metadata_field
             response.metadata[field].Pack(
@@ -120,15 +143,17 @@ def litert_fixed(predictor, tmp_path_factory):
 
 @pytest.fixture
 def ask(request, monkeypatch, capsys):
-    """Runs the command of the fixture with this name, and returns what it printed."""
+    """Runs a command, or that of the fixture with this name, and returns what it printed."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
     def ask(name, inputs, *options):
-        command = [*map(str, request.getfixturevalue(name)), *options]
+        start = request.getfixturevalue(name) if isinstance(name, str) else name
+        command = [*map(str, start), *options]
         capsys.readouterr()
         monkeypatch.setattr(sys, "argv", command)
-        text = inputs if isinstance(inputs, str) else json.dumps(inputs)
-        monkeypatch.setattr(sys, "stdin", io.StringIO(text))
+        text = inputs if isinstance(inputs, str) else json.dumps(inputs, ensure_ascii=False)
+        # As in a Windows console, whose locale is not that of JSON.
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode()), "cp1252"))
         client(command[0]).main()
         return json.loads(capsys.readouterr().out)
 
@@ -169,6 +194,48 @@ def test_the_litert_client_takes_values_by_their_labels(ask):
         ask("litert", by_label | {"kind": [0]})
 
 
+@contextlib.contextmanager
+def clients_of(estimator, folder):
+    """For `ask`, the command by which each client reaches this estimator."""
+    served = Served(export.saved_model(estimator, folder / "1").path)
+    with rest_server(served) as url, grpc_server(served) as address:
+        yield {
+            "rest": ["serving/rest_client", f"--url={url}"],
+            "rpc": ["serving/grpc_client", f"--address={address}"],
+            "litert": ["litert_client", export.tflite(estimator, folder / "m.tflite").path],
+        }
+
+
+def test_the_estimator_and_every_client_give_the_shared_tables_answers(ask, tmp_path):
+    regressor = table_rows.regressor()
+    alone = [regressor.predict(pd.DataFrame([row]), return_std=True) for row in table_rows.SENT]
+    table_rows.assert_expected(*zip(*alone, strict=True))
+    with clients_of(regressor, tmp_path) as commands:
+        for command in commands.values():
+            outputs = ask(command, table_rows.COLUMNS)
+            table_rows.assert_expected(outputs["mean"], np.sqrt(outputs["variance"]))
+            for name, cell in (("at", "2023"), ("at", "soon"), ("income", "high")):
+                with pytest.raises(SystemExit, match=rf"inputs\['{name}'\]"):
+                    ask(command, {k: [v] for k, v in (table_rows.ROW | {name: cell}).items()})
+
+
+def test_every_client_reads_dates_as_fit_did_and_refuses_a_zone_that_it_lacked(ask, tmp_path):
+    days = pd.DataFrame({"day": pd.date_range("2023-01-01", periods=300).strftime("%d/%m/%Y")})
+    regressor = BayesianRegressor(steps=300, refine=False).fit(days, np.arange(300))
+    with clients_of(regressor, tmp_path) as commands:
+        for command in commands.values():
+            means = ask(command, {"day": ["01/02/2023", "2023-02-01"]})["mean"]
+            assert_same(np.ravel(means), regressor.predict(days.iloc[[31, 31]]), atol=0.01)
+            with pytest.raises(SystemExit, match="has a time zone"):
+                ask(command, {"day": ["2023-02-01T10:00Z"]})
+
+
+def test_the_rest_client_makes_floats_of_what_the_server_would_refuse(ask):
+    sent, clean = ({SIZE: [row], "kind": [0]} for row in ([True, 2**24, 0], [1.0, 2.0**24, 0.0]))
+    assert ask("rest", sent) == ask("rest", clean)
+    assert np.isnan(ask("rest", {SIZE: [[None, 1, 2]], "kind": [0]})["mean"]).all()
+
+
 def wide(served, width):
     """Stands in for a model that answers each row with its `kind`, `width` times in float32."""
 
@@ -176,7 +243,7 @@ def wide(served, width):
         kinds = tf.make_ndarray(request.inputs["kind"]).astype("float32")
         return {"mean": np.repeat(kinds[:, None], width, axis=1)}
 
-    return types.SimpleNamespace(signature=served.signature, answer=answer)
+    return types.SimpleNamespace(signatures={"serving_default": served.signature}, answer=answer)
 
 
 def test_a_default_channel_carries_answers_of_over_4_mb(served, monkeypatch):

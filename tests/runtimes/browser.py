@@ -27,6 +27,17 @@ SHOWN = """() => {
   const focused = document.activeElement, answer = document.getElementById("answer");
   return {
     message: document.getElementById("message").textContent,
+    isError: document.getElementById("message").matches(".error[role=alert]"),
+    classes: all("#classes li", (item) => [...item.children].map((x) => x.textContent).slice(0, 2)),
+    modes: all("#fields label", (label) => label.control.inputMode),
+    caption: document.getElementById("caption").textContent,
+    brokenWords: all("label, dt, #classes span", (element) => [...element.childNodes]).flat()
+      .filter((node) => node.nodeType === Node.TEXT_NODE && !/[ -]/.test(node.data))
+      .filter((node) => {
+        const range = new Range();
+        range.selectNode(node);
+        return new Set([...range.getClientRects()].map(({ top }) => top)).size > 1;
+      }).map(({ data }) => data),
     warning: document.getElementById("warning").textContent,
     visible: document.querySelector("main").checkVisibility(),
     labels: all("#fields label", (label) => label.textContent),
@@ -65,6 +76,19 @@ def slide(page, label, value):
 def enter(page, label, text):
     page.get_by_label(label, exact=True).fill(text)
     return look(page)
+
+
+def fill_row(page, row):
+    """Types each number or date, and picks each level."""
+    for label, text in row.items():
+        field = page.get_by_label(label, exact=True)
+        is_choice = field.evaluate("(field) => field.tagName === 'SELECT'")
+        field.select_option(label=text) if is_choice else field.fill(text)
+    return look(page)
+
+
+def go_offline(page):
+    page.context.set_offline(True)
 
 
 def type_row(page, *texts):

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+import table_rows
 from cases import predictor_and_rows, tflite_file
 from environments import in_browser
 from helpers import mlp, untrained
@@ -71,6 +72,9 @@ def test_a_classifier_shows_its_probabilities_and_its_set(tmp_path):
     members = np.flatnonzero(outputs["prediction_set"]).tolist()
     assert numbers(shown["figures"]["90% prediction set"]) == members
     assert len(shown["shapes"]) == 3
+    listed = np.array([numbers(" ".join(each)) for each in shown["classes"]])
+    order = np.argsort(-outputs["probabilities"][0])
+    assert listed == pytest.approx(np.c_[order, 100 * outputs["probabilities"][0, order]], abs=0.06)
 
 
 def test_several_inputs_and_outputs_with_names_that_stay_text(tmp_path):
@@ -110,7 +114,19 @@ def test_a_wrong_file_is_explained_and_the_loaded_model_stays(tmp_path):
     for shown, words in zip(refusals, [*files.values(), *texts.values()], strict=True):
         assert words in shown["message"]
         assert shown["figures"] == first["figures"]
+    for shown, step in zip(refusals, steps, strict=True):
+        assert (shown["message"].split(":")[0], shown["isError"]) == (step[-1].name, True)
     assert moved["figures"]["Mean"] != first["figures"]["Mean"]
+    assert (moved["message"], moved["isError"]) == ("", False)
+
+
+def test_labels_keep_the_typed_row_and_a_local_model_needs_no_network(tmp_path):
+    ranges = settings(tmp_path / "ranges.json", predictor_and_rows("gaussian")[1])
+    steps = ["choose", tflite_file("gaussian", tmp_path)], ["enter", "features[3]", "99,5"]
+    _, opened, typed, renamed = in_browser(tmp_path, ["go_offline"], *steps, ["choose", ranges])
+    assert (opened["message"], opened["visible"]) == ("", True)
+    assert typed["figures"]["Mean"] != opened["figures"]["Mean"]
+    assert (renamed["values"][3], renamed["axis"]) == ("99,5", "x3")
 
 
 def test_an_inputs_file_beside_the_page_serves_a_chosen_model_that_it_fits(tmp_path):
@@ -172,7 +188,7 @@ def test_an_estimator_answers_a_typed_row_as_it_does_in_python(size, tmp_path):
         interval = pytest.approx(regressor.predict_interval(row)[0], abs=0.02 * stddev[0])
         assert numbers(shown["figures"]["90% interval"]) == interval
         assert shown["labels"] == list(frame)
-        assert bool(shown["warning"]) == (regressor.novelty(row)[0] > 0.95)
+        assert ("unlike" in shown["warning"]) == (regressor.novelty(row)[0] > 0.95)
     for shown in (*typed, nudged, far):
         assert (shown["cut"], shown["overflows"]) == (False, False)
         assert (shown["answerInView"], shown["focusInView"]) == (True, True)
@@ -181,6 +197,50 @@ def test_an_estimator_answers_a_typed_row_as_it_does_in_python(size, tmp_path):
     assert "unlike those" in far["warning"]
     assert far["remarks"] == ["The data had 18 to 79."]
     assert (wrong["figures"], "needs a date" in wrong["warning"]) == ({}, True)
+
+
+def test_the_page_gives_the_shared_tables_answers(tmp_path):
+    tfsvi.export.tflite(table_rows.regressor(), tmp_path / "model.tflite")
+    shown = {"": "(missing)", "unseen": "(another)"}
+    rows = [
+        {name: "" if cell is None else str(cell) for name, cell in sent.items()}
+        | {x: shown.get(clean[x], str(clean[x])) for x in ("rooms", "postcode", "town", "floor")}
+        for sent, clean in zip(table_rows.SENT, table_rows.CLEAN, strict=True)
+    ]
+    figures = [x["figures"] for x in in_browser(tmp_path, *(["fill_row", row] for row in rows))]
+    table_rows.assert_expected(
+        *([float(x[name]) for x in figures] for name in ("Mean", "Total sd"))
+    )
+
+
+@pytest.mark.parametrize("size", [(1280, 720), (360, 640)])
+def test_each_kind_of_column_gets_a_control_that_suits_it(size, tmp_path):
+    random, long = np.random.default_rng(0), "average_monthly_household_electricityConsumption"
+    days = pd.Timestamp("2022-01-03") + pd.to_timedelta(random.integers(0, 680, 900), "D")
+    frame = pd.DataFrame(
+        {
+            "day": days,
+            "year": random.integers(1990, 2020, 900),
+            "is new": random.random(900) < 0.5,
+            "wait": pd.to_timedelta(random.uniform(0, 90, 900), "h"),
+            long: random.normal(size=900),
+        }
+    )
+    y = 10.0 * (days.dayofweek > 4) + random.normal(size=900)
+    regressor = BayesianRegressor(random_state=0, steps=3000, refine=False).fit(frame, y)
+    tfsvi.export.tflite(regressor, tmp_path / "model.tflite")
+    slides = [["slide", *each] for each in [("year", 2001.4), ("is new", 0.7), ("day", 3.3)]]
+    first, *_, slid, outside = in_browser(
+        tmp_path, ["resize", *size], *slides, ["enter", "year", "2030"]
+    )
+    assert first["labels"] == ["day", "year", "is new", "wait (days)", long]
+    assert first["modes"] == ["text", *["decimal"] * 4]
+    assert (first["brokenWords"], first["overflows"], first["warning"]) == ([], False, "")
+    assert re.fullmatch(r"\d{4}-\d\d-\d\d 2001 1", " ".join(slid["values"][:3]))
+    assert "year is outside the range" in outside["warning"]
+    band, _, line = (np.array(each)[:, 1] for each in slid["shapes"])
+    assert np.ptp(line) < 0.5 * np.ptp(band)  # the weekend's rise is no season
+    assert "one day of the week" in slid["caption"]
 
 
 def test_a_classifier_shows_its_own_class_names(tmp_path):
