@@ -24,7 +24,7 @@ plugins:
 nav:
   - index.md
   - Guide: [training.md, targets.md, prediction.md, refining.md, trust.md, tables.md, existing-networks.md, distributed.md, extending.md]
-  - Shipping: [export.md, serving.md, devices.md, microcontrollers.md]
+  - Shipping: [export.md, privacy.md, serving.md, devices.md, microcontrollers.md]
   - reference.md
   - Background: [method.md, architecture.md]
   - Benchmarks: [benchmarks-accuracy.md, benchmarks-real-data.md, benchmarks-networks.md, benchmarks-refining.md, benchmarks.md, benchmarks-export.md]

@@ -177,7 +177,7 @@ byId("files").addEventListener("change", ({ target }) => {
     if (settings) await relabel(settings);
   });
 });
-document.querySelector("main").addEventListener("input", () => say("")); // the visitor has moved on
+document.querySelector("main").addEventListener("input", () => say(""), { capture: true }); // moving on
 byId("column").addEventListener("change", refresh);
 addEventListener("resize", refresh);
 
