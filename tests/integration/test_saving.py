@@ -185,3 +185,18 @@ def test_format_version_2_opens_whole():
     assert model.fit(x, expected["y"], verbose=0).history["alpha"] == pytest.approx(
         [expected["next_alpha"]]
     )
+
+
+@needs_keras_3_16
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_format_version_4_opens_whole_and_exports(tmp_path):
+    saved = pickle.loads((FIXTURES / "format_4.pickle").read_bytes())
+    rows, model = pd.DataFrame(saved["rows"]), keras.saving.load_model(FIXTURES / "format_4.keras")
+    assert_same(saved["regressor"].predict_interval(rows), saved["intervals"])
+    predictor = tfsvi.Predictor(model, quantiles=(0.05, 0.95))
+    assert_same(predictor.predict(rows)["quantiles"], saved["intervals"], 1e-3, 1e-3)
+    assert_same(saved["exact"].predict([[2.0]]), np.sin([2.0]), atol=1e-3)
+    for each in (predictor, saved["exact"]):
+        assert tfsvi.export.tflite(each, tmp_path / "model.tflite").size
+    steered = keras.saving.load_model(FIXTURES / "format_4_steered.keras")
+    assert not steered.refine(X, Y, rank=8).may_hide_overfitting  # it finds its held-out rows

@@ -14,7 +14,7 @@ from tfsvi._utils.arguments import Array
 MISSING = "", "na", "n/a", "nan", "nat", "null", "none", "<na>"  # in lower case
 ISO = "ISO8601"
 
-_PLAIN = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[+-]?inf"
+_PLAIN = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[+-]?(?i:inf(inity)?)"
 _GROUPED = {  # by the decimal mark
     ".": r"[+-]?[1-9]\d{0,2}([,' ]\d{3})+(\.\d*)?|" + _PLAIN,
     ",": r"[+-]?([1-9]\d{0,2}([.' ]\d{3})+|\d+)(,\d+)?([eE][+-]?\d+)?",
@@ -41,14 +41,15 @@ def decimal_mark(name: str, words: Any, known: str | None = None) -> str | None:
     marks = [mark for mark, pattern in _GROUPED.items() if words.str.fullmatch(pattern).all()]
     if known in marks:
         return known
-    if len(marks) > 1 and len(doubtful := words[~words.str.fullmatch(_PLAIN)]):
-        first, second = (as_numbers(doubtful, mark) for mark in marks)
+    # 1.234 has a decimal point, but beside 512 and 3.500 the point may as well mark thousands.
+    is_plain = words.str.fullmatch(_PLAIN).all() and words.str.contains(".", regex=False).all()
+    if len(marks) > 1 and not is_plain:
+        first, second = (as_numbers(words, mark) for mark in marks)
         if (first != second).any():
             at = np.argmax(first != second)
             raise ValueError(
-                f"`{name}` has {doubtful.iloc[at]!r}, which may be {first[at]:g} or "
-                f"{second[at]:g}. Read the table with pandas' `thousands` or `decimal`, "
-                + _AS_CATEGORY
+                f"`{name}` has {words.iloc[at]!r}, which may be {first[at]:g} or {second[at]:g}. "
+                f"Read the table with pandas' `thousands` or `decimal`, {_AS_CATEGORY}"
             )
     return marks[0] if marks else None
 

@@ -47,13 +47,15 @@ def column_of(name: str, values: Any) -> Column:
 
 
 def _number(name: str, values: Any, words: Any, *, has_holes: bool) -> Number | None:
-    label, texts = f"X[{name!r}]", [isinstance(each, str | bytes) for each in values]
-    _, written = raw.words(values[texts])
+    label, is_text = f"X[{name!r}]", np.array([isinstance(x, str | bytes) for x in values], bool)
+    try:
+        values[~is_text].dropna().to_numpy(float)
+    except (TypeError, ValueError):  # objects of other types
+        return None
+    _, written = raw.words(values[is_text])
     if mark := spelling.decimal_mark(label, written):
-        with contextlib.suppress(ValueError):  # from objects of other types
-            raw.numbers(label, values, np.float64, mark)
-            return Number(name, has_holes=has_holes, decimal=mark if len(written) else None)
-    elif len(words) > MOST_INDICATORS:
+        return Number(name, has_holes=has_holes, decimal=mark if len(written) else None)
+    if len(words) > MOST_INDICATORS:
         spelling.refuse_near_numbers(label, words)
     return None
 

@@ -59,6 +59,9 @@ def test_typed_text_gives_the_clean_columns_numbers(clean, typed, hole):
         (DAYS.dt.strftime("%F").mask(IS_HOLE, "soon"), "'soon'"),
         (TIMES.dt.strftime("%FT%T").mask(IS_HOLE, "2024-01-01T10:00Z"), "only some have a time"),
         (["1,234", "12,500", "7"], "may be 1234 or 1.234"),
+        (["1.234", "12.500", "7"], "may be 1.234 or 1234"),
+        (PRICES.astype(str).mask(IS_HOLE, "Infinity"), "not a finite"),
+        (PRICES.astype(object).mask(IS_HOLE, np.inf), "not a finite"),
         (PRICES.astype(str).mask(IS_HOLE, "?"), r"'\?'"),
         (written("{:,}").mask(IS_HOLE, "1.234,5"), "in one way"),
         (written("${:,}"), r"'\$"),
@@ -68,7 +71,7 @@ def test_typed_text_gives_the_clean_columns_numbers(clean, typed, hole):
 )
 def test_what_is_ambiguous_stops_and_names_the_column(values, message):
     with pytest.raises(ValueError, match=rf"X\['c'\].*{message}"):
-        column(values)
+        read(values)
 
 
 @pytest.mark.parametrize(
