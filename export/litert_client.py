@@ -94,12 +94,12 @@ class Model:
             )
         if len({np.shape(each) for each in columns.values()}) > 1:
             raise ValueError("`inputs` must all be lists of as many rows.")
-        return {
-            name: np.stack([columns[label] for label in each], axis=-1)
-            if len(self._about[name]["shape"]) > 1
-            else columns[each[0]]
-            for name, each in labels.items()
-        }
+        return {name: self._joined(self._about[name], columns) for name in labels}
+
+    def _joined(self, about: dict[str, Any], columns: Any) -> Any:
+        if len(about["shape"]) == 1:
+            return columns[about["values"][0]["label"]]
+        return np.transpose([encoded(columns[each["label"]], each) for each in about["values"]])
 
     def _array(self, name: str, rows: ArrayLike) -> NDArray[Any]:
         dtype, sizes = np.dtype(self._inputs[name]["dtype"]), self._inputs[name]["shape_signature"]
@@ -143,8 +143,17 @@ def encoded(cells: Any, column: dict[str, Any]) -> list[float]:
         pairs = reversed(list(enumerate(column["levels"])))
         codes = {form: code for code, level in pairs for form in (level, _folded(level))}
         return [codes.get(x, codes.get(_folded(x), -1)) for x in texts]
-    numbers = dict.fromkeys(MISSING, math.nan) | {"true": 1.0, "false": 0.0}
-    return [numbers[x.lower()] if x.lower() in numbers else float(x) for x in texts]
+    marks = (column.get("decimal") if isinstance(each, str) else None for each in cells)
+    return list(map(_number, texts, marks))
+
+
+def _number(text: str, mark: str | None) -> float:
+    """`mark` is the decimal one of text, if `fit` had such."""
+    if text.lower() in (known := dict.fromkeys(MISSING, math.nan) | {"true": 1.0, "false": 0.0}):
+        return known[text.lower()]
+    if mark:
+        text = re.sub(rf"(?<=\d)(?<!\b0)[^\de{mark}](?=\d{{3}}\b)", "", text)
+    return float(text.translate(str.maketrans(",.", ".,")) if mark == "," else text)
 
 
 def _text(cell: Any) -> str:

@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import json
 import math
+import re
 import sys
 from collections.abc import Mapping
 from datetime import datetime
@@ -127,8 +128,7 @@ def converted(cell: Any, about: dict[str, Any]) -> Any:
     is_whole = isinstance(cell, float) and cell.is_integer()
     text = "" if is_missing else str(int(cell) if is_whole else cell).strip()
     if about["dtype"] != "string":
-        numbers = dict.fromkeys(MISSING, math.nan) | {"true": 1.0, "false": 0.0}
-        return numbers[text.lower()] if text.lower() in numbers else float(text)
+        return _number(text, column.get("decimal") if isinstance(cell, str) else None)
     if "days_since" not in column:
         return text
     if text.lower() in MISSING:
@@ -138,6 +138,15 @@ def converted(cell: Any, about: dict[str, Any]) -> Any:
     if (time := datetime.fromisoformat(text)).tzinfo and not column["time_zone"]:
         raise ValueError(f"{text!r} has a time zone, and the model's dates had none")
     return time.isoformat()
+
+
+def _number(text: str, mark: str | None) -> float:
+    """`mark` is the decimal one of text, if `fit` had such."""
+    if text.lower() in (known := dict.fromkeys(MISSING, math.nan) | {"true": 1.0, "false": 0.0}):
+        return known[text.lower()]
+    if mark:
+        text = re.sub(rf"(?<=\d)(?<!\b0)[^\de{mark}](?=\d{{3}}\b)", "", text)
+    return float(text.translate(str.maketrans(",.", ".,")) if mark == "," else text)
 
 
 def _read_json() -> Any:

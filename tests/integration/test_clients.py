@@ -219,15 +219,20 @@ def test_the_estimator_and_every_client_give_the_shared_tables_answers(ask, tmp_
                     ask(command, {k: [v] for k, v in (table_rows.ROW | {name: cell}).items()})
 
 
-def test_every_client_reads_dates_as_fit_did_and_refuses_a_zone_that_it_lacked(ask, tmp_path):
+def test_every_client_reads_text_as_fit_did_and_refuses_a_zone_that_it_lacked(ask, tmp_path):
     days = pd.DataFrame({"day": pd.date_range("2023-01-01", periods=300).strftime("%d/%m/%Y")})
-    regressor = BayesianRegressor(steps=300, refine=False).fit(days, np.arange(300))
+    days["sum"] = [f"{n},5" if n % 2 else f"{n}.500" for n in np.arange(300) % 7 + 1]
+    regressor = BayesianRegressor(steps=300, refine=False).fit(days, np.arange(300) % 7)
     with clients_of(regressor, tmp_path) as commands:
         for command in commands.values():
-            means = ask(command, {"day": ["01/02/2023", "2023-02-01"]})["mean"]
-            assert_same(np.ravel(means), regressor.predict(days.iloc[[31, 31]]), atol=0.01)
+            means = ask(command, {"day": ["03/02/2023", "2023-02-03"], "sum": ["6.500", 6500.0]})[
+                "mean"
+            ]
+            assert_same(np.ravel(means), regressor.predict(days.iloc[[33, 33]]), atol=0.01)
             with pytest.raises(SystemExit, match="has a time zone"):
-                ask(command, {"day": ["2023-02-01T10:00Z"]})
+                ask(command, {"day": ["2023-02-01T10:00Z"], "sum": [1]})
+            with pytest.raises(SystemExit, match="could not convert"):
+                ask(command, {"day": [None], "sum": ["12.5"]})
 
 
 def test_the_rest_client_makes_floats_of_what_the_server_would_refuse(ask):

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import tensorflow as tf
 from helpers import assert_same, eager, mlp, regression_data
@@ -174,7 +175,9 @@ def test_refine_refuses_a_likelihood_that_was_never_fitted(likelihood, outputs):
 def test_typed_numbers_and_polars_give_the_clean_tables_answers(regressor):
     typed = FRAME.astype(float).map(lambda x: str(x).replace(".", ","))
     clean = quick().fit(FRAME.astype(float), TARGETS).predict(FRAME.astype(float))
-    assert_same(quick().fit(typed, TARGETS).predict(typed), clean)
+    assert_same((fitted := quick().fit(typed, TARGETS)).predict(typed), clean)
+    arrow = pa.Table.from_pandas(typed[[*"cab"]])
+    assert_same(fitted.model_.predict(arrow, verbose=0)["mean"], clean, atol=0.01)
     frame = FRAME.assign(town=np.array([*"xyz"])[PLACES])
     fitted = quick().fit(polars := pl.from_pandas(frame), pl.from_pandas(TARGETS))
     assert list(fitted.feature_names_in_) == list(frame)

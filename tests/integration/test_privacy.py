@@ -234,6 +234,28 @@ def test_a_loaded_model_finds_its_held_out_rows_again(tmp_path):
     assert_same(loaded.predict(x, verbose=0), model.predict(x, verbose=0))
 
 
+def test_no_heavy_row_and_no_lone_value_is_stored(tmp_path):
+    random, is_first = np.random.default_rng(0), np.arange(200) == 0
+    frame = pd.DataFrame(
+        {
+            "income": np.where(is_first, 1_234_567, random.lognormal(9, 1, 200).round()),
+            "payout": np.where(is_first, 73_419.37, np.nan),
+            "debt": 4321.125 * is_first,
+            "died": pd.to_datetime(np.where(is_first, "2021-07-19", None)),
+        }
+    )
+    estimator = BayesianRegressor(steps=9, rank=8, likelihood=likelihoods.Poisson())
+    estimator.fit(frame, np.where(is_first, 8317, 3), sample_weight=1 + 999 * is_first)
+    fitted, report = estimator._posterior, export.tflite(estimator, tmp_path / "m")
+    with np.errstate(invalid="ignore"):
+        limits = fitted.x_limits * fitted.x_scale + fitted.x_mean
+    fills = [each.fill for each in fitted.table.columns]
+    stored = [*limits.ravel(), *fills, *np.exp(np.hstack(fitted.likelihood_weights))]
+    stored += [*(fitted.x_mean * 1199 / 1000), *fitted.table.columns[0].knee]
+    assert not np.isclose(np.c_[stored], [1_234_567, 73_419.37, 4321.125, 8317], 1e-3).any()
+    assert "2021" not in str(report.description)
+
+
 def test_a_few_sample_rows_give_no_range(tmp_path):
     x, _ = regression_data(4)
     report = export.tflite(Predictor(untrained(mlp())), tmp_path / "m", sample_inputs=x)

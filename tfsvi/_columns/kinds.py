@@ -6,7 +6,7 @@ and a graph in `parse`. The fields of these classes are a saved format.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -171,6 +171,15 @@ def numbers_of(columns: Sequence[Column], x: Any) -> Array:
     """Each value of a DataFrame or a matrix as one number."""
     pairs = zip(columns, raw.columns_of(x), strict=True)
     return np.column_stack([each.numbers(f"X[{each.name!r}]", values) for each, values in pairs])
+
+
+def with_text_read(x: Any, facts: Mapping[str, list[Any]]) -> Any:
+    """For a table of plain numbers, whose estimator's `facts` have each column's decimal mark."""
+    if not raw.is_frame(x) or all(each.kind in "biuf" for each in x.dtypes):
+        return x
+    if len(marks := [each.get("decimal") for each in facts.get("ranges", ())]) != x.shape[1]:
+        marks = [None] * x.shape[1]
+    return numbers_of([Number(str(k), decimal=v) for k, v in zip(x.columns, marks, strict=True)], x)
 
 
 def config_of(column: Column) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """From a category's value to its level's code, or -1, in Python and in a graph.
 
-Text is looked up as it is but for spaces, and then without its case and a number's padding.
+Text is looked up as it is, then without stray spaces, and then without its case and padding too.
 """
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ import tensorflow as tf
 from tfsvi._utils.arguments import Array
 
 _PADDED = r"^0*([0-9]+?)(\.0*)?$"
+_FOLDED = "\0"  # starts such a form, so that no value equals it
 _MOST_COMPARED = 32
 
 
@@ -21,20 +23,23 @@ def trimmed(text: str) -> str:
 
 
 def folded(text: str) -> str:
-    """It starts with a space, so that no trimmed level equals it."""
-    return " " + re.sub(_PADDED, r"\1", trimmed(text).lower())
+    return _FOLDED + re.sub(_PADDED, r"\1", trimmed(text).lower())
 
 
 def spellings(levels: Sequence[str]) -> dict[str, int]:
     """The code for each form of a level. Where levels share one, the first has it."""
-    pairs = reversed(list(enumerate(levels)))
-    return {form(level): code for code, level in pairs for form in (trimmed, folded)}
+    pairs = list(enumerate(levels))[::-1]
+    return {form(level): code for form in (folded, trimmed, str) for code, level in pairs}
 
 
 def codes_of_text(values: Array, levels: Sequence[str]) -> Array:
     known = spellings(levels)
-    codes = {x: known.get(trimmed(x), known.get(folded(x), -1)) for x in set(values)}
-    return np.array([codes[each] for each in values], float)
+
+    @functools.cache
+    def code(text: str) -> int:
+        return known.get(text, known.get(trimmed(text), known.get(folded(text), -1)))
+
+    return np.array(list(map(code, values)), float)
 
 
 def lookup_table(levels: Sequence[str]) -> tf.lookup.StaticHashTable:
@@ -45,10 +50,12 @@ def lookup_table(levels: Sequence[str]) -> tf.lookup.StaticHashTable:
 
 
 def looked_up(values: tf.Tensor, table: tf.lookup.StaticHashTable) -> tf.Tensor:
-    values = tf.strings.strip(tf.strings.regex_replace(values, r"[\s\v\x1c-\x1f\x85\p{Z}]+", " "))
-    bare = tf.strings.regex_replace(tf.strings.lower(values, "utf-8"), _PADDED, r"\1")
-    exact = table.lookup(values)
-    return tf.cast(tf.where(exact >= 0, exact, table.lookup(" " + bare)), tf.float32)
+    trim = tf.strings.strip(tf.strings.regex_replace(values, r"[\s\v\x1c-\x1f\x85\p{Z}]+", " "))
+    fold = _FOLDED + tf.strings.regex_replace(tf.strings.lower(trim, "utf-8"), _PADDED, r"\1")
+    codes = table.lookup(values)
+    for form in (trim, fold):
+        codes = tf.where(codes >= 0, codes, table.lookup(form))
+    return tf.cast(codes, tf.float32)
 
 
 def searched(values: tf.Tensor, levels: Sequence[float]) -> tf.Tensor:

@@ -14,11 +14,13 @@ _TRUTHS = {"true": "1", "false": "0"}
 
 
 def in_pandas(values: Any) -> Any:
-    """A table or a column of Polars or Arrow in pandas' own types, and anything else as it is."""
+    """A table or a column of Polars or Arrow in pandas' own types, and periods as times."""
     if hasattr(getattr(values, "dtype", None), "pyarrow_dtype"):
         import pyarrow
 
         return pyarrow.array(values).to_pandas().set_axis(values.index).rename(values.name)
+    if str(getattr(values, "dtype", "")).startswith("period") and hasattr(values, "dt"):
+        return values.dt.to_timestamp()
     return values.to_pandas() if hasattr(values, "to_pandas") else values
 
 
@@ -61,6 +63,7 @@ def words(values: Any) -> tuple[Array, Any]:
 
     codes, distinct = _factorized(values)
     found = pd.Series([" ".join(_spelled(each).split()) for each in distinct], dtype=object)
+    found = found.str.replace("\N{MINUS SIGN}", "-")
     is_present = ~found.str.lower().isin(spelling.MISSING).to_numpy()
     places = np.append(np.where(is_present, np.cumsum(is_present) - 1, -1), -1)
     return places[codes], found[is_present].reset_index(drop=True)

@@ -194,8 +194,7 @@ class Inspector:
         signature, memory = self._declared or self._signature_for(name, x), self.memory
         if not (memory.columns or memory.facts):
             return signature
-        classes = memory.facts.get("classes", ())
-        return dataclasses.replace(signature, columns=memory.columns, classes=classes)
+        return dataclasses.replace(signature, columns=memory.columns, facts=memory.facts)
 
     def _signature_for(self, name: str, x: Any) -> Signature:
         guesses = Signature.guesses(name, x)

@@ -9,7 +9,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfsvi._columns.kinds import with_text_read
 from tfsvi._columns.layer import TableFeatures
+from tfsvi._columns.raw import in_pandas
 from tfsvi._compat import private_keras
 from tfsvi._network import columns
 from tfsvi._network.graph import Graph
@@ -29,7 +31,12 @@ class Signature:
     # The names that `fit` saw, under each input's index and under "y".
     columns: dict[str, list[str]] = dataclasses.field(default_factory=dict, compare=False)
     table: TableFeatures | None = dataclasses.field(default=None, compare=False)  # which reads them
-    classes: Sequence[str] = dataclasses.field(default=(), compare=False)  # an estimator's
+    facts: dict[str, list[Any]] = dataclasses.field(default_factory=dict, compare=False)
+
+    @property
+    def classes(self) -> Sequence[str]:
+        """An estimator's."""
+        return self.facts.get("classes", ())
 
     @classmethod
     def declared_by(cls, network: keras.Layer) -> "Signature | None":
@@ -146,13 +153,15 @@ class Signature:
         return arrays
 
     def _array(self, name: str, value: Any, spec: tf.TensorSpec) -> Array:
+        if self.facts and not self.table:
+            value = with_text_read(value, self.facts)
         array = self.table.read(spec, name, value) if self.table else _checked(name, value, spec)
         arguments.require_rows(name, array)
         return arguments.with_shape(name, array, tuple(spec.shape), _SHAPE_REMEDY)
 
     def _split(self, name: str, x: Any) -> list[tuple[str, Any]]:
         """For each input, what to call it in a message, and its data."""
-        names = [spec.name for spec in self.specs]
+        names, x = [spec.name for spec in self.specs], in_pandas(x) if self.facts else x
         keys = list(x) if isinstance(x, Mapping) else list(getattr(x, "columns", ()))
         by_column = bool(keys) and not isinstance(self.layout, int)
         if len(names) == 1 and isinstance(x, list | tuple) and len(x) == 1:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar, cast
@@ -13,7 +12,7 @@ from sklearn.utils import check_consistent_length, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from tfsvi._columns import raw
-from tfsvi._columns.kinds import Number, numbers_of
+from tfsvi._columns.kinds import Number, numbers_of, with_text_read
 from tfsvi._columns.ramps import ramps_between_quantiles
 from tfsvi._network.columns import in_order, range_of
 from tfsvi._network.inspector import memory_of
@@ -26,7 +25,7 @@ from tfsvi._tables.surprise import with_enough_surprise
 from tfsvi._tables.table import Table
 from tfsvi._training.refining.refine import checked_rank
 from tfsvi._utils import arguments
-from tfsvi._utils.anonymity import rounded_range
+from tfsvi._utils.anonymity import rounded_range, with_lone_values_rounded
 from tfsvi._utils.arguments import Array
 from tfsvi.likelihoods import Likelihood
 from tfsvi.likelihoods._log_link import log_link_of
@@ -51,7 +50,6 @@ class Estimator(BaseEstimator):
     noise: Any = None
     likelihood: Any = None
     _labels: Sequence[Any] = ()
-    _decimals: Sequence[str | None] = ()  # the marks of a plain table's columns
     _facts: Mapping[str, list[Any]] = types.MappingProxyType({})
 
     def __init__(
@@ -149,7 +147,9 @@ class Estimator(BaseEstimator):
             x, y, weights = x[counts], y[counts], weights[counts]
         outline = table.outline(x)
         _refuse_huge("X", numbers := numbers_of(outline.columns, x))
-        self._decimals = [getattr(each, "decimal", None) for each in outline.columns]
+        for at, column in enumerate(outline.columns):
+            if isinstance(column, Number):
+                numbers[:, at] = with_lone_values_rounded(numbers[:, at])
         return outline, Rows(numbers, y, weights)
 
     def _sizes(self, rows: Rows) -> list[recipe.Size]:
@@ -234,10 +234,7 @@ class Estimator(BaseEstimator):
         x = self._checked(X, reset=False)
         if known := self._posterior.table:
             return known.features(numbers_of(known.columns, x))
-        if raw.is_frame(x) and any(each.kind not in "biuf" for each in x.dtypes):
-            marks = itertools.zip_longest(x.columns, self._decimals)
-            x = numbers_of([Number(str(name), decimal=mark) for name, mark in marks], x)
-        x = raw.numbers("X", x, np.float64)
+        x = raw.numbers("X", with_text_read(x, self._facts), np.float64)
         remedy = "No training row had a hole: fill these, or fit on rows that have some."
         arguments.refuse_rows("X", x, np.isnan(x), "is missing", remedy)
         return x
@@ -298,7 +295,7 @@ def _scaling(
         return mean, scale, None
     limits = np.outer([-_NO_LIMIT, _NO_LIMIT], np.ones(len(mean)))
     for at in np.flatnonzero(is_limited):
-        low, _, high = rounded_range(rows.x[:, at])
+        low, _, high = rounded_range(np.unique(rows.x[:, at]))
         limits[:, at] = (np.array([low, high]) - mean[at]) / scale[at]
     return mean, scale, limits
 
@@ -307,7 +304,9 @@ def facts_of(outline: Table, rows: Rows, X: Any, y: Any) -> dict[str, list[Any]]
     """What an export says of the table, from `_read`'s results and the data as it came."""
     facts = {"ranges": [{"label": column.name} for column in outline.columns]}
     for at, column in enumerate(outline.columns):
-        facts["ranges"][at] |= range_of(rows.x[:, at]) if isinstance(column, Number) else {}
+        if isinstance(column, Number):
+            facts["ranges"][at] |= range_of(rows.x[:, at])
+            facts["ranges"][at] |= {"decimal": column.decimal} if column.decimal else {}
     for at, values in enumerate(raw.columns_of(X) if raw.is_frame(X) else ()):
         facts["ranges"][at] |= {"unit": "days"} if values.dtype.kind == "m" else {}
     names: Any = getattr(y, "columns", [getattr(y, "name", None)])

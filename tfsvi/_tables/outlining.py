@@ -1,7 +1,6 @@
 """Which kind each of a table's columns is, and how its text is to be read."""
 
 import collections
-import contextlib
 from typing import Any
 
 import numpy as np
@@ -33,17 +32,26 @@ def column_of(name: str, values: Any) -> Column:
         found = np.unique(np.nan_to_num(raw.numbers(label, values, float), nan=MISSING_LEVEL))
         if (np.float32(found) == found).all():
             return Category(name, tuple(found.tolist()))
-    elif len(words) and spelling.are_dates(words):
-        with contextlib.suppress(*[ValueError] * is_category):
-            known = spelling.date_format(label, words)
-            zone = spelling.as_times(label, words[:1], known).dt.tz and "UTC"
-            return _date(name, values, zone, known)
-    elif not (is_category or words.str.fullmatch(r"0\d+").any()):  # as a postcode
+    elif len(words) and _are_dates(words, is_category=is_category):
+        known = spelling.date_format(label, words)
+        zone = spelling.as_times(label, words[:1], known).dt.tz and "UTC"
+        return _date(name, values, zone, known)
+    elif not (is_category or _are_codes(words)):
         has_holes = bool((places < 0).any())
         is_any = len(words) or values.isna().all()  # "NA" and "None" alone are levels
         if is_any and (number := _number(name, values, words, has_holes=has_holes)):
             return number
     return Category(name, _levels(raw.text(values)))
+
+
+def _are_dates(words: Any, *, is_category: bool) -> bool:
+    is_iso = words.str.fullmatch(spelling.WHOLE_ISO).all()
+    return bool(is_iso) if is_category else spelling.are_dates(words)
+
+
+def _are_codes(words: Any) -> bool:
+    """Such as postcodes: some have a leading 0, and none has a fraction."""
+    return bool(words.str.fullmatch(r"0\d+").any() and not words.str.contains("[.,]").any())
 
 
 def _number(name: str, values: Any, words: Any, *, has_holes: bool) -> Number | None:
@@ -55,15 +63,14 @@ def _number(name: str, values: Any, words: Any, *, has_holes: bool) -> Number | 
     _, written = raw.words(values[is_text])
     if mark := spelling.decimal_mark(label, written):
         return Number(name, has_holes=has_holes, decimal=mark if len(written) else None)
-    if len(words) > MOST_INDICATORS:
-        spelling.refuse_near_numbers(label, words)
+    spelling.refuse_near_numbers(label, words, are_few=len(words) <= MOST_INDICATORS)
     return None
 
 
 def _date(name: str, values: Any, zone: str | None, known: str = spelling.ISO) -> Date:
     days = Date(name, zone=zone, format=known).numbers(f"X[{name!r}]", values)
     present = days[~np.isnan(days)]
-    origin = int(np.floor(rounded_quantile(present, 0.5))) if len(present) else 0
+    origin = int(np.floor(rounded_quantile(present, 0.5))) if len(present) >= FEWEST_ROWS else 0
     return Date(name, origin=origin, zone=zone, format=known)
 
 

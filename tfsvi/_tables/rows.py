@@ -48,6 +48,10 @@ class Rows(NamedTuple):
         """For each row, a number from 0 up that only its copies share."""
         return np.unique(identities([self._values()]), return_inverse=True)[1]
 
+    def distinct(self) -> "Rows":
+        """Without copies, so that a heavy row does not pass for many."""
+        return self.take(np.unique(self.groups(), return_index=True)[1])
+
     def split(self, count: int) -> tuple["Rows", "Rows"]:
         """Of shuffled rows, this many distinct ones with their copies merged, and all others."""
         groups, order = self.groups(), np.random.default_rng(0).permutation(len(self.x))

@@ -98,7 +98,7 @@ def fitted(outline: Table, rows: Rows, as_numbers: Callable[[Array], Array]) -> 
     about.
     """
     typical = rows.evened()
-    pairs = zip(outline.columns, typical.x.T, strict=True)
+    pairs = zip(outline.columns, typical.distinct().x.T, strict=True)
     columns = [_completed(x, values) if isinstance(x, Number) else x for x, values in pairs]
     if (table := outline._replace(columns=columns)).is_plain:
         return table, typical
@@ -136,7 +136,7 @@ def _with_shared_levels(column: Category, codes: Array, weights: Array) -> tuple
     levels = list(dict.fromkeys([*column.levels, missing]))
     counts, totals = (np.bincount(codes, each, len(levels)) for each in (None, weights))
     is_stored = counts >= FEWEST_ROWS
-    is_stored[levels.index(missing)] = missing in column.levels or not is_stored.any()
+    is_stored[levels.index(missing)] |= not is_stored.any()  # since a category needs a level
     order = np.lexsort([-totals, ~is_stored])
     stored = tuple(levels[at] for at in order[: is_stored.sum()])
     is_no_name = (totals >= FEWEST_ROWS) | (len(column.levels) <= MOST_INDICATORS)

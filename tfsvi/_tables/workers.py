@@ -60,7 +60,7 @@ def train(
 def _largest(y: Array) -> Array:
     """Of each target, or of its finite bounds, rounded up. Counts that are all 0 get 1."""
     finite = (np.where(np.isfinite(each), each, 0) for each in np.moveaxis(y, 1, 0))
-    largest = np.array([rounded_range(each).max for each in finite])
+    largest = np.array([rounded_range(np.unique(each)).max for each in finite])
     return np.where(largest > 0, largest, 1.0)
 
 

@@ -13,6 +13,7 @@ from tfsvi._utils.arguments import Array
 FEWEST_ROWS = 5  # that must share whatever is stored
 _ROUNDS = 5  # of k-means
 _REACH = 0.25  # that an end may move outward, as a share of its distance from the median
+_MANY_TIMES = 10  # as many rows as those few
 _MIDDLE = 0.05  # the share of the rows on each side of the median that count as typical
 
 
@@ -52,6 +53,18 @@ def roundest(one: float, other: float) -> float:
     steps = (decimal.Decimal(digit).scaleb(power) for power in powers for digit in (5, 2, 1))
     multiples = (step * math.ceil(low / step) for step in steps)
     return float(next(each for each in multiples if each <= high))
+
+
+def with_lone_values_rounded(values: Array) -> Array:
+    """A column's mean gives away the few rows that alone differ from the rest, or have a value."""
+    known = values[~np.isnan(values)]
+    usual = np.median(known) if len(known) >= FEWEST_ROWS else 0.0
+    is_lone = np.abs(values - usual) > 0
+    if not 0 < is_lone.sum() < min(FEWEST_ROWS, len(values) / _MANY_TIMES):
+        return values
+    rounded, reach = values.copy(), _REACH * (values - usual)
+    rounded[is_lone] = list(map(roundest, (values - reach)[is_lone], (values + reach)[is_lone]))
+    return rounded
 
 
 def group_moments(rows: Array, most: int) -> tuple[Array, Array, Array]:

@@ -18,6 +18,7 @@ from tfsvi._tables import table
 RANDOM = np.random.default_rng(0)
 DAYS = pd.Series(pd.Timestamp("2022-01-01") + pd.to_timedelta(RANDOM.integers(0, 900, 200), "D"))
 TIMES = DAYS + pd.to_timedelta(RANDOM.integers(0, 1440, 200), "min")
+MONTHS = DAYS.dt.to_period("M").dt.to_timestamp()
 PRICES = pd.Series(RANDOM.uniform(-3000, 9e6, 200).round(2))
 IS_HOLE = np.arange(200) == 3
 
@@ -42,6 +43,15 @@ def written(spelling, marks=",."):
         *((DAYS, DAYS.dt.strftime(x)) for x in ("%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%Y/%m/%d")),
         *((DAYS, DAYS.dt.strftime(x)) for x in ("%b %d, %Y", "%d %B %Y", "%d-%b-%Y", " %F ")),
         *((TIMES, TIMES.dt.strftime(x)) for x in ("%d/%m/%Y %H:%M", "%FT%T", "%a, %d %b %Y %T")),
+        (
+            TIMES.mask(TIMES.index < 90, DAYS),
+            TIMES.dt.strftime("%d/%m/%Y %H:%M").mask(
+                TIMES.index < 90, DAYS.dt.strftime("%d/%m/%Y")
+            ),
+        ),
+        *((TIMES, TIMES.dt.strftime(x)) for x in ("%a %b %d %T %Y", "%Y%m%dT%H%M%S")),
+        *((MONTHS, MONTHS.dt.strftime(x)) for x in ("%b %Y", "%m/%Y", "%Y-%m")),
+        (PRICES - 4e6, (PRICES - 4e6).astype(str).str.replace("-", "\N{MINUS SIGN}")),
         *((PRICES, written("{:,}", marks)) for marks in (",.", ".,", " ,", "\xa0,", "'.")),
         *((PRICES, written(" {} ", marks)) for marks in (",.", ".,")),
     ],
@@ -55,7 +65,7 @@ def test_typed_text_gives_the_clean_columns_numbers(clean, typed, hole):
     [
         (["01/02/2024", "03/04/2024"], "may be in the format"),
         (DAYS.dt.strftime("%d/%m/%y"), "with the whole year"),
-        (DAYS.dt.strftime("%F").mask(IS_HOLE, "31/12/2024"), "'31/12/2024'"),
+        (DAYS.dt.strftime("%d/%m/%Y").mask(IS_HOLE, "12/31/2024"), "'12/31/2024'"),
         (DAYS.dt.strftime("%F").mask(IS_HOLE, "soon"), "'soon'"),
         (TIMES.dt.strftime("%FT%T").mask(IS_HOLE, "2024-01-01T10:00Z"), "only some have a time"),
         (["1,234", "12,500", "7"], "may be 1234 or 1.234"),
@@ -65,7 +75,8 @@ def test_typed_text_gives_the_clean_columns_numbers(clean, typed, hole):
         (PRICES.astype(str).mask(IS_HOLE, "?"), r"'\?'"),
         (written("{:,}").mask(IS_HOLE, "1.234,5"), "in one way"),
         (written("${:,}"), r"'\$"),
-        (written("{} kg"), " kg'"),
+        *((written(x), "must hold numbers") for x in ("{} kg", "{}kg", "{} KB", "EUR {}")),
+        (PRICES.astype(str).mask(PRICES < 2e6, "<5"), "'<5'"),
         (TIMES.dt.strftime("%H:%M"), "to_timedelta"),
     ],
 )
@@ -82,6 +93,8 @@ def test_what_is_ambiguous_stops_and_names_the_column(values, message):
         ["March", "May"],
         ["10%", "20%"],
         ["NA", "None"],
+        [f"E{n}.{n % 9}" for n in range(50)],
+        pd.Categorical(["2024-01", "2024-02"]),
         [f"10.0.{n}.1" for n in range(50)],
         [f"1.{n % 9}.{n % 7}" for n in range(50)],
         [f"{1000 + n} AB" for n in range(50)],
@@ -98,9 +111,21 @@ def test_what_fit_saw_settles_a_later_doubt():
         assert read(["01/02/2023"], like=DAYS.dt.strftime(spelling)) == read([day], like=DAYS)
     assert read(["1.234", "1,234"], like=written("{:,}", ".,")).tolist() == [1234, 1.234]
     assert read(["1.234", "1,234"], like=written("{:,}")).tolist() == [1.234, 1234]
+    with pytest.raises(ValueError, match="'12/31/2023'"):  # which must not turn the other round
+        read(["01/12/2023", "12/31/2023"], like=DAYS.dt.strftime("%d/%m/%Y"))
+    with pytest.raises(ValueError, match="in one way"):
+        read(["1.500", "12.5"], like=written("{:,}", ".,"))
     for value, like in (("01/02/2023", DAYS), ("1,234", PRICES)):
         with pytest.raises(ValueError, match="may be"):
             read([value], like)
+
+
+def test_other_kinds():
+    assert_same(read(MONTHS.dt.to_period("M")), read(MONTHS))
+    assert column(PRICES.astype(str).mask(IS_HOLE, "007")).kind == "number"
+    assert column(DAYS.dt.strftime("%Y/%m/%d")).format == "%Y/%m/%d"  # for the clients
+    with pytest.warns(UserWarning, match=r"holds numbers, but also '\?'"):
+        assert column(["?", *map(str, range(30))]).kind == "category"
 
 
 def test_a_rare_spelling_joins_its_level_and_a_common_one_is_its_own():
@@ -109,9 +134,9 @@ def test_a_rare_spelling_joins_its_level_and_a_common_one_is_its_own():
 
 
 def test_python_and_the_graph_find_the_same_levels():
-    known = "New York", "AA", "aa", "01234", "Tromsø", "", "True"
+    known = "New York", "AA", "aa", "01234", "Tromsø", "", "True", "AA "
     cases = {"new  YORK\t": 0, "New\xa0York": 0, " aa": 2, "Aa": 1, "1234": 3, "1234.0": 3}
-    cases |= {"TROMSØ": 4, " ": 5, "true": 6, "NewYork": -1, "12340": -1}
+    cases |= {"TROMSØ": 4, " ": 5, "true": 6, "AA ": 7, "NewYork": -1, "12340": -1}
     assert levels.codes_of_text(list(cases), known).tolist() == list(cases.values())
     found = levels.looked_up(tf.constant(list(cases)), levels.lookup_table(known))
     assert found.numpy().tolist() == list(cases.values())

@@ -23,6 +23,7 @@ from tfsvi._utils.arguments import Array
 
 _JUDGED_ROWS = 2048
 _POINTS_PER_ROW = 4
+_CANDIDATES = 4  # made-up rows for each point, of which those that add the most are taken
 _MOST_AMPLITUDE = 20.0  # beside the targets' variance
 _AMPLITUDES = np.geomspace(1e-5, 1, 26)  # beside the most
 _LEAST_TRUST = 0.5
@@ -101,7 +102,8 @@ class TermSolver:
                 jitter = np.clip(1e-3 / (1 + self._targets.var()), 1e-3 * jitter, jitter)
             kernel, self._signal, self._noise = fitted_kernel(location, self._targets, jitter)
             rows = kernel.placed(location[:_JUDGED_ROWS])
-            self.kernel = kernel.grown(rows if holds_rows else made_up_rows(rows, points), points)
+            rows = rows if holds_rows else made_up_rows(rows, _CANDIDATES * points)
+            self.kernel = kernel.grown(rows, points)
         size = len(included.prior_means) + (len(self.kernel.points) if self.kernel else 0)
         self._gram, self._moments = np.zeros((size, size)), np.zeros((size, len(columns)))
         self._count = 0
