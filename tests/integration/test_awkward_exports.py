@@ -1,13 +1,16 @@
 """Whatever fits also exports, and every kind of file runs in the API that phones use."""
 
 import re
+from importlib import metadata
 
 import keras
 import numpy as np
 import pandas as pd
 import pytest
 from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.compiled_model import CompiledModel
 from helpers import ROOT, assert_same, client, regression_data, untrained
+from packaging.version import Version
 from session_loader import RefusedError, Served
 
 import tfsvi
@@ -119,18 +122,19 @@ def predictors():
 @pytest.mark.parametrize("kind", ["regression", "classifier"])
 @pytest.mark.parametrize("quantize", [None, "float16", "int8", "full_int8"])
 def test_a_file_runs_as_the_snippets_for_phones_run_it(kind, quantize, predictors, tmp_path):
-    compiled_model = pytest.importorskip("ai_edge_litert.compiled_model")
+    if kind == "classifier" and Version(metadata.version("ai-edge-litert")) < Version("2.4"):
+        pytest.skip("its Python buffers hold no booleans")
     predictor, y = predictors[kind]
     options = {"quantize": quantize, "batch_size": 1, "calibration_data": (X, y)}
     report, key = export.tflite(predictor, tmp_path / "m.tflite", **options), "serving_default"
-    model = compiled_model.CompiledModel.from_file(str(report.path))
+    model = CompiledModel.from_file(str(report.path))
     abouts = {each["name"]: each for each in report.description["outputs"]}
     inputs = {"features": model.create_input_buffer_by_name(key, "features")}
     outputs = {name: model.create_output_buffer_by_name(key, name) for name in abouts}
     inputs["features"].write(X[:1])
     model.run_by_name(key, inputs, outputs)
     found = {
-        name: outputs[name].read(np.prod(x["shape"]), np.dtype(x["dtype"])).reshape(x["shape"])
+        name: outputs[name].read(np.prod(x["shape"]), np.dtype(x["dtype"]).type).reshape(x["shape"])
         for name, x in abouts.items()
     }
     assert_same(found, _litert.run(report.path.read_bytes(), {"features": X[:1]}, 1), 1e-4, 1e-5)
