@@ -141,7 +141,8 @@ def check_that_it_knows_its_data(predictor, x, y, before):
     assert (
         np.mean(predictor.distribution(x).log_prob(y)) > before - 0.15 * y[0].size
     )  # the price of leaning wide
-    assert 0.12 < np.mean(near["novelty"] > 0.8) < 0.28
+    fresh = np.float32(np.random.default_rng(1).normal(size=(5000, *x.shape[1:])))
+    assert 0.12 < np.mean(predictor.predict(fresh)["novelty"] > 0.8) < 0.28
     assert np.mean(far["novelty"] > 0.95) > 0.97
     if "variance" in near:
         ratio = np.median(far["epistemic_variance"]) / np.median(near["epistemic_variance"])
