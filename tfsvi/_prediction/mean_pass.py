@@ -1,44 +1,62 @@
-"""One pass with every kernel at its mean, and what a refinement reads along the way."""
+"""One pass with every kernel at its mean, and the activations that a refinement reads from it."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tfsvi._compat import private_keras
-from tfsvi._network.graph import Call, UnsupportedNetworkError, run
+from tfsvi._network.graph import Call, run
 from tfsvi._network.signature import Signature
-from tfsvi._prediction import activations
 from tfsvi._prediction.snapshot import Snapshot
-from tfsvi._refinement.readings import Readings, Stage, View
+from tfsvi._refinement.novelty import View
 from tfsvi._utils.numerics import spread_over
 from tfsvi.layers._affine import AffineLayer
 from tfsvi.layers._sampling import sampling
 
 _FEW_INPUTS = 64  # among which distances still mean something
 _MOST_INPUTS = 4096  # that are viewed one by one, not as channels
-_STEP = 0.05  # of the differences that give slopes, which also rounds off a ReLU's kink
-_SHAKEN_ROWS = 64
+
+
+class Activation(NamedTuple):
+    """Floats for each row. `shape` is the symbol's, without the batch, and so the same for any."""
+
+    values: tf.Tensor
+    shape: tuple[int | None, ...]
+
+    @property
+    def fits_in_a_vector(self) -> bool:
+        shape: Any = self.shape
+        return len(shape) <= 1 or (None not in shape and math.prod(shape) <= _MOST_INPUTS)
+
+    def as_vector(self) -> tf.Tensor:
+        if len(self.shape) == 1 or not self.fits_in_a_vector:
+            return channel_means(self.values)
+        return tf.reshape(self.values, [-1, math.prod(n or 1 for n in self.shape)])
 
 
 @dataclasses.dataclass
 class Trace:
-    """Its choices follow from the graph's symbols, so they are the same for any batch."""
-
-    outputs: Any = None
+    outputs: list[tf.Tensor] = dataclasses.field(default_factory=list)
     # By symbol, the floats that the first learned layers take, once they are preprocessed.
-    entrance: dict[int, tf.Tensor] = dataclasses.field(default_factory=dict)
+    entrance: dict[int, Activation] = dataclasses.field(default_factory=dict)
     is_entrance_whole: bool = True  # or else it leaves out some of what the network is told
+    tokens: dict[int, tf.Tensor] = dataclasses.field(default_factory=dict)  # that embeddings take
     last_inputs: tf.Tensor | None = None  # of the last learned layer
     last_positions: Any = None  # their shape between the batch and the last axis
     last_map: tf.Tensor | None = None  # the last learned tensor before it that has positions
-    # By layer, its inputs and its outputs before the activation.
+    # By dense layer that no input bypasses, its inputs and its outputs before the activation.
     dense: dict[int, tuple[tf.Tensor, tf.Tensor]] = dataclasses.field(default_factory=dict)
+
+
+class Location(NamedTuple):
+    """Where a head's Gaussian process sees each row, or each position of a sequence."""
+
+    sources: list[tf.Tensor]
+    join: Callable[[Sequence[tf.Tensor]], tf.Tensor]  # those, or slopes along them, as a matrix
 
 
 class MeanPass:
@@ -46,181 +64,133 @@ class MeanPass:
         self.snapshot, self.dtype = snapshot, dtype
         self.graph = snapshot.inspector.graph(signature)
         self.structure = snapshot.inspector.structure(signature).with_layers(snapshot.own)
-        (self.head,) = snapshot.inspector.heads(signature)
+        self.heads = snapshot.inspector.heads(signature)
 
-    def trace(
-        self, inputs: Sequence[Any], shake: Callable[[tf.Tensor], Any] | None = None
-    ) -> Trace:
-        """`shake` changes the product of each layer that could be a stage."""
+    def trace(self, inputs: Sequence[Any], watch: Callable[[Any], Any] = id) -> Trace:
+        """`watch` is told of each float tensor before a layer takes it."""
         trace, maps = Trace(), [None]
         learned: set[int] = set()  # the symbols that depend on learned weights
 
         def product(layer: Any, x: Any) -> Any:
             layer = self.snapshot.own(layer)
+            if is_dense := isinstance(layer, AffineLayer) and layer in self.structure.bottlenecks:
+                watch(x)
             result = layer.apply_kernel(x, self.snapshot.posteriors[layer].mean)
-            if isinstance(layer, AffineLayer) and layer in self.structure.bottlenecks:
-                result = shake(result) if shake else result
+            if is_dense:
                 affine = result if layer.bias is None else result + layer.bias
                 trace.dense[self.structure.layers.index(layer)] = x, affine
             return result
 
         def visit(call: Call, args: Any, kwargs: Any) -> Any:
-            outputs, symbols = run(call, args, kwargs), (call.args, call.kwargs)
-            learns = bool(_learned_variables(call.operation))
-            if learns or learned & set(map(id, keras.tree.flatten(symbols))):
-                taken = self._floats(symbols, (args, kwargs))
-                entering = [(s, x) for s, x in taken if id(s) not in learned]
-                if learns and not taken and call is not self.graph.calls[-1]:  # as an embedding
-                    entering = self._floats(call.outputs, outputs)
-                elif any(id(s) not in learned for s in _codes(symbols)):
-                    trace.is_entrance_whole = False
-                trace.is_entrance_whole &= all(_fits_in_a_vector(s) for s, _ in entering)
-                trace.entrance |= {id(s): _as_vector(s, x) for s, x in entering}
-                if learns and taken:
-                    (symbol, trace.last_inputs), trace.last_map = taken[0], maps[-1]
-                    trace.last_positions = tuple(symbol.shape[1:-1])
-                maps.extend(x for s, x in self._floats(call.outputs, outputs) if s.ndim > 2)
-                del maps[:-1]
-                learned.update(map(id, call.outputs))
+            symbols, parts = (call.args, call.kwargs), _parts(call.operation)
+            learns = bool(parts and private_keras.learned_variables(call.operation))
+            if not (learns or learned & set(map(id, keras.tree.flatten(symbols)))):
+                return run(call, args, kwargs)
+            taken = self._floats(symbols, (args, kwargs))
+            watch([each.values for each in taken.values()])
+            given = self._floats(call.outputs, outputs := run(call, args, kwargs))
+            entering = {key: each for key, each in taken.items() if key not in learned}
+            codes = _codes(symbols, (args, kwargs))
+            if learns and not taken and call is not self.graph.calls[-1]:  # as an embedding
+                entering = given
+            elif codes.keys() - learned:
+                trace.is_entrance_whole = False
+            trace.is_entrance_whole &= all(each.fits_in_a_vector for each in entering.values())
+            trace.entrance |= entering
+            if any(isinstance(each, keras.layers.Embedding) for each in parts):
+                trace.tokens |= {key: x for key, x in codes.items() if x.dtype.is_integer}
+                if is_embedding(call.operation):  # whose indices may be floats
+                    trace.tokens |= {key: each.values for key, each in taken.items()}
+            if learns and taken:
+                first, trace.last_map = next(iter(taken.values())), maps[-1]
+                trace.last_inputs, trace.last_positions = first.values, first.shape[:-1]
+            maps.extend(each.values for each in given.values() if len(each.shape) > 1)
+            del maps[:-1]
+            learned.update(map(id, call.outputs))
             return outputs
 
         with self.snapshot.frozen(), sampling(product):
-            (trace.outputs,) = self.graph.walk(inputs, visit)
+            trace.outputs = self.graph.walk(inputs, visit)
         return trace
 
-    def stages(self, inputs: Sequence[Any]) -> list[Stage]:
-        """The dense layers that make the outputs, last first.
+    def views(self, trace: Trace) -> list[View]:
+        """Those in which `novelty` measures distances."""
+        entrance = [self.as_rows(each.as_vector()) for each in trace.entrance.values()]
+        views, hidden = [], self.as_rows(channel_means(self._hidden(trace)))
+        is_few = sum(each.shape[-1] for each in entrance) <= _FEW_INPUTS
+        if entrance and (is_few or trace.last_map is None):
+            views.append(View(tf.concat(entrance, axis=-1), "inputs"))
+        if trace.last_map is not None:
+            views.append(View(self.as_rows(channel_means(trace.last_map)), "channels"))
+        if not (views and is_few and trace.is_entrance_whole):
+            variables = private_keras.learned_variables(self.snapshot.inspector.network)
+            if sum(each.ndim > 1 for each in variables) > 2:  # more than a kernel and its scales
+                views.append(View(hidden, "hidden"))
+        views = views or [View(hidden, "channels")]
+        return views + [View(tf.cast(x, self.dtype), "tokens") for x in trace.tokens.values()]
 
-        Their products are shaken, so that whatever follows shows itself, even if these rows never
-        reach its bounds.
-        """
-        random, found = np.random.default_rng(0), list[Stage]()
-        rows = np.arange(_SHAKEN_ROWS) % len(inputs[0])
+    def location(self, trace: Trace, index: int) -> Location:
+        """A table's columns, or else the last hidden layer, for the head at `index`."""
+        shape, hidden = self.heads[index].output_shape[1:-1], self._hidden(trace)
+        if self.has_positions(trace, index):
+            matches = hidden.shape.rank == len(shape) + 2 and self._hidden_positions(trace, shape)
+            source = hidden if matches else trace.outputs[index]
+            return Location([source], lambda parts: self.as_rows(parts[0]))
+        entrance = list(trace.entrance.values())
+        if not (entrance and trace.is_entrance_whole and self._is_table(trace)):
+            return Location([hidden], lambda parts: self.as_rows(channel_means(parts[0])))
 
-        def shake(product: tf.Tensor) -> tf.Tensor:
-            size = spread_over(np.geomspace(0.1, 1e4, _SHAKEN_ROWS), product.shape.rank)
-            return tf.cast(size * random.normal(size=product.shape), product.dtype)
+        def join(parts: Sequence[tf.Tensor]) -> tf.Tensor:
+            pairs = zip(entrance, parts, strict=True)
+            return tf.concat([self.as_rows(x._replace(values=y).as_vector()) for x, y in pairs], -1)
 
-        trace = self.trace([tf.constant(each[rows]) for each in inputs], shake)
-        wanted = trace.outputs
-        for layer in sorted(trace.dense, reverse=True):
-            taken, affine = trace.dense[layer]
-            kernel = self.snapshot.posteriors[self.structure.layers[layer]].mean_matrix
-            is_pointwise = taken.shape[:-1] == affine.shape[:-1]
-            if not is_pointwise or kernel.shape[0] != taken.shape[-1]:
-                break
-            options = (Stage(layer, index) for index in range(len(self._activation_layers) + 1))
-            if not (stage := next((s for s in options if self._gives(s, affine, wanted)), None)):
-                break
-            found.append(stage)
-            wanted = taken
-        return found
+        return Location([each.values for each in entrance], join)
 
-    def read(self, trace: Trace, stages: Sequence[Stage]) -> tuple[Readings, list[View]]:
-        dense, positions = (
-            [trace.dense[each.layer] for each in stages],
-            self.head.output_shape[1:-1],
-        )
-        hidden, latent = dense[0] if dense else (trace.last_inputs, trace.outputs)
-        if hidden is None:
-            hidden = latent
-        elif not dense and trace.last_positions != positions:
-            hidden, latent = _channel_means(hidden), self._flattened_outputs(latent)
-        (first, *_) = views = self._views(trace, hidden)
-        is_one_row = None not in positions and math.prod(hidden.shape[1:-1]) == 1
-        is_few = is_one_row and first.kind == "inputs" and first.values.shape[-1] <= _FEW_INPUTS
-        is_few &= trace.is_entrance_whole
-        slopes = []
-        for stage, (_, affine) in zip(stages[1:], dense[1:], strict=True):
-            above, below = (self.activate(stage, affine + step) for step in (_STEP, -_STEP))
-            slopes.append((above - below) / (2 * _STEP))
-        inputs = [hidden, *(inputs for inputs, _ in dense[1:])]
-        readings = Readings(latent, inputs, slopes, first.values if is_few else hidden)
-        return tf.nest.map_structure(self._rows, readings), views
+    def has_positions(self, trace: Trace, index: int) -> bool:
+        """Whether each position of a head's outputs counts as a row. If not, they are columns."""
+        shape = self.heads[index].output_shape[1:-1]
+        return bool(shape) and (None in shape or self._hidden_positions(trace, shape))
 
-    def activate(self, stage: Stage, values: tf.Tensor) -> tf.Tensor:
-        for function in self._functions(stage):
-            values = function(values)
-        return values
-
-    def outputs(self, stages: Sequence[Stage], latent: tf.Tensor, shape: Any) -> tf.Tensor:
-        """From `[..., rows, width]` to the network's outputs, of `shape` after the batch axis."""
-        outputs = self.activate(stages[0], latent) if stages else latent
-        if len(shape) == 1 and latent.shape[-1] == shape[0]:
-            return outputs
-        return tf.reshape(outputs, [*latent.shape[:-2], -1, *shape])
-
-    def is_linear(self, stages: Sequence[Stage]) -> bool:
-        """Whether the latent outputs are the network's."""
-        return not stages or self._functions(stages[0]) == [keras.activations.linear]
-
-    def _views(self, trace: Trace, hidden: tf.Tensor) -> list[View]:
-        views, width = [], sum(each.shape[-1] for each in trace.entrance.values())
-        if width and (trace.last_map is None or width <= _FEW_INPUTS):
-            views.append(View(tf.concat([*map(self._rows, trace.entrance.values())], -1), "inputs"))
-        if trace.last_map is not None or not views:
-            channels = _channel_means(hidden if trace.last_map is None else trace.last_map)
-            views.append(View(self._rows(channels), "channels"))
-        variables = _learned_variables(self.snapshot.inspector.network)
-        if sum(each.ndim > 1 for each in variables) > 2:  # more than one kernel and its scales
-            views.append(View(self._rows(_channel_means(hidden)), "hidden"))
-        return views
-
-    def _functions(self, stage: Stage) -> list[Any]:
-        layers = [
-            self.structure.layers[stage.layer],
-            *self._activation_layers[: stage.activation][-1:],
-        ]
-        return list(map(activations.function_of, layers))
-
-    @functools.cached_property
-    def _activation_layers(self) -> list[Any]:
-        kinds = set(activations.LAYERS) - {keras.layers.PReLU}  # whose weights have a shape
-        layers = private_keras.all_layers(self.snapshot.inspector.network)
-        called = (call.operation for call in self.graph.calls)  # in an order that saving keeps
-        return [each for each in dict.fromkeys([*called, *layers]) if type(each) in kinds]
-
-    def _gives(self, stage: Stage, affine: tf.Tensor, wanted: tf.Tensor) -> bool:
-        if affine.shape.num_elements() != wanted.shape.num_elements():
-            return False
-        is_same = np.allclose(np.ravel(self.activate(stage, affine)), np.ravel(wanted), 1e-5, 0)
-        return is_same and not any(map(activations.mixes_units, self._functions(stage)))
-
-    def _floats(self, symbols: Any, values: Any) -> list[tuple[Any, tf.Tensor]]:
-        """The pairs that hold floats for each row."""
-        batch = None, self.graph.outputs[0].shape[0]
-        return [
-            (symbol, value)
-            for symbol, value in zip(*map(keras.tree.flatten, [symbols, values]), strict=True)
-            if isinstance(symbol, keras.KerasTensor) and "float" in symbol.dtype
-            if symbol.ndim and symbol.shape[0] in batch
-        ]
-
-    def _flattened_outputs(self, outputs: tf.Tensor) -> tf.Tensor:
-        if None in self.head.output_shape[1:]:
-            raise UnsupportedNetworkError(
-                "`refine` needs features for each position of the outputs, of shape "
-                f"{self.head.output_shape}. End the network with a dense variational layer, or "
-                "give it a fixed length."
-            )
-        return tf.reshape(outputs, [-1, math.prod(outputs.shape[1:])])
-
-    def _rows(self, values: tf.Tensor) -> tf.Tensor:
+    def as_rows(self, values: tf.Tensor) -> tf.Tensor:
         rows = values if values.shape.rank == 2 else tf.reshape(values, [-1, values.shape[-1]])
         return tf.cast(rows, self.dtype)
 
+    def _is_table(self, trace: Trace) -> bool:
+        width = sum(each.as_vector().shape[-1] for each in trace.entrance.values())
+        return width <= _FEW_INPUTS
 
-def _learned_variables(operation: Any) -> list[keras.Variable]:
-    return private_keras.learned_variables(operation) if isinstance(operation, keras.Layer) else []
+    def _hidden(self, trace: Trace) -> tf.Tensor:
+        if dense := self._last_dense(trace):
+            return dense[0]
+        return trace.outputs[0] if trace.last_inputs is None else trace.last_inputs
+
+    def _hidden_positions(self, trace: Trace, positions: Any) -> bool:
+        """Whether the last hidden layer has these."""
+        if dense := self._last_dense(trace):
+            return dense[0].shape[1:-1].as_list() == trace.outputs[0].shape[1:-1].as_list()
+        return trace.last_positions == positions
+
+    def _last_dense(self, trace: Trace) -> tuple[tf.Tensor, tf.Tensor] | None:
+        """Only this shows the last hidden layer of a subclassed network."""
+        is_opaque = len(_parts(self.graph.calls[-1].operation)) > 1 and len(self.heads) == 1
+        return trace.dense.get(len(self.structure.layers) - 1) if is_opaque else None
+
+    def _floats(self, symbols: Any, values: Any) -> dict[int, Activation]:
+        """By symbol, those that hold floats for each row."""
+        batch = None, self.graph.outputs[0].shape[0]
+        return {
+            id(symbol): Activation(value, tuple(symbol.shape[1:]))
+            for symbol, value in _tensors(symbols, values)
+            if "float" in symbol.dtype and symbol.ndim and symbol.shape[0] in batch
+        }
 
 
-def _codes(symbols: Any) -> list[Any]:
-    """Those that hold integers or text."""
-    tensors = (each for each in keras.tree.flatten(symbols) if isinstance(each, keras.KerasTensor))
-    return [each for each in tensors if "int" in each.dtype or each.dtype == "string"]
+def is_embedding(layer: Any) -> bool:
+    """Plain or variational."""
+    return isinstance(getattr(layer, "layer", layer), keras.layers.Embedding)
 
 
-def _channel_means(values: tf.Tensor) -> tf.Tensor:
+def channel_means(values: tf.Tensor) -> tf.Tensor:
     """Over the positions that are not masked."""
     if not (axes := list(range(1, values.shape.rank - 1))):
         return values
@@ -230,12 +200,16 @@ def _channel_means(values: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean(values * weights, axes) / (tf.reduce_mean(weights, axes) + 1e-7)
 
 
-def _fits_in_a_vector(symbol: Any) -> bool:
-    shape = symbol.shape[1:]
-    return len(shape) == 1 or (None not in shape and math.prod(shape) <= _MOST_INPUTS)
+def _parts(operation: Any) -> list[keras.Layer]:
+    return private_keras.all_layers(operation) if isinstance(operation, keras.Layer) else []
 
 
-def _as_vector(symbol: Any, values: tf.Tensor) -> tf.Tensor:
-    if symbol.ndim == 2 or not _fits_in_a_vector(symbol):
-        return _channel_means(values)
-    return tf.reshape(values, [-1, math.prod(symbol.shape[1:])])
+def _tensors(symbols: Any, values: Any) -> list[tuple[Any, tf.Tensor]]:
+    pairs = zip(*map(keras.tree.flatten, [symbols, values]), strict=True)
+    return [(symbol, value) for symbol, value in pairs if isinstance(symbol, keras.KerasTensor)]
+
+
+def _codes(symbols: Any, values: Any) -> dict[int, tf.Tensor]:
+    """By symbol, those that hold integers or text."""
+    pairs = _tensors(symbols, values)
+    return {id(key): value for key, value in pairs if "int" in key.dtype or key.dtype == "string"}

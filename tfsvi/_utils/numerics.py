@@ -56,3 +56,9 @@ def spread_over(weights: Any, rank: int) -> Any:
 def average(terms: Sequence[tf.Tensor]) -> tf.Tensor:
     """The mean of a few tensors, by ops that every device has."""
     return functools.reduce(tf.add, terms) / len(terms) if len(terms) > 1 else terms[0]
+
+
+def squared_length(rows: tf.Tensor) -> tf.Tensor:
+    """Along the last axis, which stays."""
+    squares = tf.square(rows)
+    return squares if rows.shape[-1] == 1 else tf.reduce_sum(squares, axis=-1, keepdims=True)

@@ -1,101 +1,116 @@
 """Finds the distances behind `novelty`, and their scale on rows that were left out."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._refinement.novelty import Distance, Novelty, prepared
-from tfsvi._refinement.readings import View, column_scales, principal_axes
-from tfsvi._utils.anonymity import group_moments, on_grid
+from tfsvi._refinement.novelty import (
+    Distance,
+    Novelty,
+    Scaling,
+    View,
+    is_sequence,
+    with_tokens_summarized,
+)
+from tfsvi._training.refining.columns import column_scales, principal_axes
+from tfsvi._utils.anonymity import FEWEST_ROWS, group_moments
 from tfsvi._utils.arguments import Array
 
-_CENTERS, _AXES = 128, 64
-_ROWS_PER_CENTER = 8  # at least, so that few groups merge, and a fold has as many as all the rows
+_VALUES_PER_FEATURE = 48  # that a file may hold for novelty, for each of the refinement's `rank`
+_MOST_CENTERS, _ROWS_PER_CENTER = 128, 8
 _FOLDS, _SCORED_ROWS = 8, 1500
 _OFFSET = 2.0  # standard deviations below the typical row, from which a distance counts
-_WEIGHTS = {"inputs": 1.0, "channels": 1.0, "hidden": 2.0}
 _SHARES = np.concatenate([np.linspace(0, 0.9, 19), [0.925, 0.95, 0.975, 0.99, 0.997]])
-_FARTHER = np.array([1.5, 3, 10, 30])  # times the last of those scores, so that far rows rank too
 
 
-def fitted_novelty(views: Sequence[View], rank: int) -> Novelty:
-    """From a sample in a random order. Each fold is scored by distances fitted on the others."""
-    count = len(views[0].values)
-    fitted = functools.partial(_fitted, rank=rank, most=-(-count // _ROWS_PER_CENTER))
+def fitted_novelty(views: Sequence[View], groups: Array, rank: int) -> Novelty:
+    """From distinct rows in a random order. Each fold of `groups` is scored by the other folds."""
+    budget, count = _VALUES_PER_FEATURE * rank, len(groups)
+    _, firsts, numbers = np.unique(groups, return_index=True, return_inverse=True)
+    folds = (np.argsort(np.argsort(firsts))[numbers] if len(firsts) > 1 else np.arange(count))
+    folds = folds % _FOLDS
+
+    def fitted(rows: Array) -> tuple[Novelty, list[View]]:
+        """One without a scale, and all the rows as it sees them."""
+        tokens = [view.values[rows] for view in views if view.kind == "tokens"]
+        surprisals = [token_surprisals(each, budget // 4 // len(tokens)) for each in tokens]
+        tensors = [view._replace(values=tf.constant(view.values)) for view in views]
+        seen = with_tokens_summarized(tensors, surprisals)
+        share = (budget - sum(map(len, surprisals))) // len(seen)
+        most = min(_MOST_CENTERS, rank, -(-count // _ROWS_PER_CENTER))
+        distances = [_distance(view, rows, share, most) for view in seen]
+        ones = np.ones(len(seen))
+        return Novelty(surprisals, distances, ones, ones, ones, _SHARES, _SHARES, ones), seen
+
     left_out: list[Array] = []
-    for fold in np.array_split(np.arange(count), min(_FOLDS, count)):
+    for fold in np.unique(folds):
         if sum(map(len, left_out)) < _SCORED_ROWS:
-            fits = [fitted(view, np.delete(view.values, fold, axis=0)) for view in views]
-            pairs = zip(fits, views, strict=True)
-            left_out.append(np.hstack([fit(tf.constant(view.values[fold])) for fit, view in pairs]))
-    measured, distances = np.concatenate(left_out), [fitted(v, v.values) for v in views]
+            novelty, seen = fitted(np.flatnonzero(folds != fold))
+            rows = [view._replace(values=view.values[folds == fold]) for view in seen]
+            left_out.append(novelty.measure(rows).distances.numpy())
+    return _calibrated(*fitted(np.arange(count)), np.concatenate(left_out), count)
 
-    logs, weights = np.log(measured), np.sqrt([_WEIGHTS[view.kind] for view in views])
+
+def token_surprisals(tokens: Array, most: int) -> Array:
+    """-log(frequency) of each token below `most`, and last of all others. Rare ones are alike."""
+    found = tokens[tokens > 0] if is_sequence(tokens) else tokens.ravel()
+    size = int(min(found.max(initial=0) + 1, most))
+    counts = np.bincount(np.clip(found, 0, size).astype(int), minlength=size + 1).astype(float)
+    counts[size] /= max(len(np.unique(found[found >= size])), 1)
+    return -np.log(np.where(counts < FEWEST_ROWS, 1, counts) / max(found.size, 1))
+
+
+def _calibrated(novelty: Novelty, views: Sequence[View], measured: Array, count: int) -> Novelty:
+    """`measured` are the distances of rows that were left out, of `count` in all."""
+    logs, weights = np.log(measured), np.sqrt([1 + (view.kind == "hidden") for view in views])
     slopes = weights / np.maximum(logs.std(axis=0), 0.25)
-    intercepts = weights * _OFFSET - slopes * logs.mean(axis=0)
-    # The data's edge is no nearer than a fifth of its spread, however dense it is.
-    sizes = [0.05 * np.mean(np.sum(each.centers**2, axis=-1)) for each in distances]
-    margin = 1.2 + 60 / count  # few rows say little about where they end
-    edges = np.maximum(margin * np.quantile(measured, 0.99, axis=0), sizes)
-    novelty = Novelty(distances, slopes, intercepts, _SHARES, _SHARES, edges)
+    # Few rows say little about where they end, and no edge is nearer than a fifth of the spread.
+    edges = np.maximum((1.2 + 60 / count) * np.quantile(measured, 0.99, axis=0), 0.05)
+    novelty = dataclasses.replace(
+        novelty,
+        typical=np.exp(logs.mean(axis=0)),
+        slopes=slopes,
+        intercepts=weights * _OFFSET - slopes * logs.mean(axis=0),
+        # An embedding has its own doubt of a new item.
+        reaches=np.where([view.kind == "items" for view in views], 0, 1 / edges),
+    )
     knots = np.quantile(novelty.score(tf.constant(measured)), _SHARES, method="weibull")
     # Rows that tie with a knot, as repeated ones do, stay below its ramp.
     knots = np.maximum.accumulate(knots - (steps := 0.02 * np.arange(len(knots)))) + steps + 0.01
-    knots = np.concatenate([knots, knots[-1] * _FARTHER])
+    knots = np.concatenate([knots, knots[-1] * np.array([1.5, 3, 10, 30])])  # so far rows rank too
     shares = np.concatenate([_SHARES, [0.999, 0.9997, 0.9999, 1]])
     return dataclasses.replace(novelty, knots=knots, shares=shares)
 
 
-def with_familiar_rows(novelty: Novelty, views: Sequence[View], rank: int) -> tuple[Novelty, bool]:
-    """Adds a centre near each row that is far from all, and says whether there was room."""
-    distances, has_room = [], True
-    # Half a standard deviation above the typical row.
-    weights = np.sqrt([_WEIGHTS[view.kind] for view in views])
-    limits = np.exp((weights * (_OFFSET + 0.5) - novelty.intercepts) / novelty.slopes)
-    for distance, view, limit in zip(novelty.distances, views, limits, strict=True):
-        placed = distance.coordinates(tf.constant(view.values))
-        coordinates, length = map(np.asarray, placed)
-        outside = length[:, 0] - np.sum(coordinates**2, axis=-1)
-        far, added = distance.from_coordinates(*placed).numpy()[:, 0], list[int]()
-        limit = max(limit, 2 * distance.floor)
-        # The coarsest grid on which each row is within the limit of its cell's middle.
-        cells = on_grid(coordinates, 2 * np.sqrt((limit - distance.floor) / coordinates.shape[1]))
-        while far.max() > limit:
-            if len(distance.centers) + len(added) >= min(4 * _CENTERS, 2 * rank):
-                has_room &= bool(far.max() < 4 * limit)
-                break
-            added.append(row := far.argmax())
-            away = np.sum((coordinates - cells[row]) ** 2, axis=-1) + outside - outside[row]
-            far = np.minimum(far, away)
-        centers = np.concatenate([distance.centers, cells[added]])
-        offsets = np.concatenate([distance.offsets, -outside[added]])
-        distances.append(dataclasses.replace(distance, centers=centers, offsets=offsets))
-    return dataclasses.replace(novelty, distances=distances), has_room
-
-
-def _fitted(view: View, values: Array, rank: int, most: int) -> Distance:
-    """With at `most` this many centres."""
-    takes_roots = view.kind != "inputs" and bool((view.values >= 0).all())
-    is_direction = view.kind == "hidden"
-    values = prepared(tf.constant(values), takes_roots, is_direction).numpy()
-    center = values.mean(axis=0)
-    scales = column_scales(values) if view.kind == "inputs" else np.ones(len(center))
-    variances, axes = principal_axes((values - center) / scales, min(_AXES, rank))
-    typical = max(variances.mean(), 1e-6 * np.mean((values / scales) ** 2), 1e-30)
+def _distance(view: View, rows: Array, budget: int, most_centers: int) -> Distance:
+    """Of these `rows`, in about `budget` numbers."""
+    scaling, has_columns = _scaling(view, rows, budget), view.kind not in ("channels", "hidden")
+    columns = scaling(tf.gather(view.values, rows)).numpy()
+    width = columns.shape[1]
+    count = max((budget - (2 + 2 * has_columns) * width) // (width + most_centers), 1)
+    variances, axes = principal_axes(columns, count)
     # Halfway to whitening: the small directions tell much, but are also the noisiest.
-    stretches = (variances / typical + 1e-3) ** -0.25 / np.sqrt(typical)
-    axes = axes * stretches / scales[:, None]
-    coordinates = (values - center) @ axes
-    centers, *_ = group_moments(coordinates, min(_CENTERS, rank, most))
-    floor = 1e-4 * max(np.mean(np.sum(coordinates**2, axis=-1)), 1)
-    offsets = np.zeros(len(centers))
-    distance = Distance(
-        takes_roots, is_direction, center, axes, None, None, centers, offsets, floor
-    )
-    if len(variances) == len(center):
-        return distance
-    explained = (stretches[-1] / stretches[:, None]) ** 2
-    return dataclasses.replace(distance, scales=scales / stretches[-1], explained=explained)
+    stretches = (variances / max(variances.mean(), 1e-6) + 1e-3) ** -0.25
+    unexplained = np.sum(columns.var(axis=0)) - variances.sum()
+    stretches /= np.sqrt(max(stretches**2 @ variances + stretches[-1] ** 2 * unexplained, 1e-6))
+    centers, *_ = group_moments(columns @ (axes * stretches), most_centers)
+    ranges = None
+    if has_columns:  # to half a spread, which gives no row's own extreme away
+        ranges = np.array([np.floor(2 * columns.min(axis=0)), np.ceil(2 * columns.max(axis=0))]) / 2
+    explained = stretches**-2 if len(variances) < width else None
+    return Distance(scaling, axes * stretches, explained, stretches[-1] ** 2, centers, ranges, 1e-4)
+
+
+def _scaling(view: View, rows: Array, budget: int) -> Scaling:
+    """Columns that mean something alone each get a spread of 1, and others do on average."""
+    values, is_learned = tf.gather(view.values, rows), view.kind in ("channels", "hidden")
+    stride = -(-6 * values.shape[1] // budget)  # a column takes at least this many numbers
+    takes_roots = is_learned and bool(np.all(view.values >= 0))
+    scaling = Scaling(stride, takes_roots, view.kind == "hidden", np.zeros(1), np.ones(1))
+    columns = scaling(values).numpy()
+    scales = column_scales(columns)
+    if is_learned:
+        scales = np.sqrt([max(columns.var(axis=0).mean(), 1e-6 * np.mean(columns**2), 1e-30)])
+    return dataclasses.replace(scaling, center=columns.mean(axis=0), factors=1 / scales)

@@ -1,14 +1,15 @@
-"""Any likelihood, seen as normal observations of the latent outputs near their present values."""
+"""Any likelihood, seen as normal observations of the network's outputs near their present values."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._prediction.mean_pass import MeanPass
-from tfsvi._refinement.readings import Stage
+from tfsvi._heads import Head
+from tfsvi._network.batch import Batch
+from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._utils.arguments import Array
 
 _MOST_WEIGHT = 4.0  # of a row, beside its variance's inverse; Laplace noise would give any
@@ -27,16 +28,17 @@ class Observations(NamedTuple):
 class Observer:
     """The working response of iteratively reweighted least squares, for the model's likelihood."""
 
-    def __init__(self, mean_pass: MeanPass, stages: Sequence[Stage], width: int) -> None:
-        self._pass, self._stages, self._width = mean_pass, stages, width
-        head: Any = mean_pass.head
-        self._head = head
-        self._dtype = tf.float64 if self._head.likelihood.accepts_float64 else tf.float32
-        likelihood = self._head.likelihood
-        # Whether the latent outputs are the means, and whether the noise is normal too.
-        self.is_linear = likelihood.has_location_and_scale and mean_pass.is_linear(stages)
-        self.has_log_link = not (head.classifies or head.support.is_real)
-        self.is_exact = self.is_linear and likelihood.df == np.inf
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        head: Head,
+        width: int,
+        activate: Callable[[tf.Tensor], tf.Tensor] | None = None,
+    ) -> None:
+        """Its rows have `width` outputs, which `activate` turns into the network's."""
+        self._frozen, self._width, self._activate = snapshot.frozen, width, activate
+        self._head: Any = head
+        self._dtype = tf.float64 if head.likelihood.accepts_float64 else tf.float32
 
     @functools.cached_property
     def columns(self) -> Array:
@@ -44,7 +46,7 @@ class Observer:
         width, likelihood = self._head.output_shape[-1], self._head.likelihood
         if self._head.classifies or likelihood.outputs_per_target == 1:
             return np.arange(self._width)
-        with self._pass.snapshot.frozen():
+        with self._frozen():
             moved, same = (likelihood.moments(1 + step * tf.eye(width))[0] for step in (0.1, 0))
         own = np.abs(moved - same).argmax(axis=0)
         return (np.arange(0, self._width, width)[:, None] + own).ravel()
@@ -53,10 +55,9 @@ class Observer:
         """`[rows, n]`."""
         outputs = self._outputs(latent)
         y = targets.reshape(*self._head.target_shape(outputs.shape), *targets.shape[2:])
-        with self._pass.snapshot.frozen():
-            return tf.reshape(
-                self._head.log_likelihoods(tf.constant(y), outputs), targets.shape[:2]
-            )
+        with self._frozen():
+            logs = self._head.log_likelihoods(tf.constant(y), outputs)
+        return tf.reshape(logs, targets.shape[:2])
 
     def __call__(self, latent: Array, targets: Array) -> Observations:
         values, likelihood = tf.constant(latent, self._dtype), self._head.likelihood
@@ -65,7 +66,7 @@ class Observer:
             curvature = self._head.curvature(probabilities).reshape(len(latent), -1).mean(axis=1)
             precisions = np.broadcast_to(np.maximum(curvature, 1e-6)[:, None], score.shape)
             return Observations(score / precisions, precisions, 1 / precisions)
-        with tf.GradientTape() as tape, self._pass.snapshot.frozen():
+        with tf.GradientTape() as tape, self._frozen():
             tape.watch(values)
             mean, variance, offset = likelihood.moments(outputs := self._outputs(values))
             information = likelihood.information(outputs)
@@ -83,8 +84,6 @@ class Observer:
                 precisions = precisions * self._kept_by_bounds(latent, targets, score, precisions)
             return Observations(score / precisions, precisions, 1 / precisions)
         residuals = (targets.reshape(slope.shape) - by_column(offset) - by_column(mean)) / slope
-        if self.is_exact:
-            return Observations(residuals, 1 / variances, variances)
         # Skewed noise can pull the other way than the residual; then it is Fisher's scoring.
         score = self._score(latent, targets)
         agrees = (score * residuals > 0) & (residuals**2 > 1e-8 * variances)
@@ -92,14 +91,8 @@ class Observer:
         precisions = np.where(agrees, secant, 1 / variances)
         return Observations(np.where(agrees, residuals, score * variances), precisions, variances)
 
-    def labels_and_probabilities(self, latent: Array, targets: Array) -> tuple[Array, Array]:
-        """A classifier's, each `[rows, n, classes]`, or `[rows, n, 1]` for yes or no."""
-        probabilities = self._probabilities(latent)
-        labels = targets if targets.ndim > 2 else self._head.as_expectation(targets.ravel())
-        return labels.reshape(*targets.shape[:2], -1), probabilities.reshape(*targets.shape[:2], -1)
-
     def _probabilities(self, latent: Array) -> Array:
-        with self._pass.snapshot.frozen():
+        with self._frozen():
             return np.asarray(self._head.expectation(self._outputs(latent)), float)
 
     def _score(self, latent: Array, targets: Array) -> Array:
@@ -124,4 +117,18 @@ class Observer:
 
     def _outputs(self, latent: Any) -> tf.Tensor:
         latent = tf.cast(latent, self._dtype)
-        return self._pass.outputs(self._stages, latent, self._head.output_shape[-1:])
+        outputs = self._activate(latent) if self._activate else latent
+        return tf.reshape(outputs, [-1, self._head.output_shape[-1]])
+
+
+def targets_and_weights(
+    head: Head, batch: Batch, index: int, outputs: tf.Tensor, rows: int
+) -> tuple[Array, Array]:
+    """Those of the head at `index`, as this many `rows`, which may be positions of a sequence.
+
+    Each is `[rows, n]`, but soft labels and bounds have a further axis.
+    """
+    ones = tf.constant(np.ones(head.target_shape(outputs.shape), np.float32))
+    weights = np.asarray(head.weighted(ones, outputs, batch.weights[index]), float)
+    y = batch.targets[index]
+    return y.reshape(rows, -1, *y.shape[weights.ndim :]), weights.reshape(rows, -1)

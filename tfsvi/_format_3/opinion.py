@@ -4,8 +4,8 @@ import dataclasses
 
 import tensorflow as tf
 
-from tfsvi._refinement.kernel import Kernel
-from tfsvi._refinement.readings import Readings
+from tfsvi._format_3.kernel import Kernel
+from tfsvi._format_3.readings import Readings
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant
 

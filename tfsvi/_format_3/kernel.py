@@ -10,7 +10,6 @@ import scipy.special
 import tensorflow as tf
 from scipy.spatial.distance import cdist
 
-from tfsvi._utils.anonymity import made_up_rows
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant, safe_sqrt
 
@@ -80,14 +79,6 @@ class Kernel:
         coarse = dataclasses.replace(self, jitter=jitter)
         mapping = scipy.linalg.solve_triangular(self.whitening, coarse.whitening).T
         return coarse, mapping, np.sqrt(jitter - self.jitter) * coarse.whitening.T
-
-    def without_rows(self, most: int) -> tuple["Kernel", Array, Array]:
-        """Like `coarsened`, with made-up points in the place of these."""
-        empty = dataclasses.replace(self, jitter=float32_jitter(most), points=self.points[:0])
-        other = empty.grown(made_up_rows(self.points, most), most)
-        mapping = other.whitening.T @ self._correlation(other.points) @ self.whitening
-        variances, axes = np.linalg.eigh(np.eye(len(mapping)) - mapping @ mapping.T)
-        return other, mapping, axes * np.sqrt(np.abs(variances))
 
     def missed_directions(self, location: tf.Tensor, features: tf.Tensor, seed: Any) -> tf.Tensor:
         """Unit vectors `[rows, WAVES]`, which correlate about as the part that `features` miss.

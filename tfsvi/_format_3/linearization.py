@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._refinement.readings import Readings
+from tfsvi._format_3.readings import Readings
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant
 

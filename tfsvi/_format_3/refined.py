@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._prediction.mean_pass import MeanPass
+from tfsvi._format_3.mean_pass import StagedPass
 from tfsvi._prediction.method import Draws, Method, Sampling
 from tfsvi._prediction.noise import baked_noise, independent_noise, rescaled
-from tfsvi._refinement.readings import Readings
-from tfsvi._refinement.term import Change
+from tfsvi._format_3.readings import Readings
+from tfsvi._format_3.term import Change
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant, safe_sqrt
 
@@ -26,7 +26,7 @@ class Refined:
     """
 
     def __init__(
-        self, mean_pass: MeanPass, rest: Method | None, sampling: Sampling, *, draws_functions: bool
+        self, mean_pass: StagedPass, rest: Method | None, sampling: Sampling, *, draws_functions: bool
     ) -> None:
         self._pass, self._rest, self._draws_functions = mean_pass, rest, draws_functions
         self._refinement: Any = mean_pass.snapshot.refinement
@@ -43,7 +43,7 @@ class Refined:
         others = tf.cast(rest.outputs[0], self._pass.dtype) if rest else None
         count = self._count(for_summary) if others is None else others.shape[0]
         whole = self._draws_functions and not self._moments_suffice(for_summary)
-        shape = tf.unstack(tf.shape(trace.outputs))[1:]
+        shape = tf.unstack(tf.shape(trace.outputs[0]))[1:]
         shape = [
             known or size for known, size in zip(self._head.output_shape[1:], shape, strict=True)
         ]
@@ -65,7 +65,7 @@ class Refined:
         outputs = self._pass.outputs(stages, latent + deviations, shape)
 
         if others is not None and self._head.classifies:
-            others -= tf.cast(trace.outputs, others.dtype)
+            others -= tf.cast(trace.outputs[0], others.dtype)
             kept = self._refinement.spread * closeness * tf.ones_like(latent)
             outputs += self._pass.outputs((), kept, shape) * others
         elif others is not None:  # the terms were fitted to what the pass at the means left over

@@ -8,14 +8,13 @@ import numpy as np
 import scipy.linalg
 import tensorflow as tf
 
-from tfsvi._refinement.kernel import WAVES, Kernel, float32_jitter
-from tfsvi._refinement.linearization import Linearization
-from tfsvi._refinement.readings import Readings
+from tfsvi._format_3.kernel import WAVES, Kernel, float32_jitter
+from tfsvi._format_3.linearization import Linearization
+from tfsvi._format_3.readings import Readings
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant, safe_sqrt
 
 _SPARSE, _FAR = 2.0, 10.0  # times the familiar variance
-_MASK = 0.01
 
 
 class Change(NamedTuple):
@@ -104,36 +103,13 @@ class Term:
             log_noise = tf.minimum(log_noise, constant(pattern.most, dtype))
         return Change(mean, variance, deviations, log_noise)
 
-    def shifted(self, offsets: Array) -> "Term":
-        """With a constant added to each column's mean."""
-        first = self.mean[0] + offsets / self.scales
-        return dataclasses.replace(self, mean=np.vstack([first, self.mean[1:]]))
-
-    def masked(self, secret: Array) -> "Term":
-        """With variances that are off by about 1%, in a way that only the `secret` tells.
-
-        Else a feature that one row alone has would give that row, as a column of the precision.
-        """
-        noise = np.random.default_rng(secret).normal(0, _MASK, self.precision.shape)
-        mask = np.eye(len(noise)) + np.triu(noise, 1)
-        mask /= np.linalg.norm(mask, axis=1, keepdims=True)
-        root = scipy.linalg.solve_triangular(mask, scipy.linalg.cholesky(self.precision))
-        return dataclasses.replace(self, precision=root.T @ root)
-
-    def without_rows(self, rank: int) -> "Term":
-        """With made-up inducing points. The detail that this loses is counted in the variance."""
-        assert self.kernel
-        room = rank - len(self.mean) + len(self.kernel.points)
-        kernel, factor, mean, pattern = self._moved(*self.kernel.without_rows(room))
-        precision = scipy.linalg.cho_solve((factor, True), np.eye(len(factor)))
-        moved = dataclasses.replace(
-            self, kernel=kernel, mean=mean, precision=precision, noise_pattern=pattern
-        )
-        return moved.masked(np.frombuffer(self.kernel.points.tobytes(), np.uint32))
-
     def design(self, readings: Readings) -> Array:
         """[1, features] of arrays, in float64."""
-        return design(self.linearization, self.kernel, readings)
+        tensors = tf.nest.map_structure(lambda each: tf.constant(each, tf.float64), readings)
+        blocks = [each.numpy() for each in self.linearization.features(tensors)]
+        if self.kernel:
+            blocks.append(self.kernel.feature_array(readings.location))
+        return np.concatenate([np.ones((len(readings.latent), 1)), *blocks], axis=-1)
 
     @property
     def sources(self) -> int:
@@ -147,7 +123,8 @@ class Term:
 
     def _widened(self, variance: tf.Tensor, mean: tf.Tensor | None) -> tf.Tensor:
         """Far from the data, the change of the mean is in doubt too."""
-        wide = widened(variance, self.familiar_variance, self.most_widening, tf)
+        excess = variance * (tf.sqrt(self._unfamiliarity(variance)) - 1)
+        wide = variance + self.most_widening * tf.tanh(excess / self.most_widening)
         if mean is None:
             return wide
         return wide + tf.square(mean) * tf.nn.relu(1 - _FAR / self._unfamiliarity(variance))
@@ -173,22 +150,6 @@ class Term:
         root = np.linalg.qr(np.hstack([mapping @ self.factor, noise]).T, mode="r")
         pattern = self.noise_pattern and self.noise_pattern.mapped(mapping)
         return kernel, np.transpose(root), mapping @ self.mean, pattern
-
-
-def widened(variance: Any, familiar: float, most: float, ops: Any = np) -> Any:
-    """v * sqrt(v / familiar) for a variance v above the `familiar` one, but at `most` more."""
-    if not most:  # as for constant targets
-        return variance
-    ratio = ops.maximum(variance / familiar, 1)
-    return variance + most * ops.tanh(variance * (ops.sqrt(ratio) - 1) / most)
-
-
-def design(linearization: Linearization, kernel: Kernel | None, readings: Readings) -> Array:
-    tensors = tf.nest.map_structure(lambda each: tf.constant(each, tf.float64), readings)
-    blocks = [each.numpy() for each in linearization.features(tensors)]
-    if kernel:
-        blocks.append(kernel.feature_array(readings.location))
-    return np.concatenate([np.ones((len(readings.latent), 1)), *blocks], axis=-1)
 
 
 def _squared_length(rows: tf.Tensor) -> tf.Tensor:
