@@ -1,0 +1,1 @@
+"""The scoreboard: tfsvi with every default, beside its peers, on public data of ten families."""
