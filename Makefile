@@ -3,7 +3,7 @@ BIN := .venv/bin
 BENCHMARKS := whole_scripts fit_speed predict_speed predict_memory scaling predictor_error other_tables \
 	tflite_size tflite_latency quantization integer_export mobilenet optimisation hamiltonian
 
-.PHONY: demo test test-unit test-runtimes test-lowest test-installs lint docs benchmarks benchmark-peers
+.PHONY: demo test test-unit test-runtimes test-lowest test-installs lint docs benchmarks benchmark-peers scoreboard
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -34,6 +34,13 @@ docs: .venv/installed
 
 benchmarks: .venv/installed
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
+
+scoreboard: .venv/scoreboard-installed
+	$(BIN)/python -m benchmarks.scoreboard --again $(OPTIONS)
+
+.venv/scoreboard-installed: .venv/installed
+	$(BIN)/pip install -q -e ".[scoreboard]"
+	touch $@
 
 benchmark-peers: .venv/installed .peers/installed
 	$(BIN)/python benchmarks/peers/train.py .peers/bin/python
