@@ -64,7 +64,8 @@ def _(distribution: tfd.NegativeBinomial, y: tf.Tensor) -> tf.Tensor:
 @cdf.register
 def _(distribution: tfd.MixtureSameFamily, y: tf.Tensor) -> tf.Tensor:
     shares = distribution.mixture_distribution.probs_parameter()
-    return tf.reduce_sum(shares * cdf(distribution.components_distribution, y[..., None]), -1)
+    for_each = tf.expand_dims(y, -1)  # `y[..., None]` is a slice of more axes than Micro takes
+    return tf.reduce_sum(shares * cdf(distribution.components_distribution, for_each), -1)
 
 
 def _normal_cdf(z: tf.Tensor) -> tf.Tensor:

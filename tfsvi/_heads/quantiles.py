@@ -1,19 +1,26 @@
-"""Quantiles of a mixture of draws, by bisection."""
+"""Quantiles of a mixture of draws, in a graph without a loop."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import scipy.special
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from tfsvi._heads.cdf import cdf
 from tfsvi._heads.support import Support
 from tfsvi._utils import arguments
+from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import average, spread_over
 
 LEAST_LEVEL = 0.001  # which the distribution functions still resolve
-_HALVINGS = 16  # and then a straight line
+_HALVINGS = 15  # of the bracket, by all the grids together
+_HALVINGS_PER_GRID = 5, 3, 1  # the first whose grid fits in memory
+_MOST_VALUES_PER_ROW = 2**21
+GRID_POINTS = 2 ** _HALVINGS_PER_GRID[0] - 1  # at most, for each level
+_LEAST_PROBABILITY = 1e-6  # that float32 still tells from 1
 
 
 def checked_levels(name: str, levels: Any) -> tuple[float, ...]:
@@ -37,27 +44,74 @@ def quantiles_on_line(
 
     Each member has the batch shape `[draws, batch, ...]`, and the moments are their mixture's.
     """
-    wanted = spread_over(np.array(levels), mean.shape.rank + 1).astype(mean.dtype.as_numpy_dtype)
+    wanted = spread_over(np.array(levels), mean.shape.rank + 1)
+    first, *others = members
+    is_alone = not others and first.batch_shape[0] == 1
+    if is_alone and (standard := _standard_quantiles(first, wanted)) is not None:
+        return mean + tf.sqrt(variance) * tf.constant(standard, mean.dtype)
+
     # By Cantelli's inequality, with room to spare.
-    stddev = 1.1 * tf.sqrt(variance)
+    wanted, stddev = wanted.astype(mean.dtype.as_numpy_dtype), 1.1 * tf.sqrt(variance)
     low = support.to_line(mean - stddev * np.sqrt((1 - wanted) / wanted))
     high = mean + stddev * np.sqrt(wanted / (1 - wanted))
     high = support.to_line(high + 1 if support.is_discrete else high)
+    return _search(members, wanted, low, high - low, support)
 
-    def halve(step: tf.Tensor, low: Any, high: Any, at_low: Any, at_high: Any) -> tuple[Any, ...]:
-        middle = (low + high) / 2
-        y = tf.expand_dims(support.from_line(middle), 1)
-        at_middle = average([tf.reduce_mean(cdf(each, y), axis=1) for each in members])
-        is_short = at_middle < wanted
-        at_middle = tf.ensure_shape(at_middle, at_low.shape)
-        return (
-            step + 1,
-            tf.where(is_short, middle, low),
-            tf.where(is_short, high, middle),
-            tf.where(is_short, at_middle, at_low),
-            tf.where(is_short, at_high, at_middle),
-        )
 
-    start = tf.constant(0), low, high, tf.zeros_like(low), tf.ones_like(low)
-    _, low, high, at_low, at_high = tf.while_loop(lambda step, *_: step < _HALVINGS, halve, start)
-    return low + (high - low) * (wanted - at_low) / (at_high - at_low)
+def _standard_quantiles(distribution: tfd.Distribution, levels: Array) -> Array | None:
+    """At a mean of 0 and a variance of 1, if they are the same constants for all rows."""
+    if isinstance(distribution, tfd.Normal):
+        return scipy.special.ndtri(levels)
+    if isinstance(distribution, tfd.StudentT) and distribution.df.shape.rank == 0:
+        df = tf.get_static_value(distribution.df)
+        if df is not None and df > 2:
+            return scipy.special.stdtrit(float(df), levels) * math.sqrt(1 - 2 / df)
+    return None
+
+
+def _search(
+    members: Sequence[tfd.Distribution],
+    wanted: Array,
+    low: tf.Tensor,
+    width: tf.Tensor,
+    support: Support,
+) -> tf.Tensor:
+    """Lays a grid over the bracket, and then a finer one over the cell that holds the level."""
+    halvings = _halvings_per_grid(members, len(wanted))
+    steps = spread_over(np.arange(1, 2**halvings, dtype=wanted.dtype), low.shape.rank + 1)
+    at_low = tf.constant(_LEAST_PROBABILITY, low.dtype)
+    at_high = 1 - at_low
+    for _ in range(_HALVINGS // halvings):
+        width /= 2**halvings
+        at_grid = _mixture_cdf(members, support.from_line(low + width * steps))
+        is_short = at_grid < wanted
+        low += width * tf.reduce_sum(tf.cast(is_short, low.dtype), axis=0)
+        at_low = tf.reduce_max(tf.where(is_short, at_grid, at_low), axis=0)
+        at_high = tf.reduce_min(tf.where(is_short, at_high, at_grid), axis=0)
+
+    # Within the last cell, the log-odds are nearly a straight line.
+    at_low = tf.maximum(at_low, _LEAST_PROBABILITY)
+    at_high = tf.minimum(at_high, 1 - _LEAST_PROBABILITY)
+    below, above = _log_odds_ratio(wanted, at_low), _log_odds_ratio(at_high, wanted)
+    return low + width * below / tf.maximum(below + above, 1e-30)
+
+
+def _halvings_per_grid(members: Sequence[tfd.Distribution], levels: int) -> int:
+    """A row of very many targets, such as an image, takes more grids of fewer points."""
+    shapes = (each.batch_shape for each in members)
+    values = levels * max(math.prod(n or 1 for n in (draws, *rest)) for draws, _, *rest in shapes)
+    fitting = (n for n in _HALVINGS_PER_GRID if (2**n - 1) * values <= _MOST_VALUES_PER_ROW)
+    return next(fitting, 1)
+
+
+def _mixture_cdf(members: Sequence[tfd.Distribution], y: tf.Tensor) -> tf.Tensor:
+    """At `[points, levels, batch, ...]`. The first two share an axis, since devices take few."""
+    points, levels, *known = y.shape
+    rest = [tf.shape(y)[2 + axis] if n is None else n for axis, n in enumerate(known)]
+    flat = tf.reshape(y, [points * levels, 1, *rest])
+    below = average([tf.reduce_mean(cdf(each, flat), axis=1) for each in members])
+    return tf.reshape(below, [points, levels, *rest])
+
+
+def _log_odds_ratio(p: Any, q: Any) -> tf.Tensor:
+    return tf.math.log(p * (1 - q) / (q * (1 - p)))

@@ -14,7 +14,7 @@ from tensorflow_probability import distributions as tfd
 
 from tfsvi._heads import Head
 from tfsvi._heads.base import Summary
-from tfsvi._heads.quantiles import LEAST_LEVEL, quantiles_on_line
+from tfsvi._heads.quantiles import GRID_POINTS, LEAST_LEVEL, quantiles_on_line
 from tfsvi._network.batch import as_given
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
@@ -44,7 +44,6 @@ _MOST_SAMPLES, _MOST_BYTES = 2**20, 2**32
 _VALUES_PER_CHUNK = 2**21  # in the widest tensor: 8 MB, whatever the rows and the samples
 _EAGER_CALLS = 8  # running this many eagerly is quicker than one trace
 _MOMENT_POINTS = 64
-_LEVELS_AT_NO_COST = 8  # of quantiles, since outputs are narrower than hidden layers
 _TRACING = threading.RLock()
 
 
@@ -211,12 +210,13 @@ class Ensemble:
         *,
         for_summary: bool = True,
     ) -> int:
-        methods, for_summary = (
-            self.methods(signature, method),
-            for_summary and self._is_brief(signature),
-        )
-        values = _VALUES_PER_CHUNK // sum(each.copies(for_summary=for_summary) for each in methods)
-        values //= 1 + len(self.quantiles) // _LEVELS_AT_NO_COST
+        methods = self.methods(signature, method)
+        is_brief = for_summary and self._is_brief(signature)
+        copies = sum(each.copies(for_summary=is_brief) for each in methods)
+        if for_summary:
+            grid = self._grid_values(signature) // methods[0].structure.values_per_row
+            copies = max(copies, grid)
+        values = _VALUES_PER_CHUNK // copies
         return min(each.structure.rows_within(values, inputs, signature) for each in methods)
 
     def check(self, signature: Signature, summary: Summary, inputs: Sequence[Any]) -> None:
@@ -231,12 +231,25 @@ class Ensemble:
                 stacklevel=4,
             )
 
+    def _grid_values(self, signature: Signature) -> int:
+        """The most that the search for quantiles holds at once for a row."""
+        sizes = [0]
+        for head in self.heads(signature).values():
+            levels = len(self.quantiles) + (2 if self.level and head.is_skewed else 0)
+            pooled = [_is_pooled(each, head) for each in self.snapshots]
+            draws = len(pooled) if all(pooled) else self.samples
+            outputs = math.prod(n or 1 for n in head.output_shape[1:])
+            sizes.append(0 if head.classifies else GRID_POINTS * levels * draws * outputs)
+        return max(sizes)
+
     def _is_brief(self, signature: Signature) -> bool:
         """Whether the summary's draws need only the right moments.
 
         A network that loops shares one trace with `draws`, and its exports must draw as that does.
         """
-        return not (self.quantiles or self.inspector.structure(signature).loops)
+        heads = self.heads(signature).values()
+        is_pooled = all(_is_pooled(each, head) for each in self.snapshots for head in heads)
+        return (is_pooled or not self.quantiles) and not self.inspector.structure(signature).loops
 
     def _method(self, index: int, signature: Signature, name: str) -> Method | Refined:
         snapshot = self.snapshots[index]
@@ -343,6 +356,10 @@ def _distribution(
 ) -> tfd.Distribution:
     """The likelihood at the draws, which lie along `axis`."""
     likelihood: Any = head.likelihood
-    if snapshot.refinement and likelihood.has_location_and_scale:
+    if _is_pooled(snapshot, head):
         return likelihood.pooled(draws, axis)
     return likelihood.distribution(draws)
+
+
+def _is_pooled(snapshot: Snapshot, head: Head) -> bool:
+    return bool(snapshot.refinement and head.likelihood.has_location_and_scale)
