@@ -17,6 +17,7 @@ from tfsvi._compat import private_keras
 from tfsvi._network.inspector import Inspector, by_head_name
 from tfsvi._network.saving import network_config, pop_network, require_loadable
 from tfsvi._network.signature import Signature
+from tfsvi._network.units import load_units, units_text
 from tfsvi._prediction import chunks
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.kept import KeptEnsemble
@@ -323,6 +324,8 @@ class BayesianModel(TrainableModel):
         for name in _REMEMBERED:
             text = json.dumps(getattr(self._inspector.memory, name))
             store[name] = np.frombuffer(text.encode(), np.uint8)
+        if units := units_text(self.network):
+            store["units"] = np.frombuffer(units.encode(), np.uint8)
         progress.save_seeds(self.network, store)
         state_of(self).save(self, store)
 
@@ -337,6 +340,8 @@ class BayesianModel(TrainableModel):
             self._trainer.objective.alpha_offset.assign(store["alpha_offset"])
         for name in set(_REMEMBERED) & set(store.keys()):
             setattr(self._inspector.memory, name, json.loads(bytes(np.array(store[name]))))
+        has_units = "units" in store.keys()  # noqa: SIM118
+        load_units(self.network, bytes(np.array(store["units"])) if has_units else "")
 
     def get_config(self) -> dict[str, Any]:
         config = {"name": self.name, "trainable": self.trainable, **network_config(self.network)}

@@ -11,6 +11,7 @@ from tfsvi._compat import private_keras
 from tfsvi._network.graph import Graph
 from tfsvi._network.signature import Signature
 from tfsvi._network.structure import apply_mean_kernel
+from tfsvi._network.units import units_of
 from tfsvi.layers._base import require_keras_3
 from tfsvi.layers._sampling import sampling
 
@@ -45,7 +46,10 @@ def layers_in(network: keras.Model) -> list[keras.Layer]:
 
 
 def rebuilt(network: keras.Model, twins: dict[int, Any]) -> keras.Model:
-    """Wires the same graph from `twins`, which has one for the id of each of `layers_in`."""
+    """Wires the same graph from `twins`, which has one for the id of each of `layers_in`.
+
+    The units of an input become a `Rescaling` layer.
+    """
 
     def twin_of(operation: Any) -> Any:
         if id(operation) not in twins and isinstance(operation, keras.Model):
@@ -56,10 +60,13 @@ def rebuilt(network: keras.Model, twins: dict[int, Any]) -> keras.Model:
 
     graph = Graph.of(network)
     inputs = [keras.Input(batch_shape=x.shape, dtype=x.dtype, name=x.name) for x in graph.inputs]
+    scalings = {at: units.as_layer() for at, units in units_of(network).items()}
     if isinstance(network, keras.Sequential):
-        return keras.Sequential([*inputs, *map(twin_of, network.layers)], name=network.name)
+        layers = [*inputs, *scalings.values(), *map(twin_of, network.layers)]
+        return keras.Sequential(layers, name=network.name)
+    scaled = [scalings[at](x) if at in scalings else x for at, x in enumerate(inputs)]
     outputs = graph.walk(
-        inputs, lambda call, args, kwargs: twin_of(call.operation)(*args, **kwargs)
+        scaled, lambda call, args, kwargs: twin_of(call.operation)(*args, **kwargs)
     )
     ends = map(keras.tree.pack_sequence_as, private_keras.ends_of(network), (inputs, outputs))
     return keras.Model(*ends, name=network.name)

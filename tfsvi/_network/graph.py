@@ -8,6 +8,7 @@ import keras
 
 from tfsvi._compat import private_keras
 from tfsvi._compat.private_keras import Call as Call
+from tfsvi._network.units import units_of
 from tfsvi.layers._base import variational_layers
 
 # (call, args, kwargs) -> the call's outputs. The arguments hold values in place of symbols.
@@ -46,7 +47,10 @@ class Graph(NamedTuple):
                 if _needs_adapting(graph, inputs, mask):
                     adapt = functools.partial(private_keras.adapted_inputs, graph)
                     inputs = record(Call(adapt, (), {}, graph.inputs), (inputs, mask), {})
-                return cls.of(graph).walk(keras.tree.flatten(inputs), record)
+                flat = keras.tree.flatten(inputs)
+                for at, units in units_of(call.operation).items():
+                    (flat[at],) = record(Call(units, (), {}, [graph.inputs[at]]), (flat[at],), {})
+                return cls.of(graph).walk(flat, record)
             calls.append(Call(call.operation, args, kwargs, list(map(_symbol, call.outputs))))
             return calls[-1].outputs
 

@@ -17,6 +17,7 @@ from tfsvi._heads import Head
 from tfsvi._network.graph import Graph, UnsupportedNetworkError, require_outputs
 from tfsvi._network.signature import Signature
 from tfsvi._network.structure import Structure, apply_mean_kernel, structure_of
+from tfsvi._network.units import inherit_units
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.strategies import current_strategy, scope_of
 from tfsvi.layers._base import require_keras_3, require_variational_layers, variational_layers
@@ -78,6 +79,7 @@ class Inspector:
                 )
         self.network, self.likelihoods = network, likelihoods
         self.memory = memory_of(network)
+        inherit_units(network)
         self.strategy = current_strategy()
         self._declared = Signature.declared_by(network)
         self.structures: dict[tuple[Signature, bool], Structure] = {}

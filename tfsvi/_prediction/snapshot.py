@@ -12,6 +12,7 @@ from tfsvi._compat import private_keras
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.saving import network_config, pop_network, require_loadable
 from tfsvi._network.signature import Signature
+from tfsvi._network.units import load_units, units_text
 from tfsvi._refinement.refinement import Refinement
 
 
@@ -75,6 +76,7 @@ class Snapshot:
             "signature": inspector.signature and inspector.signature.get_config(),
             "columns": inspector.memory.columns,
             "facts": inspector.memory.facts,
+            "units": units_text(inspector.network),
             "stores": stores,
             "refinement": self.refinement,
         }
@@ -86,6 +88,7 @@ class Snapshot:
             inspector.adopt(Signature.from_config(state["signature"]))
         inspector.memory.columns = state["columns"]
         inspector.memory.facts = state.get("facts", {})
+        load_units(network, state.get("units", ""))
         for layer, store in zip(_layers(inspector), state["stores"], strict=True):
             layer.load_own_variables(store)
         vars(self).update(vars(Snapshot(inspector).refined(state.get("refinement"))))

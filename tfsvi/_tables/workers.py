@@ -77,6 +77,7 @@ class _QuietModel(BayesianModel):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._trainer.least_passes = math.inf  # or earlier fits would decide how this one rounds
+        self._trainer.standardizes_inputs = False  # the features are scaled already
 
     @property
     def steering(self) -> Steering:

@@ -20,6 +20,7 @@ from tfsvi._training.callbacks import (
 from tfsvi._training.compiled_loop import Averages, Plan
 from tfsvi._training.data.blocks import Block, BlockSizer
 from tfsvi._training.data.sources import Data
+from tfsvi._training.input_units import follow_chiefs_units
 from tfsvi._training.progress import Position, find_backup
 from tfsvi._training.trainer import Trainer
 
@@ -60,6 +61,8 @@ def fit(
     callbacks.on_train_begin()
     start = trainer.position if has_backup else Position(epochs.start)
     first_epoch, done = cluster.follow_chief(trainer.state(), start)
+    if has_backup or trainer.is_replicated:
+        follow_chiefs_units(trainer)
     trainer.steering.begin()
     # These fix an epoch's shuffling, and are saved, so that it goes on alike after loading.
     seed = int(trainer.objective.inspector.layers[0].seed_generator.state.numpy()[0])

@@ -20,6 +20,7 @@ from tfsvi._training.data.blocks import BlockSizer
 from tfsvi._training.data.sources import ArrayData, Batching, Data, read_data
 from tfsvi._training.data.targets import training_targets
 from tfsvi._training.distributed import replicas
+from tfsvi._training.input_units import standardizing_inputs
 from tfsvi._training.precision import with_loss_scaling
 from tfsvi._training.rollback import undone_if_no_step
 from tfsvi._training.steering.split import OWN_STEP, SEEN_BEFORE, UNJUDGED, Split
@@ -317,6 +318,7 @@ class TrainableModel(keras.Model):
         objective.check_schedule(steps_ahead=max(epochs * (data.steps or 1) - 1, 0))
         split = self._split(data, validation, rows) if steering.is_on else None
         with undone_if_no_step(self._trainer), contextlib.ExitStack() as stack:
+            stack.enter_context(standardizing_inputs(self._trainer, data, rows))
             for index, head in enumerate(data.heads):
                 targets = training_targets(
                     self._inspector, data, index, rows, is_one_batch=is_one_batch

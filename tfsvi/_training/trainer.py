@@ -10,6 +10,7 @@ from tfsvi._compat import private_keras
 from tfsvi._network.batch import Batch, as_given
 from tfsvi._network.inspector import tensor_attributes
 from tfsvi._network.signature import Signature
+from tfsvi._network.units import all_units
 from tfsvi._training.compiled_loop import CompiledLoop
 from tfsvi._training.data.blocks import Block
 from tfsvi._training.distributed import replicas
@@ -32,6 +33,7 @@ class Trainer:
         self.xla: bool | str = "auto"
         self.least_passes = 1.0  # that the loops are to expect
         self.has_plain_metrics = False  # which take no weights
+        self.standardizes_inputs = True  # in a first steered fit, where they need it
         self.strategy: Any = objective.inspector.strategy
         self.is_replicated = replicas.is_replicated(self.strategy)
         self.cluster = cluster_of(self.strategy if self.is_replicated else None)
@@ -52,6 +54,7 @@ class Trainer:
         modes = [model.run_eagerly, model.jit_compile, tf.config.functions_run_eagerly()]
         tensors = [tensor for *_, tensor in tensor_attributes(model.network)]
         traced_for = [model.optimizer, *modes, *model.trainable_variables, *tensors]
+        traced_for += all_units(model.network)
         if list(map(id, traced_for)) != list(map(id, self._traced_for)):
             self.loops.clear()
         self._traced_for = traced_for
