@@ -73,7 +73,13 @@ def test_columns_of_about_unit_size_are_left_alone():
 
 def test_units_are_round_and_ignore_outliers():
     with_outliers = np.where(np.arange(400) < 3, 1e12, 100 * Z[:, 0])
-    columns = [2020 + 4 * (Z[:, 0] - np.median(Z[:, 0])), 2**-20 * Z[:, 1], with_outliers, np.full(400, 1000), Z[:, 2]]
+    columns = [
+        2020 + 4 * (Z[:, 0] - np.median(Z[:, 0])),
+        2**-20 * Z[:, 1],
+        with_outliers,
+        np.full(400, 1000),
+        Z[:, 2],
+    ]
     expected = Units([2020, 0, 0, 1024, 0], [4, 2**-20, 128, 1024, 1])
     assert units_for(np.stack(columns, axis=1)) == expected
 
@@ -123,8 +129,10 @@ def test_files_keep_the_units(fitted, tmp_path):
 @pytest.mark.parametrize("quantize", [None, "full_int8"])
 def test_a_tflite_file_takes_raw_inputs(fitted, tmp_path, quantize):
     path = tmp_path / "m.tflite"
-    tfsvi.export.tflite(tfsvi.Predictor(fitted), path, sample_inputs=X, quantize=quantize)
-    assert error(_litert.run(path.read_bytes(), {"inputs": X}, None)["mean"]) < 0.3
+    tfsvi.export.tflite(
+        tfsvi.Predictor(fitted), path, sample_inputs=X, quantize=quantize, batch_size=1
+    )
+    assert error(_litert.run(path.read_bytes(), {"inputs": X}, 1)["mean"]) < 0.3
 
 
 def test_a_plain_copy_has_the_units_as_a_layer(fitted, tmp_path):

@@ -30,7 +30,8 @@ class Units:
     def __call__(self, x: Any) -> tf.Tensor:
         dtype = "float64" if x.dtype == tf.float64 else "float32"
         center, factor = np.array(self.center, dtype), 1 / np.array(self.scale, dtype)
-        standardized = (tf.cast(x, dtype) - center) * factor
+        # Negated last, or TFLite's converter folds the units into a kernel that may be quantised.
+        standardized = -((center - tf.cast(x, dtype)) * factor)
         if (mask := private_keras.get_mask(x)) is not None:
             private_keras.set_mask(standardized, mask)
         return standardized
