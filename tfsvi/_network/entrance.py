@@ -38,7 +38,7 @@ def free_inputs(network: keras.Layer, signature: Signature) -> set[int]:
 
 def _free_inputs(network: keras.Layer, signature: Signature, training: bool) -> set[int]:
     """Traces a twin, so it also sees what a subclassed model does between its layers."""
-    twins, outputs = twins_of(network), []
+    twins, outputs = twins_of(network), list[tf.Operation]()
     uses: dict[Any, list[tf.Operation]] = collections.defaultdict(list)
 
     def marking(call: Any) -> Any:

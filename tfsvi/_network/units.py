@@ -66,7 +66,8 @@ def set_units(network: keras.Layer, units: Mapping[int, Units]) -> None:
         return type(self).call(self, _standardized(self, inputs, autocast), *args, **kwargs)
 
     vars(call).update(input_units=units, autocast=autocast)
-    for name, method in {"call": call, "save": _save, "save_weights": _save_weights}.items():
+    methods: dict[str, Any] = {"call": call, "save": _save, "save_weights": _save_weights}
+    for name, method in methods.items():
         if units:
             own[name] = types.MethodType(method, network)
         else:
