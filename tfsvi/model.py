@@ -1,11 +1,12 @@
 """A network and a likelihood, as one Keras model."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import random
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
 import keras
@@ -23,7 +24,8 @@ from tfsvi._prediction.kept import KeptEnsemble
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.state import state_of
 from tfsvi._training import progress
-from tfsvi._training.data.sources import Batching, Data, read_data
+from tfsvi._training.data.sample import Sample
+from tfsvi._training.data.sources import ArrayData, Batching, Data, read_data
 from tfsvi._training.objective import Objective, Schedule
 from tfsvi._training.precision import require_full_posteriors
 from tfsvi._training.refining.refine import checked_rank, refine
@@ -369,8 +371,9 @@ class BayesianModel(TrainableModel):
     def _refine(
         self, data: Data, rank: int | None, num_examples: int | None, verbose: Any
     ) -> Report:
+        data.count(None if data.is_finite else num_examples)
+        held_out = self._trainer.steering.held_out_among(data)
         with reading(Snapshot(self._inspector), data, num_examples, verbose) as reader:
-            held_out = self._trainer.steering.held_out_among(data, reader.read())
             refinement, report = refine(reader, rank, held_out)
             _lift_floor(reader)
         self._inspector.memory.columns = data.signature.columns
@@ -378,8 +381,8 @@ class BayesianModel(TrainableModel):
         return report
 
     @contextlib.contextmanager
-    def _staying_refined(
-        self, data: Data, num_examples: int | None, verbose: Any
+    def _refining(
+        self, sample: Callable[[], Sample], callbacks: Any, verbose: Any
     ) -> Iterator[None]:
         state = state_of(self)
         state.is_training = True
@@ -389,7 +392,14 @@ class BayesianModel(TrainableModel):
             state.is_training = False
         if state.is_wanted:
             try:
-                self._refine(data, state.rank, num_examples, verbose and "auto")
+                rows = sample()
+                batch = max(rows.batches, key=lambda each: each.size)
+                batch = batch.map(lambda each: each[~rows.is_validation[: batch.size]])
+                signature = self._inspector.signature
+                assert signature
+                signature = dataclasses.replace(signature, columns=self._inspector.memory.columns)
+                data = ArrayData(signature, self._inspector.heads(signature), Batching(None), batch)
+                self._refine(data, state.rank, None, verbose and "auto")
             except (ValueError, MemoryError) as error:  # the training is sound, and must be kept
                 warnings.warn(
                     f"`fit` has trained the model, but could not refine it again. {error} Then "

@@ -1,5 +1,6 @@
 """`alpha="auto"`, through `fit`."""
 
+import itertools
 import json
 
 import keras
@@ -104,8 +105,6 @@ def test_only_priors_that_were_left_unset_are_scaled_and_only_by_a_steered_fit()
     model.fit(X, Y, verbose=0)
     assert [float(each.prior.scale) for each in model.network.layers] == [1, 0.3, 1]
     model.alpha = "auto"
-    with pytest.warns(UserWarning, match="trained before.*`validation_data`"):
-        model.fit(X, Y, verbose=0)
     model.fit(X, Y, verbose=0)
     assert [type(each.prior) for each in model.network.layers] == [Normal, Normal, FanIn]
 
@@ -228,64 +227,136 @@ def test_two_replicas_steer_as_one_device():
     assert_same(*found, 1e-3)
 
 
-def test_data_whose_rows_cannot_be_found_again_needs_validation_rows():
-    def augmented(x, y):
-        shift = tf.numpy_function(lambda: np.float32(random.random()), [], "float32")
-        return x + tf.reshape(shift, ()), y
-
-    dataset = tf.data.Dataset.from_tensor_slices((X, Y)).batch(20)
-    random = np.random.default_rng(0)
-    model = eager(alpha="auto")
-    before = model.get_weights()
-    for make, cause in [
-        (lambda: dataset.map(augmented), "other rows in each pass"),
-        (dataset.as_numpy_iterator, "in a generator"),
-    ]:
-        with pytest.raises(ValueError, match=f"{cause}.*Pass `validation_data`"):
-            model.fit(make(), steps_per_epoch=3, num_examples=60, verbose=0)
-        assert_same(model.get_weights(), before, 0, 0)
-    for data in (dataset.map(augmented), dataset.as_numpy_iterator(), dataset.repeat()):
-        model.fit(data, steps_per_epoch=3, num_examples=60, validation_data=dataset, verbose=0)
-    model = eager(alpha="auto")
-    model.fit(dataset.repeat(), steps_per_epoch=3, num_examples=60, verbose=0)
-    assert held_out(model).sum() == 12
-
-
-@pytest.mark.parametrize("x", [X[:6], np.tile(X[:15], (4, 1))])
-def test_too_few_rows_or_only_categories_get_a_warning(x):
-    with pytest.warns(UserWarning, match="too few that do not repeat") as raised:
-        eager(alpha="auto").fit(x, Y[: len(x)], verbose=0)
-    assert [each.filename for each in raised] == [__file__]
-
-
-def test_what_cannot_be_steered_is_refused():
+def test_a_bad_alpha_is_refused():
     with pytest.raises(ValueError, match="Received: 'Auto'"):
         compiled(alpha="Auto")
-    with pytest.raises(ValueError, match=r"Use `tfsvi\.likelihoods\.Gaussian"):
-        compiled(mlp(), SquaredError(), alpha="auto")
-    with pytest.raises(ValueError, match="Call `fit`, or set"):
-        compiled(alpha="auto").train_on_batch(X, Y, num_examples=60)
+
+
+def batches(noise=0.0, read=None):
+    random = np.random.default_rng(0)
+    for start in itertools.cycle([0, 20, 40]):
+        if read is not None:
+            read.append(start)
+        rows = slice(start, start + 20)
+        yield np.float32(X[rows] + noise * random.normal(size=(20, 3))), Y[rows]
+
+
+def test_a_generator_is_steered_as_a_data_set_and_no_batch_is_lost():
+    found, read = [], []
+    for x in (batches(read=read), tf.data.Dataset.from_tensor_slices((X, Y)).batch(20).repeat()):
+        model = compiled(alpha="auto")
+        model.fit(x, epochs=15, steps_per_epoch=3, num_examples=60, verbose=0)
+        found.append(state(model))
+    assert held_out(model).sum() == 12
+    assert_same(*found, 0, 0)
+    model.fit(batches(read=read), steps_per_epoch=2, num_examples=60, verbose=0)
+    assert len(read) == 47
+
+
+def test_an_augmented_generator_is_found_out_in_its_second_pass():
+    model, options = compiled(alpha="auto"), {"steps_per_epoch": 3, "num_examples": 60}
+    alphas = model.fit(batches(0.01), epochs=9, verbose=0, **options).history["alpha"]
+    assert alphas[0] < alphas[-1] == 1
+    assert not len(model._trainer.steering.held_out)
+
+
+@pytest.mark.parametrize("kind", ["augmented", "few", "categories"])
+def test_where_no_rows_can_be_held_out_a_fit_is_that_of_alpha_1(kind):
+    def fitted(alpha):
+        model = eager(alpha=alpha)
+        if kind == "augmented":
+            source = batches(0.01)
+            specs = tf.TensorSpec([None, 3]), tf.TensorSpec([None, 1])
+            stream = tf.data.Dataset.from_generator(
+                lambda: itertools.islice(source, 3), output_signature=specs
+            )
+            return model.fit(stream, verbose=0).history
+        x = X[:6] if kind == "few" else np.tile(X[:15], (4, 1))
+        return model.fit(x, Y[: len(x)], verbose=0).history
+
+    assert_same(fitted("auto"), fitted(1.0), 0.01 if kind == "augmented" else 0, 0)
+
+
+def test_one_batch_keeps_the_alpha_that_a_fit_reached_or_else_1():
+    model = eager(alpha="auto")
+    assert model.train_on_batch(X, Y, num_examples=60, return_dict=True)["alpha"] == 1
+    reached = model.fit(X, Y, verbose=0).history["alpha"][-1]
+    assert model.train_on_batch(X, Y, return_dict=True)["alpha"] == pytest.approx(reached)
+    assert reached < 1
+
+
+def test_auto_that_a_callback_sets_begins_with_the_next_fit():
     switch = callbacks.LambdaCallback(on_train_begin=lambda _: setattr(model, "alpha", "auto"))
-    with pytest.raises(ValueError, match="Set it before `fit`"):
-        (model := eager()).fit(X, Y, callbacks=[switch], verbose=0)
+    model = eager(alpha=0.5)
+    assert model.fit(X, Y, callbacks=[switch], verbose=0).history["alpha"] == [1]
+    assert model.fit(X, Y, verbose=0).history["alpha"] < [1]
 
 
-def test_a_step_of_ones_own_needs_validation_rows():
+def test_a_squared_error_is_steered_in_units_of_twice_the_noise_variance(tmp_path):
+    model = compiled(mlp(), SquaredError(), alpha="auto", rate=0.03)
+    model.fit(X, Y - 10, steps_per_epoch=600, verbose=0)
+    steering, alpha = model._trainer.steering, model._trainer.objective.alpha
+    squares = np.square(np.array(model.draws(X, 200, seed=0)) - (Y - 10))[:, ~held_out(model)]
+    assert alpha / steering.controller.alpha == pytest.approx(2 * squares.mean(), rel=0.3)
+    expected = np.log(2 * np.pi * np.e * squares.mean()) / 2
+    assert steering.controller.trained == pytest.approx(expected, abs=0.3)
+    model.save(tmp_path / "m.keras")
+    assert keras.saving.load_model(tmp_path / "m.keras")._trainer.objective.alpha == alpha
+
+
+@pytest.mark.parametrize("as_stream", [False, True])
+def test_a_step_of_ones_own_never_meets_a_held_out_row(as_stream):
+    met = []
+
     class Unweighted(tfsvi.BayesianModel):
         def train_step(self, data):
+            met.extend(data[0].numpy())
             return super().train_step(data[:2])
 
     model = Unweighted(mlp(), tfsvi.likelihoods.Gaussian(), alpha="auto")
     model.compile("adam", run_eagerly=True)
-    with pytest.raises(ValueError, match="`train_step` of your own"):
-        model.fit(X, Y, verbose=0)
-    assert model.fit(X, Y, validation_split=0.2, verbose=0).history["alpha"] != [1]
+    stream = tf.data.Dataset.from_tensor_slices((X, Y)).batch(5)
+    model.fit(*[stream] if as_stream else [X, Y], groups=np.arange(60) // 6, verbose=0)
+    assert (len(met), held_out(model).sum()) == (60, 12)
+    assert set(identities([np.array(met)])) == set(identities([X[~held_out(model)]]))
 
 
-def test_plain_layers_that_learn_the_rows_by_heart_get_a_warning():
+NOISE = np.random.default_rng(1).normal(size=(200, 4))
+
+
+def memorizer():
     keras.utils.set_random_seed(0)
     layers = [keras.layers.Dense(64, "relu") for _ in range(2)]
-    network = keras.Sequential([keras.Input((3,)), *layers, DenseFlipout(1)])
-    model = compiled(network, alpha="auto", jit_compile=True)
-    with pytest.warns(UserWarning, match="has overfitted.*`EarlyStopping`"):
-        model.fit(X, np.random.default_rng(1).normal(size=60), steps_per_epoch=1500, verbose=0)
+    network = keras.Sequential([keras.Input((3,)), *layers, DenseFlipout(1, seed=0)])
+    return compiled(network, alpha="auto")
+
+
+def held_out_loss(model):
+    rows = NOISE[held_out(model, NOISE[:, :3])]
+    return model.evaluate(rows[:, :3], rows[:, 3], verbose=0)
+
+
+def test_plain_layers_end_with_their_best_weights_however_training_is_cut_up():
+    options = {"x": NOISE[:, :3], "y": NOISE[:, 3], "steps_per_epoch": 300, "verbose": 0}
+    (whole := memorizer()).fit(epochs=4, **options)
+    assert held_out_loss(whole) < 1.8  # a standard normal has 1.42
+    looped = memorizer()
+    for _ in range(4):
+        looped.fit(**options)
+    assert_same(state(looped), state(whole), 0, 0)
+
+    changed = [each + np.float32(0.01) for each in looped.network.get_weights()]
+    looped.network.set_weights(changed)
+    looped.fit(epochs=0, **options)
+    assert_same(looped.network.get_weights(), changed, 0, 0)
+
+    stopper = callbacks.EarlyStopping("data_loss", patience=9, restore_best_weights=True)
+    (theirs := memorizer()).fit(epochs=4, callbacks=[stopper], **options)
+    assert held_out_loss(theirs) > 3
+
+
+def test_two_replicas_end_with_their_best_weights():
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        model = memorizer()
+    model.fit(NOISE[:, :3], NOISE[:, 3], steps_per_epoch=900, verbose=0)
+    assert held_out_loss(model) < 1.8

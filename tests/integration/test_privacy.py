@@ -226,7 +226,7 @@ def test_a_loaded_model_finds_its_held_out_rows_again(tmp_path):
     loaded = keras.saving.load_model(tmp_path / "m.keras")
     for rows in (slice(None), slice(150)):
         data = read_data(model._inspector, (x[rows], y[rows], None), Batching(None))
-        found = loaded._trainer.steering.held_out_among(data, data.rows())
+        found = loaded._trainer.steering.held_out_among(data)
         assert len(found) > 20
         assert set(found) <= set(model._trainer.steering.held_out)
     for each in (model, loaded):

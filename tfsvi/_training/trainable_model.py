@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import numbers
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -17,12 +17,14 @@ from tfsvi._network.signature import Signature
 from tfsvi._refinement.state import state_of
 from tfsvi._training import epochs as run
 from tfsvi._training.data.blocks import BlockSizer
+from tfsvi._training.data.held_out import NO_ROWS
+from tfsvi._training.data.sample import Sample, sample_of
 from tfsvi._training.data.sources import ArrayData, Batching, Data, read_data
 from tfsvi._training.data.targets import training_targets
 from tfsvi._training.distributed import replicas
 from tfsvi._training.precision import with_loss_scaling
 from tfsvi._training.rollback import undone_if_no_step
-from tfsvi._training.steering.split import OWN_STEP, SEEN_BEFORE, UNJUDGED, Split
+from tfsvi._training.steering.split import Split
 from tfsvi._training.trainer import Trainer, is_standard, standard
 from tfsvi._utils import arguments
 from tfsvi._utils.strategies import scope_of
@@ -130,6 +132,7 @@ class TrainableModel(keras.Model):
         validation_freq: int | list[int] = 1,
         *,
         num_examples: int | None = None,
+        groups: Any = None,
     ) -> keras.callbacks.History:
         """Minimises `data_loss + alpha * kl / N`, and logs each of those terms.
 
@@ -141,7 +144,10 @@ class TrainableModel(keras.Model):
             sample_weight: How many rows each counts as, `[rows]`. It may have one for each target,
                 in the shape of `y`, and may be a dict by head.
             num_examples: N, the number of distinct training rows. It is counted unless `x` is
-                endless or a generator. The other arguments are as in Keras.
+                endless or a generator.
+            groups: A label for each row, such as its patient, if new rows will come from new
+                groups. Whole groups are then held out. A data set must keep its order. The other
+                arguments are as in Keras.
 
         Example:
             ```python
@@ -157,27 +163,33 @@ class TrainableModel(keras.Model):
         batching = self._batching(batch_size, steps_per_epoch, "steps_per_epoch", **options)
         size = validation_batch_size or batch_size
         data, validation = self._with_validation(
-            read_data(self._inspector, (x, y, sample_weight), batching),
+            read_data(self._inspector, (x, y, sample_weight), batching, groups=groups),
             validation_data,
             validation_split,
             self._batching(size, validation_steps, "validation_steps", _VALIDATION_NAMES),
         )
         data, validation = data.limited(), validation and validation.limited()
-        to_run = range(first_epoch, epochs)
+        to_run, trainer = range(first_epoch, epochs), self._trainer
+        if trainer.steering.is_on:
+            data.read_ahead()
+        rows = self._checked_count(data, num_examples, epochs=len(to_run))
+        uses_weights = is_standard(self.train_step)
+        split = trainer.steering.split(data, validation, rows, uses_weights=uses_weights)
+        callbacks = run.callback_list(
+            trainer, callbacks, verbose, add_history=True, epochs=epochs, steps=data.steps
+        )
+
+        def sample() -> Sample:
+            return sample_of(data, split.fresh() if split else NO_ROWS, validation)
+
         with (
-            self._staying_refined(data, num_examples, verbose),
-            self._training_on(data, num_examples, validation, epochs=len(to_run)) as trained,
+            self._refining(sample, callbacks, verbose),
+            self._training_on(data, rows, split) as trained,
         ):
-            callbacks = run.callback_list(
-                self._trainer, callbacks, verbose, add_history=True, epochs=epochs, steps=data.steps
-            )
-            self._trainer.health_check.before_fit()
-            run.fit(self._trainer, trained, validation, callbacks, to_run, validation_freq)
-            overfitting = self._trainer.steering.finding()
-        if overfitting:
-            warnings.warn(overfitting, stacklevel=2)
-        else:
-            self._warn_of_bad_fit(trained)
+            trainer.health_check.before_fit()
+            run.fit(trainer, trained, validation, callbacks, to_run, validation_freq)
+            trainer.steering.finish(may_restore=not _restores_weights(callbacks))
+        self._warn_of_bad_fit(trained)
         return self.history
 
     def evaluate(
@@ -220,6 +232,8 @@ class TrainableModel(keras.Model):
     ) -> Any:
         """Takes one step. The arguments are as for `fit`.
 
+        `alpha="auto"` stays at what a `fit` has reached, or at 1 if none has.
+
         Args:
             num_examples: N. Without it, the last N that the model was given holds.
 
@@ -229,15 +243,10 @@ class TrainableModel(keras.Model):
             ```
         """
         self._require_compiled("train_on_batch")
-        if self._trainer.steering.is_on:
-            raise ValueError(
-                '`alpha="auto"` steers by rows that training leaves out, which one batch does not '
-                "show. Call `fit`, or set `model.alpha` to a number."
-            )
         trainer, rows = self._trainer, self._require_num_examples(num_examples)
         batching = self._batching(_ALL_ROWS, class_weight=class_weight)
         data = read_data(self._inspector, (x, y, sample_weight), batching)
-        with self._training_on(data, rows, is_one_batch=True):
+        with self._training_on(data, self._checked_count(data, rows), is_one_batch=True):
             trainer.reset_metrics()
             blocks = data.evaluation_blocks(BlockSizer(1))
             (block,) = trainer.cluster.checked(blocks, trainer.settings)
@@ -293,19 +302,10 @@ class TrainableModel(keras.Model):
             )
         return data.split(split, batching)
 
-    @contextlib.contextmanager
-    def _training_on(
-        self,
-        data: Data,
-        num_examples: int | None,
-        validation: Data | None = None,
-        *,
-        epochs: int = 1,
-        is_one_batch: bool = False,
-    ) -> Iterator[Data]:
-        """Makes the last checks, readies the model, and gives the rows to train on."""
-        objective, steering = self._trainer.objective, self._trainer.steering
+    def _checked_count(self, data: Data, num_examples: int | None, epochs: int = 1) -> int:
+        """Makes the last checks, and gives N."""
         rows = data.count(arguments.optional_integer("num_examples", num_examples, minimum=1))
+        data.check_groups()
         _check_weights(data)
         self._finish_building()
         self._trainer.prepare()
@@ -314,8 +314,15 @@ class TrainableModel(keras.Model):
                 "There is nothing to train: the model needs an optimizer and a trainable weight. "
                 "Pass `optimizer` to `compile`, and leave a layer trainable."
             )
-        objective.check_schedule(steps_ahead=max(epochs * (data.steps or 1) - 1, 0))
-        split = self._split(data, validation, rows) if steering.is_on else None
+        self._trainer.objective.check_schedule(steps_ahead=max(epochs * (data.steps or 1) - 1, 0))
+        return rows
+
+    @contextlib.contextmanager
+    def _training_on(
+        self, data: Data, rows: int, split: Split | None = None, *, is_one_batch: bool = False
+    ) -> Iterator[Data]:
+        """Readies the model, and gives the rows to train on."""
+        objective, steering = self._trainer.objective, self._trainer.steering
         with undone_if_no_step(self._trainer), contextlib.ExitStack() as stack:
             for index, head in enumerate(data.heads):
                 targets = training_targets(
@@ -327,17 +334,6 @@ class TrainableModel(keras.Model):
             self._trainer.build_optimizer()
             stack.enter_context(steering.during_fit(split))
             yield split.data if split else data
-
-    def _split(self, data: Data, validation: Data | None, rows: int) -> Split:
-        """The rows of a steered fit."""
-        if not (validation or is_standard(self.train_step)):
-            raise ValueError(OWN_STEP)
-        split = Split(data, validation, rows)
-        if not split.is_judge.any():
-            warnings.warn(UNJUDGED, stacklevel=5)
-        elif not validation and self._trainer.steering.may_have_seen_every_row():
-            warnings.warn(SEEN_BEFORE, stacklevel=5)
-        return split
 
     def _warn_of_bad_fit(self, data: Data) -> None:
         try:
@@ -364,9 +360,10 @@ class TrainableModel(keras.Model):
             )
         return rows
 
-    def _staying_refined(
-        self, data: Data, num_examples: int | None, verbose: Any
+    def _refining(
+        self, sample: Callable[[], Sample], callbacks: keras.callbacks.CallbackList, verbose: Any
     ) -> contextlib.AbstractContextManager[None]:
+        """Is entered around the training. On leaving it, the weights and the noise are final."""
         raise NotImplementedError
 
     def _finish_building(self) -> None:
@@ -383,8 +380,12 @@ def _check_weights(data: Data) -> None:
             f"The rows' weights are about {typical:.2g}. A weight counts as that many rows, so the "
             "model will be as unsure as with hardly any data. If only their ratios are meant, "
             "divide them by their mean.",
-            stacklevel=5,
+            stacklevel=4,
         )
+
+
+def _restores_weights(callbacks: keras.callbacks.CallbackList) -> bool:
+    return any(getattr(each, "restore_best_weights", False) for each in callbacks.callbacks)
 
 
 def _report(logs: dict[str, Any], *, as_dict: bool) -> Any:

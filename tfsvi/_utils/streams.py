@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tfsvi._compat import private_keras
 
-_KEPT_BATCHES = 64  # of a generator, which cannot be read twice
+_KEPT_BATCHES, _KEPT_BYTES = 64, 2**26  # of a generator, which cannot be read twice
 _BUNDLE, _SMALL_ROW_BYTES = 128, 1024
 _READER = "_tfsvi_reader"
 # These show where a batch ends. A row that happened to start with one would be refused, not lost,
@@ -76,7 +76,8 @@ class Stream:
         else:
             self.is_generator = True
             self._kept: list[Any] = []
-            self._kept_and_used = 0
+            self._kept_and_used = self._kept_bytes = 0
+        self._most_kept: float = _KEPT_BATCHES
 
     def __iter__(self) -> Iterator[Parts]:
         return (batch for bundle in self.epoch(None) for batch in bundle.batches())
@@ -89,6 +90,10 @@ class Stream:
             self._reordered.seed = shuffle_seed
             return _singly(self._epoch())
         return self._reader()
+
+    def keep(self, batches: float) -> None:
+        """Of a generator, previews this many. Past the usual number, only while they are small."""
+        self._most_kept = batches
 
     def preview(self) -> Iterator[Bundle]:
         """The batches, without using any up. Of a generator, only the first few."""
@@ -117,16 +122,26 @@ class Stream:
         return first[0]
 
     def _preview_generator(self) -> Iterator[Any]:
-        yield from self._kept
-        for batch in itertools.islice(self._source, _KEPT_BATCHES - len(self._kept)):
-            self._kept.append(_copied(batch))
-            yield batch
+        """Once batches are being used, a further one would be lost to the caller."""
+        for index in itertools.count():
+            if index == len(self._kept) and (self._kept_and_used or not self._keep_another()):
+                return
+            yield self._kept[index]
 
     def _continue_generator(self) -> Iterator[Any]:
-        while self._kept_and_used < len(self._kept):
+        while self._kept_and_used < len(self._kept) or self._keep_another():
             self._kept_and_used += 1
             yield self._kept[self._kept_and_used - 1]
+        self._most_kept = 0
         yield from itertools.islice(self._source, None)  # which shields it from being closed
+
+    def _keep_another(self) -> bool:
+        count = len(self._kept)
+        if count < self._most_kept and (count < _KEPT_BATCHES or self._kept_bytes < _KEPT_BYTES):
+            for batch in itertools.islice(self._source, 1):
+                self._kept.append(_copied(batch))
+                self._kept_bytes += sum(map(_bytes, keras.tree.flatten(batch)))
+        return len(self._kept) > count
 
 
 class _Reordered(keras.utils.PyDataset):
@@ -216,6 +231,11 @@ def _singly(batches: Iterable[Any]) -> Iterator[Bundle]:
 def _copied(batch: Any) -> Any:
     """Copies a batch. A generator may fill the same arrays again for its next batch."""
     return keras.tree.map_structure(lambda x: x.copy() if hasattr(x, "copy") else x, batch)
+
+
+def _bytes(value: Any) -> int:
+    """Roughly, for an array, a tensor, a frame or a number."""
+    return getattr(value, "nbytes", None) or 8 * math.prod(getattr(value, "shape", ()))
 
 
 def in_chunks(arrays: Sequence[Any], rows: int) -> Iterator[list[Any]]:

@@ -10,11 +10,12 @@ from helpers import assert_same, classification_data, compiled, mlp, regression_
 from scipy import special, stats
 
 import tfsvi
-from tfsvi._training.data import subsets
+from tfsvi._training.data.held_out import Survey
 from tfsvi._training.data.identities import identities
 from tfsvi._training.data.sources import Batching, read_data
 from tfsvi._training.steering.controller import Controller
 from tfsvi._training.steering.gauge import DRAWS, Gauge
+from tfsvi._training.steering.history import History
 from tfsvi._training.steering.split import Split
 from tfsvi.likelihoods import Categorical, Gaussian
 
@@ -24,7 +25,7 @@ def data_of(x, y=None, weights=None, model=None):
 
 
 def held_out_rows(x, y, **options):
-    return np.isin(identities([x]), subsets.choose_held_out(data_of(x, y, **options)))
+    return np.isin(identities([x]), Survey.of(data_of(x, y, **options)).choose())
 
 
 def test_identities_are_those_that_saved_models_hold():
@@ -51,9 +52,7 @@ def test_how_many_rows_are_held_out(rows, count):
 def test_the_same_rows_are_held_out_in_any_order_and_from_a_stream():
     x, y = regression_data(200)
     shuffled = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(200).batch(32)
-    assert_same(
-        *(subsets.choose_held_out(each) for each in (data_of(x, y), data_of(shuffled))), 0, 0
-    )
+    assert_same(*(Survey.of(each).choose() for each in (data_of(x, y), data_of(shuffled))), 0, 0)
 
 
 def test_a_trained_row_is_not_held_out_once_there_are_more():
@@ -75,7 +74,7 @@ def test_rows_of_weight_0_common_inputs_and_rare_classes_are_not_held_out():
 
 def test_the_other_rows_make_up_the_weight_of_those_held_out():
     x, y = regression_data(100)
-    split = Split(data := data_of(x, y), None, 100)
+    split = Split(data := data_of(x, y), None, 100, History.of_new_network())
     assert_same(split.data.first.weights[0], np.where(held_out_rows(x, y), 0, 1.25))
     assert (data.first.weights[0] == 1).all()
     (measured,) = split.measured
@@ -87,7 +86,7 @@ def test_the_gauge_gives_the_loss_of_the_mixture_of_its_draws():
     model = compiled(mlp(2, init_stddev=0.3), Gaussian(0.7, standardize=False))
     x, weights = regression_data(20)[0], np.linspace(0, 2, 20)
     data, objective = data_of(x, x[:, :2], weights, model), model._trainer.objective
-    losses, sums, kl = Gauge(objective, data.signature)([data.first])
+    losses, sums, kl, _ = Gauge(objective, data.signature)([data.first])
     draws = [objective.draw(data.signature, [tf.constant(x)], fixed=n)[0] for n in range(DRAWS)]
     assert np.std(draws, axis=0).min() > 0
     densities = special.logsumexp(stats.norm.logpdf(x[:, :2], draws, 0.7), axis=0, b=1 / DRAWS)
@@ -100,7 +99,7 @@ def test_the_gauge_leaves_out_masked_positions():
     model = compiled(keras.Sequential([keras.Input((None,), dtype="int32"), *layers]))
     x = np.array([[1, 2, 0], [3, 0, 0]])
     data = data_of(x, np.where(x, 0.0, 1e3)[..., None], model=model)
-    losses, sums, _ = Gauge(model._trainer.objective, data.signature)([data.first])
+    losses, sums, *_ = Gauge(model._trainer.objective, data.signature)([data.first])
     assert sums.tolist() == [2, 1]
     assert losses.max() < 5
 

@@ -19,13 +19,25 @@ def identities(inputs: Sequence[Array]) -> Array:
     total = np.zeros(len(inputs[0]), np.uint64)
     for index, array in enumerate(inputs):
         width = max(array[:1].size, 1)
-        keys = _scrambled(np.arange(1, width + 1, dtype=np.uint64) + np.uint64(index << 40)) | 1
+        keys = scrambled(np.arange(1, width + 1, dtype=np.uint64) + np.uint64(index << 40)) | 1
         rows = max(_VALUES_AT_ONCE // width, 1)
         for start in range(0, len(array), rows):
             words = _words(array[start : start + rows])
             words = words.reshape(len(words), -1)
-            total[start : start + rows] += _scrambled(words * keys[: words.shape[1]]).sum(axis=1)
-    return (_scrambled(total + np.uint64(1)) >> 2).astype(np.int64)
+            total[start : start + rows] += scrambled(words * keys[: words.shape[1]]).sum(axis=1)
+    return (scrambled(total + np.uint64(1)) >> 2).astype(np.int64)
+
+
+def are_among(found: Array, chosen: Array) -> Array:
+    """`np.isin`, but quicker, for a `chosen` that is sorted."""
+    if not len(chosen):
+        return np.zeros(len(found), bool)
+    return chosen.take(np.searchsorted(chosen, found), mode="clip") == found
+
+
+def as_numbers(array: Array) -> Array:
+    """In float64, with a hash for a string."""
+    return (_words(array) if array.dtype.kind in "OSU" else array).astype(np.float64)
 
 
 def without_copies(found: Array) -> Array:
@@ -45,7 +57,7 @@ def _words(array: Array) -> Array:
     return words ^ (words >> 32)
 
 
-def _scrambled(words: Array) -> Array:
+def scrambled(words: Array) -> Array:
     """A bijection that keeps 0, with the constants of SplitMix64."""
     words = (words ^ (words >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> 27)) * np.uint64(0x94D049BB133111EB)

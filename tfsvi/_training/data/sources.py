@@ -28,7 +28,9 @@ from tfsvi._training.data.blocks import (
     blocks_by_index,
     blocks_of_runs,
 )
+from tfsvi._training.data.groups import read_groups, require_one_each
 from tfsvi._training.data.identities import identities
+from tfsvi._training.data.masks import Mask
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.streams import Bundle, Stream, is_stream
@@ -62,7 +64,8 @@ class Data(abc.ABC):
     steps: int | None  # in an epoch, if that is known
     is_finite = True  # as far as is known
     is_repeatable = True  # whether `rows` gives the same rows again
-    left_out: tuple[Array, float] | None = None
+    groups: Array | None = None  # a hash of each row's label
+    mask: Mask | None = None
 
     def __init__(self, signature: Signature, heads: list[Head], batching: Batching) -> None:
         self.signature, self.heads, self.batching = signature, heads, batching
@@ -70,6 +73,42 @@ class Data(abc.ABC):
     @abc.abstractmethod
     def count(self, given: int | None) -> int:
         """N, the number of rows, unless it is given."""
+
+    @property
+    @abc.abstractmethod
+    def size(self) -> int:
+        """The rows in one pass, or the N that `count` was given if they cannot be counted."""
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether every pass gives the same rows in the same order, as far as is known."""
+        return True
+
+    @abc.abstractmethod
+    def reach(self) -> int:
+        """The rows that can be previewed, of those that an evaluation reads."""
+
+    def read_ahead(self) -> None:  # noqa: B027 (only a stream has anything to do)
+        """Lets the preview of a generator reach as far as its first epoch, and no further."""
+
+    @abc.abstractmethod
+    def chunks(self, rows: int | None = None, *, uses_up: bool = False) -> Iterator[Batch]:
+        """The first rows of `preview`, or of `rows` with `uses_up`, in few and large batches."""
+
+    def identified(
+        self, rows: int | None = None, *, uses_up: bool = False
+    ) -> Iterator[tuple[Batch, Array]]:
+        """`chunks`, with their identities."""
+        return ((each, identities(each.inputs)) for each in self.chunks(rows, uses_up=uses_up))
+
+    def check_groups(self) -> None:
+        if self.groups is not None:
+            require_one_each(self.groups, self.size)
+
+    def groups_of(self, found: Array, numbers: Array) -> Array | None:
+        """Those of the rows with these identities and numbers, if there are two groups or more."""
+        self.check_groups()
+        return self.groups[numbers] if self.groups is not None and np.ptp(self.groups) else None
 
     @abc.abstractmethod
     def preview(self) -> Iterator[Batch]:
@@ -100,22 +139,18 @@ class Data(abc.ABC):
             self.batching, self.steps = dataclasses.replace(self.batching, steps=most), most
         return self
 
-    def without(self, chosen: Array, factor: float) -> Self:
-        """A copy in which rows with these identities weigh 0, and the others `factor` times more.
-
-        So the batches keep their shapes, and an epoch its length.
-        """
+    def without(self, mask: Mask) -> Self:
+        """A copy that keeps the mask's rows from training."""
         other = copy.copy(self)
-        other.left_out = chosen, factor
-        other.first = other.masked(self.first)
+        other.mask, other.first = mask, mask(self.first, self._first_identities)
         return other
 
     def masked(self, batch: Batch) -> Batch:
-        if self.left_out is None:
-            return batch
-        chosen, factor = self.left_out
-        factors = np.where(np.isin(identities(batch.inputs), chosen), 0, np.float32(factor))
-        return batch.scaled(factors)
+        return self.mask(batch, identities(batch.inputs)) if self.mask else batch
+
+    @functools.cached_property
+    def _first_identities(self) -> Array:
+        return identities(self.first.inputs)
 
     def weighted_by_class(self, batch: Batch) -> Batch:
         if self.batching.class_weight is None:
@@ -151,13 +186,31 @@ class ArrayData(Data):
             )
         part, rows = functools.partial(ArrayData, self.signature, self.heads), self._unweighted
         first, last = rows.map(lambda x: x[:kept]), rows.map(lambda x: x[kept:])
-        return [part(self.batching, first), part(validation, last)]
+        sides = [part(self.batching, first), part(validation, last)]
+        if self.groups is not None:
+            sides[0].groups, sides[1].groups = np.split(self.groups, [kept])
+        return [*sides]
 
     def count(self, given: int | None) -> int:
         return given or self._rows
 
+    @property
+    def size(self) -> int:
+        return self._rows
+
+    def reach(self) -> int:
+        return self._rows
+
     def preview(self) -> Iterator[Batch]:
         yield self.first
+
+    def chunks(self, rows: int | None = None, *, uses_up: bool = False) -> Iterator[Batch]:
+        yield self.first.map(lambda each: each[:rows])
+
+    def identified(
+        self, rows: int | None = None, *, uses_up: bool = False
+    ) -> Iterator[tuple[Batch, Array]]:
+        yield next(self.chunks(rows)), self._first_identities[:rows]
 
     def training_blocks(
         self, seed: int, step: int, done: int, sizer: BlockSizer
@@ -202,6 +255,7 @@ class StreamData(Data):
         self._rows: float = math.inf
         self._batches = stream.steps  # in one pass
         self._unending: Runs | None = None
+        self._by_identity: tuple[Array, Array] | None = None  # sorted identities, and their groups
         (self.first,) = self._one_pass([Bundle(stream.first)])
         self.batch_size = self.first.size
 
@@ -210,6 +264,55 @@ class StreamData(Data):
         self._rows = math.inf  # or an earlier count would cut this one short
         self._rows = rows = given or self._counted_rows
         return rows
+
+    @property
+    def size(self) -> int:
+        return self._counted_rows if self.is_finite or self._rows == math.inf else int(self._rows)
+
+    @functools.cached_property
+    def keeps_order(self) -> bool:
+        return not self.is_repeatable or np.array_equal(self._identities(), self._identities())
+
+    def reach(self) -> int:
+        return sum(batch.size for batch in itertools.islice(self.preview(), self.steps))
+
+    def read_ahead(self) -> None:
+        self._stream.keep(self.batching.steps or math.inf)
+
+    def chunks(self, rows: int | None = None, *, uses_up: bool = False) -> Iterator[Batch]:
+        left, stream = rows or self.size, self._stream
+        bundles = stream.epoch(None) if uses_up and stream.is_generator else stream.preview()
+        for run in self._checked(bundles):
+            count = len(run[0]) * run[0].shape[1]
+            flat = [each.reshape(count, *each.shape[2:])[:left] for each in run]
+            yield Batch.from_flat(self.signature, flat)
+            if (left := left - count) <= 0:
+                return
+
+    def check_groups(self) -> None:
+        """Also ties each label to its row, since a `PyDataset` may reorder itself later."""
+        super().check_groups()
+        if self.groups is None or not self.is_repeatable or self._by_identity:
+            return
+        if not self.keeps_order:
+            raise ValueError(
+                f"`groups` goes by the rows' order, but `{self._stream.name}` gives other rows or "
+                "another order in each pass. Pass arrays, or a data set that neither shuffles nor "
+                "augments. Or leave `groups` out, and pass whole groups as `validation_data`."
+            )
+        order = np.argsort(found := self._identities(), stable=True)
+        self._by_identity = found[order], self.groups[order]
+
+    def groups_of(self, found: Array, numbers: Array) -> Array | None:
+        by_place = super().groups_of(found, numbers)
+        if by_place is None or self._by_identity is None:
+            return by_place
+        known, groups = self._by_identity
+        first, stop = (np.searchsorted(known, found, side) for side in ("left", "right"))
+        return np.where(stop - first == 1, groups.take(first, mode="clip"), by_place)
+
+    def _identities(self) -> Array:
+        return np.concatenate([found for _, found in self.identified()])
 
     def preview(self) -> Iterator[Batch]:
         return self._one_pass(self._stream.preview())
@@ -245,7 +348,8 @@ class StreamData(Data):
         if not (stream.is_endless or stream.is_generator):
             # A data set of unknown size that comes with `steps_per_epoch` may never end.
             limit = max(10 * steps, 1000) if stream.steps is None and steps else None
-            sizes = [batch.size for batch in itertools.islice(self.preview(), limit)]
+            runs = Runs(self._checked(stream.preview())).take(limit)
+            sizes = [run[0].shape[1] for run in runs for _ in run[0]]
             if len(sizes) != limit:
                 self._batches, self.steps = len(sizes), steps or len(sizes)
                 return sum(sizes)
@@ -293,13 +397,14 @@ class StreamData(Data):
 
 def read_data(
     inspector: Inspector,
-    data: tuple[Any, Any, Any],
+    parts: tuple[Any, Any, Any],
     batching: Batching,
     *,
     like: Data | None = None,
+    groups: Any = None,
 ) -> Data:
     """The door through which (x, y, sample_weight) enter. Columns follow those of `like`."""
-    (x, y, weights), names = data, batching.names
+    (x, y, weights), names = parts, batching.names
     if isinstance(x, tf.distribute.DistributedDataset):
         raise TypeError(
             f"`{names[0]}` must not be distributed already. Received a {type(x).__name__}. Pass "
@@ -315,12 +420,19 @@ def read_data(
     signature = inspector.signature_for(names[0], stream.example_inputs() if stream else x)
     if like:
         signature = dataclasses.replace(signature, columns=like.signature.columns)
-    signature = signature.with_columns_of(names[0], *(stream.first if stream else data)[:2])
+    signature = signature.with_columns_of(names[0], *(stream.first if stream else parts)[:2])
     heads = inspector.heads(signature)
+    data: Data
     if stream:
-        return StreamData(signature, heads, batching, stream)
-    read = _reader(signature, heads, batching)
-    return ArrayData(signature, heads, batching, read(x, y, weights, names))
+        data = StreamData(signature, heads, batching, stream)
+    else:
+        read = _reader(signature, heads, batching)
+        data = ArrayData(signature, heads, batching, read(x, y, weights, names))
+    if groups is not None:
+        data.groups = read_groups(groups)
+        if not stream:  # whose length may not be known yet
+            data.check_groups()
+    return data
 
 
 def _reader(signature: Signature, heads: list[Head], batching: Batching) -> Callable[..., Batch]:

@@ -1,23 +1,21 @@
-"""Small parts of the data, in memory: an even sample, and the rows that training leaves out."""
+"""Small parts of the data, in memory: an even sample, a random one, and chosen rows."""
 
 import collections
-import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfsvi._network.batch import Batch
-from tfsvi._training.data.identities import identities
+from tfsvi._training.data.identities import are_among, scrambled
 from tfsvi._training.data.sources import Data
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.streams import joined
 
 _MOST_ROWS, _FEWEST_ROWS, _MOST_BYTES = 512, 32, 2**26
 MOST_COPIES = 3  # of a held-out input; a common one may be a category, which must be learned
-_MOST_OF_A_CLASS = 1 / 3
 
 Subset = Sequence[Batch]  # one for each shape of row
 
@@ -28,49 +26,86 @@ def size_of(subset: Subset) -> int:
 
 def most_rows(data: Data) -> int:
     """How many a subset may have."""
-    row_bytes = sum(each[:1].nbytes for each in data.first.flat())
-    return int(np.clip(_MOST_BYTES // row_bytes, _FEWEST_ROWS, _MOST_ROWS))
+    return min(_MOST_BYTES // _row_bytes(data.first), _MOST_ROWS)
 
 
 def even_sample(data: Data, most: int, total: int) -> Subset:
     """Up to `most` rows of weight above 0, spread over the first `total`."""
-    places = np.linspace(0, total - 1, min(most, total)).round()
-    return _gathered(data.preview(), lambda _, numbers: np.isin(numbers, places), stop=total)
+    places = np.linspace(0, total - 1, min(most, total)).round().astype(int)
+    parts, start = [], 0
+    for batch in data.chunks(total):
+        at = places[slice(*np.searchsorted(places, [start, start + batch.size]))] - start
+        start += batch.size
+        if len(at := at[batch.counts()[at]]):
+            parts.append(batch.map(operator.itemgetter(at)))
+    return joined_by_shape(parts)
 
 
-def rows_with(data: Data, chosen: Array) -> Subset:
-    """The rows whose identities are among `chosen`."""
-    return _gathered(data.preview(), lambda batch, _: np.isin(identities(batch.inputs), chosen))
+def rows_with(data: Data, chosen: Array) -> tuple[Subset, int]:
+    """As many rows with the `chosen` identities as a subset may have, and how many there are."""
+    rows, start, count = Reservoir(most_rows(data) + MOST_COPIES), 0, 0
+    for batch, found in data.identified():
+        is_wanted = are_among(found, chosen) & batch.counts()
+        rows.add(batch, is_wanted, np.arange(start, start := start + batch.size))
+        count += int(is_wanted.sum())
+    return [batch for batch, _ in rows.parts()], count
 
 
-def choose_held_out(data: Data, batches: Iterable[Batch] | None = None) -> Array:
-    """The identities of a fifth of a few rows, and of a falling share of more.
+class Reservoir:
+    """A random sample of bounded size, which depends on the rows' numbers and not on the batching.
 
-    The lowest are taken, so the choice does not depend on the rows' order, and a row that was
-    trained on is not held out when others join it. Rows with equal inputs go together. `batches`
-    stand in for those of a generator.
+    It keeps the rows whose numbers have the lowest hashes.
     """
-    by_class = data.heads[0].classifies and set(data.heads[0].target_shape()[1:]) <= {1}
-    parts = []
-    for batch in batches or data.preview():
-        labels = batch.targets[0].reshape(batch.size, -1)
-        if labels.dtype.kind == "f":
-            labels = np.round(labels) if labels.shape[1] == 1 else labels.argmax(axis=1)
-        labels = labels.ravel().astype(int) if by_class else np.zeros(batch.size, int)
-        parts.append(np.stack([identities(batch.inputs), labels])[:, batch.counts()])
-    found, labels = np.concatenate(parts, axis=1)
-    room = min(len(found) // 5, round(1.4 * len(found) ** (2 / 3)), most_rows(data))
-    spare = np.bincount(labels) * _MOST_OF_A_CLASS
-    distinct, firsts, copies = np.unique(found, return_index=True, return_counts=True)
-    chosen = []
-    for at in np.flatnonzero(copies <= MOST_COPIES):
-        if room <= 0:
-            break
-        if spare[label := labels[firsts[at]]] >= copies[at]:
-            chosen.append(distinct[at])
-            spare[label] -= copies[at]
-            room -= copies[at]
-    return np.array(chosen, np.int64)
+
+    def __init__(self, most: int) -> None:
+        self._least_bytes = _MOST_BYTES // most  # that a row counts as, so one bound is both
+        self._parts: list[tuple[Any, ...]] = []
+        self._bytes = 0
+        self._bar = np.uint64(2**64 - 1)  # the lowest hash that found no room
+
+    def add(self, batch: Batch, is_wanted: Array, numbers: Array, *marks: Array) -> None:
+        """`marks` are further arrays with a value for each row."""
+        at, size = np.flatnonzero(is_wanted), self._size(batch)
+        keys = _keys(numbers[at])
+        if len(at) > (room := _MOST_BYTES // size):
+            self._bar = min(self._bar, np.partition(keys, room)[room])
+        if len(at := at[keys < self._bar]):
+            self._parts.append(_taken((batch, numbers, *marks), at))
+            self._bytes += len(at) * size
+        if self._bytes > 2 * _MOST_BYTES:
+            self._prune()
+
+    def parts(self) -> list[tuple[Any, ...]]:
+        """For each shape of row, a batch with its numbers and marks, in the order of the data."""
+        if self._bytes > _MOST_BYTES:
+            self._prune()
+        return joined_by_shape(self._parts)
+
+    def _size(self, batch: Batch) -> int:
+        return max(_row_bytes(batch), self._least_bytes)
+
+    def _prune(self) -> None:
+        keys = [_keys(numbers) for _, numbers, *_ in self._parts]
+        sizes = np.repeat([self._size(batch) for batch, *_ in self._parts], [*map(len, keys)])
+        order = np.argsort(every := np.concatenate(keys))
+        kept = np.searchsorted(np.cumsum(sizes[order]), _MOST_BYTES, side="right")
+        self._bar, self._bytes = every[order[kept]], int(sizes[order[:kept]].sum())
+        pairs = zip(self._parts, (each < self._bar for each in keys), strict=True)
+        self._parts = [_taken(part, keeps) for part, keeps in pairs if keeps.any()]
+
+
+def _keys(numbers: Array) -> Array:
+    return scrambled(numbers.astype(np.uint64))
+
+
+def _taken(part: tuple[Any, ...], index: Array) -> tuple[Any, ...]:
+    batch, *marks = part
+    return batch.map(operator.itemgetter(index)), *(each[index] for each in marks)
+
+
+def _row_bytes(batch: Batch) -> int:
+    """Capped, so that a few rows fit however large they are."""
+    return min(sum(each[:1].nbytes for each in batch.flat()), _MOST_BYTES // _FEWEST_ROWS)
 
 
 def joined_by_shape(parts: Iterable[Any]) -> list[Any]:
@@ -78,18 +113,4 @@ def joined_by_shape(parts: Iterable[Any]) -> list[Any]:
     groups = collections.defaultdict(list)
     for part in parts:
         groups[tuple(each.shape[1:] for each in tf.nest.flatten(part))].append(part)
-    return list(map(joined, groups.values()))
-
-
-def _gathered(
-    batches: Iterable[Batch], is_wanted: Callable[[Batch, Array], Array], stop: float = math.inf
-) -> Subset:
-    """`is_wanted` takes a batch, and its rows' numbers."""
-    parts, start = [], 0
-    for batch in batches:
-        numbers = start + np.arange(batch.size)
-        if (keeps := is_wanted(batch, numbers) & batch.counts()).any():
-            parts.append(batch.map(operator.itemgetter(keeps)))
-        if (start := start + len(numbers)) >= stop:
-            break
-    return joined_by_shape(parts)
+    return [alike[0] if len(alike) == 1 else joined(alike) for alike in groups.values()]

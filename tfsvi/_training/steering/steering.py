@@ -1,24 +1,29 @@
 """Measures the model between the blocks of a fit, and sets alpha."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfsvi import likelihoods, priors
-from tfsvi._network.batch import Batch
+from tfsvi import priors
+from tfsvi._training.data.held_out import Survey
 from tfsvi._training.data.sources import Data
-from tfsvi._training.data.subsets import choose_held_out
 from tfsvi._training.distributed.cluster import Solo
 from tfsvi._training.objective import Objective
+from tfsvi._training.steering.best import BestWeights
 from tfsvi._training.steering.controller import Controller
-from tfsvi._training.steering.gauge import Gauge
-from tfsvi._training.steering.split import NO_ROWS, Split
+from tfsvi._training.steering.gauge import Gauge, is_squared_error
+from tfsvi._training.steering.history import History
+from tfsvi._training.steering.split import Split
 from tfsvi._utils.arguments import Array
 
-_MOST_RISE = 1.0  # of the held-out loss above its best, in nats for each row
-_UNSAVED_BITS = 2**46 - 1
+
+class _Measurement(NamedTuple):
+    held_out: Array  # the losses of the judges, in `Split.order`
+    trained: Array
+    kl_per_row: float
+    variance: float  # of the trained rows' errors, if a head has `SquaredError`
 
 
 class Steering:
@@ -29,62 +34,69 @@ class Steering:
         self._objective, self._cluster, self._traces = objective, cluster, traces
         self.is_on = False
         self.controller: Controller | None = None  # until a fit has been steered
-        self.held_out = NO_ROWS  # the identities of rows that training has never seen
-        self._bound = -1  # of those identities, which is all that a file keeps of them
+        self._history = History()
         self._judges = 0  # a checksum of the rows that the controller's losses are of
-        self._split: Split | None = None
+        self._variance = 0.0  # as last measured
+        self._split: Split | None = None  # while a fit has judges
+        self._best: BestWeights | None = None
+        self._measurements = 0  # in this fit
         self._is_fitting = False
 
-    def may_have_seen_every_row(self) -> bool:
-        """Whether the network was trained, or converted, with none held out.
+    @property
+    def held_out(self) -> Array:
+        """The identities of rows that training left out, and is known never to have seen."""
+        return self._history.held_out
 
-        Only a new layer has one scale for all its weights.
-        """
-        layers = (
-            each for each in self._objective.inspector.layers if each.built and each.trainable
-        )
-        return self._saved_bound() < 0 and any(np.ptp(x.kernel_rho.numpy()) for x in layers)
+    @held_out.setter
+    def held_out(self, chosen: Array) -> None:
+        self._history = History(held_out=np.sort(chosen))
 
-    def held_out_among(self, data: Data, batches: Iterable[Batch]) -> Array:
-        """`held_out`, which a loaded model finds again among these rows."""
-        if self._bound < 0:
+    def held_out_among(self, data: Data) -> Array:
+        """`held_out`, which a loaded model finds again among these rows. It uses none up."""
+        if not self._history.is_loaded:
             return self.held_out
-        chosen = choose_held_out(data, batches)
-        return chosen[chosen <= self._bound]
+        data.read_ahead()
+        survey = Survey.of(data)
+        chosen = survey.choose()
+        return chosen[self._history.recognizing(survey).is_unseen(chosen)]
 
     @property
     def progress(self) -> tuple[Any, ...]:
         """All that a fit changes."""
-        return self.controller, self.held_out, self._bound, self._judges
+        return self.controller, self._history, self._judges, self._variance
 
     @progress.setter
     def progress(self, values: tuple[Any, ...]) -> None:
-        self.controller, self.held_out, self._bound, self._judges = values
+        self.controller, self._history, self._judges, self._variance = values
+        self._set_alpha()
 
     def turn_on(self) -> None:
-        if self._is_fitting and not self._split:
-            raise ValueError(
-                '`alpha` cannot become "auto" during a fit, which has chosen its rows already. Set '
-                "it before `fit`."
-            )
-        for likelihood in self._objective.inspector.likelihoods.values():
-            if isinstance(likelihood, likelihoods.SquaredError):
-                raise ValueError(
-                    '`alpha="auto"` needs a loss that is a log-likelihood. Received SquaredError. '
-                    "Use `tfsvi.likelihoods.Gaussian()`, which fits the same mean, or a number."
-                )
+        """Alpha is what a fit last reached, or else 1, until a fit has judges."""
         self.is_on = True
-        self._objective.set_alpha((self.controller or Controller()).alpha)
+        self._set_alpha()
+
+    def split(
+        self, data: Data, validation: Data | None, count: int, *, uses_weights: bool
+    ) -> Split | None:
+        """The rows of a fit, if it is to be steered."""
+        if not self.is_on:
+            return None
+        history = History.of_new_network() if self._is_new() else self._history
+        return Split(data, validation, count, history, uses_weights=uses_weights)
 
     @contextlib.contextmanager
     def during_fit(self, split: Split | None) -> Iterator[None]:
-        self._split, self.held_out, self._bound = split, split.held_out if split else NO_ROWS, -1
-        if split:
+        self._history = split.history if split else History()
+        self._split = split if split and split.is_judge.any() else None
+        if self._split:
             self._scale_priors()
             self.controller = self.controller or Controller()
-            if split.checksum != self._judges:
-                self.controller, self._judges = self.controller.for_other_rows(), split.checksum
-        self._is_fitting = True
+            if self._split.checksum != self._judges:
+                self.controller = self.controller.for_other_rows()
+                self._judges = self._split.checksum
+        else:
+            self._best = None
+        self._is_fitting, self._measurements = True, 0
         try:
             yield
         finally:
@@ -93,9 +105,10 @@ class Steering:
     def begin(self) -> None:
         """Follows the loading of any backup, which only the chief reads."""
         if self._split and self.controller and self.is_on:
-            self._adopt(self.controller)
+            self._adopt(self.controller, self._variance)
+            self._watch_for_best(self._split)
             if not self.controller.measurements:
-                self.steer()
+                self._steer(self._split, self.controller)
 
     def steps_left(self, step: int) -> int:
         """Until the next measurement, which falls on the same steps however a fit is cut up."""
@@ -105,66 +118,109 @@ class Steering:
         return interval - step % interval
 
     def steer(self) -> None:
-        if self._split and self.controller and self.is_on:
-            self._adopt(self.controller.after(*self._measure(self._split)))
+        if self._split and self.controller and self.is_on and not self._stops_at_a_leak():
+            losses = self._steer(self._split, self.controller)
+            self._measurements += 1
+            if self._best:
+                self._best.offer(losses)
 
-    def finding(self) -> str | None:
-        """Says so if the model has overfitted although alpha is at its top."""
-        if not (self._split and self.controller and self.is_on and self.controller.alpha == 1):
-            return None
-        held_out, *_ = self._measure(self._split)  # anew: a callback may have restored weights
-        if not len(held_out):
-            return None
-        rise = held_out.mean() - self.controller.best_held_out
-        if not rise > _MOST_RISE + 2 * held_out.std() / np.sqrt(len(held_out)):
-            return None
-        return (
-            f"The model has overfitted: its loss on unseen rows is {rise:.3g} above its best, and "
-            "alpha can rise no further. The KL term does not hold back plain layers. Make every "
-            "layer that trains variational, or use `EarlyStopping` with `validation_split`."
-        )
+    def finish(self, *, may_restore: bool) -> None:
+        """Ends a fit with the best weights, if the last ones are worse beyond chance."""
+        self._stops_at_a_leak()
+        split, best = self._split, self._best
+        if split and best and self.is_on and not self._cluster.any(not may_restore):
+            is_short = self._measurements < 2
+            best.finish(lambda: self._measure(split).held_out, is_short=is_short)
+        else:
+            self._best = None
 
     def save(self, store: Any) -> None:
         if self.controller:
             store["steering"] = np.array([*self.controller, self._judges])
-            store["held_out_bound"] = np.array(self._saved_bound())
+            store["steering_variance"] = np.array(self._variance)
+            self._history.save(store)
 
     def load(self, store: Any) -> None:
-        if "steering" in store.keys():  # noqa: SIM118 (a store is no dict)
+        names, self._best = set(store.keys()), None
+        if "steering" in names:
             *fields, judges = np.array(store["steering"]).tolist()
             self.controller, self._judges = Controller(*fields), int(judges)
-            if "held_out" in store.keys():  # noqa: SIM118 (format 3)
-                self.held_out, self._bound = np.array(store["held_out"]), -1
-            elif not self._split:  # a fit under way has found them itself
-                self.held_out, self._bound = NO_ROWS, int(np.array(store["held_out_bound"]))
+            if "steering_variance" in names:
+                self._variance = float(np.array(store["steering_variance"]))
+            if not self._is_fitting:  # a fit under way has found its rows itself
+                self._history = History.load(store)
             if self.is_on:
                 self._scale_priors()
         elif self._split:  # the fit under way goes on from these weights
             self.controller = Controller()
         else:
             self.forget()
-        if self.is_on:
-            self.turn_on()
+        self._set_alpha()
 
     def forget(self) -> None:
-        self.controller, self.held_out, self._bound = None, NO_ROWS, -1
+        self.controller, self._history, self._variance, self._best = None, History(), 0.0, None
+        self._set_alpha()
 
-    def _saved_bound(self) -> int:
-        """Rounded up, since an identity gives away a row of few values."""
-        return int(self.held_out.max()) | _UNSAVED_BITS if len(self.held_out) else self._bound
+    def _is_new(self) -> bool:
+        """Only a layer that was neither trained nor converted has one scale for all its weights."""
+        layers = (x for x in self._objective.inspector.layers if x.built and x.trainable)
+        return not any(np.ptp(layer.kernel_rho.numpy()) for layer in layers)
 
-    def _measure(self, split: Split) -> tuple[Array, Array, float]:
-        """The losses of the judges and of trained rows, and the KL for each row."""
+    def _stops_at_a_leak(self) -> bool:
+        """From then on the fit is as one without judges."""
+        if not (self._split and self._split.has_leaked()):
+            return False
+        self._split, self._history, self._best = None, History(), None
+        if self.controller:
+            self.controller = Controller(log_base=0.0, alpha=1.0)
+        self._set_alpha()
+        return True
+
+    def _watch_for_best(self, split: Split) -> None:
+        if not split.is_fair:  # the best would be the weights that know the judges best
+            self._best = None
+            return
+        inspector = self._objective.inspector
+        # The noise of `SquaredError` is measured after the fit, from the weights that it ends with.
+        learned = [x for x in inspector.likelihoods.values() if not is_squared_error(x)]
+        variables = [each for part in (inspector.network, *learned) for each in part.weights]
+        task = split.judged.tobytes(), [(id(each), each.trainable) for each in variables]
+        is_same = self._best is not None and self._best.task == task
+        if self._cluster.any(not is_same) or not (self._best and self._best.resume()):
+            self._best = BestWeights(variables, task, self._cluster)
+
+    def _steer(self, split: Split, controller: Controller) -> Array:
+        """Gives the judges' losses."""
+        likelihoods = self._objective.inspector.likelihoods.values()
+        if not controller.measurements and any(map(is_squared_error, likelihoods)):
+            self._variance = self._measure(split).variance
+        held_out, trained, kl_per_row, variance = self._measure(split)
+        self._adopt(controller.after(held_out, trained, kl_per_row), variance)
+        return held_out
+
+    def _measure(self, split: Split) -> _Measurement:
         if (key := (Gauge, signature := split.data.signature)) not in self._traces:
             self._traces[key] = Gauge(self._objective, signature)
-        losses, weights, kl = self._traces[key](split.measured)
-        sides = split.is_judge & (weights > 0), ~split.is_judge & (weights > 0)
+        losses, weights, kl, squares = self._traces[key](split.measured, self._variance or 1.0)
+        sides = split.order[weights[split.order] > 0], ~split.is_judge & (weights > 0)
         held_out, trained = (_per_weight(losses[side], weights[side]) for side in sides)
-        return held_out, trained, kl / split.count
+        total, count = squares[sides[1]].sum(axis=0)
+        variance = total / count if count and 0 < total < np.inf else self._variance
+        return _Measurement(held_out, trained, kl / split.count, variance)
 
-    def _adopt(self, controller: Controller) -> None:
-        self.controller = Controller(*self._cluster.from_chief(np.array(controller)).tolist())
-        self._objective.set_alpha(self.controller.alpha)
+    def _adopt(self, controller: Controller, variance: float) -> None:
+        *fields, self._variance = self._cluster.from_chief(
+            np.array([*controller, variance])
+        ).tolist()
+        self.controller = Controller(*fields)
+        self._set_alpha()
+
+    def _set_alpha(self) -> None:
+        """The ELBO of a squared error has an alpha of twice the noise variance."""
+        if self.is_on:
+            is_squared = all(map(is_squared_error, self._objective.inspector.likelihoods.values()))
+            unit = 2 * self._variance if is_squared and self._variance else 1.0
+            self._objective.set_alpha(unit * self.controller.alpha if self.controller else 1.0)
 
     def _scale_priors(self) -> None:
         for layer in self._objective.inspector.layers:
