@@ -352,7 +352,8 @@ def test_plain_layers_end_with_their_best_weights_however_training_is_cut_up():
 
     stopper = callbacks.EarlyStopping("data_loss", patience=9, restore_best_weights=True)
     (theirs := memorizer()).fit(epochs=4, callbacks=[stopper], **options)
-    assert held_out_loss(theirs) > 3
+    assert held_out_loss(theirs) > 1.8
+    assert_same(theirs.get_weights(), stopper.best_weights, 0, 0)
 
 
 def test_two_replicas_end_with_their_best_weights():

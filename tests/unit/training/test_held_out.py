@@ -158,7 +158,8 @@ def test_a_loaded_model_finds_its_groups_only_if_they_are_the_same(data_of, tmp_
     model.fit(X, Y, 500, groups=groups, verbose=0)
     model.save(tmp_path / "m.keras")
     steering = keras.saving.load_model(tmp_path / "m.keras")._trainer.steering
-    assert len(held_out := model._trainer.steering.held_out) == 160
+    held_out = model._trainer.steering.held_out
+    assert len(held_out) == 160
     assert_same(steering.held_out_among(data_of(X, Y, groups=groups)), held_out, 0, 0)
     for other in (None, np.arange(1000) // 20):
         assert set(steering.held_out_among(data_of(X, Y, groups=other))) <= set(held_out)
@@ -216,7 +217,8 @@ def test_large_rows_are_bounded_in_bytes(monkeypatch):
     x = np.random.default_rng(0).normal(size=(1000, 1022))
     model = compiled(mlp(features=1022), Gaussian())
     data = read_data(model._inspector, (x, Y, None), Batching(None))
-    assert sample_of(data, NO_ROWS).batches[0].size == 256
+    (batch,) = sample_of(data, NO_ROWS).batches
+    assert 0.99 * 2**20 < sum(each.nbytes for each in batch.flat()) <= 2**20
 
 
 def test_the_samples_groups_are_runs_or_else_copies(data_of):

@@ -111,7 +111,7 @@ class Survey:
                 if rows + sizes[at] <= share * len(self.found):
                     taken = np.bincount(labels[ends[at] - sizes[at] : ends[at]], None, len(spare))
                     if (taken <= spare).all():
-                        chosen.append(at)
+                        chosen.append(int(at))
                         is_free[at], spare, rows = False, spare - taken, rows + sizes[at]
         return np.isin(codes, chosen)
 

@@ -23,7 +23,8 @@ class Sample(NamedTuple):
     is_fresh: Array  # training never saw it
     is_validation: Array  # these are fresh too
     groups: Array  # from 0, and equal for rows that must be left out together
-    count: int  # the training rows of weight above 0, held out or not, that it was taken from
+    # The training rows of weight above 0, held out or not, that it was taken from.
+    count: int  # type: ignore[assignment]
 
 
 def sample_of(data: Data, held_out: Array, validation: Data | None = None) -> Sample:

@@ -104,7 +104,7 @@ class Split:
         self._mask = Mask(chosen, 1 / share)
         if not (uses_weights and is_mixed):
             spare = subsets.even_sample(data.without(self._mask), _FEWEST_TRAINED, data.size)
-            self._mask = StandIns(chosen, [batch.scaled(np.float32([share])) for batch in spare])
+            self._mask = StandIns(chosen, [batch.scaled(np.full(1, share, np.float32)) for batch in spare])
         self.data, self.held_out = data.without(self._mask), chosen
         self.count = max(round(self.count * share), 1)
         return judges
