@@ -1,4 +1,4 @@
-"""Prediction for a refined model, whatever the method."""
+"""Prediction with such a refinement, whatever the method."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfsvi._format_3.mean_pass import StagedPass
 from tfsvi._prediction.method import Draws, Method, Sampling
-from tfsvi._prediction.noise import baked_noise, independent_noise, rescaled
+from tfsvi._prediction.noise import added_noise, independent_noise, rescaled
 from tfsvi._format_3.readings import Readings
 from tfsvi._format_3.term import Change
 from tfsvi._utils.arguments import Array
@@ -139,18 +139,9 @@ class Refined:
 
     def _new_noise(self, count: int, width: int) -> Array:
         seed = [*self._sampling.seed, 0, 1]
-        if not self._sampling.balanced:
-            return independent_noise(count, (1, width), seed)
-        if count <= 2:
-            return np.resize(np.linspace(1 - count, count - 1, count), (width, 1, count)).T
-        (noise,) = baked_noise(count, [np.ones((1, width))], seed)
-        with tf.init_scope():
-            for _ in range(8 * self._head.classifies):  # so that no class is favoured far away
-                logits = np.reshape(_FAR_STDDEV * noise, (count, -1, self._head.output_shape[-1]))
-                with self._pass.snapshot.frozen():
-                    found, even = (self._head.expectation(x) for x in (logits, 0 * logits))
-                noise -= np.log(np.mean(found / even, axis=0)).reshape(1, width) / _FAR_STDDEV
-        return noise
+        with tf.init_scope(), self._pass.snapshot.frozen():
+            options: Any = {"balanced": self._sampling.balanced, "stddev": _FAR_STDDEV}
+            return added_noise(self._head, count, width, seed, **options)
 
     def _table(self, make: Any, *arguments: Any) -> Array:
         if (key := (make.__name__, *arguments)) not in self._tables:

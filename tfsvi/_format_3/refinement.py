@@ -29,6 +29,10 @@ class Refinement:
     opinion: Opinion | None = None  # of a classifier
 
     @property
+    def noise_factors(self) -> dict[str, Array]:
+        return {} if self.noise is None else {"": self.noise}
+
+    @property
     def values(self) -> int:
         """About how many numbers a predictor holds for it, and multiplies for each row."""
         arrays = [x for each in self.novelty.distances for x in (each.axes, each.centers)]

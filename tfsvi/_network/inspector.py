@@ -179,16 +179,17 @@ class Inspector:
                 vars(layer)[name] = tf.cast(tensor, tf.float32)
         return twin
 
-    def with_noise_scaled(self, factors: Array) -> "Inspector":
-        """A copy whose lone likelihood has this many times its noise's variance."""
-        other, ((name, likelihood),) = copy.copy(self), self.likelihoods.items()
-        scaled = twins_of(likelihood)[likelihood]
-        vars(scaled)["noise_factors"] = factors
+    def with_noise_scaled(self, factors: Mapping[str, Array]) -> "Inspector":
+        """A copy whose likelihoods of these names have this many times their noise's variance."""
+        other, likelihoods = copy.copy(self), dict(self.likelihoods)
+        for name, own in factors.items():
+            likelihoods[name] = twins_of(likelihoods[name])[likelihoods[name]]
+            vars(likelihoods[name])["noise_factors"] = own
         heads = {
-            signature: [dataclasses.replace(head, likelihood=scaled)]
-            for signature, (head,) in self._heads.items()
+            signature: [dataclasses.replace(x, likelihood=likelihoods[x.name]) for x in found]
+            for signature, found in self._heads.items()
         }
-        vars(other).update(likelihoods={name: scaled}, _heads=heads)
+        vars(other).update(likelihoods=likelihoods, _heads=heads)
         return other
 
     def signature_for(self, name: str, x: Any) -> Signature:

@@ -6,12 +6,14 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
+from tfsvi._format_3.mean_pass import StagedPass
+from tfsvi._format_3.refined import Refined as Format3Refined
 from tfsvi._heads import Head
 from tfsvi._heads.base import Summary
 from tfsvi._heads.quantiles import GRID_POINTS, LEAST_LEVEL, quantiles_on_line
@@ -29,6 +31,7 @@ from tfsvi._prediction.redrawn import RedrawnLogits
 from tfsvi._prediction.refined import Refined
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._prediction.weights import SeparatePasses, WeightDraws
+from tfsvi._refinement.refinement import Refinement
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import average
@@ -45,6 +48,14 @@ _VALUES_PER_CHUNK = 2**21  # in the widest tensor: 8 MB, whatever the rows and t
 _EAGER_CALLS = 8  # running this many eagerly is quicker than one trace
 _MOMENT_POINTS = 64
 _TRACING = threading.RLock()
+STEADY = Sampling(32, [0], balanced=True, redraws=False)  # with which refining reads a network
+
+AnyMethod: TypeAlias = Method | Refined | Format3Refined
+
+
+def method_for(name: str, snapshot: Snapshot, signature: Signature, sampling: Sampling) -> Method:
+    options = (each(snapshot, signature, sampling) for each in METHODS[name])
+    return next(each for each in options if each.suits())
 
 
 @dataclasses.dataclass(eq=False)
@@ -69,7 +80,7 @@ class Ensemble:
         samples = arguments.integer("samples", self.samples, minimum=1, maximum=_MOST_SAMPLES)
         self.samples = math.ceil(samples / len(self.snapshots)) * len(self.snapshots)
         self.seed = arguments.integer("seed", self.seed, minimum=0)
-        self._methods: dict[Any, list[Method | Refined]] = {}
+        self._methods: dict[Any, list[AnyMethod]] = {}
         self._functions: dict[Any, Any] = {}
         self._calls = 0
 
@@ -126,7 +137,7 @@ class Ensemble:
         vars(alone)["_methods"] = self._methods  # with their noise
         return alone
 
-    def methods(self, signature: Signature, name: str | None = None) -> list[Method | Refined]:
+    def methods(self, signature: Signature, name: str | None = None) -> list[AnyMethod]:
         """One for each snapshot."""
         if (key := (signature, name or self.method)) not in self._methods:
             chosen = [self._method(index, *key) for index in range(len(self.snapshots))]
@@ -251,20 +262,23 @@ class Ensemble:
         is_pooled = all(_is_pooled(each, head) for each in self.snapshots for head in heads)
         return (is_pooled or not self.quantiles) and not self.inspector.structure(signature).loops
 
-    def _method(self, index: int, signature: Signature, name: str) -> Method | Refined:
+    def _method(self, index: int, signature: Signature, name: str) -> AnyMethod:
         snapshot = self.snapshots[index]
         share = self.samples // len(self.snapshots)
         sampling = Sampling(share, [self.seed, index], self.balanced, self.redraws)
-        options = (each(snapshot, signature, sampling) for each in METHODS[name])
-        method = next(each for each in options if each.suits())
-        if snapshot.refinement is None:
+        method = method_for(name, snapshot, signature, sampling)
+        if (refinement := snapshot.refinement) is None:
             return method
-        mean_pass = MeanPass(snapshot, signature, tf.float64 if self.is_precise else self.dtype)
-        is_whole = len(snapshot.refinement.held) == len(method.structure.layers)
+        parts = snapshot, signature, tf.float64 if self.is_precise else self.dtype
         if name == "moments":  # which takes no notice of the samples and the seed
             sampling = Sampling(_MOMENT_POINTS, [0], balanced=True)
-        rest = None if is_whole else method
-        return Refined(mean_pass, rest, sampling, draws_functions=name == "weights")
+        options: Any = {"draws_functions": name == "weights"}
+        if not isinstance(refinement, Refinement):
+            rest = method if len(refinement.held) < len(method.structure.layers) else None
+            return Format3Refined(StagedPass(*parts), rest, sampling, **options)
+        if not sampling.balanced:
+            options["balanced"] = method_for("local", snapshot, signature, STEADY)
+        return Refined(refinement, MeanPass(*parts), method, sampling, **options)
 
     def _draws(self, methods: list[Any], *inputs: tf.Tensor, for_summary: bool = False) -> Any:
         """For each snapshot a list of each output's draws, the guard's alarm, and any novelties."""

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.stats
 import tensorflow as tf
 
+from tfsvi._heads import Head
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import safe_sqrt
 
@@ -31,6 +32,25 @@ def baked_noise(samples: int, importances: Sequence[Array], seed: Sequence[int])
         _standardize(noise[:, -importances[-1].size :])
     parts = np.split(noise, np.cumsum([each.size for each in importances[:-1]], dtype=int), axis=1)
     return [part.reshape(-1, *each.shape) for part, each in zip(parts, importances, strict=True)]
+
+
+def added_noise(
+    head: Head, count: int, width: int, seed: Sequence[int], *, balanced: bool, stddev: float
+) -> Array:
+    """Standard noise `[count, 1, width]` for a refinement to add to a head's outputs.
+
+    At a size of `stddev`, balanced noise favours no class.
+    """
+    if not balanced:
+        return independent_noise(count, (1, width), seed)
+    if count <= 2:
+        return np.resize(np.linspace(1 - count, count - 1, count), (width, 1, count)).T
+    (noise,) = baked_noise(count, [np.ones((1, width))], seed)
+    for _ in range(8 if head.classifies else 0):
+        logits = np.reshape(stddev * noise, (count, -1, head.output_shape[-1] or 0))
+        found, even = (head.expectation(each) for each in (logits, 0 * logits))
+        noise -= np.log(np.mean(found / even, axis=0)).reshape(1, width) / stddev
+    return noise
 
 
 def moment_matched(mean: tf.Tensor, variance: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:

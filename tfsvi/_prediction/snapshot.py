@@ -1,7 +1,6 @@
 """A model's posterior at one moment."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -13,13 +12,14 @@ from tfsvi._network.inspector import Inspector
 from tfsvi._network.saving import network_config, pop_network, require_loadable
 from tfsvi._network.signature import Signature
 from tfsvi._network.units import load_units, units_text
-from tfsvi._refinement.refinement import Refinement
+from tfsvi._refinement.refinement import AnyRefinement, Refinement
+from tfsvi.posteriors import MeanField
 
 
 class Snapshot:
     """A twin of a network with copies of its weights, so that its graphs hold only constants."""
 
-    refinement: Refinement | None = None
+    refinement: AnyRefinement | None = None
 
     def __init__(self, inspector: Inspector) -> None:
         if not inspector.signature:
@@ -35,23 +35,23 @@ class Snapshot:
         self.state = [(each, tf.constant(each.numpy())) for each in variables]
         self.state_bytes = sum(math.prod(x.shape) * x.dtype.size for _, x in self.state)
 
-    def refined(self, refinement: Refinement | None) -> "Snapshot":
+    def refined(self, refinement: AnyRefinement | None) -> "Snapshot":
         """A copy that predicts with `refinement`, which must belong to these weights."""
         if refinement is None:
             return self
-        snapshot = self.without_spread(refinement.held)
-        snapshot.refinement = refinement
-        if refinement.noise is not None:
-            snapshot.inspector = self.inspector.with_noise_scaled(refinement.noise)
+        replaced = () if isinstance(refinement, Refinement) else refinement.held
+        layers = [self.inspector.layers[at] for at in replaced]
+        snapshot = self.with_posteriors({x: self.posteriors[x].without_spread() for x in layers})
+        snapshot.refinement, factors = refinement, refinement.noise_factors
+        if not isinstance(refinement, Refinement):  # whose one head may have a name
+            factors = {name: x for name in self.inspector.likelihoods for x in factors.values()}
+        snapshot.inspector = self.inspector.with_noise_scaled(factors)
         return snapshot
 
-    def without_spread(self, numbers: Sequence[int]) -> "Snapshot":
-        """A copy in which the layers with these numbers always draw their means."""
+    def with_posteriors(self, posteriors: dict[Any, MeanField]) -> "Snapshot":
+        """A copy in which these layers have these."""
         vars(snapshot := object.__new__(Snapshot)).update(vars(self))
-        layers = [self.inspector.layers[at] for at in numbers]
-        snapshot.posteriors = self.posteriors | {
-            x: self.posteriors[x].without_spread() for x in layers
-        }
+        snapshot.posteriors = self.posteriors | posteriors
         return snapshot
 
     def own(self, layer: Any) -> Any:

@@ -19,6 +19,7 @@ from tfsvi._columns.layer import TableFeatures
 from tfsvi._columns.limits import SoftLimits
 from tfsvi._columns.ramps import Ramps
 from tfsvi._compat import private_keras, private_tfp
+from tfsvi._format_3.refinement import Refinement as Format3Refinement
 from tfsvi._network.signature import Signature
 from tfsvi._prediction import chunks, guard
 from tfsvi._prediction.ensemble import Ensemble
@@ -184,7 +185,7 @@ def _refuse_rows_in(snapshot: Snapshot) -> None:
             f"{start} values of single training rows, which a file would give away. Fit the "
             "estimator again, and export that."
         )
-    if snapshot.refinement and snapshot.refinement.holds_rows:
+    if isinstance(snapshot.refinement, Format3Refinement):
         raise ValueError(
             f"{start} training rows, which a file would give away. Call `model.refine(x, y)` "
             "again, or fit an estimator again, and export that."

@@ -1,38 +1,36 @@
 """The steps of `refine`."""
 
-import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
+import keras
 import numpy as np
-import tensorflow as tf
 
-from tfsvi._compat import private_keras
-from tfsvi._prediction.ensemble import Ensemble
-from tfsvi._prediction.mean_pass import MeanPass
-from tfsvi._refinement.opinion import Opinion
+from tfsvi._network.batch import Batch
+from tfsvi._network.output_range import output_range
+from tfsvi._refinement.correction import Correction
+from tfsvi._refinement.novelty import Novelty, View
 from tfsvi._refinement.refinement import Refinement
+from tfsvi._training.data.identities import identities, without_copies
+from tfsvi._training.data.sample import Sample
+from tfsvi._training.refining.classification import fitted_classifier
+from tfsvi._training.refining.columns import are_constant
 from tfsvi._training.refining.familiarity import fitted_novelty
-from tfsvi._training.refining.observations import Observations, Observer
-from tfsvi._training.refining.opinion import fitted_opinion
+from tfsvi._training.refining.judging import Roles
+from tfsvi._training.refining.observations import Observer
+from tfsvi._training.refining.problem import Problem
+from tfsvi._training.refining.regression import fitted_regression
 from tfsvi._training.refining.report import Report, report_on
-from tfsvi._training.refining.rows import Reader, Rows
-from tfsvi._training.refining.sample import sample_of
-from tfsvi._training.refining.terms import Setting, TermSolver, require_finite
-from tfsvi._training.refining.weights import included_weights
+from tfsvi._training.refining.rows import Reader, Rows, explaining_failure
+from tfsvi._training.refining.update import CELL_RADIUS, PATCH_LENGTH
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
+from tfsvi._utils.streams import joined
 
-_RANK, _POINTS = 1024, 384
-_MOST_TERMS = 8
-_MOST_SAMPLED = 1 / 3  # of the noise
-_SAMPLES, _PROBED_ROWS = 16, 64
-
-
-def default_rank(terms: int) -> int:
-    """With which any number of terms have the same size in all."""
-    return int(_RANK / math.sqrt(terms))
+DEFAULT_RANK = 320
+_MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 8192, 512, 2**23  # the last is in the widest tensor
+_LINEAR_OPS = "MatMul", "BatchMatMulV2", "AddV2", "BiasAdd"  # that do not bound an output
 
 
 def checked_rank(rank: Any) -> int | None:
@@ -40,143 +38,123 @@ def checked_rank(rank: Any) -> int | None:
 
 
 def refine(
-    reader: Reader, asked_rank: int | None, held_out: Any = (), *, holds_rows: bool = False
+    reader: Reader,
+    sample: Sample,
+    rank: int | None,
+    *,
+    interpolates: bool = False,
+    verbose: Any = 0,
 ) -> tuple[Refinement, Report]:
-    """`held_out` has the identities of any rows that training left out.
-
-    With `holds_rows` the inducing points are rows, which exact targets need.
-    """
-    mean_pass, head = reader.mean_pass, reader.mean_pass.head
-    stages = reader.stages()[: 1 if head.classifies else None]
-    rows, views, is_everything = sample_of(reader, stages, held_out)
-    observe = Observer(mean_pass, stages, rows.readings.latent.shape[1])
-    observations = observe(rows.readings.latent, rows.targets)
-    latent = rows.readings.latent[:, observe.columns]
-    groups = [np.arange(latent.shape[1])]
-    if not head.classifies:
-        groups = _groups(latent, observations, rows.shares)
-    rank = asked_rank or default_rank(len(groups))
-    point_budget = rank * 3 // 8
-
-    likelihood: Any = head.likelihood
-    is_free = likelihood.has_location_and_scale and likelihood.noise_is_free
-    solvers = []
-    for group in groups:
-        columns, budget = observe.columns[group], rank if head.classifies else rank // 2
-        included = included_weights(mean_pass, stages, rows.readings, columns, budget)
-        # An eighth is left for `update`.
-        points = min(rank * 7 // 8 - len(included.prior_means), max(_POINTS, point_budget))
-        points = 0 if head.classifies else points
-        solvers.append(
-            TermSolver(
-                included,
-                columns,
-                group,
-                (rows, observations),
-                points,
-                is_free=is_free,
-                has_log_link=observe.has_log_link,
-                holds_rows=holds_rows,
-            )
+    """With `interpolates`, the targets are exact, and the mean passes through each."""
+    rank, batches, roles = rank or DEFAULT_RANK, *_affordable(reader, sample)
+    found = np.concatenate([identities(each.inputs) for each in batches])
+    if len(found) < 2:
+        raise ValueError(
+            "`refine` needs at least 2 rows of weight above 0. Pass more, and leave out any long "
+            "run of rows whose `sample_weight` is 0."
         )
-    for chunk in [rows] if is_everything else (each.rows for each in reader.chunks(stages)):
-        observed = observations if is_everything else observe(chunk.readings.latent, chunk.targets)
-        for solver in solvers:
-            solver.add(chunk, observed)
-
-    held = sorted(set.intersection(*(set(each.included.layers) for each in solvers)))
-    is_whole, stack = _is_all_learned(mean_pass, held), sorted(each.layer for each in stages)
-    sees_inputs = np.array_equal(rows.readings.location, rows.readings.inputs[-1])
-    is_kernel_apart = is_whole or (sees_inputs and _is_all_learned(mean_pass, stack))
-    setting = Setting(
-        df=likelihood.df if likelihood.has_location_and_scale else math.inf,
-        is_whole=is_whole,
-        kernel_may_stand_alone=likelihood.has_location_and_scale and is_kernel_apart,
-        noise_may_vary=is_free and likelihood.has_additive_noise,
-        held_out=held_out,
-    )
-    solved = [each.solve(setting) for each in solvers]
-    terms, choices = [term for term, _ in solved], [x for _, x in solved if x]
-    if not holds_rows:
-        terms = [term.masked(np.unique(rows.identities)) for term in terms]
-    if choices and not any(each.uses_network for each in choices):
-        held = stack  # their draws would vary a mean that is not used
-
-    noise = None
-    if is_free:
-        order = np.argsort(np.concatenate(groups))
-        factors = np.concatenate([each.noises for each in choices])[order]
-        noise = factors.reshape(-1, head.target_shape()[-1]).mean(axis=0)
-    depth = 1 + max(len(term.linearization.units) for term in terms)
-    novelty = fitted_novelty(views, rank)
-    refinement = Refinement(
-        stages[:depth], held, terms, novelty, noise, rank, holds_rows=holds_rows
-    )
-    _require_sound(refinement, observe, rows)
-    # Where the errors' size is only a guess, the other layers' variance stays as a margin.
-    if is_free and len(held_out) and len(held) < len(mean_pass.structure.layers):
-        refinement = _with_noise_shared(refinement, reader)
-    if head.classifies and (opinion := fitted_opinion(rows, observe, held_out, point_budget)):
-        refinement = _with_opinion(refinement, opinion)
-    shows = is_whole or bool(rows.are_among(held_out).any())
-    report = report_on(refinement, mean_pass, reader.count, choices, shows_overfitting=shows)
-    return refinement, report
+    views, heads = _read(reader, batches, len(found), verbose)
+    corrections: list[Correction] = []
+    coverages = []
+    with explaining_failure():
+        for index, rows in enumerate(heads):
+            problem = _problem(reader, index, rows, roles, rank, batches[0])
+            if problem.head.classifies:
+                corrections.append(fitted_classifier(problem))
+            else:
+                correction, coverage = fitted_regression(problem, interpolates=interpolates)
+                corrections.append(correction)
+                coverages.append(coverage)
+        known = np.flatnonzero(~roles.is_validation)
+        known = np.random.default_rng(0).permutation(known[without_copies(found[known])])
+        views = [view._replace(values=view.values[known]) for view in views]
+        novelty = fitted_novelty(views, roles.groups[known], rank)
+    reach = max((CELL_RADIUS * PATCH_LENGTH) ** 2, 2 * novelty.typical.min())
+    patches, unseen = [None] * len(heads), _unseen(novelty, views[0])
+    refinement = Refinement(corrections, patches, novelty, unseen, PATCH_LENGTH, reach, rank)
+    layers = reader.mean_pass.structure.layers
+    return refinement, report_on(refinement, layers, sample.count, coverages, roles.is_fresh.sum())
 
 
-def _is_all_learned(mean_pass: MeanPass, numbers: Sequence[int]) -> bool:
-    """Whether the layers with these numbers hold all that the network has learned."""
-    layers = mean_pass.snapshot.inspector.network, *(mean_pass.structure.layers[i] for i in numbers)
-    everything, *covered = (set(map(id, private_keras.learned_variables(x))) for x in layers)
-    return not everything.difference(*covered)
+def _affordable(reader: Reader, sample: Sample) -> tuple[list[Batch], Roles]:
+    """The fresh rows, and as many of the others as the network's size allows."""
+    structure, signature = reader.mean_pass.structure, reader.signature
+    most = min(structure.rows_within(_MOST_VALUES, x.inputs, signature) for x in sample.batches)
+    groups = _groups_of_copies(sample) if sample.groups is None else sample.groups
+    roles = Roles(sample.is_fresh, sample.is_validation, groups)
+    is_kept = np.zeros(len(groups), bool)
+    for side in (roles.is_fresh & ~roles.is_validation, roles.is_validation, ~roles.is_fresh):
+        order = np.random.default_rng(0).permutation(np.flatnonzero(side))
+        is_kept[order[: max(most, _FEWEST_ROWS)]] = True
+    parts = np.split(is_kept, np.cumsum([each.size for each in sample.batches[:-1]], dtype=int))
+    pairs = zip(sample.batches, parts, strict=True)
+    batches = [x.map(lambda each, own=own: each[own]) for x, own in pairs if own.any()]  # type: ignore[misc]
+    return batches, roles.take(is_kept)
 
 
-def _groups(latent: Array, observations: Observations, shares: Array) -> list[Array]:
-    """A term for each target. If they are many, those that are about as noisy share one.
+def _groups_of_copies(sample: Sample) -> Array:
+    """Rows with equal inputs are copies if all their targets are equal too, and else repeats.
 
-    A term weighs its targets alike, so they cannot share one if some are missing.
+    A new row may be a repeat as well, so those are left out one by one.
     """
-    if latent.shape[1] <= _MOST_TERMS or not np.allclose(shares, 1):
-        return list(np.arange(latent.shape[1])[:, None])
-    spread = np.var(latent + observations.residuals, axis=0)
-    clarity = np.log2(1 + spread / np.median(observations.variances, axis=0))
-    bands = (clarity - clarity.min()) // max(1.001 * np.ptp(clarity) / _MOST_TERMS, 1)
-    return [np.flatnonzero(bands == each) for each in np.unique(bands)]
+    inputs = np.concatenate([identities(each.inputs) for each in sample.batches])
+    whole = np.concatenate([identities([*x.inputs, *x.targets]) for x in sample.batches])
+    _, firsts, groups = np.unique(inputs, return_index=True, return_inverse=True)
+    differs = np.bincount(groups, whole != whole[firsts[groups]]) > 0
+    takes_few_values = len(without_copies(inputs)) > len(firsts)
+    return np.where(differs[groups] | takes_few_values, np.arange(len(groups)), firsts[groups])
 
 
-def _with_noise_shared(refinement: Refinement, reader: Reader) -> Refinement:
-    """Takes the sampled layers' variance out of the noise, which explains the errors without it.
-
-    If they would take too much of it, their draws are narrowed.
-    """
-    snapshot, signature = reader.mean_pass.snapshot, reader.signature
-    others = Ensemble([snapshot.without_spread(refinement.held)], _SAMPLES)
-    inputs = [tf.constant(each[:: -(-len(each) // _PROBED_ROWS)]) for each in reader.first.inputs]
-    outputs = others.summarize(signature, *inputs)
-    shares = np.asarray(outputs["epistemic_variance"] / outputs["aleatoric_variance"], float)
-    noise: Any = refinement.noise
-    shares = np.median(shares.reshape(-1, len(noise)), axis=0)
-    kept = min(1.0, np.min(_MOST_SAMPLED * noise / (shares + 1e-30)))
-    return dataclasses.replace(refinement, noise=noise - kept * shares, spread=math.sqrt(kept))
-
-
-def _with_opinion(refinement: Refinement, opinion: Opinion) -> Refinement:
-    """The logits keep the network's share of their variance, as they would in a mixture."""
-    share = opinion.network_share
-    terms = [dataclasses.replace(x, precision=x.precision / share) for x in refinement.terms]
-    return dataclasses.replace(refinement, terms=terms, spread=math.sqrt(share), opinion=opinion)
+def _read(
+    reader: Reader, batches: Iterable[Batch], count: int, verbose: Any
+) -> tuple[list[View], list[Rows]]:
+    """Of a sequence's positions, it keeps a random share."""
+    random, start = np.random.default_rng(0), 0
+    bar = keras.utils.Progbar(count, unit_name="row") if verbose and verbose != "auto" else None
+    chunks, heads = [], []
+    for batch in reader.chunks(batches):
+        views, own = reader.read(batch, random)
+        most = batch.size * math.ceil(_MOST_ROWS / count)
+        kept = (np.sort(random.permutation(np.flatnonzero(x.weights.any(1)))[:most]) for x in own)
+        own = [x._replace(numbers=x.numbers + start).take(i) for x, i in zip(own, kept, strict=True)]
+        chunks.append([view.values for view in views])
+        heads.append(own)
+        start += batch.size
+        if bar:
+            bar.update(start)
+    values = map(_joined_with_padding, zip(*chunks, strict=True))
+    return [x._replace(values=each) for x, each in zip(views, values, strict=True)], joined(heads)
 
 
-def _require_sound(refinement: Refinement, observe: Observer, rows: Rows) -> None:
-    """One Gauss-Newton step is exact for a linear mean. For any other it can overshoot."""
-    require_finite(refinement.terms)
-    if observe.is_linear:
-        return
-    before, after = rows.readings.latent, rows.readings.latent.copy()
-    for term in refinement.terms:
-        after[:, term.columns] += term.design(rows.readings) @ term.mean * term.scales
-    old, new = (
-        np.mean(rows.shares * observe.log_likelihood(each, rows.targets).numpy())
-        for each in (before, after)
-    )
-    if not new > old - 1:
-        raise np.linalg.LinAlgError("its mean fits the rows much worse than the network does")
+def _joined_with_padding(parts: tuple[Array, ...]) -> Array:
+    """Only sequences of tokens can differ in length."""
+    rows = [each.reshape(len(each), -1) for each in parts]
+    width = max(each.shape[1] for each in rows)
+    return np.concatenate([np.pad(each, [(0, 0), (0, width - each.shape[1])]) for each in rows])
+
+
+def _problem(
+    reader: Reader, index: int, rows: Rows, roles: Roles, rank: int, example: Batch
+) -> Problem:
+    head, roles = reader.heads[index], roles.take(rows.numbers)
+    if np.sum(~roles.is_validation) < 2:
+        raise ValueError(
+            f"`refine` needs {head.label('targets')} in at least 2 rows, but found fewer. Pass "
+            "more rows that have them."
+        )
+    if not np.ptp(roles.groups):
+        roles = roles._replace(groups=np.arange(len(roles.groups)))
+    kept = roles.within_limits()
+    observer, bounds = Observer(reader.snapshot, head, rows.mean.shape[1]), None
+    if reader.mean_pass.structure.outputs[index][1] not in _LINEAR_OPS:
+        network = reader.snapshot.inspector.network
+        ends = np.array(output_range(network, reader.signature, example.inputs, index))
+        ends = np.tile(ends, rows.mean.shape[1] // ends.shape[1])[:, observer.columns]
+        bounds = ends if np.isfinite(ends).any() else None
+    return Problem(head, observer, rows.take(kept), roles.take(kept), rank, bounds)
+
+
+def _unseen(novelty: Novelty, view: View) -> Array:
+    """Under which a move of a thirtieth, in an input that never varied, is about five lengths."""
+    columns = view.values[:, :: novelty.distances[0].scaling.stride]
+    return 16 * PATCH_LENGTH * are_constant(columns) * (view.kind == "inputs")

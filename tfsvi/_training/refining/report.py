@@ -4,11 +4,11 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+import keras
 import numpy as np
 
-from tfsvi._prediction.mean_pass import MeanPass
+from tfsvi._refinement.correction import RegressionCorrection
 from tfsvi._refinement.refinement import Refinement
-from tfsvi._training.refining.leave_one_out import Choice
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -16,31 +16,24 @@ class Report:
     """What `BayesianModel.refine` returns. It prints as a table.
 
     Attributes:
-        rows: How many it read.
-        rank: The most features that an output's refinement may have.
-        weights: The features that are changes of the network's weights.
-        inducing_points: Those of the kernel term, or of a classifier's second opinion.
-        network_share: Of the network's own outputs in the mean, averaged over the targets. It is 0
-            where the kernel term alone predicts better, as it can on a small table, and between 0
-            and 1 for a classifier that takes a second opinion.
-        refined_layers: The layers whose mean-field noise the refinement replaces.
-        sampled_layers: The other variational layers, which a predictor samples as before.
+        rows: How many it was given.
+        rank: The most features that a head's Gaussian process has.
+        judges: How many rows that training never saw have weighed the network against the process.
+        network_share: Of the network's own outputs in the mean, averaged over the targets.
+        sampled_layers: The variational layers, which a predictor samples as before.
         noise_scale: For each target, the factor on the standard deviation of the trained noise.
-        noise_range: The least and the most factor that a row adds to that. Both are 1 unless the
-            rows clearly show that a constant noise varies.
-        coverage: Of 90% intervals, on rows that were left out in turn. None for a classifier.
-        may_hide_overfitting: Whether layers that the refinement leaves as trained may have seen
-            all those rows. If they have overfitted, new rows are covered less often.
+        noise_range: The least and the most factor that a row adds to that.
+        coverage: Of 90% intervals, on the rows that judged. None for a classifier.
+        may_hide_overfitting: Whether the network had seen all of those. If it has overfitted, new
+            rows are covered less often.
         size: About the bytes that it adds to a float32 export.
         multiplications: About how many it adds for each row.
     """
 
     rows: int
     rank: int
-    weights: int
-    inducing_points: int
+    judges: int
     network_share: float
-    refined_layers: tuple[str, ...]
     sampled_layers: tuple[str, ...]
     noise_scale: tuple[float, ...]
     noise_range: tuple[float, float]
@@ -51,20 +44,16 @@ class Report:
 
     def __repr__(self) -> str:
         lines = {
-            "rank": f"{self.weights} weights and {self.inducing_points} inducing points, of at "
-            f"most {self.rank} in all",
-            "network": self.network_share < 1
-            and f"gives {self.network_share:.0%} of the mean, and a Gaussian process the rest",
-            "refined layers": ", ".join(self.refined_layers) or "none",
-            "sampled layers": ", ".join(self.sampled_layers),
-            "noise": ", ".join(f"{each:.2g}" for each in self.noise_scale[:8])
-            + " times the trained one" * bool(self.noise_scale),
+            "judged by": f"{self.judges:,} rows that training never saw"
+            if self.judges
+            else "rows that the network has seen, so check the coverage on new ones",
+            "network": f"has a share of {self.network_share:.0%}, beside a Gaussian process of "
+            f"rank {self.rank}",
+            "noise": self.noise_scale
+            and ", ".join(f"{x:.2g}" for x in self.noise_scale[:8]) + " times the trained one",
             "noise by row": self.noise_range != (1, 1)
             and "from {:.2g} to {:.2g} times that".format(*self.noise_range),
-            "90% intervals": self.coverage
-            and f"cover {self.coverage:.0%} of rows left out in turn",
-            "caution": self.may_hide_overfitting
-            and "other layers may have seen those rows, so check the coverage on new ones",
+            "90% intervals": self.coverage and f"cover {self.coverage:.0%} of the judges",
             "adds": f"{self.size / 1e3:,.0f} kB and {self.multiplications:,} multiplications a row",
         }
         table = [f"  {name:<16}{text}" for name, text in lines.items() if text]
@@ -73,31 +62,24 @@ class Report:
 
 def report_on(
     refinement: Refinement,
-    mean_pass: MeanPass,
+    layers: Sequence[keras.Layer],
     rows: int,
-    choices: Sequence[Choice],
-    *,
-    shows_overfitting: bool,
+    coverages: Sequence[float],
+    judges: int,
 ) -> Report:
-    """`shows_overfitting` says that the choices' scores would reveal any."""
-    largest = max(refinement.terms, key=lambda term: len(term.mean))
-    points = len(largest.kernel.points) if largest.kernel else 0
-    opinion, uses_network = refinement.opinion, [each.uses_network for each in choices] or [True]
-    patterns = [each.noise_pattern for each in refinement.terms if each.noise_pattern]
-    logs = np.concatenate([[0.0], *(x.least for x in patterns), *(x.most for x in patterns)])
-    names = [layer.name for layer in mean_pass.structure.layers]
+    regressions = [x for x in refinement.corrections if isinstance(x, RegressionCorrection)]
+    patterns = [each.noise_pattern.bounds.ravel() for each in regressions if each.noise_pattern]
+    logs = np.concatenate([[0.0], *patterns])
     return Report(
         rows,
         refinement.rank,
-        weights=len(largest.mean) - points,
-        inducing_points=len(opinion.kernel.points) if opinion else points,
-        network_share=opinion.network_share if opinion else float(np.mean(uses_network)),
-        refined_layers=tuple(name for at, name in enumerate(names) if at in refinement.held),
-        sampled_layers=tuple(name for at, name in enumerate(names) if at not in refinement.held),
-        noise_scale=() if refinement.noise is None else tuple(np.sqrt(refinement.noise).tolist()),
+        int(judges),
+        network_share=float(np.mean([x.network_share.mean() for x in refinement.corrections])),
+        sampled_layers=tuple(layer.name for layer in layers),
+        noise_scale=tuple(x**0.5 for own in refinement.noise_factors.values() for x in own.tolist()),
         noise_range=(math.exp(logs.min() / 2), math.exp(logs.max() / 2)),
-        coverage=float(np.mean([each.coverage for each in choices])) if choices else None,
-        may_hide_overfitting=not shows_overfitting and any(each.uses_network for each in choices),
+        coverage=float(np.mean(coverages)) if coverages else None,
+        may_hide_overfitting=not judges,
         size=4 * refinement.values,
         multiplications=refinement.values,
     )

@@ -1,0 +1,75 @@
+"""What `update` leaves: a sparse Gaussian process of the errors that new rows have shown.
+
+Its prior variance at a row is the refinement's own, so it moves what was unsure and little else.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.linalg
+import tensorflow as tf
+from scipy.spatial.distance import cdist
+
+from tfsvi._utils.arguments import Array
+from tfsvi._utils.numerics import constant, safe_sqrt, squared_length
+
+JITTER = 1e-4  # with which float32 resolves the features
+
+
+def matern(distance: Any, exp: Any = np.exp) -> Any:
+    """The correlation of Matérn 3/2."""
+    return (1 + distance) * exp(-distance)
+
+
+class Effect(NamedTuple):
+    """In units of the prior's deviation or variance, `[rows, columns]` or `[rows, 1]`."""
+
+    shift: tf.Tensor
+    kept_variance: tf.Tensor
+    added_variance: tf.Tensor  # where the shifts nearby were beyond what the prior allowed
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Patch:
+    points: Array  # the inducing ones, which are places on a grid and never rows
+    mean: Array  # of the whitened coefficients, `[points, columns]`
+    precisions: Array  # of those, `[columns or 1, points, points]`
+
+    def effect(self, place: tf.Tensor) -> Effect:
+        def known(values: Array) -> tf.Tensor:
+            return constant(values, place.dtype)
+
+        # Not |a|² - 2ab + |b|², which float32 would round by more than the jitter.
+        squares = tf.reduce_sum(tf.square(place[:, None] - known(self.points)), axis=-1)
+        correlations = matern(safe_sqrt(squares), tf.exp)
+        features = tf.matmul(correlations, known(self.whitening), name="whitening")
+        missed = tf.nn.relu(1 - squared_length(features))
+        spreads = tf.square(tf.matmul(features, known(self._factors), name="covariance"))
+        spreads = tf.reshape(spreads, [-1, len(self.precisions), len(self.points)])
+
+        nearness = tf.square(correlations)
+        surprises = np.maximum((self.features(self.points) @ self.mean) ** 2 - 1, 0)
+        nearby = nearness @ known(surprises) / tf.maximum(squared_length(correlations), 1)
+        shift = tf.matmul(features, known(self.mean), name="shift")
+        return Effect(shift, missed + tf.reduce_sum(spreads, axis=-1), missed * nearby)
+
+    def features(self, places: Array) -> Array:
+        """`[rows, points]`. A row's squares sum to the share of its variance that they hold."""
+        return matern(cdist(places, self.points)) @ self.whitening
+
+    @functools.cached_property
+    def whitening(self) -> Array:
+        """Upper triangular, so a further point leaves the earlier features as they are."""
+        own = matern(cdist(self.points, self.points)) + JITTER * np.eye(len(self.points))
+        return _inverse_root(own)
+
+    @functools.cached_property
+    def _factors(self) -> Array:
+        """Of each covariance, side by side, so that a variance is a sum of squares."""
+        return np.hstack(list(map(_inverse_root, self.precisions)))
+
+
+def _inverse_root(matrix: Array) -> Array:
+    return scipy.linalg.solve_triangular(scipy.linalg.cholesky(matrix), np.eye(len(matrix)))

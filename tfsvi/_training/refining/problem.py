@@ -1,0 +1,81 @@
+"""What the corrections of a regression and of a classifier both start from."""
+
+from typing import Any
+
+import numpy as np
+
+from tfsvi._heads import Head
+from tfsvi._refinement.correction import FourierFeatures, Linear
+from tfsvi._training.refining.judging import Roles
+from tfsvi._training.refining.observations import Observer
+from tfsvi._training.refining.process import Process, design_of, fitted_features
+from tfsvi._training.refining.rows import Rows
+from tfsvi._utils.arguments import Array
+
+FAMILIAR = 0.85  # the share of the judges whose variances count as familiar
+_MOST_LEVERAGE = 0.5
+
+
+class Problem:
+    """One head's rows, with a process on them.
+
+    Attributes:
+        shares: Of each target's weight in its row's greatest, `[rows, columns]` or `[rows, 1]`.
+        judges: The numbers of the rows that judge, and `votes` their weights, `[judges, n]`.
+        cavity: How far the network's outputs for those would move if it had not seen them. That is
+            the cavity distribution of expectation propagation, and 0 for fresh rows.
+    """
+
+    def __init__(
+        self,
+        head: Head,
+        observer: Observer,
+        rows: Rows,
+        roles: Roles,
+        rank: int,
+        bounds: Array | None,
+    ) -> None:
+        self.head, self.observer, self.rows, self.roles = head, observer, rows, roles
+        self.columns, self._bounds = observer.columns, bounds
+        self.observations = residuals, precisions, _ = observer(rows.mean, rows.targets)
+        shares = rows.weights / rows.weights.max(axis=1, keepdims=True)
+        self.shares = shares.repeat(len(self.columns) // shares.shape[1], axis=1)
+
+        weights, is_judge = rows.weights.max(axis=1), roles.judges()
+        judges = weights * is_judge
+        if not head.classifies:  # a quiet row says more
+            weights = weights * np.mean(precisions / np.median(precisions, axis=0), axis=1)
+        weights = weights * ~roles.is_validation
+        self.features = fitted_features(*(x[weights > 0] for x in rows[:2]), rank)
+        design = design_of(self.features, rows.location)
+        self.process = Process(design, weights / weights[weights > 0].mean(), roles.groups, judges)
+
+        self.judges, own = np.flatnonzero(is_judge), roles.take(is_judge)
+        self.votes = own.votes(rows.weights[is_judge])
+        leverage = rows.variance[is_judge][:, self.columns] * precisions[is_judge]
+        leverage = np.minimum(leverage, _MOST_LEVERAGE) * ~own.is_fresh[:, None]
+        self.cavity = -residuals[is_judge] * self.shares[is_judge] * leverage / (1 - leverage)
+
+    def log_likelihood(self, means: Array) -> Array:
+        """Of each of the judges' targets times its vote, with these in the refined columns."""
+        outputs = self.rows.mean[self.judges]
+        outputs[:, self.columns] = means if self._bounds is None else np.clip(means, *self._bounds)
+        logs = self.observer.log_likelihood(outputs, self.rows.targets[self.judges]).numpy()
+        return np.where(self.votes > 0, logs, 0) * self.votes
+
+    def shared_fields(self, variance: Array) -> dict[str, Any]:
+        """Of a `Correction`, given the variance of the network's draws for the judges."""
+        return {
+            "head": self.head.name,
+            "columns": self.columns,
+            "features": self.features,
+            "familiar_network_variance": np.quantile(variance, FAMILIAR, axis=0) + 1e-20,
+            "bounds": self._bounds,
+        }
+
+
+def combined(features: FourierFeatures, *terms: tuple[Any, Linear]) -> Linear:
+    """The weighted sum of functions of the design, as one of the unscaled features."""
+    slopes = sum(weight * each.slopes for weight, each in terms)
+    intercepts = np.sum([weight * each.intercepts for weight, each in terms], axis=0)
+    return Linear(features.scales[:, None] * slopes, intercepts)
