@@ -232,8 +232,8 @@ def test_a_bad_alpha_is_refused():
         compiled(alpha="Auto")
 
 
-def batches(noise=0.0, read=None):
-    random = np.random.default_rng(0)
+def batches(noise=0.0, read=None, seed=0):
+    random = np.random.default_rng(seed)
     for start in itertools.cycle([0, 20, 40]):
         if read is not None:
             read.append(start)
@@ -265,16 +265,17 @@ def test_where_no_rows_can_be_held_out_a_fit_is_that_of_alpha_1(kind):
     def fitted(alpha):
         model = eager(alpha=alpha)
         if kind == "augmented":
-            source = batches(0.01)
+            passes = itertools.count()
             specs = tf.TensorSpec([None, 3]), tf.TensorSpec([None, 1])
             stream = tf.data.Dataset.from_generator(
-                lambda: itertools.islice(source, 3), output_signature=specs
+                lambda: itertools.islice(batches(1e-4, seed=next(passes)), 3),
+                output_signature=specs,
             )
             return model.fit(stream, verbose=0).history
         x = X[:6] if kind == "few" else np.tile(X[:15], (4, 1))
         return model.fit(x, Y[: len(x)], verbose=0).history
 
-    assert_same(fitted("auto"), fitted(1.0), 0.01 if kind == "augmented" else 0, 0)
+    assert_same(fitted("auto"), fitted(1.0), 1e-3 if kind == "augmented" else 0, 0)
 
 
 def test_one_batch_keeps_the_alpha_that_a_fit_reached_or_else_1():

@@ -13,6 +13,8 @@ import tfsvi
 from tfsvi._training.data.held_out import Survey
 from tfsvi._training.data.identities import identities
 from tfsvi._training.data.sources import Batching, read_data
+from tfsvi._training.distributed.cluster import Solo
+from tfsvi._training.steering.best import BestWeights
 from tfsvi._training.steering.controller import Controller
 from tfsvi._training.steering.gauge import DRAWS, Gauge
 from tfsvi._training.steering.history import History
@@ -102,6 +104,26 @@ def test_the_gauge_leaves_out_masked_positions():
     losses, sums, *_ = Gauge(model._trainer.objective, data.signature)([data.first])
     assert sums.tolist() == [2, 1]
     assert losses.max() < 5
+
+
+@pytest.mark.parametrize(
+    ("rise", "groups", "kept"),
+    [
+        (np.resize([1.1, -0.9], 100), np.arange(100), 2),
+        (np.resize([1.3, -0.7], 100), np.arange(100), 1),
+        (np.resize([1.3, -0.7], 100), np.arange(100) % 4, 2),
+        (np.r_[np.nan, np.zeros(99)], np.arange(100), 1),
+    ],
+)
+def test_the_best_weights_come_back_only_beyond_chance(rise, groups, kept):
+    weight, losses = keras.Variable(1.0), np.linspace(0, 50, 100)
+    best = BestWeights([weight], None, Solo())
+    best.offer(losses, groups)
+    weight.assign(2.0)
+    best.finish(lambda: losses + rise, is_short=False)
+    assert weight.numpy() == kept
+    assert best.resume()
+    assert weight.numpy() == 2
 
 
 def settled(losses_at, kl_per_row=1e4):

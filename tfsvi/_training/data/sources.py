@@ -261,7 +261,6 @@ class StreamData(Data):
 
     def count(self, given: int | None) -> int:
         """Reads the stream once, unless told its size, which also checks every row."""
-        self._rows = math.inf  # or an earlier count would cut this one short
         self._rows = rows = given or self._counted_rows
         return rows
 

@@ -1,18 +1,15 @@
 """Small parts of the data, in memory: an even sample, a random one, and chosen rows."""
 
 import collections
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from tfsvi._network.batch import Batch
 from tfsvi._training.data.identities import are_among, scrambled
 from tfsvi._training.data.sources import Data
 from tfsvi._utils.arguments import Array
-from tfsvi._utils.streams import joined
 
 _MOST_ROWS, _FEWEST_ROWS, _MOST_BYTES = 512, 32, 2**26
 MOST_COPIES = 3  # of a held-out input; a common one may be a category, which must be learned
@@ -37,8 +34,8 @@ def even_sample(data: Data, most: int, total: int) -> Subset:
         at = places[slice(*np.searchsorted(places, [start, start + batch.size]))] - start
         start += batch.size
         if len(at := at[batch.counts()[at]]):
-            parts.append(batch.map(operator.itemgetter(at)))
-    return joined_by_shape(parts)
+            parts.append(_taken((batch,), at))
+    return [batch for (batch,) in joined_by_shape(parts)]
 
 
 def rows_with(data: Data, chosen: Array) -> tuple[Subset, int]:
@@ -91,7 +88,7 @@ class Reservoir:
         kept = np.searchsorted(np.cumsum(sizes[order]), _MOST_BYTES, side="right")
         self._bar, self._bytes = every[order[kept]], int(sizes[order[:kept]].sum())
         pairs = zip(self._parts, (each < self._bar for each in keys), strict=True)
-        self._parts = [_taken(part, keeps) for part, keeps in pairs if keeps.any()]
+        self._parts = [_taken(part, np.flatnonzero(keeps)) for part, keeps in pairs if keeps.any()]
 
 
 def _keys(numbers: Array) -> Array:
@@ -100,7 +97,7 @@ def _keys(numbers: Array) -> Array:
 
 def _taken(part: tuple[Any, ...], index: Array) -> tuple[Any, ...]:
     batch, *marks = part
-    return batch.map(operator.itemgetter(index)), *(each[index] for each in marks)
+    return batch.map(lambda x: x.take(index, axis=0)), *(each[index] for each in marks)
 
 
 def _row_bytes(batch: Batch) -> int:
@@ -108,9 +105,16 @@ def _row_bytes(batch: Batch) -> int:
     return min(sum(each[:1].nbytes for each in batch.flat()), _MOST_BYTES // _FEWEST_ROWS)
 
 
-def joined_by_shape(parts: Iterable[Any]) -> list[Any]:
-    """Joins those structures of arrays whose rows have the same shapes."""
+def joined_by_shape(parts: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """Joins batches whose rows have the same shapes. Each comes with any marks of its rows."""
     groups = collections.defaultdict(list)
     for part in parts:
-        groups[tuple(each.shape[1:] for each in tf.nest.flatten(part))].append(part)
-    return [alike[0] if len(alike) == 1 else joined(alike) for alike in groups.values()]
+        groups[tuple(each.shape[1:] for each in part[0].flat())].append(part)
+    return list(map(_joined, groups.values()))
+
+
+def _joined(parts: list[tuple[Any, ...]]) -> tuple[Any, ...]:
+    batches, *marks = zip(*parts, strict=True)
+    fields = zip(*batches, strict=True)
+    batch = Batch(*([*map(np.concatenate, zip(*each, strict=True))] for each in fields))
+    return batch, *map(np.concatenate, marks)

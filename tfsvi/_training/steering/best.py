@@ -12,6 +12,13 @@ from tfsvi._utils.arguments import Array
 _CHANCE = 2.0  # standard errors of the mean of the rows' differences
 
 
+def standard_error(values: Array, groups: Array) -> float:
+    """Of their mean: the larger of the usual one and the cluster-robust one."""
+    count, sums = len(np.unique(groups)), np.bincount(groups, values - values.mean())
+    clustered = math.sqrt(sums @ sums * count / max(count - 1, 1)) / len(values)
+    return max(values.std(ddof=1) / math.sqrt(len(values)), clustered)
+
+
 class BestWeights:
     """The weights of the lowest held-out loss, over a series of fits with the same judges.
 
@@ -23,6 +30,7 @@ class BestWeights:
         """`task` is equal for fits whose losses can be compared."""
         self.task, self._variables, self._cluster = task, variables, cluster
         self._losses: Array | None = None
+        self._groups = np.zeros(0, int)
         self._best: list[Array] = []
         self._last: list[Array] = []  # where training stopped
         self._left: list[Array] = []  # what the last fit ended with: one of those two
@@ -38,11 +46,11 @@ class BestWeights:
         self._left = self._last = []
         return True
 
-    def offer(self, losses: Array) -> None:
-        """Takes the held-out rows' losses under the present weights."""
+    def offer(self, losses: Array, groups: Array) -> None:
+        """Takes the held-out rows' losses under the present weights, and their groups."""
         best = math.inf if self._losses is None else self._losses.mean()
         if self._cluster.any(bool(len(losses) and losses.mean() < best)):
-            self._losses, self._best = losses, self._values()
+            self._losses, self._groups, self._best = losses, groups, self._values()
         self._was_worse = self._is_worse(losses)
 
     def finish(self, measure: Callable[[], Array], *, is_short: bool) -> None:
@@ -56,8 +64,8 @@ class BestWeights:
         is_worse = False
         if self._losses is not None and len(losses) > 1:
             rise = losses - self._losses
-            is_worse = not np.isfinite(rise).all() or (
-                rise.mean() > _CHANCE * rise.std(ddof=1) / math.sqrt(len(rise))
+            is_worse = not np.isfinite(rise).all() or rise.mean() > _CHANCE * standard_error(
+                rise, self._groups
             )
         return self._cluster.any(bool(is_worse))
 

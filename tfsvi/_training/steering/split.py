@@ -27,6 +27,7 @@ class Split:
         measured: The judges and a sample of the trained rows, which `is_judge` tells apart.
         checksum: Of the judges' inputs.
         order: The judges' places in `measured`, sorted by `judged`, the hashes of the whole rows.
+        groups: Of the rows in `order`, numbered from 0. Rows without one are each their own.
         is_fair: Whether the network is known never to have been trained on the judges.
         history: As it will be after the fit.
     """
@@ -69,7 +70,12 @@ class Split:
         whole = np.concatenate([NO_ROWS, *(identities(each.flat()) for each in judges)])
         # Batches of judges come first, so joining them by shape has kept their order.
         self.order = np.flatnonzero(self.is_judge)[np.argsort(whole, stable=True)]
-        self.judged = np.sort(whole)
+        self.judged, self.groups = np.sort(whole), np.arange(len(whole))
+        if survey.groups is not None and len(self.held_out):
+            found = np.concatenate([identities(each.inputs) for each in self.measured])[self.order]
+            sorter = np.argsort(survey.found)
+            groups = survey.groups[sorter[np.searchsorted(survey.found, found, sorter=sorter)]]
+            self.groups = np.unique(groups, return_inverse=True)[1]
         if self._mask:
             self._mask.rows = self._mask.hits = 0
 
@@ -104,7 +110,9 @@ class Split:
         self._mask = Mask(chosen, 1 / share)
         if not (uses_weights and is_mixed):
             spare = subsets.even_sample(data.without(self._mask), _FEWEST_TRAINED, data.size)
-            self._mask = StandIns(chosen, [batch.scaled(np.full(1, share, np.float32)) for batch in spare])
+            self._mask = StandIns(
+                chosen, [batch.scaled(np.full(1, share, np.float32)) for batch in spare]
+            )
         self.data, self.held_out = data.without(self._mask), chosen
         self.count = max(round(self.count * share), 1)
         return judges

@@ -21,6 +21,7 @@ from tfsvi._utils.arguments import Array
 
 class _Measurement(NamedTuple):
     held_out: Array  # the losses of the judges, in `Split.order`
+    groups: Array  # of those
     trained: Array
     kl_per_row: float
     variance: float  # of the trained rows' errors, if a head has `SquaredError`
@@ -119,10 +120,10 @@ class Steering:
 
     def steer(self) -> None:
         if self._split and self.controller and self.is_on and not self._stops_at_a_leak():
-            losses = self._steer(self._split, self.controller)
+            measured = self._steer(self._split, self.controller)
             self._measurements += 1
             if self._best:
-                self._best.offer(losses)
+                self._best.offer(measured.held_out, measured.groups)
 
     def finish(self, *, may_restore: bool) -> None:
         """Ends a fit with the best weights, if the last ones are worse beyond chance."""
@@ -189,24 +190,24 @@ class Steering:
         if self._cluster.any(not is_same) or not (self._best and self._best.resume()):
             self._best = BestWeights(variables, task, self._cluster)
 
-    def _steer(self, split: Split, controller: Controller) -> Array:
-        """Gives the judges' losses."""
+    def _steer(self, split: Split, controller: Controller) -> _Measurement:
         likelihoods = self._objective.inspector.likelihoods.values()
         if not controller.measurements and any(map(is_squared_error, likelihoods)):
             self._variance = self._measure(split).variance
-        held_out, trained, kl_per_row, variance = self._measure(split)
+        held_out, _, trained, kl_per_row, variance = measured = self._measure(split)
         self._adopt(controller.after(held_out, trained, kl_per_row), variance)
-        return held_out
+        return measured
 
     def _measure(self, split: Split) -> _Measurement:
         if (key := (Gauge, signature := split.data.signature)) not in self._traces:
             self._traces[key] = Gauge(self._objective, signature)
         losses, weights, kl, squares = self._traces[key](split.measured, self._variance or 1.0)
-        sides = split.order[weights[split.order] > 0], ~split.is_judge & (weights > 0)
+        counts = weights[split.order] > 0  # a sequence may be masked from end to end
+        sides = split.order[counts], ~split.is_judge & (weights > 0)
         held_out, trained = (_per_weight(losses[side], weights[side]) for side in sides)
         total, count = squares[sides[1]].sum(axis=0)
         variance = total / count if count and 0 < total < np.inf else self._variance
-        return _Measurement(held_out, trained, kl / split.count, variance)
+        return _Measurement(held_out, split.groups[counts], trained, kl / split.count, variance)
 
     def _adopt(self, controller: Controller, variance: float) -> None:
         *fields, self._variance = self._cluster.from_chief(
