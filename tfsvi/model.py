@@ -1,12 +1,9 @@
 """A network and a likelihood, as one Keras model."""
 
-import contextlib
-import dataclasses
 import json
 import os
 import random
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 import keras
@@ -25,16 +22,15 @@ from tfsvi._prediction.kept import KeptEnsemble
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.state import state_of
 from tfsvi._training import progress
-from tfsvi._training.data.sample import Sample
-from tfsvi._training.data.sources import ArrayData, Batching, Data, read_data
+from tfsvi._training.data.sources import Batching, Data, read_data
 from tfsvi._training.objective import Objective, Schedule
 from tfsvi._training.precision import require_full_posteriors
-from tfsvi._training.refining.refine import checked_rank, refine
+from tfsvi._training.refining.refine import checked_rank
+from tfsvi._training.refining.refiner import Refiner
 from tfsvi._training.refining.report import Report
-from tfsvi._training.refining.rows import Reader, reading
-from tfsvi._training.refining.update import update
 from tfsvi._training.trainable_model import TrainableModel
 from tfsvi._training.trainer import Trainer
+from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.files import replacing
 from tfsvi._utils.streams import Stream, is_stream
@@ -57,14 +53,17 @@ class BayesianModel(TrainableModel):
             `tfsvi.layers`.
         likelihood: An object from `tfsvi.likelihoods`. For a network with several outputs, a dict
             of them by the outputs' names: the keys of a dict that it returns, or its last layers'.
-        alpha: The KL term's weight: a number, a Keras schedule over the training steps, or
-            `"auto"`. With a negative log-likelihood as the data loss, 1 gives the evidence lower
-            bound. `"auto"` suits a network of any size: `fit` steers alpha by validation rows, or
-            by a few that it holds out, and gives `priors.FanIn()` to layers without a `prior`.
+        alpha: The KL term's weight: `"auto"`, a number, or a Keras schedule over the training
+            steps. With `"auto"`, `fit` steers it by validation rows, or by a few that it holds out,
+            gives `priors.FanIn()` to layers without a `prior`, and standardises inputs that are in
+            their own units. With a negative log-likelihood as the data loss, 1 gives the evidence
+            lower bound.
+        refine: Ends each `fit` with [`refine`][tfsvi.BayesianModel.refine], which makes the model
+            unsure away from its data and adds `novelty` to its outputs.
 
     Example:
         ```python
-        model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian(), alpha="auto")
+        model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian())
         model.compile("adam", jit_compile=False)
         model.fit(x, y, validation_data=(x_test, y_test), verbose=0)
         ```
@@ -75,7 +74,8 @@ class BayesianModel(TrainableModel):
         network: keras.Layer,
         likelihood: Likelihood | Mapping[str, Likelihood],
         *,
-        alpha: Alpha = 1.0,
+        alpha: Alpha = "auto",
+        refine: bool = True,
         **kwargs: Any,
     ) -> None:
         # Under a mixed policy of its own, it would round the likelihood's variables.
@@ -88,7 +88,10 @@ class BayesianModel(TrainableModel):
         )
         self._trainer = Trainer(self, Objective(self._inspector, self._step))
         self._kept = KeptEnsemble(self._inspector)
+        self._refiner = Refiner(self, self._inspector, self._trainer.steering)
         self.alpha = alpha
+        arguments.choice("refine", refine, [True, False])
+        state_of(self).is_wanted = bool(refine)
         self._refuse_second_kl()
         if self._inspector.signature:
             self._finish_building()
@@ -139,22 +142,23 @@ class BayesianModel(TrainableModel):
         *,
         sample_weight: Any = None,
         num_examples: int | None = None,
+        groups: Any = None,
         verbose: Any = "auto",
     ) -> Report:
         """Makes a trained model unsure away from its data, and adds `novelty` to its outputs.
 
-        It works in place, with no training, and leaves the network's weights as they are. From then
-        on `fit` ends by refining again on its rows. After `alpha="auto"` a classifier may also take
-        a second opinion, from a Gaussian process, so pass the weights that `fit` had.
+        `fit` ends with this by default, and always once it has been called. It stacks the network
+        with a Gaussian process, in place and with no training. The rows that `fit` held out judge
+        the two, so pass the rows, weights and groups that `fit` had.
 
         Args:
-            x: The training rows, in any form that `fit` takes, as are `y` and `sample_weight`.
+            x: The training rows, in any form that `fit` takes, as are `y`, `sample_weight` and
+                `groups`.
             y: Their targets.
-            rank: The most features for each output, from 8 to 4096. The added size and time grow
-                with its square. `None` chooses.
-            num_examples: How many rows to read of an endless data set or a generator. Any other
-                rows that outnumber it count for less, as in `fit`.
-            verbose: Shows a progress bar; `"auto"` does so once the work turns out to be long.
+            rank: The most features of each head's process, from 8 to 4096. The added size and time
+                grow in proportion. `None` takes 320.
+            num_examples: How many rows to read of an endless data set or a generator.
+            verbose: With 1, shows a progress bar.
 
         Returns:
             What it chose, and what that costs. It prints as a table.
@@ -166,35 +170,23 @@ class BayesianModel(TrainableModel):
             ```
         """
         rank = checked_rank(rank)
-        if len(names := list(self._inspector.likelihoods)) > 1:
-            raise NotImplementedError(
-                f"`refine` takes a model with one head, but this one has {names}. Make a "
-                "BayesianModel of each output, with the trained layers and its fitted likelihood, "
-                "and refine those."
-            )
-        data = read_data(self._inspector, (x, y, sample_weight), Batching(None, takes_steps=False))
+        data = self._rows(x, y, sample_weight, groups)
         self._finish_building()
-        if not (likelihood := data.heads[0].likelihood).is_fitted():
-            raise ValueError(
-                f"`refine` needs a likelihood that knows the targets' units, but this "
-                f"{type(likelihood).__name__} was never fitted. Use the one that the layers were "
-                "trained with, or call `fit`. If the network predicts in the targets' own units, "
-                "pass `standardize=False`, and `stddev` where there is one."
-            )
-        self._inspector.prepare_to_predict()
-        return self._refine(data, rank, num_examples, verbose)
+        return self._refiner.refine(data, rank, num_examples, verbose)
 
     def update(
         self, x: Any, y: Any = None, *, sample_weight: Any = None, num_examples: int | None = None
     ) -> None:
         """Conditions a refined model on more rows, with no training.
 
-        The network, the noise and the kernel's lengths stay as they are, so call `fit` or `refine`
-        on all the rows now and then. Those forget any row that they are not given.
+        It changes the answers near those rows, and the rows' own items in a variational embedding.
+        The rest of the network and the noise stay as they are, so call `fit` or `refine` on all the
+        rows now and then. Those forget any row that they are not given.
 
         Args:
             x: New rows only, since each counts again. The arguments are as for `refine`.
             y: Their targets.
+            num_examples: Any rows that outnumber it count for less, as in `fit`.
 
         Example:
             ```python
@@ -204,15 +196,12 @@ class BayesianModel(TrainableModel):
         """
         state = state_of(self)
         if not (refinement := state.valid(self)):
-            cause = "its weights have changed since" if state.is_wanted else "this one is not"
+            cause = "its weights have changed since" if state.is_due else "this one is not"
             raise ValueError(
                 f"`update` needs a refined model, but {cause}. Call `model.refine(x, y)` on the "
                 "training rows first."
             )
-        data = read_data(self._inspector, (x, y, sample_weight), Batching(None, takes_steps=False))
-        with reading(Snapshot(self._inspector), data, num_examples, "auto") as reader:
-            state.refinement = update(reader, refinement)
-            _lift_floor(reader)
+        self._refiner.update(self._rows(x, y, sample_weight), refinement, num_examples)
 
     def predict(
         self,
@@ -237,8 +226,7 @@ class BayesianModel(TrainableModel):
         self._build_for(x)
         live = self._snapshot if callbacks else None  # which may swap the weights
         progress = {"callbacks": callbacks, "verbose": verbose, "model": self}
-        state = state_of(self)
-        ensemble = self._kept.current(self._snapshot, state.refinement, state.is_training)
+        ensemble = self._kept.current(self._snapshot, state_of(self))
         return chunks.predict(ensemble, x, batch_size, steps, live=live, **progress)
 
     def predict_on_batch(self, x: Any) -> dict[str, Array]:
@@ -305,18 +293,22 @@ class BayesianModel(TrainableModel):
         if str(filepath).endswith((".h5", ".hdf5")):
             raise ValueError(f"`filepath` must end in `.keras`. Received: {filepath}.")
         require_loadable(self.network)
-        if not _is_one_local_file(filepath, overwrite) or zipped is False:
-            return super().save(filepath, overwrite, zipped, **kwargs)
-        with replacing(filepath) as staged:
-            return super().save(staged, **kwargs)
+        is_local = _is_one_local_file(filepath, overwrite) and zipped is not False
+        with self._refiner.saving(filepath if is_local else None):
+            if not is_local:
+                return super().save(filepath, overwrite, zipped, **kwargs)
+            with replacing(filepath) as staged:
+                return super().save(staged, **kwargs)
 
     def save_weights(
         self, filepath: Any, overwrite: bool = True, max_shard_size: Any = None
     ) -> None:
-        if not _is_one_local_file(filepath, overwrite) or max_shard_size is not None:
-            return super().save_weights(filepath, overwrite, max_shard_size)
-        with replacing(filepath) as staged:
-            return super().save_weights(staged)
+        is_local = _is_one_local_file(filepath, overwrite) and max_shard_size is None
+        with self._refiner.saving(filepath if is_local else None):
+            if not is_local:
+                return super().save_weights(filepath, overwrite, max_shard_size)
+            with replacing(filepath) as staged:
+                return super().save_weights(staged)
 
     def save_own_variables(self, store: Any) -> None:
         store["step"] = self._step
@@ -347,12 +339,13 @@ class BayesianModel(TrainableModel):
 
     def get_config(self) -> dict[str, Any]:
         config = {"name": self.name, "trainable": self.trainable, **network_config(self.network)}
+        config["refine"] = state_of(self).is_wanted
         objects = {"likelihood": self.likelihood, "alpha": self.alpha}
         return config | keras.saving.serialize_keras_object(objects)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "BayesianModel":
-        config = dict(config)
+        config = {"refine": False, **config}  # which format 3 does not have
         network = pop_network(config)
         return cls(network=network, **keras.saving.deserialize_keras_object(config))
 
@@ -373,44 +366,9 @@ class BayesianModel(TrainableModel):
     def _snapshot(self) -> Snapshot:
         return Snapshot(self._inspector).refined(state_of(self).for_prediction(self))
 
-    def _refine(
-        self, data: Data, rank: int | None, num_examples: int | None, verbose: Any
-    ) -> Report:
-        data.count(None if data.is_finite else num_examples)
-        held_out = self._trainer.steering.held_out_among(data)
-        with reading(Snapshot(self._inspector), data, num_examples, verbose) as reader:
-            refinement, report = refine(reader, rank, held_out)
-            _lift_floor(reader)
-        self._inspector.memory.columns = data.signature.columns
-        state_of(self).adopt(self, refinement, rank)
-        return report
-
-    @contextlib.contextmanager
-    def _refining(
-        self, sample: Callable[[], Sample], callbacks: Any, verbose: Any
-    ) -> Iterator[None]:
-        state = state_of(self)
-        state.is_training = True
-        try:
-            yield
-        finally:
-            state.is_training = False
-        if state.is_wanted:
-            try:
-                rows = sample()
-                batch = max(rows.batches, key=lambda each: each.size)
-                batch = batch.map(lambda each: each[~rows.is_validation[: batch.size]])
-                signature = self._inspector.signature
-                assert signature
-                signature = dataclasses.replace(signature, columns=self._inspector.memory.columns)
-                data = ArrayData(signature, self._inspector.heads(signature), Batching(None), batch)
-                self._refine(data, state.rank, None, verbose and "auto")
-            except (ValueError, MemoryError) as error:  # the training is sound, and must be kept
-                warnings.warn(
-                    f"`fit` has trained the model, but could not refine it again. {error} Then "
-                    "call `model.refine`.",
-                    stacklevel=4,
-                )
+    def _rows(self, x: Any, y: Any, sample_weight: Any, groups: Any = None) -> Data:
+        batching = Batching(None, takes_steps=False)
+        return read_data(self._inspector, (x, y, sample_weight), batching, groups=groups)
 
     def _build_for(self, x: Any) -> None:
         if not self.built:
@@ -434,11 +392,6 @@ class BayesianModel(TrainableModel):
                     "adds the KL itself, so it would count twice. Remove `kl_weight`, and use "
                     "`alpha` to weigh the KL."
                 )
-
-
-def _lift_floor(reader: Reader) -> None:
-    if isinstance(likelihood := reader.mean_pass.head.likelihood, Standardized):
-        likelihood.lift_floor(batch.targets[0] for batch in reader.read())
 
 
 def _is_one_local_file(filepath: Any, overwrite: bool) -> bool:

@@ -80,7 +80,7 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         self.likelihood = likelihood
 
     @all_or_nothing
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """Trains on a table. If that fails, the estimator stays as it was.
 
         Args:
@@ -88,6 +88,8 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
                 strings, categories, booleans and dates. Values may be missing.
             y: `[rows]` or `[rows, targets]`.
             sample_weight: How many rows each counts as, or one number for all.
+            groups: A label for each row, such as its patient or its month, if new rows will come
+                from new groups. Whole groups are then held out, to judge the fit.
         """
         self._require_likelihood()
         is_censored = isinstance(self.likelihood, likelihoods.Censored)
@@ -96,7 +98,7 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         y = check_array(given, dtype=np.float64, ensure_all_finite=not is_censored, **options)
         shape = y.shape[1 : -1 if is_censored else None]
         targets, values = self._targets(y, math.prod(shape))
-        outline, rows = self._read(X, targets, sample_weight)
+        outline, rows = self._read(X, targets, sample_weight, groups)
         facts = facts_of(outline, rows, X, given)
         outline, rows = table.fitted(outline, rows, lambda y: _ranks(values(y)))
         likelihood = self.likelihood
@@ -112,15 +114,15 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         self._target_shape = shape
         return self
 
+    @all_or_nothing
     def update(self, X: Any, y: Any) -> Self:
         """Takes in new rows with no training, as [`update`][tfsvi.BayesianModel.update] does."""
-        x = self._rows(X)
         fitted: Any = self._refined("update")
         y = arguments.numeric("y", self._in_order(y)).astype(np.float64)
         if not fitted.blueprint:
             shape = None, len(fitted.y_mean)
             y = arguments.with_shape("y", y, shape, "Pass the targets of `fit`.")
-        self._keep(fitted.updated(x, y))
+        self._update(X, y)
         return self
 
     def predict(
@@ -252,7 +254,7 @@ class BayesianClassifier(ClassifierMixin, Estimator):
         return tags
 
     @all_or_nothing
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """Trains on the labels `y`, `[rows]`. The rest is as for `BayesianRegressor.fit`."""
         X, given = raw.in_pandas(X), _given(y)
         _refuse_blank_labels(given)
@@ -264,7 +266,7 @@ class BayesianClassifier(ClassifierMixin, Estimator):
         else:
             check_classification_targets(y := column_or_1d(y, warn=True))
             classes, labels = np.unique(y, return_inverse=True)
-        outline, rows = self._read(X, labels, sample_weight)
+        outline, rows = self._read(X, labels, sample_weight, groups)
         if not has_several:
             present, labels = np.unique(rows.y, return_inverse=True)
             classes, rows = classes[present], rows._replace(y=labels)
@@ -282,11 +284,13 @@ class BayesianClassifier(ClassifierMixin, Estimator):
         self.classes_, self._is_multilabel = classes, has_several
         return self
 
+    @all_or_nothing
     def update(self, X: Any, y: Any) -> Self:
         """Takes in new rows with no training, as [`update`][tfsvi.BayesianModel.update] does."""
-        x, y = self._rows(X), self._in_order(y)
+        self._refined("update")
+        y = self._in_order(y)
         labels = np.asarray(y) if self._is_multilabel else self._numbered(column_or_1d(y))
-        self._keep(self._refined("update").updated(x, labels))
+        self._update(X, labels)
         return self
 
     def predict_proba(self, X: Any) -> Array:

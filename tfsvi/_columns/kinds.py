@@ -19,6 +19,7 @@ from tfsvi._utils.numerics import constant
 SURPRISE = 0.5  # at a value that `fit` never saw, in standard deviations of a feature
 MISSING_LEVEL = float(np.finfo(np.float32).min)  # among levels that are numbers
 _WEEK = 7.0
+_SURPRISE_STEP = 1 / 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,6 +116,7 @@ class Category:
     common: int = 0
     effects: tuple[tuple[float, ...], ...] = ()  # of an unseen level, and then of each
     surprise: float = SURPRISE
+    added: int = 0  # the last levels, from `update`: unseen ones, each with a surprise of its own
 
     kind: ClassVar[str] = "category"
 
@@ -144,7 +146,7 @@ class Category:
         return [True] * self.common + [False] * (len(self.effects[0]) if self.effects else 0)
 
     def features(self, x: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
-        is_known = tf.logical_and(x >= 0, x < len(self.levels))
+        is_known = tf.logical_and(x >= 0, x < len(self.levels) - self.added)
         blocks = [tf.cast(tf.equal(x, tf.constant(np.arange(self.common), x.dtype)), x.dtype)]
         known = tf.cast(is_known, x.dtype)
         if self.effects:
@@ -152,7 +154,11 @@ class Category:
             blocks.append(
                 tf.gather(constant(np.array(self.effects), x.dtype), tf.reshape(places, [-1]))
             )
-        return blocks, self.surprise * (1 - known)
+        surprise = self.surprise * (1 - known)
+        if self.added:
+            number = tf.nn.relu(x + 1 + self.added - len(self.levels))
+            surprise += _SURPRISE_STEP * number * tf.cast(x < len(self.levels), x.dtype)
+        return blocks, surprise
 
 
 Column = Number | Date | Category

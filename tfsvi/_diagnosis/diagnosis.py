@@ -147,7 +147,7 @@ def _next_step(found: Diagnosis, *, is_steered: bool, is_refined: bool) -> str:
             "with a `keras.layers.Normalization`, and call its `adapt(x)`."
         )
     if is_too_sure and not is_steered and (is_weak or not is_refined):
-        return f"The model is too sure of itself. {check.REMEDY} Then call `refine`."
+        return f"The model is too sure of itself. {check.REMEDY} Leave `refine` out too."
     if is_weak and not found.reference_skill:
         return (
             "Neither the model nor a simple fit predicts these rows better than a constant. Check "
@@ -161,7 +161,7 @@ def _next_step(found: Diagnosis, *, is_steered: bool, is_refined: bool) -> str:
             "are prepared as the training rows were."
         )
     if is_too_wary and not is_steered and not is_refined:
-        return f"The model is less sure than it could be. {check.REMEDY} Then call `refine`."
+        return f"The model is less sure than it could be. {check.REMEDY} Leave `refine` out too."
     if not is_refined:
         return "Call `model.refine` on the training rows, to make the model unsure away from them."
     if is_too_sure or is_too_wary:

@@ -8,10 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfsvi._format_3.mean_pass import StagedPass
-from tfsvi._prediction.method import Draws, Method, Sampling
-from tfsvi._prediction.noise import added_noise, independent_noise, rescaled
 from tfsvi._format_3.readings import Readings
 from tfsvi._format_3.term import Change
+from tfsvi._prediction.method import Draws, Method, Sampling
+from tfsvi._prediction.noise import added_noise, independent_noise, rescaled
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant, safe_sqrt
 
@@ -26,7 +26,12 @@ class Refined:
     """
 
     def __init__(
-        self, mean_pass: StagedPass, rest: Method | None, sampling: Sampling, *, draws_functions: bool
+        self,
+        mean_pass: StagedPass,
+        rest: Method | None,
+        sampling: Sampling,
+        *,
+        draws_functions: bool,
     ) -> None:
         self._pass, self._rest, self._draws_functions = mean_pass, rest, draws_functions
         self._refinement: Any = mean_pass.snapshot.refinement

@@ -17,12 +17,15 @@ from tfsvi._columns.ramps import ramps_between_quantiles
 from tfsvi._network.columns import in_order, range_of
 from tfsvi._network.inspector import memory_of
 from tfsvi._network.saving import FORMAT_VERSION, require_known_format
+from tfsvi._refinement.refinement import Refinement
 from tfsvi._tables import recipe, table, workers
 from tfsvi._tables.blueprint import Blueprint
 from tfsvi._tables.fitted import Fitted
+from tfsvi._tables.new_levels import with_new_levels
 from tfsvi._tables.rows import Rows
 from tfsvi._tables.surprise import with_enough_surprise
 from tfsvi._tables.table import Table
+from tfsvi._training.data.groups import read_groups, require_one_each
 from tfsvi._training.refining.refine import checked_rank
 from tfsvi._utils import arguments
 from tfsvi._utils.anonymity import rounded_range, with_lone_values_rounded
@@ -136,13 +139,17 @@ class Estimator(BaseEstimator):
             state["likelihood"] = Blueprint(*state.pop("_blueprint")).build()
         super().__setstate__(state)
 
-    def _read(self, X: Any, y: Array, sample_weight: Any) -> tuple[Table, Rows]:
+    def _read(self, X: Any, y: Array, sample_weight: Any, groups: Any) -> tuple[Table, Rows]:
         """The table's outline, and its rows of weight above 0, with a number for each value."""
         checked_rank(self.rank)
         arguments.choice("refine", self.refine, [True, False])
         x = self._checked(X, reset=True)
         check_consistent_length(x, y)
         weights = _checked_weights(sample_weight, len(y))
+        labels = None
+        if groups is not None:
+            require_one_each(hashes := read_groups(groups), len(y))
+            labels = np.unique(hashes, return_inverse=True)[1][weights > 0]
         if not (counts := weights > 0).all():
             x, y, weights = x[counts], y[counts], weights[counts]
         outline = table.outline(x)
@@ -150,7 +157,7 @@ class Estimator(BaseEstimator):
         for at, column in enumerate(outline.columns):
             if isinstance(column, Number):
                 numbers[:, at] = with_lone_values_rounded(numbers[:, at])
-        return outline, Rows(numbers, y, weights)
+        return outline, Rows(numbers, y, weights, labels)
 
     def _sizes(self, rows: Rows) -> list[recipe.Size]:
         """The networks to choose among."""
@@ -189,7 +196,7 @@ class Estimator(BaseEstimator):
             fitted = dataclasses.replace(fitted, ramps=ramps)
         architecture = fitted.architecture._replace(
             widths=(len(mean), *size.hidden, outputs),
-            is_steered=recipe.is_steered(size.hidden, rows.x),
+            is_steered=rows.labels is not None or recipe.is_steered(size.hidden, rows.x),
         )
         trained = workers.train(
             architecture,
@@ -211,12 +218,25 @@ class Estimator(BaseEstimator):
         self._keep(fitted if fitted.architecture.classifies else with_enough_surprise(fitted, rows))
         self._facts = facts
 
+    def _update(self, X: Any, y: Array) -> None:
+        fitted, is_usable = self._refined("update"), np.ones(len(y), bool)
+        check_consistent_length(x := self._rows(X), y)
+        if fitted.table and isinstance(fitted.refinement, Refinement):
+            known, is_usable = with_new_levels(fitted.table, given := self._checked(X, reset=False))
+            fitted, x = (
+                fitted.changed(table=known),
+                known.features(numbers_of(known.columns, given)),
+            )
+        if len(x := x[is_usable]):
+            self._keep(fitted.updated(x, y[is_usable], self.rank))
+
     def _keep(self, fitted: Fitted) -> None:
         self._posterior = fitted
         for name in _BUILT_ON_USE:
             self.__dict__.pop(name, None)
 
     def _refined(self, method: str) -> Fitted:
+        check_is_fitted(self)
         if not self._posterior.refinement:
             raise ValueError(
                 f"`{method}` needs a refined estimator, but this one was fitted with "

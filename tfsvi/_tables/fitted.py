@@ -15,16 +15,19 @@ from tfsvi._columns.limits import SoftLimits
 from tfsvi._prediction import chunks
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
-from tfsvi._refinement.refinement import Refinement
+from tfsvi._refinement.correction import Linear
+from tfsvi._refinement.refinement import AnyRefinement, Refinement
 from tfsvi._refinement.state import state_of
 from tfsvi._tables import recipe, workers
 from tfsvi._tables.blueprint import Blueprint
 from tfsvi._tables.rows import Rows
 from tfsvi._tables.table import Table
-from tfsvi._training.data.sources import Batching, read_data
-from tfsvi._training.refining.refine import default_rank, refine
-from tfsvi._training.refining.rows import reading
-from tfsvi._training.refining.update import update
+from tfsvi._training.data.held_out import NO_ROWS
+from tfsvi._training.data.sample import sample_of
+from tfsvi._training.data.sources import Batching, Data, read_data
+from tfsvi._training.refining.refine import DEFAULT_RANK, refine
+from tfsvi._training.refining.refiner import updated
+from tfsvi._training.refining.rows import Reader
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import softly_limited
 from tfsvi.likelihoods import Likelihood
@@ -33,6 +36,7 @@ from tfsvi.likelihoods._standardized import Floor, Standardized, floor_under
 from tfsvi.model import BayesianModel
 
 _LEAST_NOISE = 1e-4  # of the targets' spread
+_MOST_EXACT_RANK = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Fitted:
     y_scale: Array | None = None
     df: float = recipe.DEGREES_OF_FREEDOM
     noise: tuple[float, ...] | None = None  # if it is fixed, in standardised units
-    refinement: Refinement | None = None
+    refinement: AnyRefinement | None = None
     held_out: Array | None = None  # the identities of the rows that steered alpha, if any did
     table: Table | None = None  # if the features are not the columns themselves
     blueprint: Blueprint | None = None  # with one, the targets are not standardised
@@ -60,7 +64,8 @@ class Fitted:
     x_limits: Array | None = None  # soft ones for the standardised features, `[2, features]`
     redraws: bool = False  # a classifier's logits, unless an earlier release has pickled it
     ramps: list[Array] | None = None  # the weights of a `Ramps` layer
-    is_exact: bool = False  # under `noise=0`, for which the refinement keeps the rows
+    is_exact: bool = False  # under `noise=0`
+    exact_rows: tuple[Array, ...] | None = None  # then its own, since `update` solves anew
 
     def to_state(self) -> dict[str, Any]:
         """Plain data, which names none of tfsvi's classes."""
@@ -110,22 +115,30 @@ class Fitted:
         return dataclasses.replace(self, weights=[*hidden, means], noise=fixed, is_exact=is_exact)
 
     def refined(self, rows: Rows, rank: int | None, verbose: Any) -> "Fitted":
-        rows, held_out = self.standardized(rows), () if self.held_out is None else self.held_out
-        with self._reading(rows, verbose) as reader:
-            found, _ = refine(reader, rank, held_out, holds_rows=self.is_exact)
-        refined = self.changed(refinement=found)
+        data = self._data(own := self.standardized(rows))
+        sample = sample_of(data, NO_ROWS if self.held_out is None else self.held_out)
+        if self.is_exact:  # which takes more features than rows
+            rank = rank or min(max(DEFAULT_RANK, 3 * len(rows.x)), _MOST_EXACT_RANK)
+        options: Any = {"interpolates": self.is_exact, "verbose": verbose}
+        found, _ = refine(Reader(self._snapshot, data.signature), sample, rank, **options)
+        refined = self.changed(refinement=found, exact_rows=rows[:3] if self.is_exact else None)
         if self.df < math.inf or self.noise:
             return refined
         # A refinement trusts quiet rows most, which draws the mean of skewed targets their way.
-        bias = np.average(rows.y - refined.outputs(rows.x)["mean"], axis=0, weights=rows.weights)
-        terms = [term.shifted(bias[term.columns]) for term in found.terms]
-        return self.changed(refinement=dataclasses.replace(found, terms=terms))
+        bias = np.average(own.y - refined.outputs(own.x)["mean"], axis=0, weights=own.weights)
+        (correction,) = found.corrections
+        process = Linear(correction.process.slopes, correction.process.intercepts + bias)
+        corrections = [dataclasses.replace(correction, process=process)]
+        return self.changed(refinement=dataclasses.replace(found, corrections=corrections))
 
-    def updated(self, x: Array, y: Array) -> "Fitted":
+    def updated(self, x: Array, y: Array, rank: int | None) -> "Fitted":
         assert self.refinement
-        with self._reading(self.standardized(Rows(x, y, np.ones(len(y)))), verbose=0) as reader:
-            refinement = update(reader, self.refinement)
-        floor = floor_under(y.reshape(len(y), -1), self.floor)
+        rows, floor = Rows(x, y, np.ones(len(y))), floor_under(y.reshape(len(y), -1), self.floor)
+        data = self._data(self.standardized(rows))
+        if self.exact_rows:
+            rows = Rows(*map(np.concatenate, zip(self.exact_rows, rows[:3], strict=True)))
+            return self.refined(rows, rank, verbose=0).changed(floor=floor)
+        _, refinement = updated(self._snapshot, data, self.refinement, data.chunks())
         return self.changed(refinement=refinement, floor=floor)
 
     def changed(self, **changes: Any) -> "Fitted":
@@ -152,12 +165,11 @@ class Fitted:
         if self.y_mean is not None and self.y_scale is not None:
             require_float32("y", self.y_mean, self.y_scale)
         alpha: Any = "auto" if self.architecture.is_steered else 1.0
-        model = BayesianModel(self._network(), self.likelihood(), alpha=alpha, dtype="float32")
+        model = BayesianModel(self._network(), self.likelihood(), alpha=alpha, refine=False)
         workers.set_weights(model.network, self.weights, self.ramps)
         if refinement := self.refinement:
-            is_default = refinement.rank == default_rank(len(refinement.terms))
-            refinement = refinement.without_rows() if self.is_exact else refinement
-            state_of(model).adopt(model, refinement, None if is_default else refinement.rank)
+            rank = None if refinement.rank == DEFAULT_RANK else refinement.rank
+            state_of(model).adopt(model, refinement, rank)
         return model
 
     def _inputs(self, x: Array) -> Array:
@@ -183,11 +195,10 @@ class Fitted:
         inputs = [keras.Input((), dtype="string" if x.is_text else "float32") for x in columns]
         return keras.Model(inputs, functools.reduce(lambda x, layer: layer(x), layers, inputs))
 
-    def _reading(self, rows: Rows, verbose: Any) -> Any:
-        rows = rows._replace(x=self._inputs(rows.x))
-        names = "X", "y", "sample_weight"
-        data = read_data(self._snapshot.inspector, rows, Batching(None, names=names))
-        return reading(self._snapshot, data, verbose=verbose)
+    def _data(self, rows: Rows) -> Data:
+        batching = Batching(None, names=("X", "y", "sample_weight"), takes_steps=False)
+        arrays = self._inputs(rows.x), rows.y, rows.weights
+        return read_data(self._snapshot.inspector, arrays, batching, groups=rows.labels)
 
     @property
     def architecture(self) -> recipe.Architecture:

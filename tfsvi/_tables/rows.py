@@ -12,9 +12,10 @@ class Rows(NamedTuple):
     x: Array
     y: Array
     weights: Array
+    labels: Array | None = None  # the number of each row's group, if the user gave any
 
     def take(self, index: Array | slice) -> "Rows":
-        return Rows(*(each[index] for each in self))
+        return Rows(*(None if each is None else each[index] for each in self))  # type: ignore[arg-type]
 
     def shuffled(self) -> "Rows":
         """In an order that does not depend on the present one."""
@@ -53,7 +54,15 @@ class Rows(NamedTuple):
         return self.take(np.unique(self.groups(), return_index=True)[1])
 
     def split(self, count: int) -> tuple["Rows", "Rows"]:
-        """Of shuffled rows, this many distinct ones with their copies merged, and all others."""
+        """Of shuffled rows, this many distinct ones with their copies merged, and all others.
+
+        The user's groups stay whole.
+        """
+        if self.labels is not None and np.ptp(self.labels):
+            firsts = self.labels[np.sort(np.unique(self.labels, return_index=True)[1])][:-1]
+            sizes = np.bincount(self.labels)[firsts]
+            is_first = np.isin(self.labels, firsts[np.cumsum(sizes) - sizes < count])
+            return self.take(is_first), self.take(~is_first)
         groups, order = self.groups(), np.random.default_rng(0).permutation(len(self.x))
         # A random copy stands for each, or those with many would come first.
         places = np.sort(order[np.unique(groups[order], return_index=True)[1]])[:count]
@@ -63,4 +72,5 @@ class Rows(NamedTuple):
         return merged, self.take(~np.isin(groups, groups[places]))
 
     def _values(self) -> Array:
-        return np.column_stack([self.x, self.y.reshape(len(self.y), -1)])
+        labels = [] if self.labels is None else [self.labels]
+        return np.column_stack([self.x, self.y.reshape(len(self.y), -1), *labels])

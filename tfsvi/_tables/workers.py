@@ -45,7 +45,7 @@ def train(
         worker.reset(ramps, steps, seed)
         # One long epoch has one batch shape for any number of rows.
         options = {"sample_weight": rows.weights, "steps_per_epoch": steps, "verbose": verbose}
-        worker.model.fit(rows.x, rows.y, batch_size, **options)
+        worker.model.fit(rows.x, rows.y, batch_size, groups=rows.labels, **options)
         if link := log_link_of(worker.model.likelihood):
             link.grow_linearly_above(_largest(rows.y))
         layers = [
@@ -94,7 +94,7 @@ class _Worker:
         self._steps = tf.Variable(1.0, trainable=False)
         optimizer, alpha = architecture.optimizer_and_alpha(self._steps)
         likelihood = architecture.likelihood(for_training=True)
-        self.model = _QuietModel(architecture.network(), likelihood, alpha=alpha, dtype="float32")
+        self.model = _QuietModel(architecture.network(), likelihood, alpha=alpha, refine=False)
         self.model.compile(optimizer)
         self._first_noise = likelihood.get_weights()
 

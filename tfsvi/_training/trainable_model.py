@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import numbers
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -14,7 +14,6 @@ from tfsvi._compat import private_keras
 from tfsvi._network.batch import Batch, by_head
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
-from tfsvi._refinement.state import state_of
 from tfsvi._training import epochs as run
 from tfsvi._training.data.blocks import BlockSizer
 from tfsvi._training.data.held_out import NO_ROWS
@@ -24,6 +23,7 @@ from tfsvi._training.data.targets import training_targets
 from tfsvi._training.distributed import replicas
 from tfsvi._training.input_units import standardizing_inputs
 from tfsvi._training.precision import with_loss_scaling
+from tfsvi._training.refining.refiner import Refiner
 from tfsvi._training.rollback import undone_if_no_step
 from tfsvi._training.steering.split import Split
 from tfsvi._training.trainer import Trainer, is_standard, standard
@@ -41,6 +41,7 @@ class TrainableModel(keras.Model):
 
     _inspector: Inspector
     _trainer: Trainer
+    _refiner: Refiner
 
     def compile(
         self,
@@ -184,7 +185,7 @@ class TrainableModel(keras.Model):
             return sample_of(data, split.fresh() if split else NO_ROWS, validation)
 
         with (
-            self._refining(sample, callbacks, verbose),
+            self._refiner.during_fit(data.signature, sample),
             self._training_on(data, rows, split) as trained,
         ):
             trainer.health_check.before_fit()
@@ -338,10 +339,10 @@ class TrainableModel(keras.Model):
             yield split.data if split else data
 
     def _warn_of_bad_fit(self, data: Data) -> None:
+        if self._trainer.steering.is_on:
+            return
         try:
-            finding = self._trainer.health_check.finding(
-                data, is_steered=self._trainer.steering.is_on, is_refined=state_of(self).is_wanted
-            )
+            finding = self._trainer.health_check.finding(data)
         except (ValueError, tf.errors.ResourceExhaustedError) as error:  # the fit must be kept
             warnings.warn(
                 f"`fit` has trained the model, but could not check it. {error}", stacklevel=3
@@ -361,12 +362,6 @@ class TrainableModel(keras.Model):
                 "tell. Call `train_on_batch(x, y, num_examples=N)`, or `fit`."
             )
         return rows
-
-    def _refining(
-        self, sample: Callable[[], Sample], callbacks: keras.callbacks.CallbackList, verbose: Any
-    ) -> contextlib.AbstractContextManager[None]:
-        """Is entered around the training. On leaving it, the weights and the noise are final."""
-        raise NotImplementedError
 
     def _finish_building(self) -> None:
         raise NotImplementedError

@@ -14,6 +14,7 @@ from tfsvi._training.data.subsets import Reservoir, joined_by_shape
 from tfsvi._utils.arguments import Array
 
 _MOST_ROWS, _MOST_VALIDATION_ROWS = 8192, 1024
+_ALONE = 2**62  # for the group of a row that has none
 
 
 class Sample(NamedTuple):
@@ -22,7 +23,7 @@ class Sample(NamedTuple):
     batches: Sequence[Batch]  # one for each shape of row, with the user's own weights
     is_fresh: Array  # training never saw it
     is_validation: Array  # these are fresh too
-    groups: Array  # from 0, and equal for rows that must be left out together
+    groups: Array | None  # equal for rows of one group or run, if there are any such
     # The training rows of weight above 0, held out or not, that it was taken from.
     count: int  # type: ignore[assignment]
 
@@ -48,7 +49,10 @@ def sample_of(data: Data, held_out: Array, validation: Data | None = None) -> Sa
         raise ValueError("`sample_weight` is 0 for every row. Give some row a weight above 0.")
     joined, *marks = zip(*joined_by_shape(marked), strict=True)
     is_fresh, is_validation, groups = map(np.concatenate, marks)
-    return Sample(joined, is_fresh, is_validation, np.unique(groups, return_inverse=True)[1], count)
+    is_alone = (groups == _ALONE) & ~is_validation
+    numbers = np.where(groups == _ALONE, 2**40 + np.arange(len(groups)), groups)
+    numbers = np.unique(numbers, return_inverse=True)[1]
+    return Sample(joined, is_fresh, is_validation, None if is_alone.any() else numbers, count)
 
 
 def _taken(
@@ -69,7 +73,7 @@ def _taken(
     parts, is_in_order = [], probe.is_informative()
     for batch, numbers, found, places, is_held in [*fresh.parts(), *others.parts()]:
         if (groups := data.groups_of(found, numbers)) is None:
-            groups = -1 - runs_of(data, count, places) if is_in_order else found  # no hash is < 0
+            groups = -1 - runs_of(data, count, places) if is_in_order else 0 * found + _ALONE
         parts.append((batch, is_held, groups))
     is_part = not data.is_repeatable and data.batching.takes_steps  # of a generator, in `fit`
     return parts, round(count * max(rows / start, 1)) if is_part else count

@@ -1,6 +1,4 @@
-"""Tells when a fit has collapsed, underfits or overfits, which its loss does not show."""
-
-from collections.abc import Callable
+"""Tells when a fit at a fixed alpha has collapsed, which its loss does not show."""
 
 import keras
 import numpy as np
@@ -13,29 +11,18 @@ from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._training.data import subsets
 from tfsvi._training.data.sources import Data
-from tfsvi._training.health import overfitting
 from tfsvi._training.health.skill import MOST_ROWS, Targets, reference_skill
 from tfsvi._training.objective import Objective
 from tfsvi._utils.arguments import Array
 
 KEPT_SKILL = 0.5  # of the reference's, below which a model has lost the data
 MOST_NOISE = 2.0  # that the weights' draws add to the outputs, beside the targets' variance
-REMEDY = 'Make the network anew, and use `BayesianModel(network, likelihood, alpha="auto")`.'
-_STEERED_REMEDY = "Call `print(tfsvi.metrics.diagnose(model, x, y))` to look for the cause."
-_UNDERFITTING_REMEDY = (
-    "Train it for longer, or call `model.refine(x, y)`. If neither helps, call "
-    "`print(tfsvi.metrics.diagnose(model, x, y))` to look for the cause."
-)
+REMEDY = "Make the network anew, and leave `alpha` out, so that `fit` steers it."
 _FEWEST_STEPS, _GROWTH = 200, 1.2
 _FAINT = 0.5  # a layer's strength, and the share of its first strength
-_CLEAR_SKILL = 0.2  # of a reference, below which a sound fit can fall short of it by chance
-_TOO_GOOD = 0.75  # the error on training rows, beside the reference's on rows left out
-_LEAST_COVERAGE = 0.75
 _NEAR_ROWS = 4096
 _SAMPLES = 16
 _MOST_VALUES = 2**19  # in the widest tensor of one sample
-
-_Test = Callable[[Data, Batch, int], str | None]  # of one head
 
 
 class HealthCheck:
@@ -45,50 +32,31 @@ class HealthCheck:
         self._objective = objective
         self._last_step = 0
         self._first_strengths: list[float] = []
-        self._most_rows = 0.0  # of any fit; infinite if it was trained before this check was made
-        self._failed: set[_Test] = set()
 
     def before_fit(self) -> None:
-        if not self._first_strengths and self._objective.step.numpy():
-            self._most_rows = np.inf
-        self._most_rows = max(self._most_rows, self._objective.num_examples or 0)
         self._first_strengths = self._first_strengths or self._strengths()
 
-    def finding(self, data: Data, *, is_steered: bool, is_refined: bool) -> str | None:
-        """What has gone wrong, with its remedy. Each test runs only if a cheaper one has failed."""
+    def finding(self, data: Data) -> str | None:
+        """What has gone wrong, with its remedy. It reads rows only if a layer has grown faint."""
         step, rows = int(self._objective.step.numpy()), self._objective.num_examples or 0
         if step < _FEWEST_STEPS or self._last_step <= step < _GROWTH * self._last_step:
             return None
         self._last_step = step
         pairs = zip(self._strengths(), self._first_strengths, strict=False)
-        is_faint = any(now < _FAINT * min(first, 1) for now, first in pairs)
-        if is_faint and (found := self._found(self._collapse, data, _NEAR_ROWS)):
-            return f"{found} {_STEERED_REMEDY if is_steered else REMEDY}"
-        if is_refined:  # which makes up for underfitting, and reports on overfitting
+        if not any(now < _FAINT * min(first, 1) for now, first in pairs):
             return None
-        # A loop of short fits is told of each of these once.
-        tests: list[_Test] = [] if is_faint else [self._underfitting]
-        if not is_steered and self._most_rows == rows <= MOST_ROWS:
-            tests.append(self._overfitting)
-        for test in tests:
-            if test not in self._failed and (found := self._found(test, data, MOST_ROWS)):
-                self._failed.add(test)
-                return found
-        return None
-
-    def _found(self, test: _Test, data: Data, first_rows: int) -> str | None:
-        """A finding on the first rows must hold for all of them, since they may be sorted."""
-        rows = self._objective.num_examples or 0
-        near = max(data.first.size, min(rows, first_rows))
-        found = self._look(test, data, near)
-        return self._look(test, data, rows) if found and rows > near else found
+        # A finding on the first rows must hold for all of them, since they may be sorted.
+        near = max(data.first.size, min(rows, _NEAR_ROWS))
+        found = self._look(data, near)
+        found = self._look(data, rows) if found and rows > near else found
+        return found and f"{found} {REMEDY}"
 
     def _strengths(self) -> list[float]:
         """Each layer's squared means, beside its variances."""
         posteriors = [each.posterior() for each in self._objective.inspector.layers if each.built]
         return [float(tf.nn.l2_loss(x.mean) / tf.nn.l2_loss(x.stddev)) for x in posteriors]
 
-    def _look(self, test: _Test, data: Data, rows: int) -> str | None:
+    def _look(self, data: Data, rows: int) -> str | None:
         """At a sample of this many first rows."""
         if not (sample := subsets.even_sample(data, min(MOST_ROWS, subsets.most_rows(data)), rows)):
             return None
@@ -98,7 +66,7 @@ class HealthCheck:
         batch = batch.map(lambda each: each[:: -(-len(each) // most)])
         # Bounds give no error that a constant's could be compared with.
         heads = [i for i, head in enumerate(data.heads) if not isinstance(head, CensoredHead)]
-        findings = (test(data, batch, index) for index in heads)
+        findings = (self._collapse(data, batch, index) for index in heads)
         return next(filter(None, findings), None)
 
     def _collapse(self, data: Data, batch: Batch, head: int) -> str | None:
@@ -116,40 +84,6 @@ class HealthCheck:
             return (
                 "The KL term is carrying the model to a collapse: the noise of its weights has "
                 f"grown to {noise:.2g} times the targets' variance."
-            )
-        return None
-
-    def _underfitting(self, data: Data, batch: Batch, head: int) -> str | None:
-        targets, skill = self._skill_at_means(data, batch, head)
-        reference = reference_skill(batch.inputs, targets) if skill < KEPT_SKILL else 0
-        if not (reference > _CLEAR_SKILL and skill < KEPT_SKILL * reference):
-            return None
-        skill = max(skill, self._skill_and_noise(data, batch, head, targets)[0])
-        if skill < KEPT_SKILL * reference:
-            return f"The model underfits. {_shortfall(skill, reference)} {_UNDERFITTING_REMEDY}"
-        return None
-
-    def _overfitting(self, data: Data, batch: Batch, index: int) -> str | None:
-        inspector, head = self._objective.inspector, data.heads[index]
-        table, rows = overfitting.as_table(batch.inputs), self._objective.num_examples or 0
-        if table is None or not head.likelihood.has_location_and_scale:
-            return None
-        if not overfitting.could_memorise(inspector, rows):
-            return None
-        targets, at_means = self._at_means(data, batch, index)
-        reference = targets.values.ndim == 2 and reference_skill(batch.inputs, targets)
-        if not (reference and 1 - targets.skill(at_means) < _TOO_GOOD * (1 - reference)):
-            return None
-        variances = self._summary(data, batch, index)["variance"].numpy()
-        noisiest = np.argmax(np.sum(targets.weights * variances, axis=0))
-        is_known = targets.weights[:, noisiest] > 0
-        columns = (each[is_known, noisiest] for each in (targets.values, variances))
-        coverage = overfitting.coverage_of_left_out_errors(table[is_known], *columns)
-        if coverage < _LEAST_COVERAGE:
-            return (
-                f"The model seems to have memorised its {rows} rows. Unless it was pretrained, its "
-                f"90% intervals may cover only about {coverage:.0%} of new rows. Check on some "
-                f"with `tfsvi.metrics.diagnose`. If they do: {REMEDY}"
             )
         return None
 

@@ -7,9 +7,9 @@ import numpy as np
 from scipy.spatial.distance import pdist, squareform
 
 from tfsvi._heads import Head
-from tfsvi._refinement.readings import principal_axes
 from tfsvi._training.data.identities import identities, without_copies
 from tfsvi._utils.arguments import Array
+from tfsvi._utils.columns import principal_axes
 from tfsvi._utils.numerics import spread_over
 
 MOST_ROWS = 384

@@ -18,7 +18,7 @@ _WEIGHTS = "model.weights.h5"  # inside a `.keras` file
 
 
 class Checkpoints:
-    """Most are overwritten or deleted before the fit ends, so each is completed as late as it can be."""
+    """Most are overwritten or deleted before the fit ends, so each is completed late."""
 
     def __init__(self) -> None:
         self._waiting: dict[Path, tuple[Callable[[], Refinement | None], int]] = {}

@@ -18,7 +18,7 @@ _FAR_VARIANCE = 4.0  # of a logit
 
 def fitted_classifier(problem: Problem) -> LogitCorrection:
     rows, judged = problem.rows, problem.judges
-    labels, _ = problem.observer.labels_and_probabilities(rows.mean, rows.targets)
+    labels = problem.observer.labels(rows.targets)
     weights = np.repeat(rows.weights, labels.shape[1] // rows.weights.shape[1], axis=1)
     weights = weights * (~problem.roles.is_validation[:, None]) / weights.max(axis=0).clip(1e-30)
     rates = (np.sum(weights * labels, axis=0) + 0.5) / (weights.sum(axis=0) + 1)

@@ -1,4 +1,4 @@
-"""Lets new rows reach the posteriors of their own items in a variational embedding, and no others."""
+"""Lets new rows reach the posteriors of their own items in a variational embedding."""
 
 import dataclasses
 from typing import Any

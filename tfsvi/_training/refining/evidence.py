@@ -64,7 +64,9 @@ class Evidence:
         outputs, columns = self.outputs.copy(), self.observer.columns
         if self.bounds is not None:  # and no nearer to them than is safe for the likelihood
             own = outputs[:, columns]
-            means = np.clip(means, *(end + (own - end) / 100 for end in self.bounds.clip(-1e30, 1e30)))
+            means = np.clip(
+                means, *(end + (own - end) / 100 for end in self.bounds.clip(-1e30, 1e30))
+            )
         outputs[:, columns] = means
         return outputs
 

@@ -14,9 +14,9 @@ from tfsvi._refinement.novelty import (
     is_sequence,
     with_tokens_summarized,
 )
-from tfsvi._training.refining.columns import column_scales, principal_axes
 from tfsvi._utils.anonymity import FEWEST_ROWS, group_moments
 from tfsvi._utils.arguments import Array
+from tfsvi._utils.columns import column_scales, principal_axes
 
 _VALUES_PER_FEATURE = 48  # that a file may hold for novelty, for each of the refinement's `rank`
 _MOST_CENTERS, _ROWS_PER_CENTER = 128, 8
@@ -29,7 +29,7 @@ def fitted_novelty(views: Sequence[View], groups: Array, rank: int) -> Novelty:
     """From distinct rows in a random order. Each fold of `groups` is scored by the other folds."""
     budget, count = _VALUES_PER_FEATURE * rank, len(groups)
     _, firsts, numbers = np.unique(groups, return_index=True, return_inverse=True)
-    folds = (np.argsort(np.argsort(firsts))[numbers] if len(firsts) > 1 else np.arange(count))
+    folds = np.argsort(np.argsort(firsts))[numbers] if len(firsts) > 1 else np.arange(count)
     folds = folds % _FOLDS
 
     def fitted(rows: Array) -> tuple[Novelty, list[View]]:

@@ -1,4 +1,4 @@
-"""Any likelihood, seen as normal observations of the network's outputs near their present values."""
+"""Any likelihood, seen as normal observations of the network's outputs near given values."""
 
 import functools
 from collections.abc import Callable
@@ -90,6 +90,11 @@ class Observer:
         secant = np.minimum(score / np.where(agrees, residuals, 1), _MOST_WEIGHT / variances)
         precisions = np.where(agrees, secant, 1 / variances)
         return Observations(np.where(agrees, residuals, score * variances), precisions, variances)
+
+    def labels(self, targets: Array) -> Array:
+        """A classifier's, as the probability of each logit's class, `[rows, width]`."""
+        labels = targets if targets.ndim > 2 else self._head.as_expectation(targets.ravel())
+        return labels.reshape(len(targets), -1)
 
     def _probabilities(self, latent: Array) -> Array:
         with self._frozen():

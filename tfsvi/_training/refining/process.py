@@ -8,8 +8,8 @@ import scipy.stats
 import tensorflow as tf
 
 from tfsvi._refinement.correction import FourierFeatures, Linear
-from tfsvi._training.refining.columns import are_constant, column_scales, principal_axes
 from tfsvi._utils.arguments import Array
+from tfsvi._utils.columns import are_constant, column_scales, principal_axes
 
 LENGTH = 0.7  # of the kernel, where the rows have a total variance of 1
 _COORDINATES = 12

@@ -15,7 +15,6 @@ from tfsvi._refinement.refinement import Refinement
 from tfsvi._training.data.identities import identities, without_copies
 from tfsvi._training.data.sample import Sample
 from tfsvi._training.refining.classification import fitted_classifier
-from tfsvi._training.refining.columns import are_constant
 from tfsvi._training.refining.familiarity import fitted_novelty
 from tfsvi._training.refining.judging import Roles
 from tfsvi._training.refining.observations import Observer
@@ -26,6 +25,7 @@ from tfsvi._training.refining.rows import Reader, Rows, explaining_failure
 from tfsvi._training.refining.update import CELL_RADIUS, PATCH_LENGTH
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
+from tfsvi._utils.columns import are_constant
 from tfsvi._utils.streams import joined
 
 DEFAULT_RANK = 320
@@ -116,7 +116,9 @@ def _read(
         views, own = reader.read(batch, random)
         most = batch.size * math.ceil(_MOST_ROWS / count)
         kept = (np.sort(random.permutation(np.flatnonzero(x.weights.any(1)))[:most]) for x in own)
-        own = [x._replace(numbers=x.numbers + start).take(i) for x, i in zip(own, kept, strict=True)]
+        own = [
+            x._replace(numbers=x.numbers + start).take(i) for x, i in zip(own, kept, strict=True)
+        ]
         chunks.append([view.values for view in views])
         heads.append(own)
         start += batch.size
@@ -155,6 +157,6 @@ def _problem(
 
 
 def _unseen(novelty: Novelty, view: View) -> Array:
-    """Under which a move of a thirtieth, in an input that never varied, is about five lengths."""
+    """Under which a move of a thirtieth, in an input that never varied, is about ten lengths."""
     columns = view.values[:, :: novelty.distances[0].scaling.stride]
-    return 16 * PATCH_LENGTH * are_constant(columns) * (view.kind == "inputs")
+    return 32 * PATCH_LENGTH * are_constant(columns) * (view.kind == "inputs")

@@ -25,13 +25,15 @@ _LOG_AMPLITUDES = 0.1, 1.0  # beyond which a logarithm's variance would blow up 
 _HALVINGS = 6
 
 
-def fitted_regression(problem: Problem, *, interpolates: bool) -> tuple[RegressionCorrection, float]:
+def fitted_regression(
+    problem: Problem, *, interpolates: bool
+) -> tuple[RegressionCorrection, float]:
     """Also gives the coverage of the judges. With `interpolates` it passes through each row."""
     head, rows, process, columns = problem.head, problem.rows, problem.process, problem.columns
     likelihood: Any = head.likelihood
     residuals, precisions, noise = problem.observations
     network = rows.mean[:, columns]
-    # An outlier counts as far as a heavy-tailed likelihood lets it, and a missing target not at all.
+    # An outlier counts as far as a heavy-tailed likelihood lets it, and a missing target for 0.
     pulls = residuals * np.minimum(2 * precisions * noise, 1) * problem.shares
     amplitude = np.maximum(np.var(network + pulls, axis=0), np.median(noise, axis=0))
     if not head.support.is_real:

@@ -76,7 +76,9 @@ def report_on(
         int(judges),
         network_share=float(np.mean([x.network_share.mean() for x in refinement.corrections])),
         sampled_layers=tuple(layer.name for layer in layers),
-        noise_scale=tuple(x**0.5 for own in refinement.noise_factors.values() for x in own.tolist()),
+        noise_scale=tuple(
+            x**0.5 for own in refinement.noise_factors.values() for x in own.tolist()
+        ),
         noise_range=(math.exp(logs.min() / 2), math.exp(logs.max() / 2)),
         coverage=float(np.mean(coverages)) if coverages else None,
         may_hide_overfitting=not judges,

@@ -20,7 +20,7 @@ from tfsvi._training.refining.evidence import Evidence, Examiner
 from tfsvi._utils.anonymity import on_grid
 from tfsvi._utils.arguments import Array
 
-PATCH_LENGTH = 0.6  # where familiar rows have a variance of 1, and the process's coordinates 2 more
+PATCH_LENGTH = 0.9  # where familiar rows have a variance of 1, and the process's coordinates 2 more
 CELL_RADIUS = 0.3  # in lengths: about how far a row is from the middle of its cell
 _POINTS_IN_A_CELL = 4
 _WELL_HELD = 0.005  # the share of a row's variance that the points may miss
@@ -67,7 +67,9 @@ def _grown(patch: Patch, places: Array, most: int) -> Patch:
     It is a pivoted Cholesky factorisation, over fixed places in each cell.
     """
     side, known = CELL_RADIUS * np.sqrt(12 / places.shape[1]), len(patch.points)
-    offsets = np.random.default_rng(0).uniform(-side / 2, side / 2, (_POINTS_IN_A_CELL, places.shape[1]))
+    offsets = np.random.default_rng(0).uniform(
+        -side / 2, side / 2, (_POINTS_IN_A_CELL, places.shape[1])
+    )
     offsets[0] = 0
     cells, points = on_grid(places, side), patch.points
     features, tried = patch.features(places), np.zeros(len(places), int)
