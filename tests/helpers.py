@@ -53,10 +53,10 @@ def deep_mlp(init_stddev=0.1):
     return keras.Sequential([keras.Input((3,), name="features"), *layers])
 
 
-def compiled(network=None, likelihood=None, *, alpha=1.0, rate=0.01, **options):
-    """Without XLA unless asked, because compiling takes seconds."""
+def compiled(network=None, likelihood=None, *, alpha=1.0, refine=False, rate=0.01, **options):
+    """The plain ELBO, without XLA unless asked, because compiling takes seconds."""
     model = tfsvi.BayesianModel(
-        network or mlp(), likelihood or tfsvi.likelihoods.Gaussian(), alpha=alpha
+        network or mlp(), likelihood or tfsvi.likelihoods.Gaussian(), alpha=alpha, refine=refine
     )
     model.compile(**{"optimizer": keras.optimizers.Adam(rate), "jit_compile": False, **options})
     return model
@@ -69,7 +69,8 @@ def eager(*parts, **options):
 
 def untrained(network, stddev=0.5):
     """A model that can predict without `fit`."""
-    return tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian(stddev, standardize=False))
+    likelihood = tfsvi.likelihoods.Gaussian(stddev, standardize=False)
+    return tfsvi.BayesianModel(network, likelihood, alpha=1.0, refine=False)
 
 
 class Subclassed(keras.Model):
@@ -130,7 +131,7 @@ def method_of(predictor, name=None):
 
 
 def refinement_of(model):
-    return state_of(model).refinement
+    return state_of(model).valid(model)
 
 
 def baked_kernels(predictor):

@@ -101,8 +101,8 @@ CASES = {
         lambda x, _: x.argmax(axis=-1),
     ),
 }
-# With rows held out, these take a second opinion.
-STEERED = {f"steered {name}": CASES[name] for name in ("yes or no", "tags")}
+# These hold rows out.
+STEERED = {f"steered {name}": CASES[name] for name in ("deep", "counts", "yes or no", "tags")}
 STEERED["steered convolution"] = (
     lambda: stack((5, 5, 1), Conv2DFlipout(4, 3), layers.Flatten(), DenseFlipout(3)),
     *CASES["classes"][1:],
@@ -126,9 +126,8 @@ def refined(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_refined_model(name, tmp_path, request):
+def test_a_refined_model(name, tmp_path):
     model, x, y, before = refined(name)
-    assert bool(refinement_of(model).opinion) == (name in STEERED)
     predictor = tfsvi.Predictor(model)
     fresh = np.float32(np.random.default_rng(1).normal(size=(5000, *x.shape[1:])))
     flagged = np.mean(predictor.predict(fresh)["novelty"] > 0.8)
@@ -136,17 +135,12 @@ def test_a_refined_model(name, tmp_path, request):
     check_that_all_methods_agree(model, predictor, x[:40])
     check_the_files(model, np.concatenate([x[:20], 4 * x[:20]]), tmp_path)
     check_the_update(model, 3 + x[:8], y[:8])
-    if name == "subclassed":  # marked last, so that the checks above still count
-        reason = "a known fault: this fit flags 11% of fresh rows where 20% is due"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     assert 0.12 < flagged < 0.28
 
 
 def check_that_it_knows_its_data(predictor, x, y, before):
     near, far = predictor.predict(x), predictor.predict(8 + x)
-    assert (
-        np.mean(predictor.distribution(x).log_prob(y)) > before - 0.15 * y[0].size
-    )  # the price of leaning wide
+    assert np.mean(predictor.distribution(x).log_prob(y)) > before - 0.05 * y[0].size
     assert np.mean(far["novelty"] > 0.95) > 0.97
     if "variance" in near:
         ratio = np.median(far["epistemic_variance"]) / np.median(near["epistemic_variance"])
@@ -197,4 +191,4 @@ def check_the_update(model, x, y):
     model.update(x, y)
     assert scores()[0] > before
     assert scores()[1].max() < 0.9 < np.median(novelty)
-    assert len(refinement_of(model).terms[0].mean) <= rank
+    assert len(refinement_of(model).patches[0].points) <= rank / 2

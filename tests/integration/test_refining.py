@@ -7,7 +7,6 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.linalg
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 from helpers import (
@@ -25,7 +24,7 @@ from helpers import (
 from keras import layers
 
 import tfsvi
-from tfsvi._training.refining import sample
+from tfsvi._training.data import sample
 from tfsvi.layers import DenseFlipout
 from tfsvi.likelihoods import Categorical
 
@@ -81,19 +80,17 @@ def test_rows_in_any_form_give_the_same_refinement(model):
         assert_same(outputs(model), expected, rtol=2e-3, atol=2e-3)
 
 
-def test_rows_beyond_the_sample_count_and_memory_does_not_grow_with_them(monkeypatch, capsys):
+def test_memory_does_not_grow_with_the_rows(monkeypatch, capsys):
     monkeypatch.setattr(sample, "_MOST_ROWS", 200)
-    model, peaks, precisions = untrained(mlp()), [], []
+    model, peaks = untrained(mlp()), []
     for count in (4096, 8 * 4096):
-        x, y = regression_data(count)
+        data = tf.data.Dataset.from_tensor_slices(regression_data(count)).batch(512)
         tracemalloc.start()
-        report = model.refine(x, y, 64, verbose=1)
+        report = model.refine(data, rank=64, verbose=1)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert report.rows == count
-        assert f"{count}/{count}" in capsys.readouterr().out
-        precisions.append(refinement_of(model).terms[0].precision[0, 0])
-    assert precisions[1] / precisions[0] == pytest.approx(8, rel=0.01)
+        assert "200/200" in capsys.readouterr().out
     assert peaks[1] < 1.3 * peaks[0]
 
 
@@ -109,21 +106,16 @@ def test_masked_positions_do_not_count():
     assert_same(*found)
 
 
-def test_rank_bounds_the_size_and_the_report_says_what_was_left_out(tmp_path):
-    network = keras.Sequential(
-        [keras.Input((3,)), DenseFlipout(300, "relu", name="wide"), DenseFlipout(1, name="last")]
-    )
-    model = untrained(network)
-    small, whole = (model.refine(X, Y - 10, rank) for rank in (32, 4096))
-    assert (small.refined_layers, small.sampled_layers) == ((), ("wide", "last"))
-    assert (whole.refined_layers, whole.sampled_layers) == (("wide", "last"), ())
-    assert small.weights + small.inducing_points <= 32
-    assert "sampled layers  wide, last" in repr(small)
-    assert (small.may_hide_overfitting, whole.may_hide_overfitting) == (True, False)
+def test_the_size_follows_the_rank_and_the_report_says_who_judged(make):
+    model = make()
+    small, large = (model.refine(X, Y, rank) for rank in (64, 640))
+    assert 8 < large.size / small.size < 11
+    assert (small.judges, small.may_hide_overfitting) == (0, True)
     assert "check the coverage on new ones" in repr(small)
-    report = model.refine(X, Y - 10)
-    file = tfsvi.export.tflite(tfsvi.Predictor(model), tmp_path / "model.tflite")
-    assert file.size == pytest.approx(report.size, rel=0.25)
+    assert small.sampled_layers == tuple(layer.name for layer in model.network.layers)
+    steered = eager(alpha="auto")
+    steered.fit(X, Y, len(X), verbose=0)
+    assert "19 rows that training never saw" in repr(steered.refine(X, Y))
 
 
 @pytest.mark.parametrize(
@@ -152,7 +144,7 @@ def test_a_failed_solve_or_update_leaves_the_model_as_it_was(model, monkeypatch)
     spoiled = ((X, Y * (np.nan if index else 1)) for index in range(2))
     with pytest.raises(ValueError, match="`y` has nan"):
         model.update(spoiled, num_examples=192)
-    monkeypatch.setattr(scipy.linalg, "cho_factor", lambda _: np.linalg.cholesky(-np.eye(1)))
+    monkeypatch.setattr(np.linalg, "solve", lambda *_: np.linalg.cholesky(-np.eye(1)))
     with pytest.raises(ValueError, match=r"could not solve.*as it was"):
         model.refine(X, Y)
     with pytest.raises(ValueError, match=r"could not solve.*as it was"):
@@ -317,9 +309,10 @@ def test_num_examples_only_ends_a_stream_or_makes_rows_count_for_less(model):
     for data in [(X, Y), (batches(),), (batches().as_numpy_iterator(),)]:
         assert model.refine(*data, num_examples=10**7).rows == 96
         assert_same(outputs(model), expected, rtol=2e-3, atol=2e-3)
-    model.refine(X, Y, num_examples=24)
+    model.update(X_NEW[:96], Y_NEW[:96], num_examples=24)
     expected = outputs(model)
-    model.refine(X, Y, sample_weight=np.full(96, 0.25))
+    model.refine(X, Y)
+    model.update(X_NEW[:96], Y_NEW[:96], sample_weight=np.full(96, 0.25))
     assert_same(outputs(model), expected)
 
 
@@ -379,7 +372,7 @@ def test_many_targets_keep_each_its_own_noise(targets):
 def test_a_wide_last_layer_takes_no_memory_by_its_square():
     model = untrained(keras.Sequential([keras.Input((100_000,)), DenseFlipout(1)]))
     report = model.refine(np.random.default_rng(0).normal(size=(8, 100_000)), Y[:8], rank=8)
-    assert report.weights + report.inducing_points <= 8
+    assert report.size < 4000
 
 
 def test_weights_that_training_switched_off_do_not_fit_the_noise_again():

@@ -183,8 +183,8 @@ class Inspector:
         """A copy whose likelihoods of these names have this many times their noise's variance."""
         other, likelihoods = copy.copy(self), dict(self.likelihoods)
         for name, own in factors.items():
-            likelihoods[name] = twins_of(likelihoods[name])[likelihoods[name]]
-            vars(likelihoods[name])["noise_factors"] = own
+            scaled = likelihoods[name] = twins_of(likelihoods[name])[likelihoods[name]]
+            vars(scaled)["noise_factors"] = own
         heads = {
             signature: [dataclasses.replace(x, likelihood=likelihoods[x.name]) for x in found]
             for signature, found in self._heads.items()

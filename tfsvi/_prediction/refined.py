@@ -155,7 +155,9 @@ class Refined:
                 noise = self._functions(index, change.directions, *draws.shape[::2])
             deviations = safe_sqrt(change.network_factor) * (draws - mean)
             deviations += safe_sqrt(change.added_variance) * noise
-            moved = center + (rescaled(deviations, total, 0) if is_pooled else deviations)
+            if self._sampling.balanced and not head.classifies:
+                deviations = rescaled(deviations, total, axis=0)
+            moved = center + deviations
         if not head.likelihood.has_location_and_scale:
             moved = _within(correction.bounds, moved, draws)
 
@@ -224,14 +226,11 @@ def _within(bounds: Array | None, values: tf.Tensor, own: tf.Tensor) -> tf.Tenso
     """Inside the bounds of the network's outputs, strictly so wherever its `own` are."""
     if bounds is None:
         return values
-    is_finite = np.isfinite(bounds)
-    kept = np.where(is_finite, _KEPT_MARGIN, 0)
-    ends = np.where(is_finite, bounds * (1 - kept), np.sign(bounds) * 1e30)
-    low, high = (
-        constant(end, own.dtype) + constant(share, own.dtype) * own
-        for end, share in zip(ends, kept, strict=True)
-    )
-    return tf.minimum(tf.maximum(values, low), high)
+    for ends, limit in zip(bounds, (tf.maximum, tf.minimum), strict=True):
+        if np.isfinite(ends).any():
+            ends = constant(np.clip(ends, -1e30, 1e30), own.dtype)
+            values = limit(values, ends + _KEPT_MARGIN * (own - ends))
+    return values
 
 
 def _in_shape_of(draws: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:

@@ -97,8 +97,8 @@ class RegressionCorrection(Correction):
 
     draws: Array  # of the process's coefficients, `[features, n]`; squares sum to its variance v
     familiar_variance: float  # the v that most familiar rows stay below
-    process_factor: Array  # on v, up to that
-    far_factor: Array  # on the rest of v
+    process_factor: Array  # on v
+    far_factor: Array  # on its excess over that
     network_factor: Array  # on the network's variance, up to the familiar one
     noise: Array | None  # scales the variance of the likelihood's noise, for each target
     noise_pattern: NoisePattern | None
@@ -112,19 +112,19 @@ class RegressionCorrection(Correction):
         features = self.features(coordinates)
         draws = tf.matmul(features, known(self.draws), name="draws")
         unfamiliarity = (own := squared_length(draws)) / self.familiar_variance
-        trust = tf.math.rsqrt(tf.maximum(unfamiliarity, 1))
+        trust = closeness * tf.math.rsqrt(tf.maximum(unfamiliarity, 1))
         shift = self.process(features) + known(self.network_share - 1) * mean
 
         excess = tf.nn.relu(own - self.familiar_variance)
         added = known(self.process_factor) * own
-        added += known(np.maximum(self.far_factor - self.process_factor, 0)) * excess
+        added += known(self.far_factor) * excess
         added = tf.minimum(added, known(self.most_variance))
 
         familiar, factor = self.familiar_network_variance, self.network_factor
         judged_share = known(familiar) / tf.maximum(variance, known(familiar))
         ceiling = np.maximum(factor, 1)
         return Change(
-            mean + trust * closeness * shift,
+            mean + trust * shift,
             added,
             network_factor=known(ceiling) - known(ceiling - factor) * judged_share,
             prior_variance=added + known(factor * familiar),

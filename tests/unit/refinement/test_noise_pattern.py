@@ -1,6 +1,5 @@
 """A learned constant noise that `refine` lets vary from row to row."""
 
-import dataclasses
 import pickle
 
 import keras
@@ -9,13 +8,10 @@ import pytest
 import scipy.optimize
 import scipy.special
 import scipy.stats
-import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 from helpers import assert_same, compiled, mlp, refinement_of
 
 import tfsvi
-from tfsvi._refinement.readings import Readings
-from tfsvi._training.refining import noise_pattern
 from tfsvi.likelihoods import Gaussian, StudentT
 
 
@@ -43,27 +39,6 @@ X_NEW, Y_NEW = rows(2000, seed=1)
 def varying():
     keras.utils.set_random_seed(0)
     return refined(X, Y)
-
-
-def test_the_slopes_are_the_posteriors_mode_and_the_evidence_is_near_its_integral():
-    random, df = np.random.default_rng(0), 30
-    design, weights = random.normal(scale=0.3, size=(400, 1)), random.uniform(0.5, 1, 400)
-    errors = random.normal(size=(400, 1)) * np.exp(design)
-
-    def log_joint(slope, level):
-        variance = 0.02 + np.exp(level + design * slope)
-        densities = scipy.stats.t.logpdf(errors, df, scale=np.sqrt(variance * (df - 2) / df))
-        return weights @ densities[:, 0] + scipy.stats.norm.logpdf(slope)
-
-    arrays = errors**2, np.full(400, 0.02), np.ones((400, 1)), weights, df
-    slopes, evidence = noise_pattern._mode_and_evidence(design, *arrays)
-    slope, level = scipy.optimize.minimize(lambda x: -log_joint(*x), [0, 0]).x
-    assert slopes.item() == pytest.approx(slope, rel=1e-3)
-    flat = -scipy.optimize.minimize_scalar(lambda x: -log_joint(0, x)).fun
-    grid = slope + np.linspace(-2, 2, 81)
-    integral = np.sum([np.exp(log_joint(x, level) - flat) for x in grid]) * 0.05
-    gain = evidence - noise_pattern._mode_and_evidence(design[:, :0], *arrays)[1]
-    assert gain.item() == pytest.approx(np.log(integral) + scipy.stats.norm.logpdf(0), abs=0.1)
 
 
 @pytest.mark.slow
@@ -156,20 +131,6 @@ def test_it_outlasts_saving_updating_and_export(varying, tmp_path):
     tfsvi.export.tflite(tfsvi.Predictor(model), path)
     assert_same(Interpreter(str(path)).get_signature_runner()(features=x), expected, 1e-3, 1e-3)
     model.update(X[:3] + 20, Y[:3])
-    assert len(refinement_of(model).terms[0].mean) > len(refinement_of(varying[0]).terms[0].mean)
+    assert refinement_of(model).patches[0]
     found = model.predict(x, verbose=0)["aleatoric_variance"]
     assert_same(found, expected["aleatoric_variance"], rtol=1e-3)
-
-
-@pytest.mark.slow
-def test_a_kernel_that_is_coarsened_for_float32_keeps_it(varying, monkeypatch):
-    (term,) = refinement_of(varying[0]).terms
-    monkeypatch.setattr("tfsvi._refinement.kernel._ROUNDING", 2e-7)
-    hidden = np.maximum(X[:, :1] * np.linspace(-1, 1, 8), 0)
-    readings = Readings(Y, [hidden, X], [np.sign(hidden)], X)
-    coarse, fine = (
-        dataclasses.replace(term).change(tf.nest.map_structure(lambda x: tf.cast(x, t), readings))  # noqa: B023
-        for t in (tf.float32, tf.float64)
-    )
-    assert dataclasses.replace(term)._for_float32
-    assert_same(coarse.log_noise, fine.log_noise, atol=0.01)

@@ -29,7 +29,7 @@ def fitted_classifier(problem: Problem) -> LogitCorrection:
     of_labels = problem.process.fit((labels - rates) * problem.shares)
     left = np.average((labels[judged] - rates - of_labels.left_out) ** 2, 0, problem.votes.sum(1))
     units = 1 / np.sqrt((left.mean() + 0.03) * rates * (1 - rates))
-    units *= 1 if is_yes_or_no else 1 - 1 / problem.head.output_shape[-1]  # type: ignore[operator]
+    units *= 1 if is_yes_or_no else 1 - 1 / (problem.head.output_shape[-1] or 2)
 
     network, variance = rows.mean[judged] + problem.cavity, rows.variance[judged]
     doubt = np.pi / 8 * (variance if is_yes_or_no else 2 * variance.mean(axis=1, keepdims=True))
@@ -40,7 +40,9 @@ def fitted_classifier(problem: Problem) -> LogitCorrection:
         logits = base + share * (network - base) + weight * units * of_labels.left_out
         return np.sum(problem.log_likelihood(logits / np.sqrt(1 + share * doubt)))
 
-    log_share, weight = most_probable(log_likelihood, _PARAMETERS, columns=1)
+    log_share, weight = np.zeros((2, 1))
+    if problem.roles.is_fresh.any():  # labels that the network has learned cannot judge it
+        log_share, weight = most_probable(log_likelihood, _PARAMETERS, columns=1)
     own = combined(problem.features, (weight * units, of_labels.function))
     fields = problem.shared_fields(variance)
     # A network that is sure of its weights must still be able to learn from `update`.

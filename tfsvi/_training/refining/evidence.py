@@ -93,22 +93,27 @@ class Examiner:
             moments = (tf.constant(each[:, correction.columns]) for each in (mean, variance))
             change, places = self.refined.change(seen, index, *moments)
             require_usable([places, mean, variance])
-            known = targets_and_weights(head, batch, index, trace.outputs[index], len(mean))
+            outputs = trace.outputs[index]
+            targets, weights = targets_and_weights(head, batch, index, outputs, len(mean))
             prior_variance = np.broadcast_to(change.prior_variance, change.mean.shape)
             if head.classifies:
                 prior_variance = prior_variance.mean(axis=1, keepdims=True)
-            factors = np.resize(self.refinement.noise_factors.get(head.name, 1), known[1].shape[1])
+            factors = np.resize(self.refinement.noise_factors.get(head.name, 1), weights.shape[1])
             by_row = np.ones((len(mean), 1)) if change.noise_factor is None else change.noise_factor
-            kept = np.flatnonzero(known[1].any(axis=1))
-            arrays = mean, *known, places, change.mean, np.sqrt(prior_variance), factors * by_row
-            found.append(
-                Evidence(
-                    Observer(reader.snapshot, head, mean.shape[1]),
-                    *(np.asarray(each)[kept] for each in arrays),  # type: ignore[call-arg]
-                    correction.bounds,
-                    np.repeat(is_unfamiliar, len(mean) // batch.size)[kept],
-                    kept,
-                    head.classifies,
-                )
+            kept = np.flatnonzero(weights.any(axis=1))
+            evidence = Evidence(
+                Observer(reader.snapshot, head, mean.shape[1]),
+                outputs=mean[kept],
+                targets=targets[kept],
+                weights=weights[kept],
+                places=places.numpy()[kept],
+                prior=change.mean.numpy()[kept],
+                deviations=np.sqrt(prior_variance)[kept],
+                noise_factors=(factors * np.asarray(by_row))[kept],
+                bounds=correction.bounds,
+                is_unfamiliar=np.repeat(is_unfamiliar, len(mean) // batch.size)[kept],
+                kept=kept,
+                classifies=head.classifies,
             )
+            found.append(evidence)
         return found

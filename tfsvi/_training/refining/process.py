@@ -48,7 +48,9 @@ def fitted_features(location: Array, slopes: Array, rank: int) -> FourierFeature
 def matern_frequencies(coordinates: int, waves: int) -> Array:
     """Of Matérn 3/2 with a length of 1, in orthogonal blocks and with evenly spread sizes."""
     random, blocks = np.random.default_rng(0), -(-waves // coordinates)
-    directions = np.hstack(np.linalg.qr(random.normal(size=(blocks, coordinates, coordinates))).Q)
+    directions = np.hstack(
+        [*np.linalg.qr(random.normal(size=(blocks, coordinates, coordinates))).Q]
+    )
     levels = (np.arange(waves) + 0.5) / waves
     return directions[:, :waves] * np.sqrt(coordinates * scipy.stats.f.ppf(levels, coordinates, 3))
 

@@ -1,6 +1,7 @@
 """The steps of `refine`."""
 
 import math
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -88,7 +89,7 @@ def _affordable(reader: Reader, sample: Sample) -> tuple[list[Batch], Roles]:
         is_kept[order[: max(most, _FEWEST_ROWS)]] = True
     parts = np.split(is_kept, np.cumsum([each.size for each in sample.batches[:-1]], dtype=int))
     pairs = zip(sample.batches, parts, strict=True)
-    batches = [x.map(lambda each, own=own: each[own]) for x, own in pairs if own.any()]  # type: ignore[misc]
+    batches = [x.map(operator.itemgetter(own)) for x, own in pairs if own.any()]
     return batches, roles.take(is_kept)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.stats
 
+from tfsvi._heads.regression import RegressionHead
 from tfsvi._refinement.correction import Linear, NoisePattern, RegressionCorrection
 from tfsvi._training.refining.problem import FAMILIAR, Problem, combined
 from tfsvi._training.refining.stacking import Parameter, most_probable
@@ -14,12 +15,13 @@ from tfsvi._utils.arguments import Array
 _PARAMETERS = [
     Parameter(0.4, 0.2, 0, 1),  # the weight of the residuals' process
     Parameter(0.3, 0.2, 0, 1),  # and of the targets' process, in the network's place
-    Parameter(0, 1, -14, 5),  # these three are logarithms of factors on the noise's variance,
+    Parameter(0, 1, -14, 5),  # these four are logarithms of factors on the noise's variance,
     Parameter(0, 1, -14, 5),  # the network's,
-    Parameter(0, 1, -14, 5),  # and the process's
+    Parameter(0, 1, -14, 5),  # the process's,
+    Parameter(1, 1, -14, 5),  # and the part of that which is beyond a familiar row's
     Parameter(2.8, 2, 0, 6),  # how steeply the noise follows the size of the residuals nearby
 ]
-_FAR_FACTOR = 3.0  # on the process's variance, past that of familiar rows
+_MOST_VARIANCE = 3.0  # that the process adds, beside the targets' own
 _NOISE_RANGE = 0.25, 9.0  # of the factor on a row's noise variance
 _LOG_AMPLITUDES = 0.1, 1.0  # beyond which a logarithm's variance would blow up the mean
 _HALVINGS = 6
@@ -30,6 +32,7 @@ def fitted_regression(
 ) -> tuple[RegressionCorrection, float]:
     """Also gives the coverage of the judges. With `interpolates` it passes through each row."""
     head, rows, process, columns = problem.head, problem.rows, problem.process, problem.columns
+    assert isinstance(head, RegressionHead)
     likelihood: Any = head.likelihood
     residuals, precisions, noise = problem.observations
     network = rows.mean[:, columns]
@@ -41,7 +44,8 @@ def fitted_regression(
 
     ridges = [np.array([max(np.mean(noise / amplitude), 1e-9)])] if interpolates else []
     of_residuals, of_targets = (process.fit(x, *ridges) for x in (pulls, network + pulls))
-    draws, own = process.draws(float(np.median(of_targets.ridges)))
+    ridge = float(np.median(of_targets.ridges))
+    draws, own = process.draws(ridge)
     sizes = np.sqrt(np.abs(pulls))
     of_sizes = process.fit(sizes / (sizes.mean(axis=0) + 1e-30) - 1)
     is_free = likelihood.has_location_and_scale and likelihood.noise_is_free
@@ -52,6 +56,7 @@ def fitted_regression(
     variance = rows.variance[judged][:, columns]
     familiar = max(float(np.quantile(own, FAMILIAR)), 1e-12)
     trust = np.maximum(own / familiar, 1)[:, None] ** -0.5
+    excess = np.maximum(own - familiar, 0)[:, None]
     extremes = np.quantile(of_sizes.left_out, [0.02, 0.98], axis=0)
     df = min(likelihood.df if likelihood.has_location_and_scale else math.inf, 1e6)
 
@@ -64,11 +69,12 @@ def fitted_regression(
 
     def predictive(*values: Array) -> tuple[Array, Array]:
         """The judges' errors, and their variance."""
-        noise_factor, network_factor, process_factor = np.exp(values[2:5])
-        pattern = np.clip(values[5] * of_sizes.left_out, *noise_bounds(values[5]))
+        noise_factor, network_factor, process_factor, far_factor = np.exp(values[2:6])
+        pattern = np.clip(values[6] * of_sizes.left_out, *noise_bounds(values[6]))
         total = noise[judged] * (noise_factor if is_free else 1)
         total = total * (np.exp(trust * pattern) if noise_varies else 1)
-        total = total + network_factor * variance + process_factor * amplitude * own[:, None]
+        total = total + network_factor * variance
+        total = total + amplitude * (process_factor * own[:, None] + far_factor * excess)
         return errors - shift(*values[:2]), total
 
     def log_likelihood(*values: Array) -> Array:
@@ -85,7 +91,7 @@ def fitted_regression(
     if not likelihood.has_location_and_scale:  # whose working residuals can overshoot
         values[:2] *= _best_step(problem, cavity, shift(*values[:2]))
     residual_share, target_share, *logarithms, steepness = values
-    noise_factor, network_factor, process_factor = np.exp(logarithms)
+    noise_factor, network_factor, process_factor, far_factor = np.exp(logarithms)
 
     pattern = None
     if noise_varies:
@@ -97,11 +103,11 @@ def fitted_regression(
         **problem.shared_fields(variance),
         process=combined(problem.features, *parts),
         network_share=1 - target_share,
-        most_variance=amplitude * (np.maximum(process_factor, 1) if head.support.is_real else 1),
+        most_variance=amplitude * (np.maximum(process_factor, _MOST_VARIANCE) if head.support.is_real else 1),
         draws=combined(problem.features, (1, Linear(draws, np.zeros(1)))).slopes,
         familiar_variance=familiar,
         process_factor=process_factor * amplitude,
-        far_factor=_FAR_FACTOR * amplitude,
+        far_factor=far_factor * amplitude,
         network_factor=network_factor,
         noise=np.exp(by_target.mean(axis=0)) if is_free else None,
         noise_pattern=pattern,

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -52,7 +53,7 @@ class Reader:
             for flat in in_chunks(batch.flat(), min(size, _CHUNK_ROWS)):
                 chunk = Batch.from_flat(self.signature, flat)
                 if (counts := chunk.counts()).any():
-                    yield chunk.map(lambda each, counts=counts: each[counts])  # type: ignore[misc]
+                    yield chunk.map(operator.itemgetter(counts))
 
     def read(self, batch: Batch, random: np.random.Generator) -> tuple[list[View], list[Rows]]:
         """The views of a chunk, and each head's rows."""
@@ -71,10 +72,10 @@ class Reader:
             (sources, join), outputs = self.mean_pass.location(trace, index), trace.outputs[index]
             signs = tf.constant(random.choice([-1.0, 1.0], outputs.shape), outputs.dtype)
             slopes = tape.gradient(outputs, sources, signs, unconnected_gradients="zero")
-            places = [join(list(map(tf.convert_to_tensor, x))).numpy() for x in (sources, slopes)]
+            location, slopes = (join([*map(tf.convert_to_tensor, x)]) for x in (sources, slopes))
             known = targets_and_weights(self.heads[index], batch, index, outputs, len(mean))
             numbers = np.arange(len(mean)) * batch.size // len(mean)
-            heads.append(Rows(*places, mean, variance, *known, numbers))
+            heads.append(Rows(location.numpy(), slopes.numpy(), mean, variance, *known, numbers))
         require_usable([*(x.values for x in views), *(x for each in heads for x in each[:4])])
         return views, heads
 

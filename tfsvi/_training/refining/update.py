@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -100,7 +100,7 @@ def _conditioned(patch: Patch, evidence: Evidence) -> tuple[Patch, Array]:
     def means(coefficients: Array) -> Array:
         return evidence.prior + deviations * (features @ coefficients)
 
-    def by_column(matrices: Array, vectors: Array, operation: np.ufunc) -> Array:
+    def by_column(matrices: Array, vectors: Array, operation: Callable[..., Array]) -> Array:
         """Each column of `vectors` meets its own matrix, or all meet the only one."""
         stacked = vectors.T.reshape(len(matrices), -1, len(vectors)).mT
         return operation(matrices, stacked).mT.reshape(-1, len(vectors)).T
@@ -121,7 +121,7 @@ def _conditioned(patch: Patch, evidence: Evidence) -> tuple[Patch, Array]:
         hessians = patch.precisions + features.T * (shared * deviations**2).T[:, None] @ features
         slopes = features.T @ (deviations * precisions * residuals)
         slopes -= by_column(patch.precisions, coefficients - patch.mean, np.matmul)
-        direction = by_column(hessians, slopes, np.linalg.solve)  # type: ignore[arg-type]
+        direction = by_column(hessians, slopes, np.linalg.solve)
         if np.vdot(slopes, direction) < 1e-4:
             break
         tries = (coefficients + direction / 2**n for n in range(_HALVINGS))
