@@ -73,6 +73,14 @@ def test_a_loaded_model_predicts_and_goes_on_training_as_if_never_saved(
     assert histories[0]["alpha"] == pytest.approx([0.25])
 
 
+def test_a_model_that_was_compiled_and_never_fitted_loads_and_trains(tmp_path):
+    (model := eager(rate=0.03)).save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    for each in (model, loaded):
+        each.fit(X, Y, verbose=0)
+    assert_same(loaded.get_weights(), model.get_weights(), 0, 0)
+
+
 def test_weights_load_into_a_new_model(tmp_path):
     model, fresh = compiled(), compiled()
     model.fit(X, Y, verbose=0)

@@ -107,11 +107,14 @@ class TrainableModel(keras.Model):
             "jit_compile": self._trainer.xla,
             "auto_scale_loss": False,  # the optimizer has its wrapper, if it was to get one
             "draws_per_step": self._trainer.objective.draws,
+            "is_optimizer_built": self.optimizer is not None and self.optimizer.built,
         }
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
-        self.compile(**keras.saving.deserialize_keras_object(config))
-        if self.built and self.optimizer is not None:
+        options = keras.saving.deserialize_keras_object(config)
+        is_optimizer_built = options.pop("is_optimizer_built", True)  # which format 3 does not have
+        self.compile(**options)
+        if self.built and self.optimizer is not None and is_optimizer_built:
             self._trainer.build_optimizer()
 
     def fit(
