@@ -42,10 +42,6 @@ def function_of(layer: Any) -> Any:
     return getattr(layer, "activation", layer.call)
 
 
-def mixes_units(function: Any) -> bool:
-    return getattr(function, "__name__", "") in _ACROSS_UNITS
-
-
 def is_integrable(function: Any) -> bool:
     """Whether it acts on each unit alone, and quadrature finds its moments."""
     owner = getattr(function, "__self__", None)

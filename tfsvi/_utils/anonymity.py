@@ -91,14 +91,6 @@ def group_moments(rows: Array, most: int) -> tuple[Array, Array, Array]:
     return means, np.sqrt(_means((rows - means[groups]) ** 2, groups)), sizes
 
 
-def made_up_rows(rows: Array, count: int) -> Array:
-    """Normal draws, which depend on the rows only by the moments of their groups."""
-    means, deviations, sizes = group_moments(rows, -(-len(rows) // 2))
-    random = np.random.default_rng(0)
-    groups = np.resize(random.permutation(np.repeat(np.arange(len(sizes)), sizes)), count)
-    return random.normal(means[groups], deviations[groups])
-
-
 def on_grid(rows: Array, step: float) -> Array:
     """The middle of the cell that each row lies in."""
     return (np.floor(rows / step) + 0.5) * step

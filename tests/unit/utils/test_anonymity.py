@@ -46,17 +46,3 @@ def test_each_group_has_five_distinct_rows_whatever_the_copies_and_outliers(seed
     assert sizes.sum() == len(rows)
     assert_same(sizes @ means, rows.sum(axis=0))
     assert_same(sizes @ (deviations**2 + means**2), np.sum(rows**2, axis=0))
-
-
-def test_made_up_rows_depend_on_the_rows_only_by_their_groups_moments():
-    rows = np.random.default_rng(0).normal(size=(5, 3))
-    mirrored = 2 * rows.mean(axis=0) - rows
-    assert_same(anonymity.made_up_rows(mirrored, 12), anonymity.made_up_rows(rows, 12))
-
-
-def test_made_up_rows_lie_where_the_rows_do():
-    random = np.random.default_rng(0)
-    rows = random.normal(size=(400, 2)) + 50 * (np.arange(400)[:, None] < 100)
-    made = anonymity.made_up_rows(random.permutation(rows), 400)
-    assert np.mean(made[:, 0] > 25) == 0.25
-    assert np.std(made[made[:, 0] < 25]) == pytest.approx(1, abs=0.1)
