@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS := whole_scripts fit_speed predict_speed predict_memory scaling predictor_error other_tables \
+BENCHMARKS := whole_scripts fit_speed predict_speed predict_memory scaling predictor_error refine_cost \
 	tflite_size tflite_latency quantization integer_export mobilenet optimisation hamiltonian
 
 .PHONY: demo test test-unit test-runtimes test-lowest test-installs lint docs benchmarks benchmark-peers scoreboard

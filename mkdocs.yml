@@ -27,4 +27,4 @@ nav:
   - Shipping: [export.md, privacy.md, serving.md, devices.md, microcontrollers.md]
   - reference.md
   - Background: [method.md, architecture.md]
-  - Benchmarks: [benchmarks-accuracy.md, benchmarks-real-data.md, benchmarks-networks.md, benchmarks-refining.md, benchmarks.md, benchmarks-export.md]
+  - Benchmarks: [scoreboard.md, benchmarks-accuracy.md, benchmarks-refining.md, benchmarks-targets.md, benchmarks.md, benchmarks-export.md]

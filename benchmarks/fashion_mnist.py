@@ -158,7 +158,8 @@ def main():
     models = {}
     for name, (options, rate) in CONVERSIONS.items():
         network = tfsvi.bayesianize(plain, **options, verbose=False)
-        models[name] = tfsvi.BayesianModel(network, tfsvi.likelihoods.Categorical())
+        likelihood = tfsvi.likelihoods.Categorical()
+        models[name] = tfsvi.BayesianModel(network, likelihood, alpha=1.0, refine=False)
         predictor = tfsvi.Predictor(fit(models[name], x, y, rate, MORE_EPOCHS), samples=SAMPLES)
         report(name, predictor.predict(images), exported(predictor, x[:16]))
 

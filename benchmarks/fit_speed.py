@@ -35,7 +35,7 @@ def stock_model(rows, steps_per_execution=1):
 def tfsvi_model(jit_compile):
     layers = [tfsvi.layers.DenseFlipout(50, activation="relu"), tfsvi.layers.DenseFlipout(1)]
     network = keras.Sequential([keras.Input((8,)), *layers])
-    model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian())
+    model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian(), alpha=1.0, refine=False)
     model.compile("adam", jit_compile=jit_compile)
     return model
 

@@ -45,9 +45,10 @@ def hamiltonian(x, y, grid):
 
 def variational(x, y, grid):
     """The moments after training, and then after refining."""
-    layers = tfsvi.layers.DenseFlipout(UNITS, "tanh"), tfsvi.layers.DenseFlipout(1)
+    dense = tfsvi.layers.DenseFlipout(UNITS, "tanh"), tfsvi.layers.DenseFlipout(1)
     likelihood = tfsvi.likelihoods.Gaussian(NOISE, standardize=False)
-    model = tfsvi.BayesianModel(keras.Sequential([keras.Input((1,)), *layers]), likelihood)
+    layers = keras.Sequential([keras.Input((1,)), *dense])
+    model = tfsvi.BayesianModel(layers, likelihood, alpha=1.0, refine=False)  # HMC's own posterior
     model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.02, 10_000)))
     for step in (
         lambda: model.fit(x, y, steps_per_epoch=10_000, verbose=0),

@@ -25,7 +25,7 @@ import tfsvi
 PAIRS = [(0, 5), (1, 6), (2, 9), (3, 8), (4, 7)]
 EPOCHS, MORE_EPOCHS, MEMBERS, NEIGHBOURS = 6, 2, 5, 10
 MOST_IMAGES = 2000  # of each strange kind
-RANKS = [8, 32, 128, None]
+RANKS = [16, 64, None]
 
 
 def kept(file, train):
@@ -35,7 +35,7 @@ def kept(file, train):
     return keras.saving.load_model(file)
 
 
-def networks(pair, x, y, folder):
+def networks(pair, x, y, folder, count):
     """The plain networks, and the first of them with a Bayesian last layer."""
 
     def plain(seed):
@@ -44,11 +44,11 @@ def networks(pair, x, y, folder):
 
     def converted():
         network = tfsvi.bayesianize(members[0], verbose=False)
-        model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Categorical())
+        model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Categorical(), refine=False)
         return fit(model, x, y, 0.001, MORE_EPOCHS)
 
     folder /= f"without_{pair[0]}_{pair[1]}"
-    members = [kept(folder / f"{s}.keras", lambda s=s: plain(s)) for s in range(MEMBERS)]
+    members = [kept(folder / f"{s}.keras", lambda s=s: plain(s)) for s in range(count)]
     return members, kept(folder / "converted.keras", converted)
 
 
@@ -95,19 +95,20 @@ def measure(pair, options, tables):
     (x, y, _), validation, test = splits(pair)
     known, labels, unseen = validation if options.validation else test
     strange = strange_images(known[:MOST_IMAGES], unseen)
-    members, model = networks(pair, x, y, options.results)
+    members, model = networks(pair, x, y, options.results, 1 if options.alone else MEMBERS)
     predictors = {"Unrefined": tfsvi.Predictor(model, samples=SAMPLES)}
     seconds = {"Unrefined": 0}
     for rank in RANKS:
-        name, start = f"`rank={rank}`", time.perf_counter()
+        name, start = f"`rank={rank}`", time.process_time()
         model.refine(x, y, rank, verbose=0)
-        seconds[name] = time.perf_counter() - start
+        seconds[name] = time.process_time() - start
         predictors[name] = tfsvi.Predictor(model, samples=SAMPLES)
     files = {name: exported(each, x[:16]) for name, each in predictors.items()}
     files["Plain"] = baseline(members[0], x[:1], dropout=False)[1]
     times = microseconds(files, known[:1])
 
-    found = {name: detection(f, known, strange) for name, f in peers(members, x, y).items()}
+    others = {} if options.alone else peers(members, x, y)
+    found = {name: detection(score, known, strange) for name, score in others.items()}
     for name, predictor in predictors.items():
         output = "mutual_information" if name == "Unrefined" else "novelty"
         found[name] = detection(lambda z: predictor.predict(z)[output], known, strange)  # noqa: B023
@@ -132,6 +133,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default="output/novelty", help="for the networks")
     parser.add_argument("--validation", action="store_true", help="on which choices are made")
+    parser.add_argument(
+        "--alone", action="store_true", help="without the peers, which take longest"
+    )
     options, tables = (
         parser.parse_args(),
         collections.defaultdict(lambda: collections.defaultdict(list)),

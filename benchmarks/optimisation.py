@@ -87,9 +87,9 @@ def run(surrogate, problem, seed):
     x, seconds = scipy.stats.qmc.LatinHypercube(inputs, seed=random).random(first), []
     while len(x) < total:
         y = function(x)
-        candidates, start = candidates_around(x[y.argmin()], random), time.perf_counter()
+        candidates, start = candidates_around(x[y.argmin()], random), time.process_time()
         mean, stddev = surrogate.predict(x, y, candidates)
-        seconds.append(time.perf_counter() - start)
+        seconds.append(time.process_time() - start)
         z = (y.min() - mean) / stddev
         improvement = stddev * (z * scipy.stats.norm.cdf(z) + scipy.stats.norm.pdf(z))
         x = np.vstack([x, candidates[improvement.argmax()]])

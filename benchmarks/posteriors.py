@@ -50,7 +50,9 @@ def trained(x, y, hidden, activation="relu", *, skips=False, steps=6000, alpha=1
     likelihood = tfsvi.likelihoods.Categorical() if is_classifier else tfsvi.likelihoods.Gaussian()
     schedules = keras.optimizers.schedules
     warm_up = schedules.PolynomialDecay(0.0, int(0.3 * steps), end_learning_rate=alpha)
-    model = tfsvi.BayesianModel(keras.Model(inputs, outputs), likelihood, alpha=warm_up)
+    model = tfsvi.BayesianModel(
+        keras.Model(inputs, outputs), likelihood, alpha=warm_up, refine=False
+    )
     model.compile(keras.optimizers.Adam(schedules.CosineDecay(0.01, steps), clipnorm=10.0))
     model.fit(x, y, batch_size=64, steps_per_epoch=steps, verbose=0)
     return model

@@ -23,7 +23,8 @@ def fitted(likelihood, x, y, outputs=None, **options):
     keras.utils.set_random_seed(0)
     last = Dense(outputs or likelihood.outputs_per_target)
     network = keras.Sequential([keras.Input(x.shape[1:]), Dense(32, "relu"), last])
-    model = tfsvi.BayesianModel(network, likelihood, alpha=tfsvi.schedules.RisingAlpha(STEPS))
+    alpha = tfsvi.schedules.RisingAlpha(STEPS)
+    model = tfsvi.BayesianModel(network, likelihood, alpha=alpha, refine=False)
     model.compile(tfsvi.schedules.adam(STEPS))
     model.fit(x, y, batch_size=128, steps_per_epoch=STEPS, verbose=0, **options)
     return model

@@ -22,7 +22,8 @@ def measure(work, rows, samples, weights):
     before = reset_peak()
     layers = [tfsvi.layers.DenseFlipout(weights // FEATURES, "tanh"), tfsvi.layers.DenseFlipout(1)]
     likelihood = tfsvi.likelihoods.Gaussian(1.0, standardize=False)
-    model = tfsvi.BayesianModel(keras.Sequential([keras.Input((FEATURES,)), *layers]), likelihood)
+    network = keras.Sequential([keras.Input((FEATURES,)), *layers])
+    model = tfsvi.BayesianModel(network, likelihood, alpha=1.0, refine=False)
     model.compile("adam")
     predictor = tfsvi.Predictor(model, samples=samples) if work == "predict" else None
 

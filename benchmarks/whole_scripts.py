@@ -1,6 +1,7 @@
-"""Whole processes, from `python` to a prediction and a checked TFLite file. Run on a quiet machine.
+"""Whole processes, from `python` to a prediction and a checked TFLite file.
 
-Each script trains 8-50-1 for 100 epochs on 1,000 rows. Its times are the best of a few runs.
+Each script trains 8-50-1 for 100 epochs on 1,000 rows. Its times are CPU seconds, the best of a
+few runs.
 """
 
 import collections
@@ -14,9 +15,10 @@ from pathlib import Path
 
 ROWS, EPOCHS, SAMPLES, ROUNDS = 1000, 100, 32, 3
 PARTS = ["Import", "Build", "First epoch", "Other epochs", "Prediction", "Export"]
+PLAIN_ELBO = {"alpha": 1.0, "refine": False}
 
 
-def ours(lap, x, y, path, **options):
+def ours(lap, x, y, path, jit_compile="auto", **options):
     import keras
 
     import tfsvi
@@ -24,8 +26,8 @@ def ours(lap, x, y, path, **options):
     lap("Import")
     stack = [tfsvi.layers.DenseFlipout(50, "relu"), tfsvi.layers.DenseFlipout(1)]
     network = keras.Sequential([keras.Input((8,)), *stack])
-    model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian())
-    model.compile("adam", **options)
+    model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian(), **options)
+    model.compile("adam", jit_compile=jit_compile)
     train(lap, model, x, y)
     predictor = tfsvi.Predictor(model, samples=SAMPLES)
     predictor.predict(x[:100])
@@ -86,8 +88,9 @@ def train(lap, model, x, y):
 
 
 SCRIPTS = {
-    "tfsvi": (ours, {}),
-    "tfsvi, `jit_compile=True`": (ours, {"jit_compile": True}),
+    "tfsvi, every default": (ours, {}),
+    "tfsvi, `alpha=1.0, refine=False`": (ours, PLAIN_ELBO),
+    "The same, `jit_compile=True`": (ours, {**PLAIN_ELBO, "jit_compile": True}),
     "Stock TFP": (stock, {}),
     "Stock TFP, 32 steps a call": (stock, {"steps_per_execution": 32}),
     "Plain Keras": (plain, {}),
@@ -95,13 +98,13 @@ SCRIPTS = {
 }
 
 
-def run_script(name, started):
+def run_script(name):
     import numpy as np
 
     seconds = {}
 
     def lap(part):
-        seconds[part] = time.time() - started - sum(seconds.values())
+        seconds[part] = time.process_time() - sum(seconds.values())
 
     x = np.random.default_rng(0).standard_normal((ROWS, 8), "float32")
     script, options = SCRIPTS[name]
@@ -115,7 +118,7 @@ def main():
     runs = collections.defaultdict(list)
     for _ in range(ROUNDS):
         for name in SCRIPTS:
-            command = [sys.executable, __file__, name, str(time.time())]
+            command = [sys.executable, __file__, name]
             printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
             runs[name].append(json.loads(printed.splitlines()[-1]))
     print(f"| Seconds | {' | '.join(PARTS[:-1])} | In all | Export |\n{'|---' * 8}|")
@@ -125,4 +128,4 @@ def main():
 
 
 if __name__ == "__main__":
-    run_script(sys.argv[1], float(sys.argv[2])) if sys.argv[1:] else main()
+    run_script(sys.argv[1]) if sys.argv[1:] else main()

@@ -17,23 +17,23 @@ import tfsvi
 FIRST, ROUNDS, ASKED = 20, 25, 4
 REFIT_EVERY = 8
 
-keras.utils.set_random_seed(0)
 random = np.random.default_rng(0)
 pixels, digits = load_digits(return_X_y=True)
 pool, x_test, labels, y_test = train_test_split(pixels / 16, digits, test_size=0.4, random_state=0)
 
-network = keras.Sequential(
-    [
-        keras.Input((64,)),
-        tfsvi.layers.DenseLocalReparameterization(32, activation="relu"),
-        tfsvi.layers.DenseLocalReparameterization(10),
-    ]
-)
-# With so few labels, alpha = 1 would leave the network at its prior.
-model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Categorical(), alpha=0.02)
-model.compile(keras.optimizers.Adam(0.01))
-model.refine(pool[:FIRST], labels[:FIRST])  # from now on, `fit` ends by refining
-start = [each.numpy() for each in model.variables]
+
+def new_model():
+    keras.utils.set_random_seed(0)
+    network = keras.Sequential(
+        [
+            keras.Input((64,)),
+            tfsvi.layers.DenseLocalReparameterization(32, activation="relu"),
+            tfsvi.layers.DenseLocalReparameterization(10),
+        ]
+    )
+    model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Categorical())
+    model.compile(keras.optimizers.Adam(0.01))
+    return model
 
 
 def doubt():
@@ -44,9 +44,7 @@ def doubt():
 
 curves = {}
 for name, interest in [("where in doubt", doubt), ("at random", lambda: random.random(len(pool)))]:
-    for variable, value in zip(model.variables, start, strict=True):
-        variable.assign(value)
-    asked, curves[name] = list(range(FIRST)), []
+    model, asked, curves[name] = new_model(), list(range(FIRST)), []
     for done in range(ROUNDS):
         if done % REFIT_EVERY:
             model.update(pool[asked[-ASKED:]], labels[asked[-ASKED:]])

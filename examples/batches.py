@@ -23,7 +23,9 @@ errors = {}
 for remembers in (False, True):
     keras.utils.set_random_seed(0)
     network = keras.Sequential([keras.Input((12,)), tfsvi.layers.DenseLocalReparameterization(1)])
-    model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian(0.3, standardize=False))
+    likelihood = tfsvi.likelihoods.Gaussian(0.3, standardize=False)
+    # Bayes' rule, with every row trained on. A refinement would know only the last batch.
+    model = tfsvi.BayesianModel(network, likelihood, alpha=1.0, refine=False)
     model.compile(keras.optimizers.Adam(0.01), jit_compile=False)
     for x, y in batches:
         model.fit(x, y, batch_size=100, steps_per_epoch=STEPS, verbose=0)

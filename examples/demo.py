@@ -1,4 +1,4 @@
-"""The whole path on real data: train, refine, predict, export, and run the TFLite file.
+"""The whole path on real data: train, predict, export, and run the TFLite file.
 
 The data is scikit-learn's diabetes table (Efron, Hastie, Johnstone and Tibshirani, 2004): ten
 measurements of 442 patients, and how far their disease had progressed a year later.
@@ -29,12 +29,9 @@ keras.utils.set_random_seed(0)
 x, y = load_diabetes(return_X_y=True, scaled=False)
 x_train, x_test, y_train, y_test = train_test_split(x, y, train_size=320, random_state=1)
 
-scale = keras.layers.Normalization()
-scale.adapt(x_train)
 network = keras.Sequential(
     [
-        keras.Input((10,), name="features"),
-        scale,
+        keras.Input((10,), name="features"),  # in their own units
         tfsvi.layers.DenseFlipout(16, activation="relu"),
         tfsvi.layers.DenseReparameterization(1),
     ]
@@ -44,7 +41,6 @@ model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian())
 model.compile(optimizer=keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.003, steps)))
 print(f"Training on {len(x_train)} patients for {EPOCHS} epochs...", flush=True)
 model.fit(x_train, y_train, epochs=EPOCHS, batch_size=BATCH_SIZE, verbose=0)
-print(model.refine(x_train, y_train))
 
 predictor = tfsvi.Predictor(model, samples=64)
 scores = tfsvi.metrics.evaluate(predictor, x_test, y_test, level=0.9)

@@ -30,7 +30,8 @@ def ours(layer, widths, batch, x, y, *, streamed=False):
     import tfsvi
 
     likelihood = tfsvi.likelihoods.Gaussian if widths[-1] == 1 else tfsvi.likelihoods.Categorical
-    model = tfsvi.BayesianModel(stack(keras, getattr(tfsvi.layers, layer), widths), likelihood())
+    network = stack(keras, getattr(tfsvi.layers, layer), widths)
+    model = tfsvi.BayesianModel(network, likelihood(), alpha=1.0, refine=False)
     model.compile(keras.optimizers.Adam(RATE), jit_compile=True)
     if streamed:
         batches = tf.data.Dataset.from_tensor_slices((x, y)).batch(batch).cache()
