@@ -133,7 +133,6 @@ def detection(predictor: Any, familiar: Any, unfamiliar: Any, *, recall: float =
 
     Example:
         ```python
-        model.refine(x, y)
         print(tfsvi.metrics.detection(model, x_test, x_test + 10))
         ```
     """

@@ -163,7 +163,6 @@ def novelty(predictor: Any, x: Any, *, ax: Axes | None = None, **others: Any) ->
 
     Example:
         ```python
-        model.refine(x, y)
         tfsvi.plots.novelty(model, x_test, shifted=x_test + 2)
         ```
     """

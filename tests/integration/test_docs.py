@@ -69,5 +69,7 @@ def test_the_docstrings(names):
     ours = [each for each in [*owners, *members] if each.__module__.startswith("tfsvi")]
     codes = dict.fromkeys(code for each in ours for code in snippets(each.__doc__ or ""))
     assert len(codes) > 40
+    names["model"].save_weights("first.weights.h5")
     for code in codes:
         exec(code, dict(names))
+        names["model"].load_weights("first.weights.h5")  # some train its network in another model

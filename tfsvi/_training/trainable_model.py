@@ -245,6 +245,7 @@ class TrainableModel(keras.Model):
         Example:
             ```python
             loss = model.train_on_batch(x[:32], y[:32], num_examples=len(x))
+            model.refine(x, y)  # after the last step, since only `fit` does that by itself
             ```
         """
         self._require_compiled("train_on_batch")
