@@ -20,7 +20,7 @@ GROUPS = {"rows": np.arange(60), "uneven groups": RANDOM.integers(0, 14, 60)}
 
 @pytest.mark.parametrize("width", [1, 5])
 def test_the_features_give_a_matern_kernel_and_a_linear_one(width):
-    frequencies = process.matern_frequencies(width, 4000)
+    frequencies = process.matern_frequencies(width, 40_000)
     features = FourierFeatures(1, np.zeros(width), np.eye(width), frequencies)
     x = np.random.default_rng(0).normal(size=(30, width)) / np.sqrt(width)
     design = process.design_of(features, x)
@@ -32,7 +32,7 @@ def test_the_metric_follows_the_slopes_whatever_the_units():
     units, slopes = np.array([1e3, 1, 1e-3, 0]), np.tile([2e-3, 0, 0, 5], (500, 1))
     features = process.fitted_features(7 + z * units, slopes, rank=64)
     reaches = np.linalg.norm(features.projection, axis=1) * np.maximum(units, 1e-9)
-    assert reaches[0] > 10 * reaches[1] > 0
+    assert reaches[0] > 5 * reaches[1] > 0
     assert reaches[2] == pytest.approx(reaches[1], rel=0.1)
     assert reaches[3] == 0
     spread = np.sum(np.var(z * units @ features.projection, axis=0))
@@ -67,10 +67,10 @@ def test_leaving_a_group_out_is_ridge_regression_without_it(groups):
 
 def test_each_column_gets_the_ridge_that_suits_it():
     targets = np.column_stack([DESIGN @ np.ones(9), TARGETS[:, 0]])
-    exact, noise = (
-        process.Process(DESIGN, np.ones(60), np.arange(60), np.ones(60)).fit(targets).ridges
-    )
-    assert exact < 2 < 20 < noise
+    fit = process.Process(DESIGN, np.ones(60), np.arange(60), np.ones(60)).fit(targets)
+    exact, noise = fit.function.slopes.T
+    assert_same(exact, np.ones(9), atol=0.05)
+    assert np.linalg.norm(noise) < np.linalg.norm(np.linalg.lstsq(DESIGN, TARGETS[:, 0])[0]) / 2
 
 
 def test_the_most_probable_parameters_are_those_of_a_conjugate_model():

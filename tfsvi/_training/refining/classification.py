@@ -10,8 +10,8 @@ from tfsvi._training.refining.stacking import Parameter, most_probable
 from tfsvi._utils.arguments import Array
 
 _PARAMETERS = [
-    Parameter(-0.5, 1, -4, 1),  # the logarithm of the network's share; the base rates get the rest
-    Parameter(0.4, 1, 0, 3),  # the weight of the labels' process
+    Parameter(-0.8, 0.4, -4, 1),  # the logarithm of the network's share; base rates get the rest
+    Parameter(0.45, 0.2, 0, 3),  # the weight of the labels' process
 ]
 _FAR_VARIANCE = 4.0  # of a logit
 

@@ -8,11 +8,11 @@ from tfsvi._heads import Head
 from tfsvi._refinement.correction import FourierFeatures, Linear
 from tfsvi._training.refining.judging import Roles
 from tfsvi._training.refining.observations import Observer
-from tfsvi._training.refining.process import Process, design_of, fitted_features
+from tfsvi._training.refining.process import Fit, Process, design_of, fitted_features
 from tfsvi._training.refining.rows import Rows
 from tfsvi._utils.arguments import Array
 
-FAMILIAR = 0.85  # the share of the judges whose variances count as familiar
+FAMILIAR = 0.9  # the share of the judges whose variances count as familiar
 _MOST_LEVERAGE = 0.5
 
 
@@ -52,9 +52,21 @@ class Problem:
 
         self.judges, own = np.flatnonzero(is_judge), roles.take(is_judge)
         self.votes = own.votes(rows.weights[is_judge])
-        leverage = rows.variance[is_judge][:, self.columns] * precisions[is_judge]
-        leverage = np.minimum(leverage, _MOST_LEVERAGE) * ~own.is_fresh[:, None]
-        self.cavity = -residuals[is_judge] * self.shares[is_judge] * leverage / (1 - leverage)
+        leverage = np.minimum(rows.variance[:, self.columns] * precisions, _MOST_LEVERAGE)
+        leverage *= ~roles.is_fresh[:, None]
+        self.cavity = (-residuals * self.shares * leverage / (1 - leverage))[is_judge]
+        self._degrees_of_freedom = leverage.sum(axis=0)
+
+    def without_optimism(self, fit: Fit) -> Fit:
+        """Moves its left-out means along with the cavity, since the network gave it its metric.
+
+        The metric has about one of the network's degrees of freedom for each of its columns.
+        """
+        width, network = self.rows.location.shape[1], self.rows.mean[self.judges][:, self.columns]
+        network = network - network.mean(axis=0)
+        slopes = np.mean(network * fit.left_out, axis=0).clip(0) / (network.var(axis=0) + 1e-30)
+        share = width / np.maximum(self._degrees_of_freedom, width)
+        return fit._replace(left_out=fit.left_out + share * slopes * self.cavity)
 
     def log_likelihood(self, means: Array) -> Array:
         """Of each of the judges' targets times its vote, with these in the refined columns."""

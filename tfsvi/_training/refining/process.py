@@ -13,7 +13,7 @@ from tfsvi._utils.columns import are_constant, column_scales, principal_axes
 
 LENGTH = 0.7  # of the kernel, where the rows have a total variance of 1
 _COORDINATES = 12
-_LEAST_RELEVANCE = 0.1  # of a column, beside the average one
+_LEAST_RELEVANCE = 0.25  # of a column, beside the average one
 _DRAWS = 32
 _RIDGES = np.geomspace(1e-6, 1e3, 19)  # the noise's variance beside the kernel's
 
@@ -62,7 +62,6 @@ def design_of(features: FourierFeatures, location: Array) -> Array:
 class Fit(NamedTuple):
     function: Linear  # of the design
     left_out: Array  # `[judges, columns]`, each as if its group had not been there
-    ridges: Array  # for each column
 
 
 class Process:
@@ -93,7 +92,7 @@ class Process:
             these = chosen == ridge
             left_out[:, these] = self._left_out(own[:, these], pulls[:, these], ridge)
         slopes = self._axes @ (pulls / (self._strengths[:, None] + chosen))
-        return Fit(Linear(slopes, offsets), offsets + left_out, chosen)
+        return Fit(Linear(slopes, offsets), offsets + left_out)
 
     def draws(self, ridge: float) -> tuple[Array, Array]:
         """Of the coefficients, whose squares sum to a variance; and the judges' left-out ones."""

@@ -14,11 +14,11 @@ from tfsvi._utils.arguments import Array
 
 _PARAMETERS = [
     Parameter(0.4, 0.2, 0, 1),  # the weight of the residuals' process
-    Parameter(0.3, 0.2, 0, 1),  # and of the targets' process, in the network's place
-    Parameter(0, 1, -14, 5),  # these four are logarithms of factors on the noise's variance,
+    Parameter(0.4, 0.2, 0, 1),  # and of the targets' process, in the network's place
+    Parameter(0, 0.5, -14, 5),  # these four are logarithms of factors on the noise's variance,
     Parameter(0, 1, -14, 5),  # the network's,
-    Parameter(0, 1, -14, 5),  # the process's,
-    Parameter(1, 1, -14, 5),  # and the part of that which is beyond a familiar row's
+    Parameter(-1, 1, -14, 5),  # the process's,
+    Parameter(0.5, 1, -14, 5),  # and the part of that which is beyond a familiar row's
     Parameter(2.8, 2, 0, 6),  # how steeply the noise follows the size of the residuals nearby
 ]
 _MOST_VARIANCE = 3.0  # that the process adds, beside the targets' own
@@ -42,10 +42,11 @@ def fitted_regression(
     if not head.support.is_real:
         amplitude = np.minimum(network.var(axis=0) + _LOG_AMPLITUDES[0], _LOG_AMPLITUDES[1])
 
-    ridges = [np.array([max(np.mean(noise / amplitude), 1e-9)])] if interpolates else []
-    of_residuals, of_targets = (process.fit(x, *ridges) for x in (pulls, network + pulls))
-    ridge = float(np.median(of_targets.ridges))
+    ridge = max(float(np.median(noise / amplitude)), 1e-9)
     draws, own = process.draws(ridge)
+    ridges = [np.array([ridge])] if interpolates else []
+    of_residuals, of_targets = (process.fit(x, *ridges) for x in (pulls, network + pulls))
+    of_residuals, of_targets = map(problem.without_optimism, (of_residuals, of_targets))
     sizes = np.sqrt(np.abs(pulls))
     of_sizes = process.fit(sizes / (sizes.mean(axis=0) + 1e-30) - 1)
     is_free = likelihood.has_location_and_scale and likelihood.noise_is_free
@@ -103,7 +104,8 @@ def fitted_regression(
         **problem.shared_fields(variance),
         process=combined(problem.features, *parts),
         network_share=1 - target_share,
-        most_variance=amplitude * (np.maximum(process_factor, _MOST_VARIANCE) if head.support.is_real else 1),
+        most_variance=amplitude
+        * (np.maximum(process_factor, _MOST_VARIANCE) if head.support.is_real else 1),
         draws=combined(problem.features, (1, Linear(draws, np.zeros(1)))).slopes,
         familiar_variance=familiar,
         process_factor=process_factor * amplitude,
