@@ -122,11 +122,12 @@ class RegressionCorrection(Correction):
 
         familiar, factor = self.familiar_network_variance, self.network_factor
         judged_share = known(familiar) / tf.maximum(variance, known(familiar))
-        ceiling = np.maximum(factor, 1)
+        # In a form without a factor of 0, which TFLite's converter folds wrongly.
+        blend = 1 - judged_share + known(factor) * judged_share
         return Change(
             mean + trust * shift,
             added,
-            network_factor=known(ceiling) - known(ceiling - factor) * judged_share,
+            network_factor=tf.maximum(blend, known(factor)),
             prior_variance=added + known(factor * familiar),
             directions=draws,
             noise_factor=self.noise_pattern and tf.exp(trust * self.noise_pattern(features)),
