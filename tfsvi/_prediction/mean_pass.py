@@ -122,7 +122,7 @@ class MeanPass:
             views.append(View(tf.concat(entrance, axis=-1), "inputs"))
         if trace.last_map is not None:
             views.append(View(self.as_rows(channel_means(trace.last_map)), "channels"))
-        if not (views and is_few and trace.is_entrance_whole):
+        if not (views and is_few and trace.is_entrance_whole and trace.last_map is None):
             variables = private_keras.learned_variables(self.snapshot.inspector.network)
             if sum(each.ndim > 1 for each in variables) > 2:  # more than a kernel and its scales
                 views.append(View(hidden, "hidden"))
@@ -130,21 +130,25 @@ class MeanPass:
         return views + [View(tf.cast(x, self.dtype), "tokens") for x in trace.tokens.values()]
 
     def location(self, trace: Trace, index: int) -> Location:
-        """A table's columns, or else the last hidden layer, for the head at `index`."""
+        """For the head at `index`: a few inputs, the last hidden layer, or of a wide table both."""
         shape, hidden = self.heads[index].output_shape[1:-1], self._hidden(trace)
         if self.has_positions(trace, index):
             matches = hidden.shape.rank == len(shape) + 2 and self._hidden_positions(trace, shape)
             source = hidden if matches else trace.outputs[index]
             return Location([source], lambda parts: self.as_rows(parts[0]))
         entrance = list(trace.entrance.values())
-        if not (entrance and trace.is_entrance_whole and self._is_table(trace)):
-            return Location([hidden], lambda parts: self.as_rows(channel_means(parts[0])))
+        is_few = sum(each.as_vector().shape[-1] for each in entrance) <= _FEW_INPUTS
+        if not (trace.is_entrance_whole and (is_few or trace.last_map is None)):
+            entrance = []
+        learned = [] if entrance and is_few else [hidden]
 
         def join(parts: Sequence[tf.Tensor]) -> tf.Tensor:
-            pairs = zip(entrance, parts, strict=True)
-            return tf.concat([self.as_rows(x._replace(values=y).as_vector()) for x, y in pairs], -1)
+            pairs = zip(entrance, parts, strict=False)
+            vectors = [x._replace(values=y).as_vector() for x, y in pairs]
+            vectors += map(channel_means, parts[len(entrance) :])
+            return tf.concat([*map(self.as_rows, vectors)], axis=-1)
 
-        return Location([each.values for each in entrance], join)
+        return Location([*(each.values for each in entrance), *learned], join)
 
     def has_positions(self, trace: Trace, index: int) -> bool:
         """Whether each position of a head's outputs counts as a row. If not, they are columns."""
@@ -154,10 +158,6 @@ class MeanPass:
     def as_rows(self, values: tf.Tensor) -> tf.Tensor:
         rows = values if values.shape.rank == 2 else tf.reshape(values, [-1, values.shape[-1]])
         return tf.cast(rows, self.dtype)
-
-    def _is_table(self, trace: Trace) -> bool:
-        width = sum(each.as_vector().shape[-1] for each in trace.entrance.values())
-        return width <= _FEW_INPUTS
 
     def _hidden(self, trace: Trace) -> tf.Tensor:
         if dense := self._last_dense(trace):

@@ -25,15 +25,10 @@ class FourierFeatures:
         return tf.matmul(centered, constant(self.projection, kept.dtype), name="metric")
 
     def __call__(self, coordinates: tf.Tensor) -> tf.Tensor:
-        """`[rows, features]`, which `scales` are still to multiply."""
+        """`[rows, features]`, whose amplitudes are part of the slopes that multiply them."""
         frequencies = constant(self.frequencies, coordinates.dtype)
         angles = tf.matmul(coordinates, frequencies, name="frequencies")
         return tf.concat([tf.cos(angles), tf.sin(angles), coordinates], axis=-1)
-
-    @property
-    def scales(self) -> Array:
-        coordinates, waves = self.frequencies.shape
-        return np.repeat([waves**-0.5, 1], [2 * waves, coordinates])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

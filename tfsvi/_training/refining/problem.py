@@ -8,7 +8,7 @@ from tfsvi._heads import Head
 from tfsvi._refinement.correction import FourierFeatures, Linear
 from tfsvi._training.refining.judging import Roles
 from tfsvi._training.refining.observations import Observer
-from tfsvi._training.refining.process import Fit, Process, design_of, fitted_features
+from tfsvi._training.refining.process import Fit, Process, amplitudes_of, design_of, fitted_features
 from tfsvi._training.refining.rows import Rows
 from tfsvi._utils.arguments import Array
 
@@ -90,4 +90,4 @@ def combined(features: FourierFeatures, *terms: tuple[Any, Linear]) -> Linear:
     """The weighted sum of functions of the design, as one of the unscaled features."""
     slopes = sum(weight * each.slopes for weight, each in terms)
     intercepts = np.sum([weight * each.intercepts for weight, each in terms], axis=0)
-    return Linear(features.scales[:, None] * slopes, intercepts)
+    return Linear(amplitudes_of(features)[:, None] * slopes, intercepts)

@@ -46,17 +46,33 @@ def fitted_features(location: Array, slopes: Array, rank: int) -> FourierFeature
 
 
 def matern_frequencies(coordinates: int, waves: int) -> Array:
-    """Of Matérn 3/2 with a length of 1, in orthogonal blocks and with evenly spread sizes."""
+    """Of Matérn 3/2 with a length of 1, in orthogonal blocks."""
     random, blocks = np.random.default_rng(0), -(-waves // coordinates)
     directions = np.hstack(
         [*np.linalg.qr(random.normal(size=(blocks, coordinates, coordinates))).Q]
     )
-    levels = (np.arange(waves) + 0.5) / waves
-    return directions[:, :waves] * np.sqrt(coordinates * scipy.stats.f.ppf(levels, coordinates, 3))
+    edges = _spectral_tails(coordinates, waves)
+    squares = coordinates * scipy.stats.f.isf((edges[1:] + edges[:-1]) / 2, coordinates, 3)
+    return directions[:, :waves] * np.sqrt(squares)
+
+
+def amplitudes_of(features: FourierFeatures) -> Array:
+    """Each wave's is the root of the share of the spectrum that it stands for."""
+    coordinates, waves = features.frequencies.shape
+    shares = -np.diff(_spectral_tails(coordinates, waves))
+    return np.sqrt(np.concatenate([shares, shares, np.ones(coordinates)]))
+
+
+def _spectral_tails(coordinates: int, waves: int) -> Array:
+    """The shares of the spectrum above the edges of the waves' strata.
+
+    In few dimensions rows lie close together, so more of the waves go to high frequencies.
+    """
+    return np.linspace(1, 0, waves + 1) ** (1 + 2 / coordinates)
 
 
 def design_of(features: FourierFeatures, location: Array) -> Array:
-    return features(features.coordinates(tf.constant(location))).numpy() * features.scales
+    return features(features.coordinates(tf.constant(location))).numpy() * amplitudes_of(features)
 
 
 class Fit(NamedTuple):
