@@ -193,7 +193,8 @@ class TrainableModel(keras.Model):
         ):
             trainer.health_check.before_fit()
             run.fit(trainer, trained, validation, callbacks, to_run, validation_freq)
-            trainer.steering.finish(may_restore=not _restores_weights(callbacks))
+            if trainer.steering.finish(may_restore=not _restores_weights(callbacks)):
+                self._refiner.save_again()
         self._warn_of_bad_fit(trained)
         return self.history
 

@@ -18,6 +18,15 @@ WEIGHTS = RANDOM.uniform(0.2, 2, 60) * (np.arange(60) % 7 > 0)
 GROUPS = {"rows": np.arange(60), "uneven groups": RANDOM.integers(0, 14, 60)}
 
 
+def test_in_one_dimension_the_features_are_as_rough_as_the_kernel():
+    features = FourierFeatures(1, np.zeros(1), np.eye(1), process.matern_frequencies(1, 150))
+    design = process.design_of(features, x := np.linspace(-0.1, 0.1, 5)[:, None])
+    found, exact = (
+        np.linalg.inv(each) for each in (design @ design.T, Matern(nu=1.5)(x) + x @ x.T)
+    )
+    assert_same(np.diag(found), np.diag(exact), rtol=0.3)  # 1 over each left-out variance
+
+
 @pytest.mark.parametrize("width", [1, 5])
 def test_the_features_give_a_matern_kernel_and_a_linear_one(width):
     frequencies = process.matern_frequencies(width, 40_000)

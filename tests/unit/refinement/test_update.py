@@ -45,7 +45,9 @@ def test_it_is_an_exact_gaussian_process_with_the_models_own_variance_as_its_pri
     model.update(NEW, y)
     outputs = model.predict(GRID, verbose=0)
     assert np.abs((outputs["mean"] - grid.prior - gain @ (y - new.prior)) / stddev).max() < 0.15
-    assert_same(np.sqrt(outputs["epistemic_variance"]), stddev, rtol=0.15)
+    # Its points are not the rows, and what they miss keeps its prior variance.
+    missed = (outputs["epistemic_variance"] - stddev**2) / grid.deviations**2
+    assert -0.005 < missed.min() <= missed.max() < 0.05
     assert (stddev / grid.deviations).min() < 0.5
 
 

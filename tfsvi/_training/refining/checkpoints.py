@@ -5,6 +5,7 @@ import shutil
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
 
@@ -17,23 +18,30 @@ _MOST_WAITING = 4
 _WEIGHTS = "model.weights.h5"  # inside a `.keras` file
 
 
+class Saved(NamedTuple):
+    solve: Callable[[], Refinement | None]
+    checksum: int  # of the weights
+    step: int
+
+
 class Checkpoints:
     """Most are overwritten or deleted before the fit ends, so each is completed late."""
 
     def __init__(self) -> None:
-        self._waiting: dict[Path, tuple[Callable[[], Refinement | None], int]] = {}
+        self._waiting: dict[Path, Saved] = {}
 
-    def note(
-        self, path: str | os.PathLike[str], solve: Callable[[], Refinement | None], checksum: int
-    ) -> None:
+    def note(self, path: str | os.PathLike[str], saved: Saved) -> None:
         self._waiting.pop(path := Path(path).resolve(), None)
-        self._waiting[path] = solve, checksum
+        self._waiting[path] = saved
         self.complete(_MOST_WAITING)
+
+    def saved_at(self, step: int) -> list[Path]:
+        return [path for path, x in self._waiting.items() if x.step == step and path.is_file()]
 
     def complete(self, but: int = 0) -> None:
         """All `but` this many of the latest."""
         while len(self._waiting) > but:
-            solve, checksum = self._waiting.pop(path := next(iter(self._waiting)))
+            solve, checksum, _ = self._waiting.pop(path := next(iter(self._waiting)))
             if path.is_file() and (refinement := solve()):
                 _add_to_file(path, state.as_array(refinement, checksum))
 

@@ -20,7 +20,7 @@ from tfsvi._refinement.refinement import AnyRefinement, Refinement
 from tfsvi._refinement.state import checksum, state_of
 from tfsvi._training.data.sample import Sample, sample_of
 from tfsvi._training.data.sources import Data
-from tfsvi._training.refining.checkpoints import Checkpoints
+from tfsvi._training.refining.checkpoints import Checkpoints, Saved
 from tfsvi._training.refining.embeddings import assign_embeddings
 from tfsvi._training.refining.refine import refine
 from tfsvi._training.refining.report import Report
@@ -115,7 +115,14 @@ class Refiner:
             state.defer(self._model, solve)
         yield
         if path is not None:
-            self._checkpoints.note(path, solve, checksum(self._model))
+            self._checkpoints.note(
+                path, Saved(solve, checksum(self._model), int(self._model.optimizer.iterations))
+            )
+
+    def save_again(self) -> None:
+        """The files of a fit's last step, once it has gone back to better weights."""
+        for path in self._checkpoints.saved_at(int(self._model.optimizer.iterations)):
+            (self._model.save if path.suffix == ".keras" else self._model.save_weights)(path)
 
     def _solved(
         self, signature: Signature, sample: Sample, snapshot: Snapshot | None = None

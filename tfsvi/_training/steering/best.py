@@ -53,12 +53,13 @@ class BestWeights:
             self._losses, self._groups, self._best = losses, groups, self._values()
         self._was_worse = self._is_worse(losses)
 
-    def finish(self, measure: Callable[[], Array], *, is_short: bool) -> None:
-        """A short fit is measured again only if the last measurement gives cause."""
+    def finish(self, measure: Callable[[], Array], *, is_short: bool) -> bool:
+        """Whether it went back. A short fit is measured again only if the last one gives cause."""
         self._left = self._last = self._values()
         if self._best and (self._was_worse or not is_short) and self._is_worse(measure()):
             self._assign(self._best)
             self._left = self._best
+        return self._left is self._best
 
     def _is_worse(self, losses: Array) -> bool:
         is_worse = False

@@ -125,15 +125,15 @@ class Steering:
             if self._best:
                 self._best.offer(measured.held_out, measured.groups)
 
-    def finish(self, *, may_restore: bool) -> None:
-        """Ends a fit with the best weights, if the last ones are worse beyond chance."""
+    def finish(self, *, may_restore: bool) -> bool:
+        """Goes back to the best weights if the last are worse beyond chance, and says whether."""
         self._stops_at_a_leak()
         split, best = self._split, self._best
         if split and best and self.is_on and not self._cluster.any(not may_restore):
             is_short = self._measurements < 2
-            best.finish(lambda: self._measure(split).held_out, is_short=is_short)
-        else:
-            self._best = None
+            return best.finish(lambda: self._measure(split).held_out, is_short=is_short)
+        self._best = None
+        return False
 
     def save(self, store: Any) -> None:
         if self.controller:
