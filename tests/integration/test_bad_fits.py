@@ -8,7 +8,7 @@ from helpers import classification_data, compiled, mlp, regression_data, untrain
 from scipy.spatial.distance import cdist
 
 import tfsvi
-from tfsvi._training.health import check, overfitting
+from tfsvi._training.health import check
 from tfsvi._training.health.skill import Targets, reference_skill
 from tfsvi.layers import DenseFlipout, Variational
 from tfsvi.likelihoods import Bernoulli, Categorical, StudentT
@@ -40,15 +40,14 @@ def linear(mean, stddev, noise=0.5):
 
 @pytest.mark.parametrize("prior", [None, Normal(scale=None)])
 def test_a_collapse_gets_one_warning_and_its_remedy_works(prior):
-    with pytest.warns(UserWarning, match='has collapsed.*alpha="auto"') as raised:
+    with pytest.warns(UserWarning, match="has collapsed.*leave `alpha` out") as raised:
         model = train(compiled(wide(prior=prior), rate=0.02), X[:50], Y[:50])
     assert [each.filename for each in raised] == [__file__]
     found = diagnose(model, X_TEST, Y_TEST)
     assert found.skill < 0.1
     assert max(found.switched_off.values()) > 0.9
     assert found.next_step.startswith("The model has collapsed")
-    mended = train(compiled(wide(), alpha="auto", rate=0.02), X[:50], Y[:50])
-    mended.refine(X[:50], Y[:50])
+    mended = train(compiled(wide(), alpha="auto", refine=True, rate=0.02), X[:50], Y[:50])
     assert diagnose(mended, X_TEST, Y_TEST).skill > 0.75
 
 
@@ -66,12 +65,10 @@ def test_noise_that_outgrows_the_targets_gets_it_while_the_mean_is_still_good():
     train(model, X, Y, steps=10)  # too soon to look again
 
 
-def test_a_network_that_has_yet_to_learn_is_told_so_once_and_the_kl_is_not_blamed():
-    model = compiled(wide(init_stddev=0.3), alpha=0, rate=1e-6)
-    with pytest.warns(UserWarning, match="^The model underfits.*for longer") as raised:
-        train(model, X, Y, steps=200)
-    assert [each.filename for each in raised] == [__file__]
-    train(model, X, Y, steps=200)
+def test_a_network_that_has_yet_to_learn_is_not_taken_to_have_collapsed():
+    model = train(compiled(wide(init_stddev=0.3), alpha=0, rate=1e-6), X, Y, steps=200)
+    found = diagnose(model, X, Y)
+    assert found.skill < check.KEPT_SKILL * found.reference_skill
 
 
 def test_refining_makes_up_for_underfitting():
@@ -87,71 +84,6 @@ def test_a_robust_fit_of_outliers_on_one_side_gets_no_warning(cluster):
     network = keras.Sequential([keras.Input((3,)), DenseFlipout(1)]) if cluster else mlp()
     found = diagnose(train(compiled(network, StudentT(df=2.1), rate=0.02), x, y), x, y)
     assert max(found.skill, 0) < check.KEPT_SKILL * found.reference_skill
-
-
-def plain_but_for_the_last(outputs=1, features=3):
-    hidden = [keras.layers.Dense(64, "relu") for _ in range(2)]
-    return keras.Sequential([keras.Input((features,)), *hidden, DenseFlipout(outputs)])
-
-
-@pytest.mark.parametrize("is_plain", [False, True])
-def test_a_network_that_memorises_its_rows_is_told_so_once(is_plain):
-    model = compiled(plain_but_for_the_last() if is_plain else wide(), alpha=0.01, rate=0.005)
-    with pytest.warns(UserWarning, match='memorised its 60 rows.*alpha="auto"') as raised:
-        train(model, X[:60], Y[:60], steps=2500)
-    assert [each.filename for each in raised] == [__file__]
-    assert diagnose(model, X_TEST, Y_TEST).coverage < 0.7
-    train(model, X[:60], Y[:60], steps=600)
-
-
-def test_a_memorised_target_is_found_among_others_and_with_missing_values():
-    y = np.hstack([X[:, :1], Y])
-    y = np.ma.masked_array(y, np.arange(200).reshape(100, 2) % 10 == 1)
-    model = compiled(plain_but_for_the_last(2), rate=0.005)
-    with pytest.warns(UserWarning, match="memorised"):
-        model.fit(X, y, sample_weight=np.arange(100) != 5, steps_per_epoch=3000, verbose=0)
-
-
-def test_a_network_that_has_learned_from_other_rows_is_not_taken_to_memorise(tmp_path):
-    x, noise = np.split(np.random.default_rng(0).normal(size=(4000, 7)), [6], axis=1)
-    y = np.abs(x.sum(axis=1, keepdims=True)) + 0.1 * noise
-    model = train(compiled(plain_but_for_the_last(features=6), rate=0.005), x[:3000], y[:3000])
-    model.save(tmp_path / "model.keras")
-    loaded, body = keras.saving.load_model(tmp_path / "model.keras"), model.network.layers[:-1]
-    for each in (model, loaded):
-        each.optimizer.learning_rate = 1e-5
-        train(each, x[-60:], y[-60:], steps=400)
-    for layer in body:
-        layer.trainable = False
-    on_top = compiled(keras.Sequential([keras.Input((6,)), *body, DenseFlipout(1)]))
-    train(on_top, x[-200:], y[-200:], steps=3000)
-    for each in (model, loaded, on_top):
-        found = diagnose(each, x[3000:-200], y[3000:-200])
-        assert 1 - found.skill < 0.5 * (1 - found.reference_skill)
-
-
-@pytest.mark.parametrize("curve", [np.sign, lambda x: np.sin(7 * x) + x])
-def test_a_sound_network_that_beats_the_simple_regression_is_not_taken_to_memorise(curve):
-    random = np.random.default_rng(0)
-    x = random.uniform(-2, 2, (1200, 1)).astype("float32")
-    y = curve(x) + random.normal(scale=0.1, size=x.shape)
-    model = train(compiled(plain_but_for_the_last(features=1), rate=0.005), x[:200], y[:200], 3000)
-    found = diagnose(model, x[200:], y[200:])
-    assert 1 - found.skill < 0.75 * (1 - found.reference_skill)
-    assert found.coverage > 0.8
-
-
-def test_the_left_out_errors_are_those_of_solving_again_without_each_row():
-    x, y = X[:40].astype(float), Y[:40, 0].astype(float)
-    kernel, signal, noise = overfitting.fitted_kernel(x, y[:, None], 1e-6)
-    distances = cdist(x @ kernel.projection, x @ kernel.projection)
-    covariance = signal * overfitting.matern(distances, kernel.smoothness)
-    covariance += (1e-6 * signal + noise) * np.eye(40)
-    y, expected = y - y.mean(), []
-    for row, others in enumerate(~np.eye(40, dtype=bool)):
-        weights = np.linalg.solve(covariance[others][:, others], y[others])
-        expected.append(y[row] - covariance[row, others] @ weights)
-    assert overfitting.left_out_errors(x, y) == pytest.approx(expected, abs=1e-4)
 
 
 def test_absolute_skill_is_beside_each_outputs_weighted_median():

@@ -235,7 +235,7 @@ def test_a_subclass_can_extend_the_step():
         def train_step(self, data):
             return {**super().train_step(data), "rows": tf.shape(data[1])[0]}
 
-    model, plain = Logging(mlp(), Gaussian()), compiled(optimizer="adam")
+    model, plain = Logging(mlp(), Gaussian(), alpha=1.0), compiled(optimizer="adam")
     model.compile("adam", jit_compile=False)
     assert model.fit(X, Y, **QUIET).history["rows"] == [4, 4]
     plain.fit(X, Y, **QUIET)

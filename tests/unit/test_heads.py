@@ -153,13 +153,13 @@ def test_a_new_distribution_drops_the_shortcuts_of_a_built_in_likelihood():
 
 
 @pytest.mark.slow
-def test_each_head_can_be_refined_as_a_model_of_its_own():
+def test_a_head_is_refined_with_the_others_or_as_a_model_of_its_own():
     x, y = regression_data(64)
     model = eager(two_outputs(as_dict=True), {"price": Gaussian(), "kind": Categorical()})
     model.fit(x, {"price": y, "kind": x.argmax(axis=1)}, verbose=0)
-    with pytest.raises(NotImplementedError, match="BayesianModel of each output"):
-        model.refine(x, {"price": y, "kind": x.argmax(axis=1)})
+    model.refine(x, {"price": y, "kind": x.argmax(axis=1)})
     network = keras.Model(model.network.input, model.network.output["price"])
     alone = tfsvi.BayesianModel(network, model.likelihood["price"])
     alone.refine(x, y)
-    assert tfsvi.metrics.evaluate(alone, x, y)["rmse"] < 0.7  # the noise is 0.5
+    for each in (tfsvi.Predictor(model)["price"], alone):
+        assert tfsvi.metrics.evaluate(each, x, y)["rmse"] < 0.7  # the noise is 0.5

@@ -28,8 +28,7 @@ def model():
     layers = [DenseLocalReparameterization(*size, init_stddev=0.0025) for size in sizes]
     rate = keras.optimizers.schedules.CosineDecay(0.02, 2000)
     model = compiled(keras.Sequential([keras.Input((10,)), *layers]), alpha=0.02, rate=rate)
-    with pytest.warns(UserWarning, match="memorised"):
-        model.fit(SEEN, Y[:240], batch_size=64, steps_per_epoch=2000, verbose=0)
+    model.fit(SEEN, Y[:240], batch_size=64, steps_per_epoch=2000, verbose=0)
     variances = layers[1].kernel_posterior.variance().numpy()
     assert variances.max() > 1e4 * variances.min()
     return model

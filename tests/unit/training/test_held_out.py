@@ -1,21 +1,28 @@
 """Rows are held out as the future will differ, and refining gets a sample of them."""
 
-import contextlib
-
 import keras
 import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
-from helpers import assert_same, classification_data, compiled, eager, mlp, regression_data
+from helpers import (
+    assert_same,
+    classification_data,
+    compiled,
+    eager,
+    mlp,
+    refinement_of,
+    regression_data,
+)
 
-import tfsvi
 from tfsvi._training.data import subsets
 from tfsvi._training.data.groups import read_groups
 from tfsvi._training.data.held_out import NO_ROWS, Survey
 from tfsvi._training.data.identities import identities
 from tfsvi._training.data.sample import sample_of
 from tfsvi._training.data.sources import Batching, read_data
+from tfsvi._training.refining.refine import _groups_of_copies
+from tfsvi._training.refining.refiner import Refiner
 from tfsvi._training.steering.history import History
 from tfsvi._training.steering.split import Split
 from tfsvi.likelihoods import Categorical, Gaussian
@@ -165,22 +172,17 @@ def test_a_loaded_model_finds_its_groups_only_if_they_are_the_same(data_of, tmp_
         assert set(steering.held_out_among(data_of(X, Y, groups=other))) <= set(held_out)
 
 
-def test_fit_hands_refining_its_rows():
-    class Model(tfsvi.BayesianModel):
-        @contextlib.contextmanager
-        def _refining(self, sample, callbacks, verbose):
-            yield
-            found.append(sample())
-
+def test_fit_hands_refining_its_rows(monkeypatch):
+    monkeypatch.setattr(Refiner, "_solved", lambda _, signature, sample: found.append(sample))
     found, (x, y) = [], classification_data(500)
     x[:, 0] = np.random.default_rng(0).permutation(500)
     weights, groups = np.arange(500) % 5, x[:, 0] // 10
     for split in (0, 0.2):
-        model = Model(mlp(3), Categorical(), alpha="auto")
-        model.compile("adam", run_eagerly=True)
+        model = eager(mlp(3), Categorical(), alpha="auto", refine=True)
         options = {"sample_weight": weights, "class_weight": {0: 1, 1: 3, 2: 1}, "groups": groups}
         model.fit(x, y, 250, validation_split=split, verbose=0, **options)
-        (batch,), is_fresh, is_validation, own, count = found[-1]
+        refinement_of(model)
+        (batch,), is_fresh, is_validation, own, count = found.pop()
         rows = np.argsort(x[:, 0])[batch.inputs[0][:, 0].astype(int)]
         assert sorted(rows) == np.flatnonzero(weights).tolist()
         assert_same(batch.weights[0], (weights * np.where(y == 1, 3, 1))[rows])
@@ -209,7 +211,7 @@ def test_the_sample_is_bounded_and_the_same_for_any_batching(data_of):
     places = np.flatnonzero(np.isin(y, first.batches[0].targets[0][~first.is_fresh]))
     assert np.ptp(np.bincount(places // 3000)) < 150
     for other in others:
-        assert_same([*other.batches[0].flat(), *other[1:]], [*first.batches[0].flat(), *first[1:]])
+        np.testing.assert_equal(other, first)
 
 
 def test_large_rows_are_bounded_in_bytes(monkeypatch):
@@ -225,6 +227,8 @@ def test_the_samples_groups_are_runs_or_else_copies(data_of):
     groups = sample_of(data_of(WINDOWS[:1000, :3], WINDOWS[:1000, 3:]), NO_ROWS).groups
     assert (np.diff(groups) >= 0).all()
     assert set(np.bincount(groups)[1:]) == {28}
-    groups = sample_of(data_of(np.tile(X, (2, 1)), np.tile(Y, (2, 1))), NO_ROWS).groups
+    sample = sample_of(data_of(np.tile(X, (2, 1)), np.tile(Y, (2, 1))), NO_ROWS)
+    assert sample.groups is None
+    groups = _groups_of_copies(sample)
     assert (groups[:1000] == groups[1000:]).all()
     assert len(set(groups)) == 1000
