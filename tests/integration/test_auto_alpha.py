@@ -305,6 +305,13 @@ def test_a_squared_error_is_steered_in_units_of_twice_the_noise_variance(tmp_pat
     assert keras.saving.load_model(tmp_path / "m.keras")._trainer.objective.alpha == alpha
 
 
+def test_a_squared_error_of_large_targets_is_neither_shrunk_nor_made_to_diverge():
+    network = keras.Sequential([keras.Input((3,)), DenseFlipout(1)])
+    model = compiled(network, SquaredError(), alpha="auto", optimizer=keras.optimizers.SGD(0.1))
+    model.fit(X, 100 * X[:, :1], steps_per_epoch=200, verbose=0)
+    assert_same(network.get_weights()[0], [[100], [0], [0]], atol=1)
+
+
 @pytest.mark.parametrize("as_stream", [False, True])
 def test_a_step_of_ones_own_never_meets_a_held_out_row(as_stream):
     met = []

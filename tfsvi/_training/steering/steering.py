@@ -217,10 +217,13 @@ class Steering:
         self._set_alpha()
 
     def _set_alpha(self) -> None:
-        """The ELBO of a squared error has an alpha of twice the noise variance."""
+        """The ELBO of a squared error has an alpha of twice the noise variance.
+
+        A variance above 1 is of targets in larger units than the priors are for, and counts as 1.
+        """
         if self.is_on:
             is_squared = all(map(is_squared_error, self._objective.inspector.likelihoods.values()))
-            unit = 2 * self._variance if is_squared and self._variance else 1.0
+            unit = 2 * min(self._variance, 1.0) if is_squared and self._variance else 1.0
             self._objective.set_alpha(unit * self.controller.alpha if self.controller else 1.0)
 
     def _scale_priors(self) -> None:
