@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.optimize
 import tensorflow as tf
 from helpers import (
     FIXTURES,
@@ -23,13 +24,9 @@ from helpers import (
 from tensorflow.core.protobuf import saved_model_pb2
 
 from tfsvi import Predictor, export, likelihoods
-from tfsvi._prediction.snapshot import Snapshot
-from tfsvi._refinement import term
-from tfsvi._refinement.state import state_of
 from tfsvi._training.data.identities import identities
 from tfsvi._training.data.sources import Batching, read_data
-from tfsvi._training.refining.refine import refine
-from tfsvi._training.refining.rows import reading
+from tfsvi._training.refining import familiarity, update
 from tfsvi.export import _graph, _litert
 from tfsvi.export._converter import convert
 from tfsvi.export._flatbuffer import Flatbuffer
@@ -56,7 +53,10 @@ def stages_of(model, x):
 
 
 def rows_among(arrays, stages):
-    """How many rows point, at some stage and once that is whitened, along a row of an array."""
+    """How many rows point, at some stage and once that is whitened, along a row of an array.
+
+    A one-hot row, which any triangular matrix has, tells nothing.
+    """
     matrices = [np.float64(x) for x in map(np.squeeze, arrays) if x.ndim == 2 and x.dtype != object]
     found = np.zeros(len(stages[0]), bool)
     for stage in (x for x in stages if WIDE <= x.shape[1] <= 64):
@@ -65,8 +65,10 @@ def rows_among(arrays, stages):
             continue
         whitening = (axes.T / np.maximum(sizes, 1e-30))[:, sizes > 1e-4 * sizes[0]]
         for matrix in (y for x in matrices for y in (x, x.T) if y.shape[1] == stage.shape[1]):
+            is_one_hot = np.abs(matrix).max(axis=1) > 0.9999 * np.linalg.norm(matrix, axis=1)
+            is_one_hot &= (matrix == 0).any(axis=1)
             with np.errstate(invalid="ignore", over="ignore"):
-                a, b = (x @ whitening for x in (stage, matrix))
+                a, b = (x @ whitening for x in (stage, matrix[~is_one_hot]))
                 a, b = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (a, b))
                 found |= (np.abs(a @ b.T) > 0.9999).any(axis=1)
     return found.sum()
@@ -139,11 +141,13 @@ def random_table(random):
         (3, lambda **x: BayesianRegressor(noise=0, **x), lambda y: y),
     ],
 )
+@pytest.mark.filterwarnings("ignore:`update` leaves out 4 row")
 def test_no_file_of_an_estimator_holds_a_row_or_a_rare_level(seed, make, targets, tmp_path):
     frame, y, planted = random_table(random := np.random.default_rng(seed))
-    new = frame[-6:].assign(x0=frame["x0"].max() * random.uniform(2, 3, 6), town=f"new{SECRET}")
+    towns = ["new"] * 5 + [f"new{SECRET}"] * 4
+    new = frame[-9:].assign(x0=frame["x0"].max() * random.uniform(2, 3, 9), town=towns)
     estimator = make(random_state=seed, steps=200, rank=256).fit(frame, targets(y))
-    estimator.update(new, targets(y[-6:]))
+    estimator.update(new, targets(y[-9:]))
     x = pd.concat([frame, new])
     files = list(files_of(estimator.model_, x, tmp_path))
     if estimator.noise is None:
@@ -176,47 +180,66 @@ def test_no_file_of_a_keras_model_holds_a_row(seed, tmp_path):
     assert_nothing_in(files, stages_of(model, x), values)
 
 
-def test_the_search_finds_rows_where_there_are_some():
-    x, y = regression_data(60, WIDE)
-    model = untrained(mlp(features=WIDE))
-    data = read_data(model._inspector, (x, y - 10, None), Batching(None))
-    with reading(Snapshot(model._inspector), data) as reader:
-        refinement, _ = refine(reader, 256, holds_rows=True)
-    state_of(model).adopt(model, refinement, None)
-    assert rows_among(arrays_in(pickle.dumps(Predictor(model))), stages_of(model, x)) == 60
+@pytest.mark.parametrize(("in_centers", "expected"), [(True, 60), (False, 3)])
+def test_the_search_finds_rows_where_there_are_some(in_centers, expected, monkeypatch):
+    (x, y), model = regression_data(60, WIDE), untrained(mlp(features=WIDE))
+    if in_centers:
+        monkeypatch.setattr(familiarity, "group_moments", lambda rows, _: [rows])
+        model.refine(x, y - 10)
+    else:
+        monkeypatch.setattr(update, "on_grid", lambda rows, _: rows)
+        model.refine(x[3:], y[3:] - 10)
+        x[:3] *= 4
+        model.update(x[:3], y[:3] - 10)
+    assert rows_among(arrays_in(pickle.dumps(Predictor(model))), stages_of(model, x)) == expected
 
 
 def linear(width):
     return untrained(keras.Sequential([keras.Input((width,)), DenseFlipout(1)]), 0.2)
 
 
-def test_the_precision_does_not_give_a_row_that_is_alone_in_a_column(monkeypatch):
+def test_the_axes_of_novelty_do_not_give_a_row_that_is_alone_in_a_column():
     x, y = regression_data(400, 6)
-    x[:, 0] = np.arange(400) == 0
-
-    def error():
-        keras.utils.set_random_seed(0)
-        (model := linear(6)).refine(x, y - 10)
-        column = refinement_of(model).terms[0].precision[1]
-        return np.abs(column[2:7] / column[0] - x[0, 1:]).max(), model.predict(x, verbose=0)
-
-    masked, outputs = error()
-    monkeypatch.setattr(term, "_MASK", 0)
-    exact, expected = error()
-    assert exact < 1e-6 < 0.1 < masked
-    assert_same(outputs["mean"], expected["mean"])
-    assert np.std(np.log(outputs["epistemic_variance"] / expected["epistemic_variance"])) < 0.03
+    x[:, 0], x[:, 2] = np.arange(400) == 0, x[:, 1] + x[:, 2]
+    (model := linear(6)).refine(x, y - 10)
+    (distance,) = refinement_of(model).novelty.distances
+    scaling, stretches = distance.scaling, np.linalg.norm(distance.axes, axis=0)
+    axes = distance.axes / stretches / scaling.factors[:, None]
+    variances = stretches**-4 / np.mean(stretches**-4) * 1.001 - 0.001
+    covariance = axes * variances @ axes.T
+    slopes, means = covariance / covariance.diagonal()[:, None], scaling.center
+    assert slopes[1, 2] == pytest.approx(np.polyfit(x[:, 1], x[:, 2], 1)[0], abs=1e-4)
+    # The other columns' regression on the first one would pass through its lone row.
+    assert_same(means[1:] + slopes[0, 1:] * (1 - means[0]), x[:, 1:].mean(axis=0), atol=1e-4)
 
 
-def test_nor_a_row_that_update_gave_points_of_its_own(monkeypatch):
-    monkeypatch.setattr(term, "_MASK", 0)
-    (x, y), model, row = regression_data(300, 4), linear(4), [7.123, -3.456, 2.5, 0.77]
+@pytest.mark.parametrize("row", [[7.123, -3.456], [-5.31, 2.5], [0.77, 6.02]])
+def test_nor_does_a_patch_give_the_only_row_of_an_update(row):
+    (x, y), model = regression_data(300, 2), linear(2)
     model.refine(x, np.sin(x[:, 0]) + y[:, 0] - 10)
-    known = len(refinement_of(model).terms[0].mean)
-    model.update([row], [1.0])
-    columns = refinement_of(model).terms[0].precision[known:]
-    assert np.abs(columns[:, 1:5] / columns[:, :1] - row).max(axis=1).min() > 0.05
-    assert model.predict([row], verbose=0)["mean"].item() == pytest.approx(1, abs=0.05)
+    before = model.predict([row], verbose=0)
+    model.update([row], target := before["mean"] + (stddev := before["variance"] ** 0.5))
+    assert abs(model.predict([row], verbose=0)["mean"] - target) < 0.1 * stddev
+    refinement = refinement_of(model)
+    (patch,), (correction,) = refinement.patches, refinement.corrections
+    features = np.linalg.eigh(patch.precisions[0]).eigenvectors[:, -1]
+
+    def place(guess):
+        rows = tf.constant([guess], tf.float64)
+        parts = (
+            refinement.novelty.distances[0](rows)[0],
+            [[0]],
+            correction.features.coordinates(rows),
+        )
+        return np.hstack(parts) / refinement.length
+
+    def mismatch(guess):
+        (own,) = patch.features(place(guess))
+        return own - (own @ features) * features
+
+    assert np.linalg.norm(place(row) - patch.points[0]) < 2 * update.CELL_RADIUS
+    found = scipy.optimize.least_squares(mismatch, row, xtol=1e-12, gtol=1e-15).x
+    assert np.abs(found - row).max() > 0.02
 
 
 def test_a_loaded_model_finds_its_held_out_rows_again(tmp_path):

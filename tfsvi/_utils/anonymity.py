@@ -60,11 +60,17 @@ def with_lone_values_rounded(values: Array) -> Array:
     known = values[~np.isnan(values)]
     usual = np.median(known) if len(known) >= FEWEST_ROWS else 0.0
     is_lone = np.abs(values - usual) > 0
-    if not 0 < is_lone.sum() < min(FEWEST_ROWS, len(values) / _MANY_TIMES):
+    if not _are_few(is_lone):
         return values
     rounded, reach = values.copy(), _REACH * (values - usual)
     rounded[is_lone] = list(map(roundest, (values - reach)[is_lone], (values + reach)[is_lone]))
     return rounded
+
+
+def differ_in_few_rows(rows: Array) -> Array:
+    """For each column, whether all but a few rows have one value in it."""
+    usual = np.median(rows[: 2 * FEWEST_ROWS - 1], axis=0)  # of which those few are under half
+    return _are_few(rows != usual)
 
 
 def group_moments(rows: Array, most: int) -> tuple[Array, Array, Array]:
@@ -94,6 +100,11 @@ def group_moments(rows: Array, most: int) -> tuple[Array, Array, Array]:
 def on_grid(rows: Array, step: float) -> Array:
     """The middle of the cell that each row lies in."""
     return (np.floor(rows / step) + 0.5) * step
+
+
+def _are_few(is_marked: Array) -> Array:
+    counts = is_marked.sum(axis=0)
+    return (counts > 0) & (counts < min(FEWEST_ROWS, len(is_marked) / _MANY_TIMES))
 
 
 def _means(rows: Array, groups: Array) -> Array:
