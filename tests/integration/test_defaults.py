@@ -124,12 +124,12 @@ def test_new_groups_are_covered(random, is_estimator):
 
 
 def test_overlapping_windows_and_uneven_weights_are_covered(random):
-    series = np.convolve(random.normal(size=3100), np.hanning(30), "valid")
+    series = np.convolve(random.normal(size=8100), np.hanning(30), "valid")
     series += 0.1 * random.normal(size=len(series))
     windows = np.lib.stride_tricks.sliding_window_view(series, 24)
     model = small(16)
-    model.fit(windows[:600, :16], windows[:600, -1], steps_per_epoch=1500, verbose=0)
-    assert 0.8 < coverage(model, windows[700:, :16], windows[700:, -1]) < 0.97
+    model.fit(windows[:2000, :16], windows[:2000, -1], steps_per_epoch=1500, verbose=0)
+    assert 0.8 < coverage(model, windows[2100:, :16], windows[2100:, -1]) < 0.97
 
     x = random.normal(size=(2600, 5))
     y, weights = x[:, 0] + random.normal(size=2600), random.lognormal(2, 1, 600)

@@ -14,7 +14,7 @@ import tfsvi
 from tfsvi import likelihoods
 from tfsvi.layers import Conv2DFlipout, DenseFlipout, Variational
 
-ROWS = 192
+ROWS = 320
 
 
 @keras.saving.register_keras_serializable(package="tests")

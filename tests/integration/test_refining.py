@@ -24,7 +24,7 @@ from helpers import (
 from keras import layers
 
 import tfsvi
-from tfsvi._training.data import sample
+from tfsvi._training.data import blocks, sample
 from tfsvi.layers import DenseFlipout
 from tfsvi.likelihoods import Categorical
 
@@ -82,6 +82,7 @@ def test_rows_in_any_form_give_the_same_refinement(model):
 
 def test_memory_does_not_grow_with_the_rows(monkeypatch, capsys):
     monkeypatch.setattr(sample, "_MOST_ROWS", 200)
+    monkeypatch.setattr(blocks, "_BLOCK_BYTES", 2**15)
     model, peaks = untrained(mlp()), []
     for count in (4096, 8 * 4096):
         data = tf.data.Dataset.from_tensor_slices(regression_data(count)).batch(512)

@@ -144,9 +144,9 @@ class Refined:
 
         center = _within(correction.bounds, change.mean, mean)
         total = change.network_factor * variance + change.added_variance
-        is_pooled = head.likelihood.has_location_and_scale and self._sampling.balanced
-        if is_pooled and for_summary and draws is whole:  # two draws carry a mean and a variance
-            whole = draws = draws[:2]
+        is_pooled = self._sampling.balanced and not head.classifies
+        if is_pooled and for_summary and draws is whole and head.likelihood.has_location_and_scale:
+            whole = draws = draws[:2]  # which carry a mean and a variance
         noise = self._noise(index, *draws.shape[::2])
         if is_pooled and (for_summary or not self._draws_functions):  # then only moments count
             moved = center + safe_sqrt(total) * noise
@@ -155,7 +155,7 @@ class Refined:
                 noise = self._functions(index, change.directions, *draws.shape[::2])
             deviations = safe_sqrt(change.network_factor) * (draws - mean)
             deviations += safe_sqrt(change.added_variance) * noise
-            if self._sampling.balanced and not head.classifies:
+            if is_pooled:
                 deviations = rescaled(deviations, total, axis=0)
             moved = center + deviations
         if not head.likelihood.has_location_and_scale:

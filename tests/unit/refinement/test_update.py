@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 
 import tfsvi
 from tfsvi._prediction.snapshot import Snapshot
-from tfsvi._refinement.patch import matern
+from tfsvi._refinement.patch import JITTER, matern
 from tfsvi._training.data.sources import Batching, read_data
 from tfsvi._training.refining.evidence import Examiner
 from tfsvi.layers import DenseFlipout, Variational
@@ -34,7 +34,7 @@ def evidence_of(model, x):
     return examiner.evidence(data.first)[0]
 
 
-def test_it_is_an_exact_gaussian_process_with_the_models_own_variance_as_its_prior(model):
+def test_its_mean_is_that_of_an_exact_gaussian_process_with_the_models_variance_as_its_prior(model):
     new, grid, y = evidence_of(model, NEW), evidence_of(model, GRID), NEW + 0.4 * np.sin(4 * NEW)
 
     def kernel(one, other):
@@ -45,10 +45,25 @@ def test_it_is_an_exact_gaussian_process_with_the_models_own_variance_as_its_pri
     model.update(NEW, y)
     outputs = model.predict(GRID, verbose=0)
     assert np.abs((outputs["mean"] - grid.prior - gain @ (y - new.prior)) / stddev).max() < 0.15
-    # Its points are not the rows, and what they miss keeps its prior variance.
-    missed = (outputs["epistemic_variance"] - stddev**2) / grid.deviations**2
-    assert -0.005 < missed.min() <= missed.max() < 0.05
+    assert (np.sqrt(outputs["epistemic_variance"]) > 0.99 * stddev).all()
     assert (stddev / grid.deviations).min() < 0.5
+
+
+def test_its_variance_is_that_of_the_sparse_process_on_its_points(model):
+    """The fully independent training conditional of Snelson and Ghahramani."""
+    new, grid = evidence_of(model, NEW), evidence_of(model, GRID)
+    model.update(NEW, new.prior)
+    points = refinement_of(model).patches[0].points
+    inverse = np.linalg.inv(matern(cdist(points, points)) + JITTER * np.eye(len(points)))
+
+    def kernel(one, other):
+        left, right = (x.deviations * matern(cdist(x.places, points)) for x in (one, other))
+        return left @ inverse @ right.T
+
+    noise = NOISE**2 + new.deviations[:, 0] ** 2 - np.diag(kernel(new, new))
+    gain = kernel(grid, new) @ np.linalg.inv(kernel(new, new) + np.diag(noise))
+    expected = grid.deviations[:, 0] ** 2 - np.diag(gain @ kernel(new, grid))
+    assert_same(model.predict(GRID, verbose=0)["epistemic_variance"][:, 0], expected, rtol=0.01)
 
 
 def test_rows_one_by_one_give_what_they_give_together(model):
