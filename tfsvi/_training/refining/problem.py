@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from tfsvi._heads import Head
 from tfsvi._refinement.correction import FourierFeatures, Linear
@@ -14,6 +15,7 @@ from tfsvi._utils.arguments import Array
 
 FAMILIAR = 0.9  # the share of the judges whose variances count as familiar
 _MOST_LEVERAGE = 0.5
+_ROWS_OF_DOUBT = 4  # as many as the prior counts for, that a plane explains nothing
 
 
 class Problem:
@@ -56,6 +58,15 @@ class Problem:
         leverage *= ~roles.is_fresh[:, None]
         self.cavity = (-residuals * self.shares * leverage / (1 - leverage))[is_judge]
         self._degrees_of_freedom = leverage.sum(axis=0)
+
+    def variance_off_a_plane(self, targets: Array) -> Array:
+        """Of each column. Targets that are linear so far are likelier to go on so."""
+        coordinates = self.features.coordinates(tf.constant(self.rows.location)).numpy()
+        plane = np.column_stack([coordinates, np.ones(len(targets))])
+        slopes, _, rank, _ = np.linalg.lstsq(plane, targets)
+        squares = np.sum((targets - plane @ slopes) ** 2, axis=0)
+        doubt = _ROWS_OF_DOUBT * targets.var(axis=0)
+        return (squares + doubt) / (len(targets) - rank + _ROWS_OF_DOUBT)
 
     def without_optimism(self, fit: Fit) -> Fit:
         """Moves its left-out means along with the cavity, since the network gave it its metric.

@@ -18,7 +18,7 @@ _PARAMETERS = [
     Parameter(0, 0.5, -14, 5),  # these four are logarithms of factors on the noise's variance,
     Parameter(0, 1, -14, 5),  # the network's,
     Parameter(-1, 1, -14, 5),  # the process's,
-    Parameter(0.5, 1, -14, 5),  # and the part of that which is beyond a familiar row's
+    Parameter(1.5, 1, -14, 5),  # and the part of that which is beyond a familiar row's
     Parameter(2.8, 2, 0, 6),  # how steeply the noise follows the size of the residuals nearby
 ]
 _MOST_VARIANCE = 3.0  # that the process adds, beside the targets' own
@@ -38,9 +38,12 @@ def fitted_regression(
     network = rows.mean[:, columns]
     # An outlier counts as far as a heavy-tailed likelihood lets it, and a missing target for 0.
     pulls = residuals * np.minimum(2 * precisions * noise, 1) * problem.shares
-    amplitude = np.maximum(np.var(network + pulls, axis=0), np.median(noise, axis=0))
+    spreads = np.var(network + pulls, axis=0), problem.variance_off_a_plane(network + pulls)
+    spread, amplitude = np.maximum(spreads, np.median(noise, axis=0))
     if not head.support.is_real:
-        amplitude = np.minimum(network.var(axis=0) + _LOG_AMPLITUDES[0], _LOG_AMPLITUDES[1])
+        spread = amplitude = np.minimum(
+            network.var(axis=0) + _LOG_AMPLITUDES[0], _LOG_AMPLITUDES[1]
+        )
 
     ridge = max(float(np.median(noise / amplitude)), 1e-9)
     draws, own = process.draws(ridge)
@@ -104,7 +107,7 @@ def fitted_regression(
         **problem.shared_fields(variance),
         process=combined(problem.features, *parts),
         network_share=1 - target_share,
-        most_variance=amplitude
+        most_variance=spread
         * (np.maximum(process_factor, _MOST_VARIANCE) if head.support.is_real else 1),
         draws=combined(problem.features, (1, Linear(draws, np.zeros(1)))).slopes,
         familiar_variance=familiar,
