@@ -25,6 +25,7 @@ _MOST_VARIANCE = 3.0  # that the process adds, beside the targets' own
 _NOISE_RANGE = 0.25, 9.0  # of the factor on a row's noise variance
 _LOG_AMPLITUDES = 0.1, 1.0  # beyond which a logarithm's variance would blow up the mean
 _HALVINGS = 6
+_MOST_DF = 10  # of the judges' errors, so that one wild row or group does not set every width
 
 
 def fitted_regression(
@@ -63,6 +64,7 @@ def fitted_regression(
     excess = np.maximum(own - familiar, 0)[:, None]
     extremes = np.quantile(of_sizes.left_out, [0.02, 0.98], axis=0)
     df = min(likelihood.df if likelihood.has_location_and_scale else math.inf, 1e6)
+    robust_df = min(df, _MOST_DF)
 
     def noise_bounds(steepness: Array) -> Array:
         return np.clip(steepness * extremes, *np.log(_NOISE_RANGE))
@@ -84,7 +86,7 @@ def fitted_regression(
     def log_likelihood(*values: Array) -> Array:
         """Of Student's t, up to a constant."""
         left, total = predictive(*values)
-        losses = np.log(total) + (df + 1) * np.log1p(left**2 / total / (df - 2))
+        losses = np.log(total) + (robust_df + 1) * np.log1p(left**2 / total / (robust_df - 2))
         return -np.sum(problem.votes * losses, axis=0) / 2
 
     parameters = _PARAMETERS
