@@ -132,7 +132,7 @@ def test_a_refined_model(name, tmp_path):
     fresh = np.float32(np.random.default_rng(1).normal(size=(5000, *x.shape[1:])))
     flagged = np.mean(predictor.predict(fresh)["novelty"] > 0.8)
     check_that_it_knows_its_data(predictor, x, y, before)
-    check_that_all_methods_agree(model, predictor, x[:40])
+    check_that_all_methods_agree(model, x[:40])
     check_the_files(model, np.concatenate([x[:20], 4 * x[:20]]), tmp_path)
     check_the_update(model, 3 + x[:8], y[:8])
     assert 0.12 < flagged < 0.28
@@ -150,13 +150,14 @@ def check_that_it_knows_its_data(predictor, x, y, before):
         assert np.median(np.abs(far["probabilities"] - even)) < 0.03
 
 
-def check_that_all_methods_agree(model, predictor, x):
+def check_that_all_methods_agree(model, x):
+    predictor = tfsvi.Predictor(model, samples=256)
     expected = predictor.predict(x)
     first = "mean" if "mean" in expected else "probabilities"
     unit = np.sqrt(expected.get("variance", 0.25))
     for method in ("weights", "moments"):
         try:
-            outputs = tfsvi.Predictor(model, method=method).predict(x)
+            outputs = tfsvi.Predictor(model, samples=256, method=method).predict(x)
         except ValueError as error:  # then it refuses the unrefined network too
             assert method == "moments" and "refine" not in str(error)  # noqa: PT017, PT018
             continue

@@ -24,7 +24,7 @@ from helpers import (
 from keras import layers
 
 import tfsvi
-from tfsvi._training.data import blocks, sample
+from tfsvi._training.data import sample
 from tfsvi.layers import DenseFlipout
 from tfsvi.likelihoods import Categorical
 
@@ -82,10 +82,9 @@ def test_rows_in_any_form_give_the_same_refinement(model):
 
 def test_memory_does_not_grow_with_the_rows(monkeypatch, capsys):
     monkeypatch.setattr(sample, "_MOST_ROWS", 200)
-    monkeypatch.setattr(blocks, "_BLOCK_BYTES", 2**15)
     model, peaks = untrained(mlp()), []
-    for count in (4096, 8 * 4096):
-        data = tf.data.Dataset.from_tensor_slices(regression_data(count)).batch(512)
+    for count in (8192, 8 * 8192):
+        data = tf.data.Dataset.from_tensor_slices(regression_data(count)).batch(32)
         tracemalloc.start()
         report = model.refine(data, rank=64, verbose=1)
         peaks.append(tracemalloc.get_traced_memory()[1])

@@ -14,6 +14,7 @@ from tfsvi._refinement.novelty import (
     is_sequence,
     with_tokens_summarized,
 )
+from tfsvi._training.refining.judging import Roles
 from tfsvi._utils.anonymity import FEWEST_ROWS, group_moments
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.columns import column_scales, principal_axes
@@ -25,10 +26,10 @@ _OFFSET = 2.0  # standard deviations below the typical row, from which a distanc
 _SHARES = np.concatenate([np.linspace(0, 0.9, 19), [0.925, 0.95, 0.975, 0.99, 0.997]])
 
 
-def fitted_novelty(views: Sequence[View], groups: Array, rank: int) -> Novelty:
-    """From distinct rows in a random order. Each fold of `groups` is scored by the other folds."""
-    budget, count = _VALUES_PER_FEATURE * rank, len(groups)
-    _, firsts, numbers = np.unique(groups, return_index=True, return_inverse=True)
+def fitted_novelty(views: Sequence[View], roles: Roles, rank: int) -> Novelty:
+    """From distinct rows in a random order. Each fold of groups is scored by the other folds."""
+    budget, count = _VALUES_PER_FEATURE * rank, len(roles.groups)
+    _, firsts, numbers = np.unique(roles.groups, return_index=True, return_inverse=True)
     folds = np.argsort(np.argsort(firsts))[numbers] if len(firsts) > 1 else np.arange(count)
     folds = folds % _FOLDS
 
@@ -50,7 +51,18 @@ def fitted_novelty(views: Sequence[View], groups: Array, rank: int) -> Novelty:
             novelty, seen = fitted(np.flatnonzero(folds != fold))
             rows = [view._replace(values=view.values[folds == fold]) for view in seen]
             left_out.append(novelty.measure(rows).distances.numpy())
-    return _calibrated(*fitted(np.arange(count)), np.concatenate(left_out), count)
+    measured, (novelty, seen) = np.concatenate(left_out), fitted(np.arange(count))
+    is_fresh = roles.is_fresh[np.argsort(folds, kind="stable")[: len(measured)]]
+    return _calibrated(novelty, seen, _as_if_fresh(measured, is_fresh, seen), count)
+
+
+def _as_if_fresh(measured: Array, is_fresh: Array, views: Sequence[View]) -> Array:
+    """A hidden layer has drawn together the rows that trained it, so their distances grow."""
+    if is_fresh.all() or not is_fresh.any():
+        return measured
+    logs = np.log(measured)
+    gaps = np.maximum(logs[is_fresh].mean(axis=0) - logs[~is_fresh].mean(axis=0), 0)
+    return measured * np.exp(np.outer(~is_fresh, gaps * [x.kind == "hidden" for x in views]))
 
 
 def token_surprisals(tokens: Array, most: int) -> Array:

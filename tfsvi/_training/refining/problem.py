@@ -24,6 +24,7 @@ class Problem:
     Attributes:
         shares: Of each target's weight in its row's greatest, `[rows, columns]` or `[rows, 1]`.
         judges: The numbers of the rows that judge, and `votes` their weights, `[judges, n]`.
+        voting_groups: Kish's effective number of the judges' groups.
         cavity: How far the network's outputs for those would move if it had not seen them. That is
             the cavity distribution of expectation propagation, and 0 for fresh rows.
     """
@@ -54,6 +55,8 @@ class Problem:
 
         self.judges, own = np.flatnonzero(is_judge), roles.take(is_judge)
         self.votes = own.votes(rows.weights[is_judge])
+        by_group = np.bincount(np.unique(own.groups, return_inverse=True)[1], self.votes.sum(1))
+        self.voting_groups = by_group.sum() ** 2 / (by_group @ by_group)
         leverage = np.minimum(rows.variance[:, self.columns] * precisions, _MOST_LEVERAGE)
         leverage *= ~roles.is_fresh[:, None]
         self.cavity = (-residuals * self.shares * leverage / (1 - leverage))[is_judge]

@@ -12,7 +12,7 @@ from tfsvi._utils.arguments import Array
 from tfsvi._utils.columns import are_constant, column_scales, principal_axes
 
 LENGTH = 0.7  # of the kernel, where the rows have a total variance of 1
-_COORDINATES = 12
+_COORDINATES = 20
 _LEAST_RELEVANCE = 0.25  # of a column, beside the average one
 _DRAWS = 32
 _RIDGES = np.geomspace(1e-6, 1e3, 19)  # the noise's variance beside the kernel's

@@ -69,7 +69,7 @@ def refine(
         known = np.flatnonzero(~roles.is_validation)
         known = np.random.default_rng(0).permutation(known[without_copies(found[known])])
         views = [view._replace(values=view.values[known]) for view in views]
-        novelty = fitted_novelty(views, roles.groups[known], rank)
+        novelty = fitted_novelty(views, roles.take(known), rank)
     reach = max((CELL_RADIUS * PATCH_LENGTH) ** 2, 2 * novelty.typical.min())
     patches, unseen = [None] * len(heads), _unseen(novelty, views[0])
     refinement = Refinement(corrections, patches, novelty, unseen, PATCH_LENGTH, reach, rank)

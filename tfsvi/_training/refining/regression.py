@@ -25,7 +25,6 @@ _MOST_VARIANCE = 3.0  # that the process adds, beside the targets' own
 _NOISE_RANGE = 0.25, 9.0  # of the factor on a row's noise variance
 _LOG_AMPLITUDES = 0.1, 1.0  # beyond which a logarithm's variance would blow up the mean
 _HALVINGS = 6
-_MOST_DF = 10  # of the judges' errors, so that one wild row or group does not set every width
 
 
 def fitted_regression(
@@ -64,7 +63,7 @@ def fitted_regression(
     excess = np.maximum(own - familiar, 0)[:, None]
     extremes = np.quantile(of_sizes.left_out, [0.02, 0.98], axis=0)
     df = min(likelihood.df if likelihood.has_location_and_scale else math.inf, 1e6)
-    robust_df = min(df, _MOST_DF)
+    robust_df = min(df, problem.voting_groups + 2)  # so that one wild group sets no width
 
     def noise_bounds(steepness: Array) -> Array:
         return np.clip(steepness * extremes, *np.log(_NOISE_RANGE))
@@ -90,6 +89,8 @@ def fitted_regression(
         return -np.sum(problem.votes * losses, axis=0) / 2
 
     parameters = _PARAMETERS
+    if not head.support.is_real:
+        parameters = [*parameters[:3], parameters[3]._replace(high=0), *parameters[4:]]
     if interpolates:  # the targets' process alone
         fixed = [Parameter(x, 1, x, x) for x in (0, 1, 0, -math.log(1e12))]
         parameters = [*fixed, *parameters[4:]]
