@@ -86,6 +86,7 @@ class MeanPass:
             learns = bool(parts and private_keras.learned_variables(call.operation))
             if not (learns or learned & set(map(id, keras.tree.flatten(symbols)))):
                 return run(call, args, kwargs)
+            args, kwargs = keras.tree.map_structure(_as_declared, symbols, (args, kwargs))
             taken = self._floats(symbols, (args, kwargs))
             watch([each.values for each in taken.values()])
             given = self._floats(call.outputs, outputs := run(call, args, kwargs))
@@ -198,6 +199,12 @@ def channel_means(values: tf.Tensor) -> tf.Tensor:
         return tf.reduce_mean(values, axes)
     weights = spread_over(tf.cast(mask, values.dtype), values.shape.rank)
     return tf.reduce_mean(values * weights, axes) / (tf.reduce_mean(weights, axes) + 1e-7)
+
+
+def _as_declared(symbol: Any, value: Any) -> Any:
+    """Keras' encoders of text and categories promise floats, and give integers."""
+    is_float = isinstance(symbol, keras.KerasTensor) and "float" in symbol.dtype
+    return tf.cast(value, symbol.dtype) if is_float and value.dtype.is_integer else value
 
 
 def _parts(operation: Any) -> list[keras.Layer]:

@@ -103,4 +103,5 @@ class SeparatePasses(WeightDraws):
             with self.snapshot.frozen(), sampling(product):
                 return [each[None] for each in self.graph.walk(inputs, run)]
 
-        return Draws(for_each(one_pass, self.samples), features=[])
+        outputs = for_each(one_pass, self.samples)  # whose loop loses their number
+        return Draws([tf.ensure_shape(x, [self.samples, *x.shape[1:]]) for x in outputs], [])

@@ -123,7 +123,7 @@ def _columns(arrays: Any, at: Array) -> Array:
     """A few values of each of these rows, from all over it."""
     parts = []
     for array in arrays:
-        if width := array[0].size:
+        if width := array[:1].size:
             places = np.arange(0, width, -(-width * len(arrays) // _PROBED_COLUMNS))
             index = np.unravel_index(places, array.shape[1:]) if array.ndim > 1 else ()
             parts.append(as_numbers(array[at[:, None], *index]))

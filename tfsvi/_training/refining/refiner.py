@@ -130,7 +130,7 @@ class Refiner:
         try:
             reader = Reader(snapshot or Snapshot(self._inspector), signature)
             return refine(reader, sample, state_of(self._model).rank)[0]
-        except (ValueError, MemoryError) as error:  # the training is sound, and must be kept
+        except Exception as error:  # the training is sound, and must be kept
             warnings.warn(
                 f"`fit` has trained the model, but could not refine it. {error} Then call "
                 "`model.refine`, or make the model with `refine=False`.",
