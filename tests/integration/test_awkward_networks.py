@@ -17,7 +17,7 @@ WORDS = np.random.default_rng(0).choice(VOCABULARY, (90, 4))
 TEXTS = np.array([" ".join(row[: 2 + at % 3]) for at, row in enumerate(WORDS)], object)
 
 
-def with_defaults(*stack, DenseFlipout(1, init_stddev=0.3), likelihood=None):
+def with_defaults(*stack, likelihood=None):
     return eager(keras.Sequential(list(stack)), likelihood, alpha="auto", refine=True)
 
 
