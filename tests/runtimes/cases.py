@@ -18,7 +18,7 @@ class Case:
     hidden: tuple[tuple[int, str], ...] = ((50, "relu"),)
     skips: bool = False  # around each hidden layer but the first
     calibrated: bool = False
-    rank: int | None = None  # of its refinement, if it has one
+    is_default: bool = False  # steered and refined, and else trained on the plain ELBO
     predictor: dict[str, Any] = dataclasses.field(default_factory=dict)  # for `Predictor`
     tflite: dict[str, Any] = dataclasses.field(default_factory=dict)  # for `export.tflite`
     rtol: float = 1e-4
@@ -41,13 +41,13 @@ CASES = {
     "skips": Case(Gaussian, DEEP, skips=True),
     "deep_tanh": Case(Gaussian, ((16, "tanh"), (16, "tanh"))),
     # A refinement's sums cancel, so each runtime rounds them in its own way.
-    "refined": Case(HeteroscedasticGaussian, rank=128, rtol=1e-3, atol=1e-3),
-    "refined_categorical": Case(Categorical, rank=128, atol=1e-3),
+    "refined": Case(HeteroscedasticGaussian, is_default=True, rtol=1e-3, atol=1e-3),
+    "refined_categorical": Case(Categorical, is_default=True, atol=1e-3),
 }
 
 
 @functools.cache
-def trained(likelihood, hidden, skips, rank=None):
+def trained(likelihood, hidden, skips, is_default=False):
     """The model, and 64 rows that it has not seen, with their targets."""
     is_regression = likelihood in (Gaussian, HeteroscedasticGaussian)
     x, y = (
@@ -68,18 +68,17 @@ def trained(likelihood, hidden, skips, rank=None):
     last = tfsvi.layers.DenseFlipout(
         {HeteroscedasticGaussian: 2, Categorical: 3}.get(likelihood, 1)
     )
-    model = tfsvi.BayesianModel(keras.Model(inputs, last(values)), likelihood())
+    options = {} if is_default else {"alpha": 1.0, "refine": False}
+    model = tfsvi.BayesianModel(keras.Model(inputs, last(values)), likelihood(), **options)
     model.compile(optimizer=keras.optimizers.Adam(0.01), jit_compile=False)
     model.fit(x[64:], y[64:], epochs=60, verbose=0)
-    if rank:
-        model.refine(x[64:], y[64:], rank)
     return model, x[:64], y[:64]
 
 
 @functools.cache
 def predictor_and_rows(name):
     case = CASES[name]
-    model, x, y = trained(case.likelihood, case.hidden, case.skips, case.rank)
+    model, x, y = trained(case.likelihood, case.hidden, case.skips, case.is_default)
     predictor = tfsvi.Predictor(model, **{"samples": 16, **case.predictor})
     return (predictor.calibrate(x, y) if case.calibrated else predictor), x
 
