@@ -43,7 +43,7 @@ def test_a_string_for_each_row(x, encoder, tmp_path, caplog):
     outputs = model.predict(x, verbose=0)
     assert "novelty" in outputs
     assert "must be floating" not in caplog.text
-    path = tfsvi.export.saved_model(tfsvi.Predictor(model), tmp_path / "1").path
+    path = tfsvi.export.saved_model(tfsvi.Predictor(model), tmp_path / "1", sample_inputs=x).path
     served = tf.saved_model.load(path).signatures["serving_default"](text=tf.constant(x))
     assert_same(dict(served), outputs, 1e-4, 1e-4)
 

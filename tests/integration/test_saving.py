@@ -201,10 +201,14 @@ def test_format_version_4_opens_whole_and_exports(tmp_path):
     saved = pickle.loads((FIXTURES / "format_4.pickle").read_bytes())
     rows, model = pd.DataFrame(saved["rows"]), keras.saving.load_model(FIXTURES / "format_4.keras")
     assert_same(saved["regressor"].predict_interval(rows), saved["intervals"])
+    classifier = saved["classifier"]
+    found = [classifier.predict_proba(rows), classifier.novelty(rows)]
+    assert_same(found, saved["classes_and_novelty"])
     predictor = tfsvi.Predictor(model, quantiles=(0.05, 0.95))
     assert_same(predictor.predict(rows)["quantiles"], saved["intervals"], 1e-3, 1e-3)
     assert_same(saved["exact"].predict([[2.0]]), np.sin([2.0]), atol=1e-3)
     for each in (predictor, saved["exact"]):
         assert tfsvi.export.tflite(each, tmp_path / "model.tflite").size
     steered = keras.saving.load_model(FIXTURES / "format_4_steered.keras")
+    assert "novelty" in steered.predict(X, verbose=0)
     assert not steered.refine(X, Y, rank=8).may_hide_overfitting  # it finds its held-out rows
