@@ -82,6 +82,18 @@ class Problem:
         share = width / np.maximum(self._degrees_of_freedom, width)
         return fit._replace(left_out=fit.left_out + share * slopes * self.cavity)
 
+    def luck(self, errors: Array) -> Array:
+        """How many times the process's `errors` are larger on all judges than on those that vote.
+
+        A few held-out rows can be easy by chance. This is a ratio estimator, held at 1 or more
+        since the errors on trained rows may still be too small.
+        """
+        everywhere, by_vote = (
+            np.sum(x * np.abs(errors), axis=0) / (x.sum(axis=0) + 1e-30)
+            for x in (self.rows.weights[self.judges], self.votes)
+        )
+        return np.maximum(everywhere / (by_vote + 1e-30), 1)
+
     def log_likelihood(self, means: Array) -> Array:
         """Of each of the judges' targets times its vote, with these in the refined columns."""
         outputs = self.rows.mean[self.judges]

@@ -57,6 +57,7 @@ def fitted_regression(
 
     judged = problem.judges
     cavity, errors = network[judged] + problem.cavity, residuals[judged] - problem.cavity
+    luck = problem.luck(of_targets.left_out - (network + pulls)[judged])
     variance = rows.variance[judged][:, columns]
     familiar = max(float(np.quantile(own, FAMILIAR)), 1e-12)
     trust = np.maximum(own / familiar, 1)[:, None] ** -0.5
@@ -80,7 +81,7 @@ def fitted_regression(
         total = total * (np.exp(trust * pattern) if noise_varies else 1)
         total = total + network_factor * variance
         total = total + amplitude * (process_factor * own[:, None] + far_factor * excess)
-        return errors - shift(*values[:2]), total
+        return luck * (errors - shift(*values[:2])), total
 
     def log_likelihood(*values: Array) -> Array:
         """Of Student's t, up to a constant."""
