@@ -39,7 +39,7 @@ def test_the_features_give_a_matern_kernel_and_a_linear_one(width):
 def test_the_metric_follows_the_slopes_whatever_the_units():
     z = np.random.default_rng(0).normal(size=(500, 4))
     units, slopes = np.array([1e3, 1, 1e-3, 0]), np.tile([2e-3, 0, 0, 5], (500, 1))
-    features = process.fitted_features(7 + z * units, slopes, rank=64)
+    features = process.fitted_features(7 + z * units, slopes, rank=64, outputs=1)
     reaches = np.linalg.norm(features.projection, axis=1) * np.maximum(units, 1e-9)
     assert reaches[0] > 5 * reaches[1] > 0
     assert reaches[2] == pytest.approx(reaches[1], rel=0.1)

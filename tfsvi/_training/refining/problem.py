@@ -49,7 +49,8 @@ class Problem:
         if not head.classifies:  # a quiet row says more
             weights = weights * np.mean(precisions / np.median(precisions, axis=0), axis=1)
         weights = weights * ~roles.is_validation
-        self.features = fitted_features(rows.location[weights > 0], rows.slopes[weights > 0], rank)
+        teachers = rows.location[weights > 0], rows.slopes[weights > 0]
+        self.features = fitted_features(*teachers, rank, len(self.columns))
         design = design_of(self.features, rows.location)
         self.process = Process(design, weights / weights[weights > 0].mean(), roles.groups, judges)
 

@@ -12,13 +12,13 @@ from tfsvi._utils.arguments import Array
 from tfsvi._utils.columns import are_constant, column_scales, principal_axes
 
 LENGTH = 0.7  # of the kernel, where the rows have a total variance of 1
-_COORDINATES = 20
+_COORDINATES = 19  # and one for each output, up to as many again
 _LEAST_RELEVANCE = 0.25  # of a column, beside the average one
 _DRAWS = 32
 _RIDGES = np.geomspace(1e-6, 1e3, 19)  # the noise's variance beside the kernel's
 
 
-def fitted_features(location: Array, slopes: Array, rank: int) -> FourierFeatures:
+def fitted_features(location: Array, slopes: Array, rank: int, outputs: int) -> FourierFeatures:
     """With a metric from the network's slopes, as in recursive feature machines.
 
     Half of it scales each column by its root mean square slope, and half is the root of the slopes'
@@ -32,12 +32,13 @@ def fitted_features(location: Array, slopes: Array, rank: int) -> FourierFeature
 
     relevance = np.sqrt(np.mean(slopes**2, axis=0))
     relevance = relevance / (relevance.mean() + 1e-30) + _LEAST_RELEVANCE
-    strengths, directions = principal_axes(slopes, _COORDINATES)
+    count = _COORDINATES + min(outputs, _COORDINATES)
+    strengths, directions = principal_axes(slopes, count)
     directions = directions * np.sqrt(strengths)
     halves = [standard * relevance, standard @ directions]
     by_column, by_direction = (np.sqrt(each.var(axis=0).sum()) + 1e-30 for each in halves)
     joined = np.hstack([halves[0] / by_column, halves[1] / by_direction])
-    variances, axes = principal_axes(joined, min(_COORDINATES, len(center), rank // 4))
+    variances, axes = principal_axes(joined, min(count, len(center), rank // 4))
     projection = axes[: len(center)] * (relevance / by_column)[:, None]
     projection += directions / by_direction @ axes[len(center) :]
     projection *= (varies / scales)[:, None] / np.sqrt(max(variances.sum(), 1e-12)) / LENGTH
