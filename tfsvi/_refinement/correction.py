@@ -97,6 +97,11 @@ class RegressionCorrection(Correction):
     noise: Array | None  # scales the variance of the likelihood's noise, for each target
     noise_pattern: NoisePattern | None
 
+    @staticmethod
+    def trust(unfamiliarity: tf.Tensor) -> tf.Tensor:
+        """In the process, where its variance is this many times the familiar one."""
+        return tf.math.rsqrt(tf.maximum(unfamiliarity, 1))
+
     def change(
         self, coordinates: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor, closeness: tf.Tensor
     ) -> Change:
@@ -106,7 +111,7 @@ class RegressionCorrection(Correction):
         features = self.features(coordinates)
         draws = tf.matmul(features, known(self.draws), name="draws")
         unfamiliarity = (own := squared_length(draws)) / self.familiar_variance
-        trust = closeness * tf.math.rsqrt(tf.maximum(unfamiliarity, 1))
+        trust = closeness * self.trust(unfamiliarity)
         shift = self.process(features) + known(self.network_share - 1) * mean
 
         excess = tf.nn.relu(own - self.familiar_variance)

@@ -9,7 +9,7 @@ from tfsvi._training.refining.problem import Problem, combined
 from tfsvi._training.refining.stacking import Parameter, most_probable
 from tfsvi._utils.arguments import Array
 
-_PARAMETERS = [
+PRIORS = [
     Parameter(-0.8, 0.4, -4, 1),  # the logarithm of the network's share; base rates get the rest
     Parameter(0.45, 0.2, 0, 3),  # the weight of the labels' process
 ]
@@ -43,7 +43,7 @@ def fitted_classifier(problem: Problem) -> LogitCorrection:
 
     log_share, weight = np.zeros((2, 1))
     if is_fresh.any():  # labels that the network has learned cannot judge it
-        log_share, weight = most_probable(log_likelihood, _PARAMETERS, columns=1)
+        log_share, weight = most_probable(log_likelihood, PRIORS, columns=1)
     own = combined(problem.features, (weight * units, of_labels.function))
     fields = problem.shared_fields(variance)
     # A network that is sure of its weights must still be able to learn from `update`.

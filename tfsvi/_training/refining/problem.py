@@ -24,7 +24,6 @@ class Problem:
     Attributes:
         shares: Of each target's weight in its row's greatest, `[rows, columns]` or `[rows, 1]`.
         judges: The numbers of the rows that judge, and `votes` their weights, `[judges, n]`.
-        voting_groups: Kish's effective number of the judges' groups.
         cavity: How far the network's outputs for those would move if it had not seen them. That is
             the cavity distribution of expectation propagation, and 0 for fresh rows.
     """
@@ -56,12 +55,17 @@ class Problem:
 
         self.judges, own = np.flatnonzero(is_judge), roles.take(is_judge)
         self.votes = own.votes(rows.weights[is_judge])
-        by_group = np.bincount(np.unique(own.groups, return_inverse=True)[1], self.votes.sum(1))
-        self.voting_groups = by_group.sum() ** 2 / (by_group @ by_group)
+        self._votes_by_group = np.bincount(
+            np.unique(own.groups, return_inverse=True)[1], self.votes.sum(axis=1)
+        )
         leverage = np.minimum(rows.variance[:, self.columns] * precisions, _MOST_LEVERAGE)
         leverage *= ~roles.is_fresh[:, None]
         self.cavity = (-residuals * self.shares * leverage / (1 - leverage))[is_judge]
         self._degrees_of_freedom = leverage.sum(axis=0)
+
+    def voting_groups(self) -> float:
+        """Kish's effective number of them."""
+        return self._votes_by_group.sum() ** 2 / np.sum(self._votes_by_group**2)
 
     def variance_off_a_plane(self, targets: Array) -> Array:
         """Of each column. Targets that are linear so far are likelier to go on so."""

@@ -1,7 +1,7 @@
 """Stacks a regression's network with a process of its residuals, and one of its targets."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.stats
@@ -9,125 +9,156 @@ import scipy.stats
 from tfsvi._heads.regression import RegressionHead
 from tfsvi._refinement.correction import Linear, NoisePattern, RegressionCorrection
 from tfsvi._training.refining.problem import FAMILIAR, Problem, combined
-from tfsvi._training.refining.stacking import Parameter, most_probable
+from tfsvi._training.refining.stacking import Parameter, fixed, most_probable
 from tfsvi._utils.arguments import Array
 
-_PARAMETERS = [
-    Parameter(0.4, 0.2, 0, 1),  # the weight of the residuals' process
-    Parameter(0.4, 0.2, 0, 1),  # and of the targets' process, in the network's place
-    Parameter(0, 0.5, -14, 5),  # these four are logarithms of factors on the noise's variance,
-    Parameter(0, 1, -14, 5),  # the network's,
-    Parameter(-1, 1, -14, 5),  # the process's,
-    Parameter(1.5, 1, -14, 5),  # and the part of that which is beyond a familiar row's
-    Parameter(2.8, 2, 0, 6),  # how steeply the noise follows the size of the residuals nearby
-]
 _MOST_VARIANCE = 3.0  # that the process adds, beside the targets' own
 _NOISE_RANGE = 0.25, 9.0  # of the factor on a row's noise variance
 _LOG_AMPLITUDES = 0.1, 1.0  # beyond which a logarithm's variance would blow up the mean
 _HALVINGS = 6
 
 
+class Choice(NamedTuple):
+    """What the judges choose for each column. The logarithms are of factors on variances."""
+
+    residual_share: Any  # the weight of the residuals' process
+    target_share: Any  # and of the targets' process, in the network's place
+    log_noise: Any
+    log_network: Any
+    log_process: Any
+    log_far: Any  # on what the process's variance has beyond a familiar row's
+    steepness: Any  # with which the noise follows the size of the residuals nearby
+
+
+PRIORS = Choice(
+    residual_share=Parameter(0.4, 0.2, 0, 1),
+    target_share=Parameter(0.4, 0.2, 0, 1),
+    log_noise=Parameter(0, 0.5, -14, 5),
+    log_network=Parameter(0, 1, -14, 5),
+    log_process=Parameter(-1, 1, -14, 5),
+    log_far=Parameter(1.5, 1, -14, 5),
+    steepness=Parameter(2.8, 2, 0, 6),
+)
+
+
 def fitted_regression(
     problem: Problem, *, interpolates: bool
 ) -> tuple[RegressionCorrection, float]:
     """Also gives the coverage of the judges. With `interpolates` it passes through each row."""
-    head, rows, process, columns = problem.head, problem.rows, problem.process, problem.columns
-    assert isinstance(head, RegressionHead)
-    likelihood: Any = head.likelihood
-    residuals, precisions, noise = problem.observations
-    network = rows.mean[:, columns]
-    # An outlier counts as far as a heavy-tailed likelihood lets it, and a missing target for 0.
-    pulls = residuals * np.minimum(2 * precisions * noise, 1) * problem.shares
-    spreads = np.var(network + pulls, axis=0), problem.variance_off_a_plane(network + pulls)
-    spread, amplitude = np.maximum(spreads, np.median(noise, axis=0))
-    if not head.support.is_real:
-        spread = amplitude = np.minimum(
-            network.var(axis=0) + _LOG_AMPLITUDES[0], _LOG_AMPLITUDES[1]
+    stack, priors = _Stack(problem, interpolates=interpolates), PRIORS
+    if not stack.is_real:
+        priors = priors._replace(log_network=priors.log_network._replace(high=0))
+    if interpolates:  # the targets' process alone
+        priors = priors._replace(
+            residual_share=fixed(0),
+            target_share=fixed(1),
+            log_noise=fixed(0),
+            log_network=fixed(-math.log(1e12)),
+        )
+    values = most_probable(stack.log_likelihood, priors, len(problem.columns))
+    if not problem.head.likelihood.has_location_and_scale:  # working residuals can overshoot
+        values[:2] *= stack.best_step(Choice(*values))
+    return stack.correction(Choice(*values)), stack.coverage(Choice(*values))
+
+
+class _Stack:
+    """What a `RegressionCorrection` would predict for each judge, had it not seen that one."""
+
+    def __init__(self, problem: Problem, *, interpolates: bool) -> None:
+        head, process, judges = problem.head, problem.process, problem.judges
+        assert isinstance(head, RegressionHead)
+        likelihood: Any = head.likelihood
+        self._problem, self._targets = problem, head.target_shape()[-1]
+        self.is_real = head.support.is_real
+        self._is_free = likelihood.has_location_and_scale and likelihood.noise_is_free
+        self._noise_varies = self._is_free and likelihood.has_additive_noise
+        self._df = min(likelihood.df if likelihood.has_location_and_scale else math.inf, 1e6)
+
+        residuals, precisions, noise = problem.observations
+        network = problem.rows.mean[:, problem.columns]
+        # An outlier counts as far as a heavy-tailed likelihood lets it, and a missing target for 0.
+        pulls = residuals * np.minimum(2 * precisions * noise, 1) * problem.shares
+        targets, sizes = network + pulls, np.sqrt(np.abs(pulls))
+        spreads = targets.var(axis=0), problem.variance_off_a_plane(targets)
+        self._spread, self._amplitude = np.maximum(spreads, np.median(noise, axis=0))
+        if not self.is_real:
+            least, most = _LOG_AMPLITUDES
+            self._spread = self._amplitude = np.minimum(network.var(axis=0) + least, most)
+
+        ridge = max(float(np.median(noise / self._amplitude)), 1e-9)
+        ridges = [np.array([ridge])] if interpolates else []
+        self._of_residuals = problem.without_optimism(process.fit(pulls, *ridges))
+        self._of_targets = problem.without_optimism(process.fit(targets, *ridges))
+        self._of_sizes = process.fit(sizes / (sizes.mean(axis=0) + 1e-30) - 1)
+        self._extreme_sizes = np.quantile(self._of_sizes.left_out, [0.02, 0.98], axis=0)
+        self._draws, own = process.draws(ridge)
+        self._familiar = max(float(np.quantile(own, FAMILIAR)), 1e-12)
+
+        self._own, self._noise = own[:, None], noise[judges]
+        self._trust = RegressionCorrection.trust(self._own / self._familiar).numpy()
+        self._means = network[judges] + problem.cavity
+        self._errors = residuals[judges] - problem.cavity
+        self._variance = problem.rows.variance[judges][:, problem.columns]
+        self._luck = problem.luck(self._of_targets.left_out - targets[judges])
+
+    def log_likelihood(self, *values: Array) -> Array:
+        """Up to a constant. Few groups give it heavy tails, so that one wild one sets no width."""
+        errors, variance = self._predictive(Choice(*values))
+        df = min(self._df, self._problem.voting_groups() + 2)
+        losses = np.log(variance) + (df + 1) * np.log1p(errors**2 / variance / (df - 2))
+        return -np.sum(self._problem.votes * losses, axis=0) / 2
+
+    def best_step(self, choice: Choice) -> Array:
+        """For each column, the share of the shift that the likelihood itself finds best."""
+        steps, shift = np.array([*0.5 ** np.arange(_HALVINGS), 0]), self._shift(choice)
+        scores = [self._problem.log_likelihood(self._means + x * shift).sum(axis=0) for x in steps]
+        return steps[np.argmax(np.nan_to_num(scores, nan=-np.inf), axis=0)]
+
+    def coverage(self, choice: Choice) -> float:
+        (errors, variance), df = self._predictive(choice), self._df
+        is_covered = errors**2 <= scipy.stats.t.ppf(0.95, df) ** 2 * (df - 2) / df * variance
+        return float(np.average(is_covered, weights=self._problem.votes))
+
+    def correction(self, choice: Choice) -> RegressionCorrection:
+        features, process_factor = self._problem.features, np.exp(choice.log_process)
+        pattern = NoisePattern(
+            combined(features, (choice.steepness, self._of_sizes.function)),
+            self._noise_bounds(choice),
+        )
+        by_target = choice.log_noise.reshape(-1, self._targets).mean(axis=0)
+        widest = np.maximum(process_factor, _MOST_VARIANCE) if self.is_real else 1
+        return RegressionCorrection(
+            **self._problem.shared_fields(self._variance),
+            process=combined(
+                features,
+                (choice.residual_share, self._of_residuals.function),
+                (choice.target_share, self._of_targets.function),
+            ),
+            network_share=1 - choice.target_share,
+            most_variance=widest * self._spread,
+            draws=combined(features, (1, Linear(self._draws, np.zeros(1)))).slopes,
+            familiar_variance=self._familiar,
+            process_factor=process_factor * self._amplitude,
+            far_factor=np.exp(choice.log_far) * self._amplitude,
+            network_factor=np.exp(choice.log_network),
+            noise=np.exp(by_target) if self._is_free else None,
+            noise_pattern=pattern if self._noise_varies else None,
         )
 
-    ridge = max(float(np.median(noise / amplitude)), 1e-9)
-    draws, own = process.draws(ridge)
-    ridges = [np.array([ridge])] if interpolates else []
-    of_residuals, of_targets = (process.fit(x, *ridges) for x in (pulls, network + pulls))
-    of_residuals, of_targets = map(problem.without_optimism, (of_residuals, of_targets))
-    sizes = np.sqrt(np.abs(pulls))
-    of_sizes = process.fit(sizes / (sizes.mean(axis=0) + 1e-30) - 1)
-    is_free = likelihood.has_location_and_scale and likelihood.noise_is_free
-    noise_varies = is_free and likelihood.has_additive_noise
-
-    judged = problem.judges
-    cavity, errors = network[judged] + problem.cavity, residuals[judged] - problem.cavity
-    luck = problem.luck(of_targets.left_out - (network + pulls)[judged])
-    variance = rows.variance[judged][:, columns]
-    familiar = max(float(np.quantile(own, FAMILIAR)), 1e-12)
-    trust = np.maximum(own / familiar, 1)[:, None] ** -0.5
-    excess = np.maximum(own - familiar, 0)[:, None]
-    extremes = np.quantile(of_sizes.left_out, [0.02, 0.98], axis=0)
-    df = min(likelihood.df if likelihood.has_location_and_scale else math.inf, 1e6)
-    robust_df = min(df, problem.voting_groups + 2)  # so that one wild group sets no width
-
-    def noise_bounds(steepness: Array) -> Array:
-        return np.clip(steepness * extremes, *np.log(_NOISE_RANGE))
-
-    def shift(residual_share: Array, target_share: Array) -> Array:
-        in_its_place = of_targets.left_out - cavity
-        return trust * (residual_share * of_residuals.left_out + target_share * in_its_place)
-
-    def predictive(*values: Array) -> tuple[Array, Array]:
+    def _predictive(self, choice: Choice) -> tuple[Array, Array]:
         """The judges' errors, and their variance."""
-        noise_factor, network_factor, process_factor, far_factor = np.exp(values[2:6])
-        pattern = np.clip(values[6] * of_sizes.left_out, *noise_bounds(values[6]))
-        total = noise[judged] * (noise_factor if is_free else 1)
-        total = total * (np.exp(trust * pattern) if noise_varies else 1)
-        total = total + network_factor * variance
-        total = total + amplitude * (process_factor * own[:, None] + far_factor * excess)
-        return luck * (errors - shift(*values[:2])), total
+        noise = self._noise * (np.exp(choice.log_noise) if self._is_free else 1)
+        if self._noise_varies:
+            logs = np.clip(choice.steepness * self._of_sizes.left_out, *self._noise_bounds(choice))
+            noise = noise * np.exp(self._trust * logs)
+        excess = np.maximum(self._own - self._familiar, 0)
+        own = np.exp(choice.log_process) * self._own + np.exp(choice.log_far) * excess
+        variance = noise + np.exp(choice.log_network) * self._variance + self._amplitude * own
+        return self._luck * (self._errors - self._shift(choice)), variance
 
-    def log_likelihood(*values: Array) -> Array:
-        """Of Student's t, up to a constant."""
-        left, total = predictive(*values)
-        losses = np.log(total) + (robust_df + 1) * np.log1p(left**2 / total / (robust_df - 2))
-        return -np.sum(problem.votes * losses, axis=0) / 2
+    def _shift(self, choice: Choice) -> Array:
+        in_its_place = choice.target_share * (self._of_targets.left_out - self._means)
+        return self._trust * (choice.residual_share * self._of_residuals.left_out + in_its_place)
 
-    parameters = _PARAMETERS
-    if not head.support.is_real:
-        parameters = [*parameters[:3], parameters[3]._replace(high=0), *parameters[4:]]
-    if interpolates:  # the targets' process alone
-        fixed = [Parameter(x, 1, x, x) for x in (0, 1, 0, -math.log(1e12))]
-        parameters = [*fixed, *parameters[4:]]
-    values = most_probable(log_likelihood, parameters, len(columns))
-    if not likelihood.has_location_and_scale:  # whose working residuals can overshoot
-        values[:2] *= _best_step(problem, cavity, shift(*values[:2]))
-    residual_share, target_share, *logarithms, steepness = values
-    noise_factor, network_factor, process_factor, far_factor = np.exp(logarithms)
-
-    pattern = None
-    if noise_varies:
-        logarithm = combined(problem.features, (steepness, of_sizes.function))
-        pattern = NoisePattern(logarithm, noise_bounds(steepness))
-    parts = (residual_share, of_residuals.function), (target_share, of_targets.function)
-    by_target = np.log(noise_factor).reshape(-1, head.target_shape()[-1])
-    correction = RegressionCorrection(
-        **problem.shared_fields(variance),
-        process=combined(problem.features, *parts),
-        network_share=1 - target_share,
-        most_variance=spread
-        * (np.maximum(process_factor, _MOST_VARIANCE) if head.support.is_real else 1),
-        draws=combined(problem.features, (1, Linear(draws, np.zeros(1)))).slopes,
-        familiar_variance=familiar,
-        process_factor=process_factor * amplitude,
-        far_factor=far_factor * amplitude,
-        network_factor=network_factor,
-        noise=np.exp(by_target.mean(axis=0)) if is_free else None,
-        noise_pattern=pattern,
-    )
-    left, total = predictive(*values)
-    is_covered = left**2 <= scipy.stats.t.ppf(0.95, df) ** 2 * (df - 2) / df * total
-    return correction, float(np.average(is_covered, weights=problem.votes))
-
-
-def _best_step(problem: Problem, means: Array, shift: Array) -> Array:
-    """For each column, the share of `shift` that the likelihood itself finds best."""
-    steps = np.array([*0.5 ** np.arange(_HALVINGS), 0])
-    scores = [np.sum(problem.log_likelihood(means + each * shift), axis=0) for each in steps]
-    return steps[np.argmax(np.nan_to_num(scores, nan=-np.inf), axis=0)]
+    def _noise_bounds(self, choice: Choice) -> Array:
+        return np.clip(choice.steepness * self._extreme_sizes, *np.log(_NOISE_RANGE))

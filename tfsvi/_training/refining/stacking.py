@@ -1,6 +1,6 @@
 """The one objective: the judges' log-likelihood, under a normal prior on a few parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +16,12 @@ class Parameter(NamedTuple):
     high: float
 
 
+def fixed(value: float) -> Parameter:
+    return Parameter(value, 1, value, value)
+
+
 def most_probable(
-    log_likelihood: Callable[..., Array], parameters: list[Parameter], columns: int
+    log_likelihood: Callable[..., Array], parameters: Sequence[Parameter], columns: int
 ) -> Array:
     """`[parameters, columns]`. `log_likelihood` takes each as `[columns]`, and gives that shape.
 
