@@ -76,10 +76,8 @@ def token_surprisals(tokens: Array, most: int) -> Array:
 
 def _calibrated(novelty: Novelty, views: Sequence[View], measured: Array, count: int) -> Novelty:
     """`measured` are the distances of rows that were left out, of `count` in all."""
-    logs, weights = (
-        np.log(measured),
-        np.sqrt([1 + (view.kind in ("hidden", "text")) for view in views]),
-    )
+    logs = np.log(measured)
+    weights = np.sqrt([1 + (view.kind in ("hidden", "text")) for view in views])
     slopes = weights / np.maximum(logs.std(axis=0), 0.25)
     # Few rows say little about where they end, and no edge is nearer than a fifth of the spread.
     edges = np.maximum((1.2 + 60 / count) * np.quantile(measured, 0.99, axis=0), 0.05)
