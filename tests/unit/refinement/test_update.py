@@ -50,7 +50,7 @@ def test_its_mean_is_that_of_an_exact_gaussian_process_with_the_models_variance_
 
 
 def test_its_variance_is_that_of_the_sparse_process_on_its_points(model):
-    """The fully independent training conditional of Snelson and Ghahramani."""
+    """The fully independent training conditional, FITC."""
     new, grid = evidence_of(model, NEW), evidence_of(model, GRID)
     model.update(NEW, new.prior)
     points = refinement_of(model).patches[0].points
