@@ -20,7 +20,7 @@ from benchmarks.scoreboard.__main__ import path_of, read, write
 from tfsvi._refinement.correction import RegressionCorrection
 from tfsvi._refinement.novelty import Novelty
 from tfsvi._tables.estimator import Estimator
-from tfsvi._training.refining import classification, judging, problem, process, regression, stacking
+from tfsvi._training.refining import classification, problem, process, regression, stacking
 
 Problem, NONE = problem.Problem, stacking.fixed(0)
 
@@ -67,7 +67,6 @@ RULES = {
     "Fading past the edge of the data": [mock.patch.object(Novelty, "measure", always_close)],
     "The cavity of trained rows": [mock.patch.object(problem, "_MOST_LEVERAGE", 0)],
     "Its share in the process": [mock.patch.object(Problem, "without_optimism", lambda _, x: x)],
-    "Eight votes for trained rows": [mock.patch.object(judging, "_TRAINED_VOTES", 1e-6)],
     "The ratio estimator": [mock.patch.object(Problem, "luck", return_value=1)],
     "Heavy tails for few groups": [
         mock.patch.object(Problem, "voting_groups", return_value=math.inf)

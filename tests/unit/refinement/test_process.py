@@ -90,11 +90,11 @@ def test_the_most_probable_parameters_are_those_of_a_conjugate_model():
     assert_same(found, np.array([(TARGETS.sum(axis=0) + 25) / 85, [2, 2]]), atol=1e-3)
 
 
-def test_fresh_rows_outvote_trained_ones_and_uneven_weights_count_as_fewer_rows():
+def test_fresh_rows_alone_vote_and_uneven_weights_count_as_fewer_rows():
     is_fresh = np.arange(1000) < 100
     roles = Roles(is_fresh, np.zeros(1000, bool), np.arange(1000))
     votes = roles.votes(np.full((1000, 1), 50.0))
-    assert [votes[is_fresh].sum(), votes[~is_fresh].sum()] == pytest.approx([100, 8])
+    assert [votes[is_fresh].sum(), votes[~is_fresh].sum()] == pytest.approx([100, 0])
     uneven = roles._replace(is_fresh=np.zeros(1000, bool)).votes(
         1 + 2.0 * (np.arange(1000) % 2)[:, None]
     )

@@ -32,17 +32,16 @@ def fitted_classifier(problem: Problem) -> LogitCorrection:
     units *= 1 if is_yes_or_no else 1 - 1 / (problem.head.output_shape[-1] or 2)
 
     network, variance = rows.mean[judged], rows.variance[judged]
-    is_fresh = problem.roles.is_fresh[judged]
     doubt = np.pi / 8 * (variance if is_yes_or_no else 2 * variance.mean(axis=1, keepdims=True))
 
     def log_likelihood(log_share: Array, weight: Array) -> Any:
         """With the probit approximation of the average over the network's draws."""
         share = np.exp(log_share)
         logits = base + share * (network - base) + weight * units * of_labels.left_out
-        return np.sum(problem.log_likelihood(logits / np.sqrt(1 + share * doubt))[is_fresh])
+        return np.sum(problem.log_likelihood(logits / np.sqrt(1 + share * doubt)))
 
     log_share, weight = np.zeros((2, 1))
-    if is_fresh.any():  # labels that the network has learned cannot judge it
+    if problem.roles.is_fresh.any():  # labels that the network has learned cannot judge it
         log_share, weight = most_probable(log_likelihood, PRIORS, columns=1)
     own = combined(problem.features, (weight * units, of_labels.function))
     fields = problem.shared_fields(variance)

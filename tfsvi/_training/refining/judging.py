@@ -8,7 +8,6 @@ from tfsvi._utils.arguments import Array
 
 _MOST_JUDGES = 1536
 _LARGEST_GROUP = 256  # more rows say little more of a new group, and cost their number cubed
-_TRAINED_VOTES = 8  # that rows which the network has seen have in all, beside any that it has not
 
 
 class Roles(NamedTuple):
@@ -36,9 +35,9 @@ class Roles(NamedTuple):
         return np.isin(numbers, order[np.cumsum(sizes[order]) - sizes[order] < _MOST_JUDGES])
 
     def votes(self, weights: Array) -> Array:
-        """Of judges with these weights, `[judges, n]`, which count as Kish's effective rows."""
-        votes = weights * weights.sum(axis=0) / (np.sum(weights**2, axis=0) + 1e-30)
-        trained = votes[~self.is_fresh].sum(axis=0)
-        has_fresh = votes[self.is_fresh].any(axis=0)
-        share = np.where(has_fresh, _TRAINED_VOTES / np.maximum(trained, _TRAINED_VOTES), 1)
-        return np.where(self.is_fresh[:, None], votes, share * votes)
+        """Of judges with these weights, `[judges, n]`, which count as Kish's effective rows.
+
+        Trained rows vote only on a target that no fresh row has.
+        """
+        weights = weights * (self.is_fresh[:, None] | ~weights[self.is_fresh].any(axis=0))
+        return weights * weights.sum(axis=0) / (np.sum(weights**2, axis=0) + 1e-30)
