@@ -369,3 +369,12 @@ def test_two_replicas_end_with_their_best_weights():
         model = memorizer()
     model.fit(NOISE[:, :3], NOISE[:, 3], steps_per_epoch=900, verbose=0)
     assert held_out_loss(model) < 1.8
+
+
+def test_a_checkpoint_of_two_replicas_is_refined(tmp_path):
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        model = compiled(alpha="auto", refine=True)
+    model.fit(X, Y, callbacks=[callbacks.ModelCheckpoint(tmp_path / "m.keras")], verbose=0)
+    outputs = keras.saving.load_model(tmp_path / "m.keras").predict(X, verbose=0)
+    assert "novelty" in outputs
+    assert_same(outputs, model.predict(X, verbose=0))

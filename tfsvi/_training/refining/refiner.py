@@ -116,12 +116,13 @@ class Refiner:
         yield
         if path is not None:
             self._checkpoints.note(
-                path, Saved(solve, checksum(self._model), int(self._model.optimizer.iterations))
+                path,
+                Saved(solve, checksum(self._model), int(self._model.optimizer.iterations.numpy())),
             )
 
     def save_again(self) -> None:
         """The files of a fit's last step, once it has gone back to better weights."""
-        for path in self._checkpoints.saved_at(int(self._model.optimizer.iterations)):
+        for path in self._checkpoints.saved_at(int(self._model.optimizer.iterations.numpy())):
             (self._model.save if path.suffix == ".keras" else self._model.save_weights)(path)
 
     def _solved(
