@@ -30,7 +30,7 @@ plain.fit(x, y, batch_size=64, epochs=30, verbose=0)
 
 # Its Bayesian copy needs no more training to learn what its data looks like.
 model = tfsvi.BayesianModel(tfsvi.bayesianize(plain), tfsvi.likelihoods.Categorical())
-print(model.refine(x, y, rank=64))
+print(model.refine(x, y))
 names = {"classes": ["zero", "one", "two", "three", "four", "five", "six"]}
 options = {"quantize": "full_int8", "sample_inputs": x, "labels": names}
 report = tfsvi.export.tflite(tfsvi.Predictor(model, samples=32), "output/digits.tflite", **options)
