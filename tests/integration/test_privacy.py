@@ -9,7 +9,6 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.optimize
 import tensorflow as tf
 from helpers import (
     FIXTURES,
@@ -21,6 +20,7 @@ from helpers import (
     regression_data,
     untrained,
 )
+from scipy.spatial.distance import cdist
 from tensorflow.core.protobuf import saved_model_pb2
 
 from tfsvi import Predictor, export, likelihoods
@@ -213,33 +213,23 @@ def test_the_axes_of_novelty_do_not_give_a_row_that_is_alone_in_a_column():
     assert_same(means[1:] + slopes[0, 1:] * (1 - means[0]), x[:, 1:].mean(axis=0), atol=1e-4)
 
 
-@pytest.mark.parametrize("row", [[7.123, -3.456], [-5.31, 2.5], [0.77, 6.02]])
-def test_nor_does_a_patch_give_the_only_row_of_an_update(row):
+def test_a_patch_knows_lone_rows_only_by_the_middles_of_their_cells():
     (x, y), model = regression_data(300, 2), linear(2)
     model.refine(x, np.sin(x[:, 0]) + y[:, 0] - 10)
-    before = model.predict([row], verbose=0)
-    model.update([row], target := before["mean"] + (stddev := before["variance"] ** 0.5))
-    assert abs(model.predict([row], verbose=0)["mean"] - target) < 0.1 * stddev
-    refinement = refinement_of(model)
+    rows = np.array([[7.123, -3.456], [7.456, -3.123], [6.77, -3.02], [-5.31, 2.5]])
+    before = model.predict(rows, verbose=0)
+    model.update(rows, targets := before["mean"] + (stddev := before["variance"] ** 0.5))
+    assert (abs(model.predict(rows, verbose=0)["mean"] - targets) < 0.1 * stddev).all()
+    refinement, rows = refinement_of(model), tf.constant(rows)
     (patch,), (correction,) = refinement.patches, refinement.corrections
-    features = np.linalg.eigh(patch.precisions[0]).eigenvectors[:, -1]
-
-    def place(guess):
-        rows = tf.constant([guess], tf.float64)
-        parts = (
-            refinement.novelty.distances[0](rows)[0],
-            [[0]],
-            correction.features.coordinates(rows),
-        )
-        return np.hstack(parts) / refinement.length
-
-    def mismatch(guess):
-        (own,) = patch.features(place(guess))
-        return own - (own @ features) * features
-
-    assert np.linalg.norm(place(row) - patch.points[0]) < 2 * update.CELL_RADIUS
-    found = scipy.optimize.least_squares(mismatch, row, xtol=1e-12, gtol=1e-15).x
-    assert np.abs(found - row).max() > 0.02
+    views = refinement.novelty.distances[0](rows)[0], np.zeros((4, 1))
+    places = np.hstack([*views, correction.features.coordinates(rows)]) / refinement.length
+    distances = cdist(places, patch.points).min(axis=1)
+    assert 0.02 < distances.min() <= distances.max() < 2 * update.CELL_RADIUS
+    # The precision holds one weight for each point, and no trace of where its row lay.
+    inverse = np.linalg.inv(patch.features(patch.points))
+    weights = inverse.T @ (patch.precisions[0] - np.eye(len(inverse))) @ inverse
+    assert_same(weights, np.diag(np.diag(weights)), atol=1e-6 * weights.max())
 
 
 def test_a_loaded_model_finds_its_held_out_rows_again(tmp_path):

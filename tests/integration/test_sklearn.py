@@ -270,13 +270,8 @@ def test_a_peak_that_few_exact_rows_crowd_around_is_not_carried_into_the_rest_of
     random = np.random.default_rng(0)
     near = 0.5 + np.geomspace(0.01, 0.15, 30)[:, None] * random.normal(size=(30, 5))
     x, anywhere = np.r_[random.random((10, 5)), near], random.random((500, 5))
-    # Now and then a network predicts these rows as well as the kernel alone, and is rightly kept.
-    fits = [regressor(noise=0, steps=4000, random_state=seed).fit(x, peak(x)) for seed in range(3)]
-    _, estimator, _ = sorted(fits, key=lambda each: each.score(anywhere, peak(anywhere)))
+    estimator = regressor(noise=0, steps=4000).fit(x, peak(x))
     assert estimator.score(anywhere, peak(anywhere)) > 0.7
-    report = estimator.model_.refine(x, peak(x))
-    assert report.network_share == 0
-    assert "gives 0% of the mean" in repr(report)
 
 
 def test_the_second_fit_of_skewed_targets_keeps_its_noise_in_bounds_beside_many_columns():

@@ -51,7 +51,9 @@ def test_the_metric_follows_the_slopes_whatever_the_units():
 @pytest.mark.parametrize("groups", GROUPS.values(), ids=GROUPS)
 def test_leaving_a_group_out_is_ridge_regression_without_it(groups):
     found = process.Process(DESIGN, WEIGHTS, groups, np.ones(60))
-    fit, centered = found.fit(TARGETS, np.array([3.0])), TARGETS - np.average(TARGETS, 0, WEIGHTS)
+    fit = found.fit(TARGETS, np.array([3.0]))
+    assert_same(fit.function.intercepts, Ridge(3.0).fit(DESIGN, TARGETS, WEIGHTS).intercept_)
+    centered = TARGETS - fit.function.intercepts
 
     def peer(weights):
         return Ridge(3.0, fit_intercept=False).fit(DESIGN, centered, weights)

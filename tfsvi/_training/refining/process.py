@@ -100,7 +100,7 @@ class Process:
 
     def fit(self, targets: Array, ridges: Array = _RIDGES) -> Fit:
         """With, for each column, the one of `ridges` that has the least squared error left out."""
-        offsets = np.average(targets, axis=0, weights=self._weights)
+        offsets = self._levels(targets, ridges.max())
         pulls = self._axes.T @ (self._design.T @ ((targets - offsets) * self._weights[:, None]))
         own = targets[self._judges] - offsets
         errors = [self._votes @ (own - self._left_out(own, pulls, x)) ** 2 for x in ridges]
@@ -122,6 +122,11 @@ class Process:
         ):
             left_out[block] = exact[block] + ridge * np.sum(influence * covariance, axis=-1)
         return self._axes @ draws, left_out / exact * np.sum((self._judged @ draws) ** 2, axis=1)
+
+    def _levels(self, targets: Array, ridge: float) -> Array:
+        """By generalised least squares, in which a crowd of rows counts for little more than one."""
+        ones = self._axes @ (self._weights @ self._design @ self._axes / (self._strengths + ridge))
+        return np.average(targets, axis=0, weights=self._weights * (1 - self._design @ ones))
 
     def _left_out(self, targets: Array, pulls: Array, ridge: float) -> Array:
         means = self._judged @ (pulls / (self._strengths + ridge)[:, None])

@@ -16,6 +16,7 @@ _MOST_VARIANCE = 3.0  # that the process adds, beside the targets' own
 _NOISE_RANGE = 0.25, 9.0  # of the factor on a row's noise variance
 _LOG_AMPLITUDES = 0.1, 1.0  # beyond which a logarithm's variance would blow up the mean
 _HALVINGS = 6
+_EVERYWHERE = 1e6  # a variance that no row reaches
 
 
 class Choice(NamedTuple):
@@ -93,6 +94,8 @@ class _Stack:
         self._extreme_sizes = np.quantile(self._of_sizes.left_out, [0.02, 0.98], axis=0)
         self._draws, own = process.draws(ridge)
         self._familiar = max(float(np.quantile(own, FAMILIAR)), 1e-12)
+        if interpolates:  # which never falls back on the network
+            self._familiar = _EVERYWHERE
 
         self._own, self._noise = own[:, None], noise[judges]
         self._trust = RegressionCorrection.trust(self._own / self._familiar).numpy()
@@ -127,13 +130,17 @@ class _Stack:
         )
         by_target = choice.log_noise.reshape(-1, self._targets).mean(axis=0)
         widest = np.maximum(process_factor, _MOST_VARIANCE) if self.is_real else 1
+        fields = self._problem.shared_fields(self._variance)
+        if self._familiar == _EVERYWHERE:
+            fields["familiar_network_variance"] += _EVERYWHERE
+        process = combined(
+            features,
+            (choice.residual_share, self._of_residuals.function),
+            (choice.target_share, self._of_targets.function),
+        )
         return RegressionCorrection(
-            **self._problem.shared_fields(self._variance),
-            process=combined(
-                features,
-                (choice.residual_share, self._of_residuals.function),
-                (choice.target_share, self._of_targets.function),
-            ),
+            **fields,
+            process=Linear(process.slopes, process.intercepts - self._jensen_gap(choice)),
             network_share=1 - choice.target_share,
             most_variance=widest * self._spread,
             draws=combined(features, (1, Linear(self._draws, np.zeros(1)))).slopes,
@@ -155,6 +162,16 @@ class _Stack:
         own = np.exp(choice.log_process) * self._own + np.exp(choice.log_far) * excess
         variance = noise + np.exp(choice.log_network) * self._variance + self._amplitude * own
         return self._luck * (self._errors - self._shift(choice)), variance
+
+    def _jensen_gap(self, choice: Choice) -> Any:
+        """By which the spread of the shifts of a logarithm would raise the mean."""
+        if self.is_real:
+            return 0
+        shift, problem = self._shift(choice), self._problem
+        added = np.exp(choice.log_process) * self._amplitude * self._own
+        weights = (problem.observations.precisions * problem.shares)[problem.judges] + 1e-30
+        raised = np.log(np.average(np.exp(shift + added / 2), axis=0, weights=weights))
+        return raised - np.average(shift, axis=0, weights=weights)
 
     def _shift(self, choice: Choice) -> Array:
         in_its_place = choice.target_share * (self._of_targets.left_out - self._means)

@@ -1,6 +1,7 @@
 """Conditions a refined model on more rows: its embeddings item by item, and then its patches."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 import tensorflow as tf
+from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
 from tfsvi._network.batch import Batch
@@ -17,13 +19,12 @@ from tfsvi._refinement.patch import JITTER, Patch, matern
 from tfsvi._refinement.refinement import Refinement
 from tfsvi._training.refining.embeddings import with_items_learned
 from tfsvi._training.refining.evidence import Evidence, Examiner
-from tfsvi._utils.anonymity import on_grid
+from tfsvi._utils.anonymity import FEWEST_ROWS, group_moments, on_grid
 from tfsvi._utils.arguments import Array
 
 PATCH_LENGTH = 0.9  # where familiar rows have a variance of 1, and the process's coordinates 2 more
-CELL_RADIUS = 0.3  # in lengths: about how far a row is from the middle of its cell
-_POINTS_IN_A_CELL = 4
-_WELL_HELD = 0.005  # the share of a row's variance that the points may miss
+CELL_RADIUS = 0.2  # in lengths: about how far a row is from the middle of its cell
+_WELL_HELD = 0.001  # the share of a row's variance that the points may miss
 _STEPS, _HALVINGS = 30, 20
 
 
@@ -42,9 +43,11 @@ def update(
         for index, evidence in enumerate(examiner.evidence(batch)):
             if len(evidence.places):
                 before = patches[index] or _empty(evidence)
-                most = int(refinement.rank / 2 / np.sqrt(len(before.precisions)))
-                patch = _grown(before, evidence.places, max(most, _POINTS_IN_A_CELL))
-                patches[index], missed = _conditioned(patch, evidence)
+                most = math.ceil(refinement.rank / 2 / math.sqrt(len(before.precisions)))
+                places, candidates = _anonymous(evidence.places)
+                patches[index], missed = _conditioned(
+                    _grown(before, candidates, most), dataclasses.replace(evidence, places=places)
+                )
                 is_full |= bool(np.any((missed > 0.5) & evidence.is_unfamiliar))
         examiner = examiner.changed(patches=patches)
     if is_full:
@@ -61,32 +64,32 @@ def _empty(evidence: Evidence) -> Patch:
     return Patch(evidence.places[:0], np.zeros((0, columns)), np.zeros((sharing, 0, 0)))
 
 
-def _grown(patch: Patch, places: Array, most: int) -> Patch:
-    """With inducing points, each at its prior, in the cells of the rows that it holds least of.
+def _anonymous(places: Array) -> tuple[Array, Array]:
+    """The rows' places, and points to choose from, neither of which gives a row away.
 
-    It is a pivoted Cholesky factorisation, over fixed places in each cell.
+    A row with few neighbours moves to the middle of its cell of a grid. The others stay, and offer
+    the means of groups.
     """
-    side, known = CELL_RADIUS * np.sqrt(12 / places.shape[1]), len(patch.points)
-    offsets = np.random.default_rng(0).uniform(
-        -side / 2, side / 2, (_POINTS_IN_A_CELL, places.shape[1])
-    )
-    offsets[0] = 0
-    cells, points = on_grid(places, side), patch.points
-    features, tried = patch.features(places), np.zeros(len(places), int)
-    whitening = patch.whitening
+    cells = on_grid(places, CELL_RADIUS * np.sqrt(12 / places.shape[1]))
+    distances, _ = KDTree(np.unique(places.round(6), axis=0)).query(places, [FEWEST_ROWS])
+    is_lone = distances[:, 0] > 2 * CELL_RADIUS
+    points = [cells[is_lone]]
+    if len(crowd := np.random.default_rng(0).permutation(places[~is_lone])):
+        points.append(group_moments(crowd, len(crowd) // FEWEST_ROWS)[0])
+    return np.where(is_lone[:, None], cells, places), np.vstack(points)
+
+
+def _grown(patch: Patch, candidates: Array, most: int) -> Patch:
+    """With the inducing points that it holds least of, by a pivoted Cholesky factorisation."""
+    features, points, known = patch.features(candidates), patch.points, len(patch.points)
     while len(points) < most:
-        missed = (1 - np.sum(features**2, axis=1)) * (tried < _POINTS_IN_A_CELL)
-        if missed[row := missed.argmax()] < _WELL_HELD:
+        missed = 1 - np.sum(features**2, axis=1)
+        if missed[best := missed.argmax()] < _WELL_HELD:
             break
-        point = cells[row] + offsets[tried[row]]
-        tried[(cells == cells[row]).all(axis=1)] += 1
-        own = matern(cdist([point], points)[0]) @ whitening
-        if (rest := 1 - own @ own) > 2 * JITTER:
-            root = np.sqrt(rest + JITTER)
-            feature = (matern(cdist(places, [point])[:, 0]) - features @ own) / root
-            features, points = np.column_stack([features, feature]), np.vstack([points, point])
-            column = np.append(-whitening @ own, 1) / root
-            whitening = np.column_stack([np.pad(whitening, [(0, 1), (0, 0)]), column])
+        point = candidates[best]
+        rest = matern(cdist(candidates, [point])[:, 0]) - features @ features[best]
+        features = np.column_stack([features, rest / np.sqrt(missed[best] + JITTER)])
+        points = np.vstack([points, point])
     prior = np.eye(len(points) - known)
     precisions = np.array([scipy.linalg.block_diag(each, prior) for each in patch.precisions])
     return Patch(points, np.pad(patch.mean, [(0, len(prior)), (0, 0)]), precisions)
