@@ -31,6 +31,7 @@ class Number:
     has_holes: bool = False
     knee: tuple[float, float] | None = None  # where the inverse sinh is centred, and its unit
     decimal: str | None = None  # the mark, if `fit` got text
+    surprise: float = dataclasses.field(default=SURPRISE, kw_only=True)  # at a first hole
 
     kind: ClassVar[str] = "number"
     is_text: ClassVar[bool] = False
@@ -58,7 +59,7 @@ class Number:
             tf.cast(is_missing, x.dtype),
         )
         blocks = self._of_filled(x, missing)
-        return ([*blocks, missing], 0.0) if self.has_holes else (blocks, SURPRISE * missing)
+        return ([*blocks, missing], 0.0) if self.has_holes else (blocks, self.surprise * missing)
 
     def _of_filled(self, x: tf.Tensor, missing: tf.Tensor) -> list[tf.Tensor]:
         if not self.knee:

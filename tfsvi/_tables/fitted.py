@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import scipy.special
 import tensorflow as tf
 
 from tfsvi._columns.kinds import config_of, from_config
@@ -18,7 +19,7 @@ from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.correction import Linear
 from tfsvi._refinement.refinement import AnyRefinement, Refinement
 from tfsvi._refinement.state import state_of
-from tfsvi._tables import recipe, workers
+from tfsvi._tables import exact, recipe, workers
 from tfsvi._tables.blueprint import Blueprint
 from tfsvi._tables.rows import Rows
 from tfsvi._tables.table import Table
@@ -91,14 +92,23 @@ class Fitted:
 
     def outputs(self, x: Array) -> dict[str, Array]:
         """The predictor's, from features, for standardised targets."""
-        return chunks.predict(self._ensemble, self._inputs(x))
+        outputs = chunks.predict(self._ensemble, x := self._inputs(x))
+        if not self._exact_process:
+            return outputs
+        mean, variance = self._exact_process.moments(x)
+        total = variance + outputs["aleatoric_variance"]
+        return outputs | {"mean": mean, "epistemic_variance": variance, "variance": total}
 
     def quantiles(self, x: Array, levels: tuple[float, ...]) -> Array:
         """`[rows, targets, levels]`, in the targets' units."""
         assert self.y_mean is not None
         assert self.y_scale is not None
-        ensemble = dataclasses.replace(self._ensemble, quantiles=levels)
-        found = chunks.predict(ensemble, self._inputs(x))["quantiles"]
+        if self._exact_process:
+            own = {name: each[..., None] for name, each in self.outputs(x).items()}
+            found = own["mean"] + np.sqrt(own["variance"]) * scipy.special.ndtri(levels)
+        else:
+            ensemble = dataclasses.replace(self._ensemble, quantiles=levels)
+            found = chunks.predict(ensemble, self._inputs(x))["quantiles"]
         floor = np.array(-np.inf if self.floor is None else self.floor)[..., None]
         return np.maximum(self.y_mean[:, None] + self.y_scale[:, None] * found, floor)
 
@@ -214,6 +224,14 @@ class Fitted:
             self.learns_prior,
             len(self.ramps[1]) if self.ramps else 0,
         )
+
+    @functools.cached_property
+    def _exact_process(self) -> exact.ExactProcess | None:
+        if not (self.exact_rows and exact.suits(self.exact_rows[0])):
+            return None
+        rows = self.standardized(Rows(*self.exact_rows))
+        y = rows.y.reshape(len(rows.x), -1)
+        return exact.ExactProcess(self._inputs(rows.x), y, np.resize(self.noise or (), y.shape[1]))
 
     @functools.cached_property
     def _snapshot(self) -> Snapshot:

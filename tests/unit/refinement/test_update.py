@@ -1,5 +1,7 @@
 """`update`, against the closed forms of a Gaussian process and of a conjugate embedding."""
 
+import dataclasses
+
 import keras
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.patch import JITTER, matern
 from tfsvi._training.data.sources import Batching, read_data
 from tfsvi._training.refining.evidence import Examiner
+from tfsvi._training.refining.update import _anonymous
 from tfsvi.layers import DenseFlipout, Variational
 
 NOISE = 0.3
@@ -34,7 +37,7 @@ def evidence_of(model, x):
     return examiner.evidence(data.first)[0]
 
 
-def test_its_mean_is_that_of_an_exact_gaussian_process_with_the_models_variance_as_its_prior(model):
+def test_it_is_near_an_exact_gaussian_process_with_the_models_variance_as_its_prior(model):
     new, grid, y = evidence_of(model, NEW), evidence_of(model, GRID), NEW + 0.4 * np.sin(4 * NEW)
 
     def kernel(one, other):
@@ -45,7 +48,8 @@ def test_its_mean_is_that_of_an_exact_gaussian_process_with_the_models_variance_
     model.update(NEW, y)
     outputs = model.predict(GRID, verbose=0)
     assert np.abs((outputs["mean"] - grid.prior - gain @ (y - new.prior)) / stddev).max() < 0.15
-    assert (np.sqrt(outputs["epistemic_variance"]) > 0.99 * stddev).all()
+    ratios = np.sqrt(outputs["epistemic_variance"]) / stddev
+    assert 0.85 < ratios.min() < ratios.max() < 1.6  # it knows each row only by its cell
     assert (stddev / grid.deviations).min() < 0.5
 
 
@@ -53,6 +57,7 @@ def test_its_variance_is_that_of_the_sparse_process_on_its_points(model):
     """The fully independent training conditional, FITC."""
     new, grid = evidence_of(model, NEW), evidence_of(model, GRID)
     model.update(NEW, new.prior)
+    new = dataclasses.replace(new, places=_anonymous(new.places)[0])
     points = refinement_of(model).patches[0].points
     inverse = np.linalg.inv(matern(cdist(points, points)) + JITTER * np.eye(len(points)))
 

@@ -87,9 +87,12 @@ class _Stack:
             self._spread = self._amplitude = np.minimum(network.var(axis=0) + least, most)
 
         ridge = max(float(np.median(noise / self._amplitude)), 1e-9)
-        ridges = [np.array([ridge])] if interpolates else []
-        self._of_residuals = problem.without_optimism(process.fit(pulls, *ridges))
-        self._of_targets = problem.without_optimism(process.fit(targets, *ridges))
+        self._of_residuals, self._of_targets = (
+            process.fit(each, np.array([ridge]))
+            if interpolates
+            else problem.without_optimism(process.fit(each))
+            for each in (pulls, targets)
+        )
         self._of_sizes = process.fit(sizes / (sizes.mean(axis=0) + 1e-30) - 1)
         self._extreme_sizes = np.quantile(self._of_sizes.left_out, [0.02, 0.98], axis=0)
         self._draws, own = process.draws(ridge)

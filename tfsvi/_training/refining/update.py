@@ -67,13 +67,13 @@ def _empty(evidence: Evidence) -> Patch:
 def _anonymous(places: Array) -> tuple[Array, Array]:
     """The rows' places, and points to choose from, neither of which gives a row away.
 
-    A row with few neighbours moves to the middle of its cell of a grid. The others stay, and offer
-    the means of groups.
+    A row with few neighbours moves to the middle of its cell of a grid. The others stay, and also
+    offer the means of groups.
     """
     cells = on_grid(places, CELL_RADIUS * np.sqrt(12 / places.shape[1]))
     distances, _ = KDTree(np.unique(places.round(6), axis=0)).query(places, [FEWEST_ROWS])
     is_lone = distances[:, 0] > 2 * CELL_RADIUS
-    points = [cells[is_lone]]
+    points = [cells]
     if len(crowd := np.random.default_rng(0).permutation(places[~is_lone])):
         points.append(group_moments(crowd, len(crowd) // FEWEST_ROWS)[0])
     return np.where(is_lone[:, None], cells, places), np.vstack(points)
