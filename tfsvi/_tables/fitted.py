@@ -231,7 +231,9 @@ class Fitted:
             return None
         rows = self.standardized(Rows(*self.exact_rows))
         y = rows.y.reshape(len(rows.x), -1)
-        return exact.ExactProcess(self._inputs(rows.x), y, np.resize(self.noise or (), y.shape[1]))
+        noise = np.resize(self.noise or (), y.shape[1])
+        noise[noise <= _LEAST_NOISE] /= 4  # which float64 resolves
+        return exact.ExactProcess(self._inputs(rows.x), y, noise)
 
     @functools.cached_property
     def _snapshot(self) -> Snapshot:

@@ -124,7 +124,7 @@ class Process:
         return self._axes @ draws, left_out / exact * np.sum((self._judged @ draws) ** 2, axis=1)
 
     def _levels(self, targets: Array, ridge: float) -> Array:
-        """By generalised least squares, in which a crowd of rows counts for little more than one."""
+        """By generalised least squares, in which a crowd of rows counts little more than one."""
         ones = self._axes @ (self._weights @ self._design @ self._axes / (self._strengths + ridge))
         return np.average(targets, axis=0, weights=self._weights * (1 - self._design @ ones))
 
