@@ -24,7 +24,7 @@ from strange_images import strange_images
 import tfsvi
 from tfsvi.export._flatbuffer import Flatbuffer
 
-RANK, LEVEL, HELD_OUT, MOST_STRANGE, WINDOW = 16, 0.9, 2000, 2000, 128
+RANK, LEVEL, HELD_OUT, MOST_STRANGE, WINDOW = 64, 0.9, 2000, 2000, 128
 
 
 def images(options):

@@ -58,7 +58,7 @@ def test_a_page(page, names):
 
 
 @pytest.mark.filterwarnings("ignore:.*(layer.add_variable|is unseeded)")  # stock TFP's own
-def test_the_docstrings(names):
+def test_the_docstrings(names, first_page):
     owners = public_objects().values()
     members = [
         each
@@ -69,7 +69,6 @@ def test_the_docstrings(names):
     ours = [each for each in [*owners, *members] if each.__module__.startswith("tfsvi")]
     codes = dict.fromkeys(code for each in ours for code in snippets(each.__doc__ or ""))
     assert len(codes) > 40
-    names["model"].save_weights("first.weights.h5")
-    for code in codes:
-        exec(code, dict(names))
-        names["model"].load_weights("first.weights.h5")  # some train its network in another model
+    for code in codes:  # some train the network in another model, which outdates the refinement
+        model = keras.saving.load_model(first_page[1])
+        exec(code, {**names, "model": model, "network": model.network})
