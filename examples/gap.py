@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
+import keras
 import matplotlib.pyplot as plt
 import numpy as np
 
 import tfsvi
-from tfsvi.sklearn import BayesianRegressor
+from tfsvi.layers import DenseFlipout
 
 
 def curve(x):
@@ -18,8 +19,12 @@ x = np.concatenate([random.uniform(-2, -0.7, 100), random.uniform(0.7, 2, 100), 
 y = curve(x) + random.normal(scale=0.1, size=len(x))
 first, later = slice(200), slice(200, None)
 
-regressor = BayesianRegressor((50, 50), random_state=0, steps=6000, refine=False)
-model = regressor.fit(x[first, None], y[first]).model_
+keras.utils.set_random_seed(0)
+layers = DenseFlipout(50, "relu"), DenseFlipout(50, "relu"), DenseFlipout(1)
+network = keras.Sequential([keras.Input((1,)), *layers])
+model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian(), refine=False)  # not yet
+model.compile("adam")
+model.fit(x[first], y[first], epochs=600, verbose=0)
 predictors = {"Trained": tfsvi.Predictor(model)}
 model.refine(x[first], y[first])
 predictors["Refined"] = tfsvi.Predictor(model)

@@ -213,7 +213,7 @@ def test_the_axes_of_novelty_do_not_give_a_row_that_is_alone_in_a_column():
     assert_same(means[1:] + slopes[0, 1:] * (1 - means[0]), x[:, 1:].mean(axis=0), atol=1e-4)
 
 
-def test_a_patch_knows_lone_rows_only_by_the_middles_of_their_cells():
+def test_a_patch_knows_rows_only_by_the_middles_of_their_cells():
     (x, y), model = regression_data(300, 2), linear(2)
     model.refine(x, np.sin(x[:, 0]) + y[:, 0] - 10)
     rows = np.array([[7.123, -3.456], [7.456, -3.123], [6.77, -3.02], [-5.31, 2.5]])

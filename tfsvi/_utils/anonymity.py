@@ -97,7 +97,7 @@ def group_moments(rows: Array, most: int) -> tuple[Array, Array, Array]:
     return means, np.sqrt(_means((rows - means[groups]) ** 2, groups)), sizes
 
 
-def on_grid(rows: Array, step: float) -> Array:
+def on_grid(rows: Array, step: float | Array) -> Array:
     """The middle of the cell that each row lies in."""
     return (np.floor(rows / step) + 0.5) * step
 

@@ -1,7 +1,5 @@
 """`update`, against the closed forms of a Gaussian process and of a conjugate embedding."""
 
-import dataclasses
-
 import keras
 import numpy as np
 import pytest
@@ -14,7 +12,7 @@ from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.patch import JITTER, matern
 from tfsvi._training.data.sources import Batching, read_data
 from tfsvi._training.refining.evidence import Examiner
-from tfsvi._training.refining.update import _anonymous
+from tfsvi._training.refining.update import in_cells
 from tfsvi.layers import DenseFlipout, Variational
 
 NOISE = 0.3
@@ -57,7 +55,7 @@ def test_its_variance_is_that_of_the_sparse_process_on_its_points(model):
     """The fully independent training conditional, FITC."""
     new, grid = evidence_of(model, NEW), evidence_of(model, GRID)
     model.update(NEW, new.prior)
-    new = dataclasses.replace(new, places=_anonymous(new.places)[0])
+    new = in_cells(new)
     points = refinement_of(model).patches[0].points
     inverse = np.linalg.inv(matern(cdist(points, points)) + JITTER * np.eye(len(points)))
 

@@ -19,11 +19,11 @@ from tfsvi._refinement.patch import JITTER, Patch, matern
 from tfsvi._refinement.refinement import Refinement
 from tfsvi._training.refining.embeddings import with_items_learned
 from tfsvi._training.refining.evidence import Evidence, Examiner
-from tfsvi._utils.anonymity import FEWEST_ROWS, group_moments, on_grid
+from tfsvi._utils.anonymity import FEWEST_ROWS, on_grid
 from tfsvi._utils.arguments import Array
 
-PATCH_LENGTH = 0.9  # where familiar rows have a variance of 1, and the process's coordinates 2 more
-CELL_RADIUS = 0.2  # in lengths: about how far a row is from the middle of its cell
+PATCH_LENGTH = 0.6  # where familiar rows have a variance of 1, and the process's coordinates 2 more
+CELL_RADIUS = 0.15  # in lengths: about how far a row is from the middle of its cell
 _WELL_HELD = 0.001  # the share of a row's variance that the points may miss
 _STEPS, _HALVINGS = 30, 20
 
@@ -40,14 +40,12 @@ def update(
     for batch in examiner.reader.chunks(batches):
         examiner = with_items_learned(examiner, batch)
         patches = list(examiner.refinement.patches)
-        for index, evidence in enumerate(examiner.evidence(batch)):
+        for index, evidence in enumerate(map(in_cells, examiner.evidence(batch))):
             if len(evidence.places):
                 before = patches[index] or _empty(evidence)
                 most = math.ceil(refinement.rank / 2 / math.sqrt(len(before.precisions)))
-                places, candidates = _anonymous(evidence.places)
-                patches[index], missed = _conditioned(
-                    _grown(before, candidates, most), dataclasses.replace(evidence, places=places)
-                )
+                patch = _grown(before, evidence.places, most)
+                patches[index], missed = _conditioned(patch, evidence)
                 is_full |= bool(np.any((missed > 0.5) & evidence.is_unfamiliar))
         examiner = examiner.changed(patches=patches)
     if is_full:
@@ -64,19 +62,16 @@ def _empty(evidence: Evidence) -> Patch:
     return Patch(evidence.places[:0], np.zeros((0, columns)), np.zeros((sharing, 0, 0)))
 
 
-def _anonymous(places: Array) -> tuple[Array, Array]:
-    """The rows' places, and points to choose from, neither of which gives a row away.
+def in_cells(evidence: Evidence) -> Evidence:
+    """With each row in the middle of its cell of a grid, so that the patch gives none away.
 
-    A row with few neighbours moves to the middle of its cell of a grid. The others stay, and also
-    offer the means of groups.
+    The grid is finer where rows crowd.
     """
-    cells = on_grid(places, CELL_RADIUS * np.sqrt(12 / places.shape[1]))
+    places = evidence.places
     distances, _ = KDTree(np.unique(places.round(6), axis=0)).query(places, [FEWEST_ROWS])
-    is_lone = distances[:, 0] > 2 * CELL_RADIUS
-    points = [cells]
-    if len(crowd := np.random.default_rng(0).permutation(places[~is_lone])):
-        points.append(group_moments(crowd, len(crowd) // FEWEST_ROWS)[0])
-    return np.where(is_lone[:, None], cells, places), np.vstack(points)
+    radii = np.where(distances > 2 * CELL_RADIUS, CELL_RADIUS, CELL_RADIUS / 3)
+    sides = radii * math.sqrt(12 / places.shape[1])
+    return dataclasses.replace(evidence, places=on_grid(places, sides))
 
 
 def _grown(patch: Patch, candidates: Array, most: int) -> Patch:
