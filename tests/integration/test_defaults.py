@@ -270,6 +270,29 @@ def test_refining_adds_at_most_200_kb_and_the_file_runs_in_micro(random, width, 
     assert "WHILE" not in after.ops
 
 
+@pytest.mark.parametrize("shape", [(), (6,)])
+def test_nor_does_it_add_a_copy_of_an_embedding(random, shape, tmp_path):
+    embedding = Variational(keras.layers.Embedding(8000, 8, mask_zero=True))
+    pooling = [keras.layers.GlobalAveragePooling1D()] * len(shape)
+    layers = keras.Input(shape, dtype="int32"), embedding, *pooling, DenseFlipout(1)
+    model, x = (
+        untrained(keras.Sequential(layers)),
+        np.int32(random.integers(0, 8000, (500, *shape))),
+    )
+    x.reshape(500, -1)[::2, 3:] = 0
+
+    def size():
+        predictor, path = tfsvi.Predictor(model, samples=4), tmp_path / "model.tflite"
+        return tfsvi.export.tflite(predictor, path, batch_size=1, sample_inputs=x[:40]).size
+
+    before = size()
+    model.refine(x, random.normal(size=500))
+    assert size() - before < 150_000
+    with pytest.warns(UserWarning, match="no spread"):
+        at_the_means = tfsvi.Predictor(model, samples=1).predict(x)["novelty"]
+    assert_same(tfsvi.Predictor(model).predict(x)["novelty"], at_the_means, atol=1e-3)
+
+
 def test_a_generator_and_a_data_set_end_refined(random):
     x = np.float32(random.normal(size=(320, 2)))
     batches = tf.data.Dataset.from_tensor_slices((x, x[:, :1])).batch(32)

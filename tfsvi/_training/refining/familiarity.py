@@ -107,7 +107,8 @@ def _distance(view: View, rows: Array, budget: int, most_centers: int) -> Distan
     # Halfway to whitening: the small directions tell much, but are also the noisiest.
     stretches = (variances / max(variances.mean(), 1e-6) + 1e-3) ** -0.25
     unexplained = np.sum(columns.var(axis=0)) - variances.sum()
-    stretches /= np.sqrt(max(stretches**2 @ variances + stretches[-1] ** 2 * unexplained, 1e-6))
+    # A view that never varies must not magnify float32's rounding.
+    stretches /= np.sqrt(max(stretches**2 @ variances + stretches[-1] ** 2 * unexplained, 0.01))
     centers, *_ = group_moments(columns @ (axes * stretches), most_centers)
     ranges = None
     if has_columns:  # to half a spread, which gives no row's own extreme away
