@@ -55,9 +55,11 @@ def stages_of(model, x):
 def rows_among(arrays, stages):
     """How many rows point, at some stage and once that is whitened, along a row of an array.
 
-    A one-hot row, which any triangular matrix has, tells nothing.
+    A one-hot row tells nothing. A patch's triangular factors point along the middles of its cells,
+    which rows lie near; they have a test of their own.
     """
     matrices = [np.float64(x) for x in map(np.squeeze, arrays) if x.ndim == 2 and x.dtype != object]
+    matrices = [x for x in matrices if np.triu(x, 1).any() and np.tril(x, -1).any()]
     found = np.zeros(len(stages[0]), bool)
     for stage in (x for x in stages if WIDE <= x.shape[1] <= 64):
         _, sizes, axes = np.linalg.svd(np.float64(stage), full_matrices=False)

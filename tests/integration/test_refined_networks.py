@@ -151,13 +151,13 @@ def check_that_it_knows_its_data(predictor, x, y, before):
 
 
 def check_that_all_methods_agree(model, x):
-    predictor = tfsvi.Predictor(model, samples=256)
+    predictor = tfsvi.Predictor(model, samples=1024)
     expected = predictor.predict(x)
     first = "mean" if "mean" in expected else "probabilities"
     unit = np.sqrt(expected.get("variance", 0.25))
     for method in ("weights", "moments"):
         try:
-            outputs = tfsvi.Predictor(model, samples=256, method=method).predict(x)
+            outputs = tfsvi.Predictor(model, samples=1024, method=method).predict(x)
         except ValueError as error:  # then it refuses the unrefined network too
             assert method == "moments" and "refine" not in str(error)  # noqa: PT017, PT018
             continue

@@ -71,8 +71,8 @@ def refine(
         known = np.random.default_rng(0).permutation(known[without_copies(found[known])])
         views = [view._replace(values=view.values[known]) for view in views]
         novelty = fitted_novelty(views, roles.take(known), rank)
-    if interpolates:
-        novelty = dataclasses.replace(novelty, reaches=0 * novelty.reaches)
+    if interpolates:  # so nothing fades. Not by 0, which TFLite's converter folds wrongly
+        novelty = dataclasses.replace(novelty, reaches=1e-12 * novelty.reaches)
     reach = max((CELL_RADIUS * PATCH_LENGTH) ** 2, 2 * novelty.typical.min())
     patches, unseen = [None] * len(heads), _unseen(novelty, views[0])
     refinement = Refinement(corrections, patches, novelty, unseen, PATCH_LENGTH, reach, rank)
