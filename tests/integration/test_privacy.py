@@ -55,8 +55,8 @@ def stages_of(model, x):
 def rows_among(arrays, stages):
     """How many rows point, at some stage and once that is whitened, along a row of an array.
 
-    A one-hot row tells nothing. A patch's triangular factors point along the middles of its cells,
-    which rows lie near; they have a test of their own.
+    A patch's triangular factors, and the nearly one-hot rows of its precision, point along the
+    middles of cells that rows lie near. They have a test of their own.
     """
     matrices = [np.float64(x) for x in map(np.squeeze, arrays) if x.ndim == 2 and x.dtype != object]
     matrices = [x for x in matrices if np.triu(x, 1).any() and np.tril(x, -1).any()]
@@ -67,8 +67,8 @@ def rows_among(arrays, stages):
             continue
         whitening = (axes.T / np.maximum(sizes, 1e-30))[:, sizes > 1e-4 * sizes[0]]
         for matrix in (y for x in matrices for y in (x, x.T) if y.shape[1] == stage.shape[1]):
-            is_one_hot = np.abs(matrix).max(axis=1) > 0.9999 * np.linalg.norm(matrix, axis=1)
-            is_one_hot &= (matrix == 0).any(axis=1)
+            is_one_hot = np.abs(matrix).max(axis=1) > 0.99 * np.linalg.norm(matrix, axis=1)
+            is_one_hot &= (np.abs(matrix) < 1e-3).any(axis=1)
             with np.errstate(invalid="ignore", over="ignore"):
                 a, b = (x @ whitening for x in (stage, matrix[~is_one_hot]))
                 a, b = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (a, b))

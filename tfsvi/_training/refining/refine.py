@@ -73,7 +73,7 @@ def refine(
         novelty = fitted_novelty(views, roles.take(known), rank)
     if interpolates:  # so nothing fades. Not by 0, which TFLite's converter folds wrongly
         novelty = dataclasses.replace(novelty, reaches=1e-12 * novelty.reaches)
-    reach = max((CELL_RADIUS * PATCH_LENGTH) ** 2, 2 * novelty.typical.min())
+    reach = max((3 * CELL_RADIUS * PATCH_LENGTH) ** 2, 2 * novelty.typical.min())
     patches, unseen = [None] * len(heads), _unseen(novelty, views[0])
     refinement = Refinement(corrections, patches, novelty, unseen, PATCH_LENGTH, reach, rank)
     layers = reader.mean_pass.structure.layers

@@ -23,7 +23,7 @@ from tfsvi._utils.anonymity import FEWEST_ROWS, on_grid
 from tfsvi._utils.arguments import Array
 
 PATCH_LENGTH = 0.6  # where familiar rows have a variance of 1, and the process's coordinates 2 more
-CELL_RADIUS = 0.15  # in lengths: about how far a row is from the middle of its cell
+CELL_RADIUS = 0.15  # in lengths: how far a row is from the middle of a cell of three coordinates
 _WELL_HELD = 0.001  # the share of a row's variance that the points may miss
 _STEPS, _HALVINGS = 30, 20
 
@@ -65,12 +65,12 @@ def _empty(evidence: Evidence) -> Patch:
 def in_cells(evidence: Evidence) -> Evidence:
     """With each row in the middle of its cell of a grid, so that the patch gives none away.
 
-    The grid is finer where rows crowd.
+    The grid is finer where rows crowd, and coarser where many coordinates would pin a row down.
     """
     places = evidence.places
     distances, _ = KDTree(np.unique(places.round(6), axis=0)).query(places, [FEWEST_ROWS])
     radii = np.where(distances > 2 * CELL_RADIUS, CELL_RADIUS, CELL_RADIUS / 3)
-    sides = radii * math.sqrt(12 / places.shape[1])
+    sides = 2 * radii * (3 / places.shape[1]) ** 0.25
     return dataclasses.replace(evidence, places=on_grid(places, sides))
 
 
