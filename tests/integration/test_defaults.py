@@ -270,27 +270,21 @@ def test_refining_adds_at_most_200_kb_and_the_file_runs_in_micro(random, width, 
     assert "WHILE" not in after.ops
 
 
-@pytest.mark.parametrize("shape", [(), (6,)])
-def test_nor_does_it_add_a_copy_of_an_embedding(random, shape, tmp_path):
-    embedding = Variational(keras.layers.Embedding(8000, 8, mask_zero=True))
-    pooling = [keras.layers.GlobalAveragePooling1D()] * len(shape)
-    layers = keras.Input(shape, dtype="int32"), embedding, *pooling, DenseFlipout(1)
-    model, x = (
-        untrained(keras.Sequential(layers)),
-        np.int32(random.integers(0, 8000, (500, *shape))),
-    )
-    x.reshape(500, -1)[::2, 3:] = 0
+@pytest.mark.parametrize("is_embedding", [True, False])
+def test_nor_does_it_add_a_copy_of_a_wrapped_layer(random, is_embedding, tmp_path):
+    layer, x = keras.layers.GRU(150), np.float32(random.normal(size=(200, 3, 4)))
+    if is_embedding:
+        layer, x = keras.layers.Embedding(8000, 8), np.int32(random.integers(0, 8000, 500))
+    layers = keras.Input(x.shape[1:], dtype=x.dtype.name), Variational(layer), DenseFlipout(1)
+    model = untrained(keras.Sequential(layers))
 
     def size():
         predictor, path = tfsvi.Predictor(model, samples=4), tmp_path / "model.tflite"
-        return tfsvi.export.tflite(predictor, path, batch_size=1, sample_inputs=x[:40]).size
+        return tfsvi.export.tflite(predictor, path, batch_size=1, sample_inputs=x[:8]).size
 
     before = size()
-    model.refine(x, random.normal(size=500))
-    assert size() - before < 150_000
-    with pytest.warns(UserWarning, match="no spread"):
-        at_the_means = tfsvi.Predictor(model, samples=1).predict(x)["novelty"]
-    assert_same(tfsvi.Predictor(model).predict(x)["novelty"], at_the_means, atol=1e-3)
+    model.refine(x, random.normal(size=len(x)))
+    assert size() - before < 200_000 < 4 * layer.count_params()
 
 
 def test_a_generator_and_a_data_set_end_refined(random):

@@ -66,27 +66,13 @@ class MeanPass:
         self.structure = snapshot.inspector.structure(signature).with_layers(snapshot.own)
         self.heads = snapshot.inspector.heads(signature)
 
-    def trace(
-        self,
-        inputs: Sequence[Any],
-        watch: Callable[[Any], Any] = id,
-        draws_of: Callable[[Any], tf.Tensor] | None = None,
-    ) -> Trace:
-        """`watch` is told of each float tensor before a layer takes it.
-
-        With `draws_of`, which gives a layer's balanced kernels, an embedding averages those. A file
-        then needs no table of means beside them.
-        """
+    def trace(self, inputs: Sequence[Any], watch: Callable[[Any], Any] = id) -> Trace:
+        """`watch` is told of each float tensor before a layer takes it."""
         trace, maps = Trace(), [None]
         learned: set[int] = set()  # the symbols that depend on learned weights
 
         def product(layer: Any, x: Any) -> Any:
             layer = self.snapshot.own(layer)
-            if draws_of and is_embedding(layer):
-                found = layer.apply_kernels(x, kernels := draws_of(layer), copies=1)
-                return tf.reduce_mean(
-                    tf.reshape(found, [kernels.shape[0], -1, *keras.ops.shape(found)[1:]]), axis=0
-                )
             if is_dense := isinstance(layer, AffineLayer) and layer in self.structure.bottlenecks:
                 watch(x)
             result = layer.apply_kernel(x, self.snapshot.posteriors[layer].mean)

@@ -11,7 +11,6 @@ import tensorflow as tf
 from tfsvi._prediction.mean_pass import MeanPass, Trace, is_embedding
 from tfsvi._prediction.method import Draws, Method, Sampling
 from tfsvi._prediction.noise import added_noise, independent_noise, rescaled
-from tfsvi._prediction.weights import WeightDraws
 from tfsvi._refinement.correction import Change
 from tfsvi._refinement.novelty import Measures, distance_to_nearest, with_tokens_summarized
 from tfsvi._refinement.refinement import Refinement
@@ -59,9 +58,7 @@ class Refined:
     def draws(self, inputs: Sequence[tf.Tensor], *, for_summary: bool) -> Draws:
         own = self.method.draws(inputs, for_summary=for_summary)
         steady = self._balanced.draws(inputs, for_summary=for_summary) if self._balanced else own
-        is_centered = self._sampling.balanced and self._sampling.samples > 1
-        kernels = self.method.kernels if isinstance(self.method, WeightDraws) else None
-        seen = self.see(self._pass.trace(inputs, draws_of=kernels if is_centered else None))
+        seen = self.see(self._pass.trace(inputs))
         pairs = enumerate(zip(own.outputs, steady.outputs, strict=True))
         outputs = [self._head_draws(seen, at, *pair, for_summary) for at, pair in pairs]
         return Draws(outputs, own.features, self._novelty(seen))

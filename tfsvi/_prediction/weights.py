@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfsvi._compat import private_keras
 from tfsvi._network.graph import Call, run
 from tfsvi._prediction.method import Draws, Method
 from tfsvi._prediction.noise import baked_noise, independent_noise
+from tfsvi._refinement.refinement import Refinement
+from tfsvi.layers import Variational
 from tfsvi.layers._base import VariationalLayer
 from tfsvi.layers._each_sample import for_each
 from tfsvi.layers._sampling import sampling
@@ -36,7 +39,11 @@ class WeightDraws(Method):
         if layer not in self._kernels:
             posterior, seed = self.posteriors[layer], self.seed_of(layer)
             with tf.init_scope():
-                if self.balanced:
+                if self._starts_at_the_mean(layer):
+                    (rest,) = baked_noise(self.samples - 1, [posterior.importance()], seed)
+                    rest *= math.sqrt(self.samples / (self.samples - 1))
+                    noise = np.concatenate([np.zeros_like(rest[:1]), rest])
+                elif self.balanced:
                     (noise,) = baked_noise(self.samples, [posterior.importance()], seed)
                 else:
                     noise = independent_noise(self.samples, posterior.mean.shape, seed)
@@ -71,6 +78,11 @@ class WeightDraws(Method):
     @functools.cached_property
     def _kernels(self) -> dict[VariationalLayer, tf.Tensor]:
         return {}
+
+    def _starts_at_the_mean(self, layer: VariationalLayer) -> bool:
+        """A refinement reads the network at its means, which a file then need not hold besides."""
+        is_refined = isinstance(self.snapshot.refinement, Refinement)
+        return is_refined and isinstance(layer, Variational) and self.balanced and self.samples > 2
 
     def _for_each_sample(self, symbol: Any, value: Any) -> Any:
         if not isinstance(symbol, keras.KerasTensor) or id(symbol) in self.uncertain:
