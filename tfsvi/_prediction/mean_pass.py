@@ -51,6 +51,10 @@ class Trace:
     # By dense layer that no input bypasses, its inputs and its outputs before the activation.
     dense: dict[int, tuple[tf.Tensor, tf.Tensor]] = dataclasses.field(default_factory=dict)
 
+    @property
+    def has_few_inputs(self) -> bool:
+        return sum(each.as_vector().shape[-1] for each in self.entrance.values()) <= _FEW_INPUTS
+
 
 class Location(NamedTuple):
     """Where a head's Gaussian process sees each row, or each position of a sequence."""
@@ -118,7 +122,7 @@ class MeanPass:
         """Those in which `novelty` measures distances."""
         entrance = [self.as_rows(each.as_vector()) for each in trace.entrance.values()]
         views, hidden = [], self.as_rows(channel_means(self._hidden(trace)))
-        is_few = sum(each.shape[-1] for each in entrance) <= _FEW_INPUTS
+        is_few = trace.has_few_inputs
         if entrance and (is_few or trace.last_map is None):
             views.append(View(tf.concat(entrance, axis=-1), "inputs"))
         if trace.last_map is not None:
@@ -138,7 +142,7 @@ class MeanPass:
             source = hidden if matches else trace.outputs[index]
             return Location([source], lambda parts: self.as_rows(parts[0]))
         entrance = list(trace.entrance.values())
-        is_few = sum(each.as_vector().shape[-1] for each in entrance) <= _FEW_INPUTS
+        is_few = trace.has_few_inputs
         if not (trace.is_entrance_whole and (is_few or trace.last_map is None)):
             entrance = []
         learned = [] if entrance and is_few else [hidden]

@@ -55,9 +55,6 @@ class Problem:
 
         self.judges, own = np.flatnonzero(is_judge), roles.take(is_judge)
         self.votes = own.votes(rows.weights[is_judge])
-        self._votes_by_group = np.bincount(
-            np.unique(own.groups, return_inverse=True)[1], self.votes.sum(axis=1)
-        )
         leverage = np.minimum(rows.variance[:, self.columns] * precisions, _MOST_LEVERAGE)
         leverage *= ~roles.is_fresh[:, None]
         self.cavity = (-residuals * self.shares * leverage / (1 - leverage))[is_judge]
@@ -65,7 +62,9 @@ class Problem:
 
     def voting_groups(self) -> float:
         """Kish's effective number of them."""
-        return self._votes_by_group.sum() ** 2 / np.sum(self._votes_by_group**2)
+        _, numbers = np.unique(self.roles.groups[self.judges], return_inverse=True)
+        by_group = np.bincount(numbers, self.votes.sum(axis=1))
+        return by_group.sum() ** 2 / np.sum(by_group**2)
 
     def variance_off_a_plane(self, targets: Array) -> Array:
         """Of each column. Targets that are linear so far are likelier to go on so."""

@@ -115,15 +115,15 @@ class Refiner:
             state.defer(self._model, solve)
         yield
         if path is not None:
-            self._checkpoints.note(
-                path,
-                Saved(solve, checksum(self._model), int(self._model.optimizer.iterations.numpy())),
-            )
+            self._checkpoints.note(path, Saved(solve, checksum(self._model), self._step()))
 
     def save_again(self) -> None:
         """The files of a fit's last step, once it has gone back to better weights."""
-        for path in self._checkpoints.saved_at(int(self._model.optimizer.iterations.numpy())):
+        for path in self._checkpoints.saved_at(self._step()):
             (self._model.save if path.suffix == ".keras" else self._model.save_weights)(path)
+
+    def _step(self) -> int:
+        return int(self._model.optimizer.iterations.numpy())
 
     def _solved(
         self, signature: Signature, sample: Sample, snapshot: Snapshot | None = None

@@ -74,6 +74,7 @@ class _Stack:
         self._is_free = likelihood.has_location_and_scale and likelihood.noise_is_free
         self._noise_varies = self._is_free and likelihood.has_additive_noise
         self._df = min(likelihood.df if likelihood.has_location_and_scale else math.inf, 1e6)
+        self._judging_df = min(self._df, problem.voting_groups() + 2)
 
         residuals, precisions, noise = problem.observations
         network = problem.rows.mean[:, problem.columns]
@@ -109,8 +110,7 @@ class _Stack:
 
     def log_likelihood(self, *values: Array) -> Array:
         """Up to a constant. Few groups give it heavy tails, so that one wild one sets no width."""
-        errors, variance = self._predictive(Choice(*values))
-        df = min(self._df, self._problem.voting_groups() + 2)
+        (errors, variance), df = self._predictive(Choice(*values)), self._judging_df
         losses = np.log(variance) + (df + 1) * np.log1p(errors**2 / variance / (df - 2))
         return -np.sum(self._problem.votes * losses, axis=0) / 2
 
