@@ -12,7 +12,7 @@ test: .venv/installed
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 test-unit: .venv/installed
-	$(BIN)/pytest -q -n 2 --dist worksteal tests/unit -m "not slow"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
 test-runtimes: .venv/installed
 	$(BIN)/pytest -q tests/runtimes

@@ -86,7 +86,7 @@ def _logs_kept_out(*, unless: bool) -> Iterator[None]:
 def _export(options: argparse.Namespace) -> str:
     check(options)
     options.progress("Loading TensorFlow")
-    from tfsvi._export_command import export_models
+    from tfsvi.export._command import export_models
 
     report = export_models(options)
     return report.to_json() if options.json else str(report)

@@ -103,7 +103,7 @@ def run_python(code, *arguments):
     """In a new process, which can import this module."""
     result = subprocess.run(
         [sys.executable, "-c", QUICK_IMPORT + textwrap.dedent(code), *map(str, arguments)],
-        cwd=Path(__file__).parent,
+        cwd=ROOT,
         capture_output=True,
         text=True,
     )

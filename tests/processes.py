@@ -18,7 +18,7 @@ class Child(subprocess.Popen):
 
     def __init__(self, arguments, log, **environment):
         self.log = log
-        paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+        paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment["TF_NUM_INTEROP_THREADS"] = "2"  # collectives wait on one another
         with log.open("w") as file:
             super().__init__(

@@ -5,11 +5,12 @@ from types import ModuleType
 
 from _tfsvi_light import __version__ as __version__
 from tfsvi import export, layers, likelihoods, posteriors, priors, schedules
-from tfsvi._columns import limits as _limits  # noqa: F401 (an estimator's `model_` holds these)
-from tfsvi._columns import ramps as _ramps  # noqa: F401
 from tfsvi._conversion.bayesianize import bayesianize, mean_network
 from tfsvi._conversion.from_tfp import from_tfp
+from tfsvi._tables import limits as _limits  # noqa: F401 (an estimator's `model_` holds these)
+from tfsvi._tables import ramps as _ramps  # noqa: F401
 from tfsvi.layers._base import kl_divergence
+from tfsvi.likelihoods import _for_tables  # noqa: F401
 from tfsvi.model import BayesianModel
 from tfsvi.predictor import Predictor
 

@@ -7,8 +7,15 @@ from typing import Any
 import numpy as np
 import scipy.stats
 
-from tfsvi._assessment import Assessment, Columns, known_rows, novelty_of, reliability, risk_curve
-from tfsvi._diagnosis.diagnosis import Diagnosis, diagnosis_of
+from tfsvi._diagnostics.assessment import (
+    Assessment,
+    Columns,
+    known_rows,
+    novelty_of,
+    reliability,
+    risk_curve,
+)
+from tfsvi._diagnostics.diagnosis import Diagnosis, diagnosis_of
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi.model import BayesianModel

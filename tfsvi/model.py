@@ -12,28 +12,28 @@ import tensorflow as tf
 
 from tfsvi import priors
 from tfsvi._compat import private_keras
+from tfsvi._data.sources import Batching, Data, read_data
+from tfsvi._data.streams import Stream, is_stream
 from tfsvi._network.inspector import Inspector, by_head_name
-from tfsvi._network.saving import network_config, pop_network, require_loadable
 from tfsvi._network.signature import Signature
 from tfsvi._network.units import load_units, units_text
 from tfsvi._prediction import chunks
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.kept import KeptEnsemble
 from tfsvi._prediction.snapshot import Snapshot
+from tfsvi._refinement.fitting.refine import checked_rank
+from tfsvi._refinement.fitting.refiner import Refiner
+from tfsvi._refinement.fitting.report import Report
 from tfsvi._refinement.state import state_of
+from tfsvi._saving.network import network_config, pop_network, require_loadable
 from tfsvi._training import progress
-from tfsvi._training.data.sources import Batching, Data, read_data
 from tfsvi._training.objective import Objective, Schedule
 from tfsvi._training.precision import require_full_posteriors
-from tfsvi._training.refining.refine import checked_rank
-from tfsvi._training.refining.refiner import Refiner
-from tfsvi._training.refining.report import Report
 from tfsvi._training.trainable_model import TrainableModel
 from tfsvi._training.trainer import Trainer
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.files import replacing
-from tfsvi._utils.streams import Stream, is_stream
 from tfsvi.likelihoods._base import Likelihood
 from tfsvi.likelihoods._standardized import Standardized
 

@@ -9,7 +9,13 @@ import scipy.stats
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from tfsvi._assessment import Assessment, known_rows, novelty_of, reliability, risk_curve
+from tfsvi._diagnostics.assessment import (
+    Assessment,
+    known_rows,
+    novelty_of,
+    reliability,
+    risk_curve,
+)
 from tfsvi._utils import arguments
 
 __all__ = ["bands", "calibration", "history", "novelty", "risk_coverage"]

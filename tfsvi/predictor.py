@@ -9,8 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from tfsvi._compat import private_tfp
+from tfsvi._data.batch import as_given
 from tfsvi._heads.quantiles import checked_levels
-from tfsvi._network.batch import as_given
 from tfsvi._network.inspector import Inspector, by_head_name
 from tfsvi._prediction import chunks, conformal
 from tfsvi._prediction.calibration import Calibration

@@ -14,14 +14,13 @@ from sklearn.utils.multiclass import check_classification_targets, is_multilabel
 from sklearn.utils.validation import check_array, column_or_1d
 
 from tfsvi import likelihoods
-from tfsvi._columns import raw
-from tfsvi._columns.levels import trimmed
 from tfsvi._heads import attach
 from tfsvi._heads.quantiles import checked_levels
-from tfsvi._tables import choosing, recipe, table
+from tfsvi._tables import choosing, raw, recipe, table
 from tfsvi._tables.blueprint import Blueprint
 from tfsvi._tables.estimator import Estimator, all_or_nothing, facts_of, mean_and_spread
 from tfsvi._tables.fitted import Fitted
+from tfsvi._tables.levels import trimmed
 from tfsvi._tables.rows import Rows
 from tfsvi._tables.table import Table
 from tfsvi._utils import arguments

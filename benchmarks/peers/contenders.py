@@ -44,8 +44,8 @@ def plain(widths, batch, x, y):
     import keras
     import tensorflow as tf
 
+    from tfsvi._data.blocks import BlockSizer, blocks_by_index
     from tfsvi._training.compiled_loop import CompiledLoop
-    from tfsvi._training.data.blocks import BlockSizer, blocks_by_index
 
     network, optimizer = stack(keras, keras.layers.Dense, widths), keras.optimizers.Adam(RATE)
     optimizer.build(network.trainable_weights)

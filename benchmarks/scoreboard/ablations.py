@@ -18,9 +18,9 @@ import tensorflow as tf
 from benchmarks.scoreboard import contenders, sets
 from benchmarks.scoreboard.__main__ import path_of, read, write
 from tfsvi._refinement.correction import RegressionCorrection
+from tfsvi._refinement.fitting import classification, problem, process, regression, stacking
 from tfsvi._refinement.novelty import Novelty
 from tfsvi._tables.estimator import Estimator
-from tfsvi._training.refining import classification, problem, process, regression, stacking
 
 Problem, NONE = problem.Problem, stacking.fixed(0)
 

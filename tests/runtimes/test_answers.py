@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from cases import CASES, predictor_and_rows, tflite_file, tflite_report
 from environments import arm_python_with, in_browser, python_3_11, python_with, run
-from helpers import assert_same, client
 
 import tfsvi
+from tests.helpers import assert_same, client
 
 DRIVER = Path(__file__).with_name("driver.py")
 LITERT = "ai-edge-litert>=2.4,<3"

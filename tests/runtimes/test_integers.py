@@ -9,10 +9,10 @@ import pytest
 import tensorflow as tf
 import test_answers
 from environments import ROOT, installed, program, run
-from helpers import assert_same
-from integration.test_integer_export import IMAGES, LABELS, answers, classifier
 
 import tfsvi
+from tests.export.test_integer_export import IMAGES, LABELS, answers, classifier
+from tests.helpers import assert_same
 from tfsvi.export import _quantizers
 
 X = np.concatenate([IMAGES[3:200:4], 40 * IMAGES[:2]])

@@ -6,12 +6,12 @@ import subprocess
 import numpy as np
 import pytest
 from environments import python_with
-from helpers import assert_same, client
 from keras import layers, ops
 from test_answers import DRIVER
-from unit.export.test_devices import ending_in_one_output as predictor_of
 
 import tfsvi
+from tests.export.test_devices import ending_in_one_output as predictor_of
+from tests.helpers import assert_same, client
 from tfsvi.export import _micro
 from tfsvi.layers import Conv2DFlipout, DenseFlipout
 

@@ -8,12 +8,12 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-import table_rows
 from cases import predictor_and_rows, tflite_file
 from environments import in_browser
-from helpers import mlp, untrained
 
 import tfsvi
+from tests import table_rows
+from tests.helpers import mlp, untrained
 from tfsvi.layers import DenseFlipout
 from tfsvi.likelihoods import Categorical, Gaussian
 from tfsvi.sklearn import BayesianClassifier, BayesianRegressor

@@ -4,9 +4,9 @@ import keras
 import numpy as np
 import pytest
 import test_answers
-from helpers import assert_same, client, untrained
 
 import tfsvi
+from tests.helpers import assert_same, client, untrained
 
 X = np.random.default_rng(0).normal(size=(64, 16)).astype("float32")
 RUNTIMES = ["litert", "litert_on_arm", "tflite_runtime", "litert_js"]

@@ -1,4 +1,4 @@
-"""Keras 3's private names. `tests/unit/compat/` pins each one."""
+"""Keras 3's private names. `tests/compat/` pins each one."""
 
 import inspect
 from collections.abc import Callable, Iterator

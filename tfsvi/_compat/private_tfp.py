@@ -1,4 +1,4 @@
-"""The private names of TFP, tf-keras and TensorFlow. `tests/unit/compat/` pins each one."""
+"""The private names of TFP, tf-keras and TensorFlow. `tests/compat/` pins each one."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -9,12 +9,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._columns.kinds import with_text_read
-from tfsvi._columns.layer import TableFeatures
-from tfsvi._columns.raw import in_pandas
 from tfsvi._compat import private_keras
-from tfsvi._network import columns
+from tfsvi._network import column_names
 from tfsvi._network.graph import Graph
+from tfsvi._tables.kinds import with_text_read
+from tfsvi._tables.layer import TableFeatures
+from tfsvi._tables.raw import in_pandas
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 
@@ -114,7 +114,7 @@ class Signature:
     def arrays(self, name: str, x: Any) -> list[Array]:
         """`x` as one checked array for each input."""
         parts = [
-            (label, columns.in_order(label, value, self.columns.get(str(index))))
+            (label, column_names.in_order(label, value, self.columns.get(str(index))))
             for index, (label, value) in enumerate(self._split(name, x))
         ]
         arrays = [self._array(*part, spec) for part, spec in zip(parts, self.specs, strict=True)]
@@ -125,7 +125,7 @@ class Signature:
     def with_columns_of(self, name: str, x: Any, y: Any) -> "Signature":
         """Adds the column names of any table for which none are known yet."""
         tables = {str(index): value for index, (_, value) in enumerate(self._split(name, x))}
-        found = {key: columns.names_of(table) for key, table in (tables | {"y": y}).items()}
+        found = {key: column_names.names_of(table) for key, table in (tables | {"y": y}).items()}
         return dataclasses.replace(
             self, columns={key: names for key, names in found.items() if names} | self.columns
         )

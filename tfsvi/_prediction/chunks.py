@@ -11,11 +11,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfsvi._data.streams import Stream, in_chunks, is_stream
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
-from tfsvi._utils.streams import Stream, in_chunks, is_stream
 
 
 def predict(

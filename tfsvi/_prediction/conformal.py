@@ -12,16 +12,16 @@ import keras
 import numpy as np
 
 from tfsvi._compat import private_keras
+from tfsvi._data.batch import Batch, read_batch
+from tfsvi._data.streams import Stream, in_chunks, is_stream
 from tfsvi._heads import Head
 from tfsvi._heads.censored import CensoredHead
-from tfsvi._network.batch import Batch, read_batch
 from tfsvi._network.signature import Signature
 from tfsvi._prediction import chunks, points
 from tfsvi._prediction.calibration import Calibration
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import spread_over
-from tfsvi._utils.streams import Stream, in_chunks, is_stream
 
 _MARGIN = 1e-5  # keeps tied scores inside when another runtime rounds them differently
 

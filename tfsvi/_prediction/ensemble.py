@@ -12,30 +12,30 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
-from tfsvi._format_3.mean_pass import StagedPass
-from tfsvi._format_3.refined import Refined as Format3Refined
+from tfsvi._data.batch import as_given
+from tfsvi._data.streams import in_chunks
 from tfsvi._heads import Head
 from tfsvi._heads.base import Summary
 from tfsvi._heads.quantiles import GRID_POINTS, LEAST_LEVEL, quantiles_on_line
-from tfsvi._network.batch import as_given
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
 from tfsvi._prediction import guard
 from tfsvi._prediction.calibration import Calibration
 from tfsvi._prediction.guided.method import GuidedSamples
 from tfsvi._prediction.local import LocalNoise
-from tfsvi._prediction.mean_pass import MeanPass
 from tfsvi._prediction.method import Method, Sampling
 from tfsvi._prediction.moments.method import Moments
 from tfsvi._prediction.redrawn import RedrawnLogits
-from tfsvi._prediction.refined import Refined
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._prediction.weights import SeparatePasses, WeightDraws
+from tfsvi._refinement.mean_pass import MeanPass
+from tfsvi._refinement.refined import Refined
 from tfsvi._refinement.refinement import Refinement
+from tfsvi._saving.format_3.mean_pass import StagedPass
+from tfsvi._saving.format_3.refined import Refined as Format3Refined
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import average
-from tfsvi._utils.streams import in_chunks
 
 # Under each name, the first that suits a network runs it.
 METHODS: dict[str, list[type[Method]]] = {

@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from tfsvi._compat import private_keras
 from tfsvi._network.inspector import Inspector
-from tfsvi._network.saving import network_config, pop_network, require_loadable
 from tfsvi._network.signature import Signature
 from tfsvi._network.units import load_units, units_text
 from tfsvi._refinement.refinement import AnyRefinement, Refinement
+from tfsvi._saving.network import network_config, pop_network, require_loadable
 from tfsvi.posteriors import MeanField
 
 

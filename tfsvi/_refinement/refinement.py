@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tfsvi._format_3.refinement import Refinement as Format3Refinement
 from tfsvi._refinement.correction import (
     Correction,
     FourierFeatures,
@@ -17,7 +16,8 @@ from tfsvi._refinement.correction import (
 )
 from tfsvi._refinement.novelty import Distance, Novelty, Scaling
 from tfsvi._refinement.patch import Patch
-from tfsvi._utils import records
+from tfsvi._saving import records
+from tfsvi._saving.format_3.refinement import Refinement as Format3Refinement
 from tfsvi._utils.arguments import Array
 
 

@@ -11,22 +11,21 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_consistent_length, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from tfsvi._columns import raw
-from tfsvi._columns.kinds import Number, numbers_of, with_text_read
-from tfsvi._columns.ramps import ramps_between_quantiles
-from tfsvi._network.columns import in_order, range_of
+from tfsvi._data.groups import read_groups, require_one_each
+from tfsvi._network.column_names import in_order, range_of
 from tfsvi._network.inspector import memory_of
-from tfsvi._network.saving import FORMAT_VERSION, require_known_format
+from tfsvi._refinement.fitting.refine import checked_rank
 from tfsvi._refinement.refinement import Refinement
-from tfsvi._tables import recipe, table, workers
+from tfsvi._saving.network import FORMAT_VERSION, require_known_format
+from tfsvi._tables import raw, recipe, table, workers
 from tfsvi._tables.blueprint import Blueprint
 from tfsvi._tables.fitted import Fitted
+from tfsvi._tables.kinds import Number, numbers_of, with_text_read
 from tfsvi._tables.new_levels import with_new_levels
+from tfsvi._tables.ramps import ramps_between_quantiles
 from tfsvi._tables.rows import Rows
 from tfsvi._tables.surprise import with_enough_surprise
 from tfsvi._tables.table import Table
-from tfsvi._training.data.groups import read_groups, require_one_each
-from tfsvi._training.refining.refine import checked_rank
 from tfsvi._utils import arguments
 from tfsvi._utils.anonymity import rounded_range, with_lone_values_rounded
 from tfsvi._utils.arguments import Array

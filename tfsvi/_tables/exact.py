@@ -13,8 +13,8 @@ import scipy.optimize
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
+from tfsvi._data.streams import in_chunks
 from tfsvi._utils.arguments import Array
-from tfsvi._utils.streams import in_chunks
 
 _MOST_ROWS, _MOST_FEATURES = 2048, 64  # past which the refinement answers
 _TUNING_ROWS, _CHUNK_ROWS = 128, 4096

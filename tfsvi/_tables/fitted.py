@@ -10,25 +10,25 @@ import numpy as np
 import scipy.special
 import tensorflow as tf
 
-from tfsvi._columns.kinds import config_of, from_config
-from tfsvi._columns.layer import TableFeatures
-from tfsvi._columns.limits import SoftLimits
+from tfsvi._data.held_out import NO_ROWS
+from tfsvi._data.sample import sample_of
+from tfsvi._data.sources import Batching, Data, read_data
 from tfsvi._prediction import chunks
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.correction import Linear
+from tfsvi._refinement.fitting.refine import DEFAULT_RANK, refine
+from tfsvi._refinement.fitting.refiner import updated
+from tfsvi._refinement.fitting.rows import Reader
 from tfsvi._refinement.refinement import AnyRefinement, Refinement
 from tfsvi._refinement.state import state_of
 from tfsvi._tables import exact, recipe, workers
 from tfsvi._tables.blueprint import Blueprint
+from tfsvi._tables.kinds import config_of, from_config
+from tfsvi._tables.layer import TableFeatures
+from tfsvi._tables.limits import SoftLimits
 from tfsvi._tables.rows import Rows
 from tfsvi._tables.table import Table
-from tfsvi._training.data.held_out import NO_ROWS
-from tfsvi._training.data.sample import sample_of
-from tfsvi._training.data.sources import Batching, Data, read_data
-from tfsvi._training.refining.refine import DEFAULT_RANK, refine
-from tfsvi._training.refining.refiner import updated
-from tfsvi._training.refining.rows import Reader
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import softly_limited
 from tfsvi.likelihoods import Likelihood

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tfsvi._columns import raw
-from tfsvi._columns.kinds import MISSING_LEVEL, Category
-from tfsvi._columns.levels import folded, trimmed
+from tfsvi._tables import raw
+from tfsvi._tables.kinds import MISSING_LEVEL, Category
+from tfsvi._tables.levels import folded, trimmed
 from tfsvi._tables.table import Table
 from tfsvi._utils.anonymity import FEWEST_ROWS
 from tfsvi._utils.arguments import Array

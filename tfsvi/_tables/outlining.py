@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tfsvi._columns import levels, raw, spelling
-from tfsvi._columns.kinds import MISSING_LEVEL, Category, Column, Date, Number
+from tfsvi._tables import levels, raw, spelling
+from tfsvi._tables.kinds import MISSING_LEVEL, Category, Column, Date, Number
 from tfsvi._utils.anonymity import FEWEST_ROWS, rounded_quantile
 
 MOST_INDICATORS = 32  # so many levels lose nothing as a category

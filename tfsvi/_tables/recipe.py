@@ -10,10 +10,10 @@ import scipy.stats
 import tensorflow as tf
 
 from tfsvi import likelihoods, priors, schedules
-from tfsvi._columns.ramps import Ramps
+from tfsvi._data.identities import identities
+from tfsvi._data.subsets import MOST_COPIES
 from tfsvi._tables.blueprint import Blueprint
-from tfsvi._training.data.identities import identities
-from tfsvi._training.data.subsets import MOST_COPIES
+from tfsvi._tables.ramps import Ramps
 from tfsvi._utils.arguments import Array
 from tfsvi.layers import DenseLocalReparameterization
 from tfsvi.layers._activations import sharp_silu

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfsvi._training.data.identities import identities
+from tfsvi._data.identities import identities
 from tfsvi._utils.arguments import Array
 
 

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._columns.kinds import Category, Number
 from tfsvi._tables.fitted import Fitted
+from tfsvi._tables.kinds import Category, Number
 from tfsvi._tables.rows import Rows
 from tfsvi._utils.arguments import Array
 

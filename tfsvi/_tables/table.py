@@ -10,8 +10,9 @@ import numpy as np
 import scipy.stats
 import tensorflow as tf
 
-from tfsvi._columns import raw
-from tfsvi._columns.kinds import (
+from tfsvi._tables import raw
+from tfsvi._tables.effects import level_effects, unexplained
+from tfsvi._tables.kinds import (
     MISSING_LEVEL,
     SURPRISE,
     Category,
@@ -20,7 +21,6 @@ from tfsvi._columns.kinds import (
     Number,
     features_of,
 )
-from tfsvi._tables.effects import level_effects, unexplained
 from tfsvi._tables.outlining import MOST_INDICATORS, column_of
 from tfsvi._tables.rows import Rows
 from tfsvi._utils.anonymity import FEWEST_ROWS, rounded_quantile

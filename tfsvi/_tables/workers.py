@@ -9,10 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._columns.ramps import Ramps
 from tfsvi._network.inspector import Inspector
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._tables import recipe
+from tfsvi._tables.ramps import Ramps
 from tfsvi._tables.recipe import Architecture, Weights
 from tfsvi._tables.rows import Rows
 from tfsvi._training.steering.steering import Steering

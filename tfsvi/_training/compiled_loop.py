@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfsvi._compat import private_tfp
-from tfsvi._training.data.blocks import Block
+from tfsvi._data.blocks import Block
 from tfsvi._training.objective import HEAD_LOSS
 from tfsvi._utils.interrupts import uninterrupted
 

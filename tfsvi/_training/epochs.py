@@ -9,6 +9,8 @@ from typing import Any
 import keras
 from keras.callbacks import CallbackList
 
+from tfsvi._data.blocks import Block, BlockSizer
+from tfsvi._data.sources import Data
 from tfsvi._network.signature import Signature
 from tfsvi._training.callbacks import (
     minimize_losses,
@@ -18,8 +20,6 @@ from tfsvi._training.callbacks import (
     watch_batches,
 )
 from tfsvi._training.compiled_loop import Averages, Plan
-from tfsvi._training.data.blocks import Block, BlockSizer
-from tfsvi._training.data.sources import Data
 from tfsvi._training.input_units import follow_chiefs_units
 from tfsvi._training.progress import Position, find_backup
 from tfsvi._training.trainer import Trainer

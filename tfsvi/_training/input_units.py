@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tfsvi._data.sources import Data
+from tfsvi._data.subsets import even_sample
 from tfsvi._network.entrance import free_inputs
 from tfsvi._network.units import Units, all_units, load_units, set_units, units_text
-from tfsvi._training.data.sources import Data
-from tfsvi._training.data.subsets import even_sample
 from tfsvi._training.trainer import Trainer
 from tfsvi._utils.anonymity import FEWEST_ROWS
 from tfsvi._utils.arguments import Array

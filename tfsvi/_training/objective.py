@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from keras.optimizers.schedules import LearningRateSchedule as Schedule
 
-from tfsvi._network.batch import Batch
+from tfsvi._data.batch import Batch
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
 from tfsvi._utils import arguments

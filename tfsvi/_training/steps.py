@@ -6,8 +6,8 @@ import keras
 import tensorflow as tf
 
 from tfsvi._compat import private_keras
+from tfsvi._data.batch import Batch, as_given
 from tfsvi._heads import Head
-from tfsvi._network.batch import Batch, as_given
 from tfsvi._network.signature import Signature
 from tfsvi._training.objective import Objective
 from tfsvi._training.precision import unless_stalled

@@ -11,25 +11,25 @@ import keras
 import tensorflow as tf
 
 from tfsvi._compat import private_keras
-from tfsvi._network.batch import Batch, by_head
+from tfsvi._data.batch import Batch, by_head
+from tfsvi._data.blocks import BlockSizer
+from tfsvi._data.held_out import NO_ROWS
+from tfsvi._data.sample import Sample, sample_of
+from tfsvi._data.sources import ArrayData, Batching, Data, read_data
+from tfsvi._data.streams import is_stream
+from tfsvi._data.targets import training_targets
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
+from tfsvi._refinement.fitting.refiner import Refiner
 from tfsvi._training import epochs as run
-from tfsvi._training.data.blocks import BlockSizer
-from tfsvi._training.data.held_out import NO_ROWS
-from tfsvi._training.data.sample import Sample, sample_of
-from tfsvi._training.data.sources import ArrayData, Batching, Data, read_data
-from tfsvi._training.data.targets import training_targets
 from tfsvi._training.distributed import replicas
 from tfsvi._training.input_units import standardizing_inputs
 from tfsvi._training.precision import with_loss_scaling
-from tfsvi._training.refining.refiner import Refiner
 from tfsvi._training.rollback import undone_if_no_step
 from tfsvi._training.steering.split import Split
 from tfsvi._training.trainer import Trainer, is_standard, standard
 from tfsvi._utils import arguments
 from tfsvi._utils.strategies import scope_of
-from tfsvi._utils.streams import is_stream
 
 _ALL_ROWS = 2**31
 _LIGHT = 0.1  # a mean weight that is more likely a share than a count

@@ -7,15 +7,15 @@ import keras
 import tensorflow as tf
 
 from tfsvi._compat import private_keras
-from tfsvi._network.batch import Batch, as_given
+from tfsvi._data.batch import Batch, as_given
+from tfsvi._data.blocks import Block
+from tfsvi._diagnostics.check import HealthCheck
 from tfsvi._network.inspector import tensor_attributes
 from tfsvi._network.signature import Signature
 from tfsvi._network.units import all_units
 from tfsvi._training.compiled_loop import CompiledLoop
-from tfsvi._training.data.blocks import Block
 from tfsvi._training.distributed import replicas
 from tfsvi._training.distributed.cluster import cluster_of
-from tfsvi._training.health.check import HealthCheck
 from tfsvi._training.objective import Objective
 from tfsvi._training.progress import Position
 from tfsvi._training.steering.steering import Steering

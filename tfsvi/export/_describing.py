@@ -8,10 +8,10 @@ import numpy as np
 
 from _tfsvi_light import __version__
 from _tfsvi_light.description import Description
-from tfsvi._columns.kinds import MISSING_LEVEL, Category, Date
-from tfsvi._columns.spelling import ISO
 from tfsvi._heads import Head
-from tfsvi._network.columns import range_of
+from tfsvi._network.column_names import range_of
+from tfsvi._tables.kinds import MISSING_LEVEL, Category, Date
+from tfsvi._tables.spelling import ISO
 from tfsvi._utils.anonymity import FEWEST_ROWS
 from tfsvi.export._graph import ServingGraph, Specs
 

@@ -15,15 +15,15 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
-from tfsvi._columns.layer import TableFeatures
-from tfsvi._columns.limits import SoftLimits
-from tfsvi._columns.ramps import Ramps
 from tfsvi._compat import private_keras, private_tfp
-from tfsvi._format_3.refinement import Refinement as Format3Refinement
 from tfsvi._network.signature import Signature
 from tfsvi._prediction import chunks, guard
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
+from tfsvi._saving.format_3.refinement import Refinement as Format3Refinement
+from tfsvi._tables.layer import TableFeatures
+from tfsvi._tables.limits import SoftLimits
+from tfsvi._tables.ramps import Ramps
 from tfsvi._utils.arguments import Array, Shape
 from tfsvi.export._shapes import with_checked_shapes
 from tfsvi.layers._each_sample import unrolled

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 from keras import callbacks as builtin
 
-from tfsvi._training.data.blocks import Block, BlockSizer
+from tfsvi._data.blocks import Block, BlockSizer
 from tfsvi._training.progress import Position
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.strategies import outside_scope

@@ -13,7 +13,7 @@ import keras
 import tensorflow as tf
 
 from tfsvi._compat import private_keras
-from tfsvi._network.batch import Batch
+from tfsvi._data.batch import Batch
 from tfsvi._network.signature import Signature
 from tfsvi._training.compiled_loop import CompiledLoop
 from tfsvi._training.objective import HEAD_LOSS, Terms

@@ -8,13 +8,13 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfsvi import likelihoods
-from tfsvi._network.batch import Batch
+from tfsvi._data.batch import Batch
+from tfsvi._data.streams import in_chunks
+from tfsvi._data.subsets import Subset
 from tfsvi._network.signature import Signature
-from tfsvi._training.data.subsets import Subset
 from tfsvi._training.objective import Objective
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.interrupts import uninterrupted
-from tfsvi._utils.streams import in_chunks
 from tfsvi.layers._base import kl_divergence
 
 DRAWS = 4

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfsvi._training.data.held_out import NO_ROWS, Survey
-from tfsvi._training.data.identities import are_among
+from tfsvi._data.held_out import NO_ROWS, Survey
+from tfsvi._data.identities import are_among
 from tfsvi._utils.arguments import Array
 
 _ABOVE_ALL = 2**62

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from tfsvi._training.data import subsets
-from tfsvi._training.data.held_out import NO_ROWS, Survey
-from tfsvi._training.data.identities import are_among, identities
-from tfsvi._training.data.masks import Mask, StandIns
-from tfsvi._training.data.sources import ArrayData, Data
-from tfsvi._training.data.subsets import Subset, size_of
+from tfsvi._data import subsets
+from tfsvi._data.held_out import NO_ROWS, Survey
+from tfsvi._data.identities import are_among, identities
+from tfsvi._data.masks import Mask, StandIns
+from tfsvi._data.sources import ArrayData, Data
+from tfsvi._data.subsets import Subset, size_of
 from tfsvi._training.steering.gauge import DRAWS
 from tfsvi._training.steering.history import History
 from tfsvi._utils.arguments import Array

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfsvi import priors
-from tfsvi._training.data.held_out import Survey
-from tfsvi._training.data.sources import Data
+from tfsvi._data.held_out import Survey
+from tfsvi._data.sources import Data
 from tfsvi._training.distributed.cluster import Solo
 from tfsvi._training.objective import Objective
 from tfsvi._training.steering.best import BestWeights

@@ -1,0 +1,271 @@
+"""The warning at the end of `fit`, and `metrics.diagnose`."""
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.spatial.distance import cdist
+
+import tfsvi
+from tests.helpers import classification_data, compiled, mlp, regression_data, untrained
+from tfsvi._diagnostics import check
+from tfsvi._diagnostics.skill import Targets, reference_skill
+from tfsvi.layers import DenseFlipout, Variational
+from tfsvi.likelihoods import Bernoulli, Categorical, StudentT
+from tfsvi.metrics import diagnose
+from tfsvi.priors import Normal
+
+pytestmark = pytest.mark.slow
+
+X, Y = regression_data(100)
+X_TEST, Y_TEST = regression_data(500, seed=1)
+NOISE = np.random.default_rng(1).normal(size=100)
+
+
+def wide(outputs=1, **options):
+    sizes = [(96, "relu"), (96, "relu"), (outputs, None)]
+    return keras.Sequential([keras.Input((3,)), *(DenseFlipout(*x, **options) for x in sizes)])
+
+
+def train(model, x, y, steps=1500):
+    model.fit(x, y, steps_per_epoch=steps, verbose=0)
+    return model
+
+
+def linear(mean, stddev, noise=0.5):
+    """The model that made `Y`, but for these weights."""
+    network = keras.Sequential([keras.Input((3,)), DenseFlipout(1, name="only")])
+    network.layers[0].set_kernel_posterior(np.reshape(mean, (3, 1)), np.reshape(stddev, (3, 1)))
+    network.layers[0].bias.assign([10.0])
+    return untrained(network, noise)
+
+
+@pytest.mark.parametrize("prior", [None, Normal(scale=None)])
+def test_a_collapse_gets_one_warning_and_its_remedy_works(prior):
+    with pytest.warns(UserWarning, match="has collapsed.*leave `alpha` out") as raised:
+        model = train(compiled(wide(prior=prior), rate=0.02), X[:50], Y[:50])
+    assert [each.filename for each in raised] == [__file__]
+    found = diagnose(model, X_TEST, Y_TEST)
+    assert found.skill < 0.1
+    assert max(found.switched_off.values()) > 0.9
+    assert found.next_step.startswith("The model has collapsed")
+    mended = train(compiled(wide(), alpha="auto", refine=True, rate=0.02), X[:50], Y[:50])
+    assert diagnose(mended, X_TEST, Y_TEST).skill > 0.75
+
+
+def test_a_collapsed_classifier_gets_it_too():
+    with pytest.warns(UserWarning, match="has collapsed"):
+        train(compiled(wide(3), Categorical(), alpha=10, rate=0.02), *classification_data(100))
+
+
+def test_noise_that_outgrows_the_targets_gets_it_while_the_mean_is_still_good():
+    model = compiled(linear([3, -1, 0], [0.1] * 3).network, untrained(mlp()).likelihood, rate=0.0)
+    train(model, X, Y, steps=1)
+    model.network.layers[0].set_kernel_posterior([[3], [-1], [0]], 5.0)
+    with pytest.warns(UserWarning, match="carrying the model to a collapse"):
+        train(model, X, Y, steps=200)
+    train(model, X, Y, steps=10)  # too soon to look again
+
+
+def test_a_network_that_has_yet_to_learn_is_not_taken_to_have_collapsed():
+    model = train(compiled(wide(init_stddev=0.3), alpha=0, rate=1e-6), X, Y, steps=200)
+    found = diagnose(model, X, Y)
+    assert found.skill < check.KEPT_SKILL * found.reference_skill
+
+
+def test_refining_makes_up_for_underfitting():
+    model = train(compiled(rate=1e-6), X, Y, steps=1)
+    model.refine(X, Y)
+    assert diagnose(train(model, X, Y, steps=200), X_TEST, Y_TEST).skill > 0.75
+
+
+@pytest.mark.parametrize("cluster", [False, True])
+def test_a_robust_fit_of_outliers_on_one_side_gets_no_warning(cluster):
+    x, y = regression_data(400)
+    y = y + 30 * (x[:, 2:] > 1.3 if cluster else np.arange(400)[:, None] % 4 == 0)
+    network = keras.Sequential([keras.Input((3,)), DenseFlipout(1)]) if cluster else mlp()
+    found = diagnose(train(compiled(network, StudentT(df=2.1), rate=0.02), x, y), x, y)
+    assert max(found.skill, 0) < check.KEPT_SKILL * found.reference_skill
+
+
+def test_absolute_skill_is_beside_each_outputs_weighted_median():
+    values, weights = (
+        np.array([[0, 0, 7], [1, 10, 7], [9, 40, 7]]),
+        np.array([[3, 1, 0], [1, 1, 0], [1, 1, 0]]),
+    )
+    found = Targets(values, weights).absolute_skill(values + 1.0)
+    assert found == pytest.approx(1 - (5 / 10 + 3 / 40) / 2)
+
+
+@pytest.mark.parametrize("labels", [1, 2, 3])
+def test_yes_or_no_labels_are_checked_and_diagnosed(labels):
+    model = compiled(mlp(labels, init_stddev=0.01), Bernoulli(), rate=0.05)
+    y, y_test = X[:, :labels] > 0, X_TEST[:, :labels] > 0
+    train(model, X, y, steps=600)
+    probabilities = model.predict(X_TEST, verbose=0)["probabilities"][..., 1].reshape(y_test.shape)
+    errors = [np.mean((each - y_test) ** 2) for each in (probabilities, y_test.mean(axis=0))]
+    assert diagnose(model, X_TEST, y_test).skill == pytest.approx(1 - np.sqrt(np.divide(*errors)))
+    model.alpha = 100
+    with pytest.warns(UserWarning, match="has collapsed"):
+        train(model, X, y, steps=600)
+
+
+def test_the_check_reads_little_of_a_stream_and_its_failure_keeps_the_fit(monkeypatch):
+    class Many(keras.utils.PyDataset):
+        def __len__(self):
+            return 10**4
+
+        def __getitem__(self, index):
+            read.append(index)
+            return X, Y
+
+    def refuse(*_):
+        raise ValueError("Too large.")
+
+    read, model = [], compiled(mlp(), untrained(mlp()).likelihood, rate=0.05)
+    monkeypatch.setattr(check, "_FAINT", np.inf)
+    monkeypatch.setattr(check, "Ensemble", refuse)
+    with pytest.warns(UserWarning, match="could not check it. Too large"):
+        assert model.fit(Many(), steps_per_epoch=200, num_examples=10**6, verbose=0).epoch == [0]
+    assert len(read) < 300
+
+
+def test_pure_noise_and_a_constant_get_no_warning():
+    model = compiled(wide(), rate=0.02)
+    for y in (np.zeros(100), NOISE):
+        train(model, X, y)
+    assert diagnose(model, X, NOISE).next_step.startswith("Neither the model nor a simple fit")
+
+
+def test_a_healthy_fit_does_not_pay_for_the_reference(monkeypatch):
+    monkeypatch.setattr(check, "reference_skill", None)
+    model = train(compiled(rate=0.02), X, Y, steps=3000)
+    assert min(model._trainer.health_check._strengths()) < 0.5
+
+
+def test_the_reference_equals_refitting_without_each_row():
+    x, y = np.float64(X[:40]), np.sin(np.float64(X[:40, :2]))
+    z = (x - x.mean(axis=0)) / x.std(axis=0)
+    distances = cdist(z, z, "sqeuclidean")
+    kernel = np.exp(-distances / (2 * distances.mean()))
+
+    def squared_error(ridge):
+        total = 0
+        for row in range(40):
+            rest = np.arange(40) != row  # the last coefficient is an intercept with no prior
+            system = np.pad(kernel[rest][:, rest] + ridge * np.eye(39), (0, 1), constant_values=1)
+            system[-1, -1] = 0
+            fit = np.linalg.solve(system, np.pad(y[rest], [(0, 1), (0, 0)]))
+            total += np.sum((np.append(kernel[row, rest], 1) @ fit - y[row]) ** 2)
+        return total
+
+    best = min(map(squared_error, np.geomspace(1e-6, 1e2, 17)))
+    expected = 1 - np.sqrt(best / squared_error(1e12))
+    assert reference_skill([x], Targets(y, np.ones_like(y))) == pytest.approx(expected)
+
+
+def test_the_reference_finds_nothing_in_noise():
+    random = np.random.default_rng(0)
+    for rows in [10, 30, 100] * 50:
+        x, y = random.normal(size=(rows, 3)), random.standard_t(3, size=(rows, 1))
+        assert reference_skill([x], Targets(y, np.ones_like(y))) == 0
+
+
+def test_the_reference_finds_nothing_in_copies_of_noise_but_learns_a_few_patterns():
+    random = np.random.default_rng(0)
+    x, y = (random.normal(size=(50, width)).repeat(3, axis=0) for width in (20, 1))
+    assert reference_skill([x], Targets(y, np.ones_like(y))) == 0
+    bits = random.integers(2, size=(150, 2))
+    assert reference_skill([bits], Targets(bits[:, :1] ^ bits[:, 1:], np.ones_like(y))) > 0.99
+
+
+def test_the_reference_finds_a_faint_signal_in_few_rows():
+    random, found = np.random.default_rng(0), []
+    for _ in range(50):
+        x = random.normal(size=(20, 3))
+        y = x[:, :1] + 0.6 * random.normal(size=(20, 1))
+        found.append(reference_skill([x], Targets(y, np.ones_like(y))))
+    assert np.mean(np.array(found) > 0) > 0.85
+
+
+def test_skill_and_coverage_are_those_of_the_scores():
+    model = linear([3, -1, 0], [0.01, 0.01, 0.2])
+    found, scores = (each(model, X_TEST, Y_TEST) for each in (diagnose, tfsvi.metrics.evaluate))
+    assert found.skill == pytest.approx(1 - scores["rmse"] / Y_TEST.std())
+    assert found.coverage == scores["coverage"]
+    assert (found.switched_off, found.far_from_unit_size) == ({"only": 0}, {})
+    assert "model.refine" in found.next_step
+    model.refine(X, Y)
+    assert diagnose(model, X_TEST, Y_TEST).next_step.startswith("None")
+    assert "calibrate" in diagnose(model, X_TEST, Y_TEST + NOISE.repeat(5)[:, None]).next_step
+
+
+def test_the_input_with_the_unsure_weight_drives_the_uncertainty():
+    model = linear([3, -1, 0], [0.01, 0.01, 0.2])
+    x = X_TEST.copy()
+    x[:, 2] = np.abs(x[:, 2])
+    ((name, driver),) = diagnose(model, x, Y_TEST).drivers.items()
+    assert name == "x[2]"
+    assert driver.share > 0.9
+    assert (driver.low, driver.high) == pytest.approx((np.sort(x[:, 2])[400], x[:, 2].max()))
+
+
+@pytest.mark.parametrize(
+    ("mean", "noise", "start"),
+    [
+        ([3, -1, 0], 0.2, "The model is too sure"),
+        ([3, -1, 0], 2.0, "The model is less sure"),
+        ([0.3, 0, 0], 3.0, "The model misses"),
+    ],
+)
+def test_each_fault_has_its_next_step(mean, noise, start):
+    assert diagnose(linear(mean, [0.01] * 3, noise), X_TEST, Y_TEST).next_step.startswith(start)
+
+
+def test_units_that_are_drowned_or_dead_are_switched_off():
+    network = mlp(init_stddev=0.01)
+    hidden = network.layers[0]
+    hidden.set_kernel_posterior(
+        np.ones((3, 8)), np.repeat([[5, 0.01]], [2, 6], axis=1).repeat(3, 0)
+    )
+    hidden.bias.assign([0] * 7 + [-100])
+    assert diagnose(untrained(network), X, Y).switched_off[hidden.name] == 3 / 8
+
+
+def test_inputs_are_judged_after_normalisation_and_named_by_their_columns():
+    frame = pd.DataFrame(X * [1, 500, 1e-3], columns=["age", "income", "dose"])
+    found = diagnose(train(compiled(), frame, Y, steps=1), frame, Y)
+    assert list(found.far_from_unit_size) == ["income", "dose"]
+    assert "Normalization" in found.next_step
+    assert all(each in str(found) for each in ("income is about", "dose spans only 0.00"))
+    assert max(map(len, str(found).splitlines())) <= 100
+
+    scale = keras.layers.Normalization()
+    scale.adapt(frame.to_numpy())
+    network = keras.Sequential([keras.Input((3,)), scale, mlp()])
+    assert not diagnose(untrained(network), frame, Y).far_from_unit_size
+
+
+def test_a_plain_trunk_is_judged_by_its_inputs_and_not_by_its_features():
+    trunk = keras.layers.Dense(8, "relu", kernel_initializer=keras.initializers.Constant(1e-3))
+    model = untrained(keras.Sequential([keras.Input((3,)), trunk, DenseFlipout(1)]))
+    assert list(diagnose(model, X * [1, 1, 20], Y).far_from_unit_size) == ["x[2]"]
+
+
+def test_a_classifier_of_tokens():
+    x = np.random.default_rng(0).integers(50, size=(40, 4))
+    layers = [Variational(keras.layers.Embedding(50, 4)), keras.layers.GlobalAveragePooling1D()]
+    inputs = keras.Input((4,), dtype="int32")
+    network = keras.Sequential([inputs, *layers, DenseFlipout(1)])
+    found = diagnose(tfsvi.BayesianModel(network, Bernoulli()), x, x[:, 0] % 2)
+    assert (len(found.switched_off), found.far_from_unit_size) == (2, {})
+    assert found.promised == pytest.approx(0.5, abs=0.02)
+    assert "accuracy" in str(found)
+
+
+def test_bad_input_to_diagnose():
+    model = linear([3, -1, 0], [0.01] * 3)
+    with pytest.raises(TypeError, match="Received a Predictor"):
+        diagnose(tfsvi.Predictor(model), X, Y)
+    with pytest.raises(ValueError, match="one value in all 100"):
+        diagnose(model, X, np.full(100, 0.1))

@@ -1,0 +1,92 @@
+"""The README's example and the scripts in `examples/`, run as a user would."""
+
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.helpers import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+
+
+def run(name):
+    return runpy.run_path(ROOT / "examples" / name)
+
+
+def test_the_readme():
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL):
+        exec(code, names)
+    assert names["model"].likelihood.stddev == pytest.approx(0.1, rel=0.25)
+    near, far = np.sqrt(names["outputs"]["variance"][:, 0])
+    assert near < 0.15 < 0.5 < far
+    assert Path("model.tflite").is_file()
+
+
+def test_the_demo():
+    names = run("demo.py")
+    assert 0.83 < names["scores"]["coverage"] < 0.97
+    expected = names["predictor"].predict(names["x_test"][:1])["mean"]
+    assert names["on_device"]["mean"] == pytest.approx(expected, rel=1e-4)
+    assert names["on_device"]["novelty"] < 0.95 < names["mistaken"]["novelty"]
+    assert Path("output/diabetes.png").is_file()
+
+
+def test_the_custom_loop():
+    names = run("custom_loop.py")
+    assert names["posterior"].mean()[:, 0].numpy() == pytest.approx(names["exact_mean"], abs=0.02)
+
+
+def test_the_gap():
+    names, gap = run("gap.py"), np.linspace(-0.6, 0.6, 25)
+    outputs = [each.predict(gap) for each in names["predictors"].values()]
+    errors = [np.abs(each["mean"][:, 0] - names["curve"](gap)) for each in outputs]
+    trained, refined, updated = (np.sqrt(each["variance"][:, 0]) for each in outputs)
+    assert (errors[1] / refined).max() < 2 < (errors[0] / trained).max()
+    assert errors[2].max() < 0.3
+    assert updated.max() < refined.max() / 2
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # stock TFP's own
+def test_stock_tfp():
+    names = run("stock_tfp.py")
+    assert (names["probabilities"].argmax(axis=1) == names["y_test"]).mean() > 0.9
+
+
+def test_the_classifier_that_does_not_know():
+    names = run("dont_know.py")
+    familiar, unseen, *others = (each.mean() for each in names["declined"])
+    assert familiar < 0.09 < 0.6 < unseen
+    assert min(others) > 0.95
+    assert names["accuracy_when_answering"] > 0.98
+
+
+def test_the_forecast():
+    names = run("forecast.py")
+    assert 0.8 < names["scores"]["coverage"].mean() < 0.97
+    assert names["scores"]["rmse"].mean() < names["naive_rmse"]
+    assert min(names["totals_held"], names["days_held"]) > 0.8
+
+
+def test_batches():
+    errors = run("batches.py")["errors"]
+    assert errors[True] < 0.35 < errors[False] / 2
+
+
+def test_active_learning():
+    curves = run("active_learning.py")["curves"]
+    assert curves["where in doubt"][-1] > curves["at random"][-1] > curves["at random"][0]
+
+
+def test_optimisation():
+    errors = run("optimisation.py")["y"]
+    assert errors.min() < 54.2 < errors[:5].min()

@@ -1,0 +1,237 @@
+"""What a TFLite file asks of a runtime, and what its export refuses."""
+
+import keras
+import numpy as np
+import pytest
+from ai_edge_litert.tools import flatbuffer_utils
+from keras import layers
+
+import tfsvi
+from tests.helpers import client, mlp, needs_micro, regression_data, untrained, without_spread
+from tfsvi import Predictor, export, likelihoods
+from tfsvi.export import _devices, _micro, _weights
+from tfsvi.layers import Conv2DFlipout, DenseFlipout
+
+X, _ = regression_data()
+
+
+def ending_in_one_output(shape, *trunk, dtype=None, samples=4, **options):
+    inputs = keras.Input(shape, dtype=dtype, name="features")
+    network = keras.Sequential([inputs, *trunk, layers.Flatten(), DenseFlipout(1)])
+    return Predictor(untrained(network), samples=samples, **options)
+
+
+@without_spread
+@pytest.mark.slow
+def test_the_report_says_what_keeps_a_file_off_a_device(tmp_path):
+    def obstacles(predictor, **options):
+        return export.tflite(predictor, tmp_path / "model", **options).obstacles
+
+    predictor = Predictor(untrained(mlp()), samples=16)
+    open_shape = "an input's shape is open (see `batch_size`)"
+    samples_first = "tensors differ in their first axis, which its OpenGL backend refuses"
+    assert obstacles(predictor, batch_size=1) == {
+        "gpu_delegate": [samples_first],
+        "tflite_micro": [],
+    }
+    assert obstacles(predictor) == {
+        "gpu_delegate": [
+            open_shape,
+            "it has no ZEROS_LIKE",
+            "its OpenGL backend has no TRANSPOSE",
+            samples_first,
+        ],
+        "tflite_micro": [open_shape],
+    }
+    trunk = [keras.Input((3,)), keras.layers.Dense(128, "gelu"), keras.layers.Dense(3)]
+    network = keras.Sequential([*trunk, keras.layers.Activation("log_softmax"), mlp()])
+    assert obstacles(
+        Predictor(untrained(network), samples=1), batch_size=1, quantize="float16"
+    ) == {
+        "gpu_delegate": ["it has no LOG_SOFTMAX"],
+        "tflite_micro": ["it has no GELU", "it takes no float16 weights"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda: ending_in_one_output((3,), dtype="uint8"), ["it has no CAST of uint8"]),
+        (lambda: ending_in_one_output((3,), dtype="float64"), ["it has no CAST of float64"]),
+        (
+            lambda: ending_in_one_output((3, 3, 3, 2), layers.Cropping3D(1)),
+            ["its STRIDED_SLICE takes at most 4 axes, not 5"],
+        ),
+    ],
+)
+def test_the_report_knows_the_limits_of_micros_kernels(make, expected, tmp_path):
+    report = export.tflite(make(), tmp_path / "model", batch_size=1)
+    assert report.obstacles["tflite_micro"] == expected
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (keras.ops.ceil, ["it has no CEIL"]),
+        (keras.ops.floor, ["its OpenCL and Metal backends have no FLOOR"]),
+        (lambda x: keras.ops.max(x, axis=1), ["its OpenGL backend has no REDUCE_MAX"]),
+        (
+            lambda x: keras.ops.cast(x, "int16"),
+            ["it has no CAST, RESHAPE of int16", "its OpenGL backend has no CAST"],
+        ),
+        (
+            lambda x: keras.ops.matmul(x[:, None], np.float32([[[1], [2]], [[3], [4]]])),
+            [
+                "its BATCH_MATMUL takes no stack of constant kernels",
+                "its OpenGL backend has no BATCH_MATMUL",
+            ],
+        ),
+    ],
+)
+@without_spread
+def test_the_report_says_which_gpu_backend_refuses_an_op(function, expected, tmp_path):
+    predictor = ending_in_one_output((3, 2), layers.Lambda(function), samples=1)
+    report = export.tflite(predictor, tmp_path / "model", batch_size=1)
+    assert report.obstacles["gpu_delegate"] == expected
+
+
+@pytest.mark.parametrize(
+    ("activation", "label", "before", "after"),
+    [
+        (None, "int8 arithmetic", "1.13.1", "2.3.0"),
+        (None, "float16", "1.13.1", "1.15.0"),
+        ("gelu", "int8 arithmetic", "2.9.0", "2.9.0"),
+    ],
+)
+def test_the_oldest_runtime_follows_the_rewritten_ops(activation, label, before, after, tmp_path):
+    def oldest_runtime(content):
+        model = flatbuffer_utils.read_model_from_bytearray(content)
+        (entry,) = [each for each in model.metadata if each.name == b"min_runtime_version"]
+        return bytes(model.buffers[entry.buffer].data).decode()
+
+    predictor = ending_in_one_output((32,), layers.Dense(32, activation))
+    content = export.tflite(predictor, tmp_path / "model", batch_size=1).path.read_bytes()
+    (weight,) = _weights.find_weights(content)
+    (encoding,) = [each for each in weight.encoder(weight.values) if each.label == label]
+    assert oldest_runtime(content) == before.ljust(16, "\0")
+    assert oldest_runtime(_weights.rewrite(content, {weight: encoding})) == after.ljust(16, "\0")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "make", "names"),
+    [
+        (None, lambda: layers.Dense(3, dtype="float64", name="wide"), ["wide"]),
+        ("float64", lambda: layers.Lambda(keras.ops.tanh, autocast=False), ["features"]),
+    ],
+)
+def test_float64_is_named_when_it_stops_the_conversion(dtype, make, names, tmp_path):
+    with pytest.raises(ValueError, match="computes in float64") as caught:
+        export.tflite(ending_in_one_output((3,), make(), dtype=dtype), tmp_path / "model")
+    assert str(names) in str(caught.value)
+
+
+def test_an_op_that_tflite_lacks_is_named(tmp_path):
+    predictor = ending_in_one_output((3,), layers.Lambda(keras.ops.erfinv))
+    with pytest.raises(ValueError, match=r"or export a SavedModel.\nErfinv$"):
+        export.tflite(predictor, tmp_path / "model")
+
+
+def test_a_float64_input_is_not_blamed_for_another_layer(tmp_path):
+    predictor = ending_in_one_output((4, 3), layers.LSTM(2), dtype="float64")
+    with pytest.raises(ValueError, match="A recurrent layer needs `batch_size`"):
+        export.tflite(predictor, tmp_path / "model")
+
+
+@pytest.mark.parametrize("name", ["model.keras", "model.weights.H5", "x.npy"])
+def test_a_file_of_another_format_is_not_overwritten(name, tmp_path):
+    predictor, path = ending_in_one_output((3,)), tmp_path / name
+    path.write_bytes(b"weeks of training")
+    (tmp_path / "link").symlink_to(path)
+    for each in (path, tmp_path / "link"):
+        with pytest.raises(FileExistsError, match=r"would overwrite.*such as \S+\.tflite"):
+            export.tflite(predictor, each)
+    assert path.read_bytes() == b"weeks of training"
+
+
+def test_an_earlier_export_is_replaced_whatever_its_name(tmp_path):
+    export.tflite(ending_in_one_output((3,)), tmp_path / "model.pb")
+    report = export.tflite(ending_in_one_output((9,)), tmp_path / "model.pb")
+    assert report.size == report.path.stat().st_size
+
+
+def with_a_skip():
+    inputs = keras.Input((4, 3), name="features")
+    outputs = DenseFlipout(1)(layers.Flatten()(inputs + DenseFlipout(3, "tanh")(inputs)))
+    return Predictor(untrained(keras.Model(inputs, outputs)), samples=130)
+
+
+def with_a_likelihood(likelihood, **options):
+    model = tfsvi.BayesianModel(mlp(likelihood.outputs_per_target), likelihood)
+    model.compile("adam", run_eagerly=True)
+    model.fit(X[:8], np.arange(1, 9), verbose=0)
+    return Predictor(model, samples=12, **options)
+
+
+@pytest.mark.slow
+@needs_micro
+@pytest.mark.parametrize(
+    "make",
+    [
+        with_a_skip,
+        lambda: ending_in_one_output((4, 4, 1), Conv2DFlipout(2, 3), samples=23, method="weights"),
+        lambda: with_a_likelihood(likelihoods.LogNormal(), quantiles=(0.1, 0.9)),
+        lambda: with_a_likelihood(likelihoods.StudentT(), quantiles=(0.1, 0.9)),
+        lambda: with_a_likelihood(likelihoods.NegativeBinomial(), quantiles=(0.1, 0.9)),
+        lambda: with_a_likelihood(likelihoods.Poisson()),  # whose outputs share a tensor
+        lambda: with_a_likelihood(likelihoods.Gamma(), quantiles=(0.1, 0.9)),
+    ],
+)
+def test_our_own_graphs_run_in_micro(make, tmp_path):
+    report = export.tflite(make(), tmp_path / "model", batch_size=1)
+    assert report.obstacles["tflite_micro"] == []
+    assert not {"TILE", "SELECT", "REDUCE_MIN"} & report.ops.keys()
+    assert report.arena_bytes
+
+
+@pytest.mark.slow
+@needs_micro
+def test_the_arena_is_the_smallest_that_micro_accepts(tmp_path):
+    from tflite_micro.python.tflite_micro.runtime import Interpreter
+
+    report = export.tflite(Predictor(untrained(mlp())), tmp_path / "model", batch_size=1)
+    assert f"{report.arena_bytes:,} bytes" in " ".join(str(report).split())
+    Interpreter.from_file(str(report.path), arena_size=report.arena_bytes).invoke()
+    with pytest.raises(RuntimeError, match="allocate"):
+        Interpreter.from_file(str(report.path), arena_size=int(0.95 * report.arena_bytes))
+
+
+@pytest.mark.slow
+@needs_micro
+def test_the_verdict_comes_from_the_run(tmp_path, monkeypatch):
+    def verdict(predictor):
+        report = export.tflite(predictor, tmp_path / "model", batch_size=1)
+        return report.arena_bytes, report.obstacles["tflite_micro"]
+
+    def off_by_a_tenth(*arguments, run=_micro.run):
+        trial = run(*arguments)
+        return trial._replace(outputs=[1.1 * each for each in trial.outputs])
+
+    monkeypatch.setattr(_devices, "_ON_MICRO", _devices._ON_MICRO - {"ADD"} | {"GELU"})
+    plain = ending_in_one_output((3,))
+    assert verdict(plain)[1] == []
+    monkeypatch.setattr(_devices, "_ON_MICRO", _devices._ON_MICRO | {"ADD"})
+    arena, (said,) = verdict(ending_in_one_output((3,), layers.Activation("gelu")))
+    assert (arena, "GELU" in said, said[:8]) == (None, True, "it said:")
+    monkeypatch.setattr(_micro, "run", off_by_a_tenth)
+    assert verdict(plain) == (None, ["its answers are not LiteRT's"])
+    monkeypatch.setattr(_micro, "is_installed", lambda: False)
+    assert verdict(plain) == (None, [])
+
+
+@pytest.mark.slow
+def test_equal_outputs_each_have_a_position(tmp_path):
+    predictor = with_a_likelihood(likelihoods.Poisson())
+    report = export.tflite(predictor, tmp_path / "model")
+    positions = client("litert_client").Model(report.path).positions()["outputs"]
+    assert positions == [each["name"] for each in report.description["outputs"]]
+    assert sorted(positions) == sorted(predictor.predict(X))

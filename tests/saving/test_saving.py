@@ -1,0 +1,216 @@
+import json
+import pickle
+import sys
+import textwrap
+import zipfile
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+
+import tfsvi
+from tests.helpers import (
+    FIXTURES,
+    Subclassed,
+    assert_same,
+    compiled,
+    deep_mlp,
+    eager,
+    mlp,
+    needs_keras_3_16,
+    regression_data,
+    run_python,
+    untrained,
+)
+from tfsvi.layers import DenseFlipout
+from tfsvi.likelihoods import Categorical, SquaredError
+
+pytestmark = pytest.mark.slow
+
+X, Y = regression_data()
+
+
+def test_a_new_process_gets_the_same_model_from_one_seed_and_from_the_file(
+    tmp_path, monkeypatch, capsys
+):
+    train = """
+        import sys, keras, tfsvi, numpy as np
+        from tests.helpers import regression_data
+        keras.utils.set_random_seed(7)
+        x, y = regression_data()
+        network = keras.Sequential([tfsvi.layers.DenseFlipout(4), tfsvi.layers.DenseFlipout(1)])
+        model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian())
+        model.compile("adam")
+        model.fit(x, y, epochs=3, verbose=0)
+        for each in (model, *map(keras.saving.load_model, sys.argv[2:])):
+            print([each.predict(x, verbose=0)[name].tolist() for name in ("mean", "variance")])
+        model.save(sys.argv[1])
+    """
+    monkeypatch.setattr(sys, "argv", ["", tmp_path / "first.keras"])
+    exec(textwrap.dedent(train), {})
+    (first,) = capsys.readouterr().out.splitlines()
+    second = run_python(train, tmp_path / "second.keras", tmp_path / "first.keras").splitlines()
+    assert second == [first, first]
+
+
+@pytest.mark.parametrize(
+    ("network", "likelihood", "y"),
+    [
+        (Subclassed, SquaredError, Y),
+        (lambda: mlp(3), Categorical, X.argmax(axis=1)),
+    ],
+)
+def test_a_loaded_model_predicts_and_goes_on_training_as_if_never_saved(
+    network, likelihood, y, tmp_path
+):
+    warm_up = keras.optimizers.schedules.PolynomialDecay(0.0, 20, 1.0)
+    model = compiled(network(), likelihood(), alpha=warm_up, metrics=["mae"] * (y is Y))
+    model.fit(X, y, verbose=0)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert_same(loaded.predict(X, verbose=0), model.predict(X, verbose=0), 0, 0)
+    histories = [each.fit(X, y, verbose=0).history for each in (loaded, model)]
+    assert histories[0] == histories[1]
+    assert histories[0]["alpha"] == pytest.approx([0.25])
+
+
+def test_a_model_that_was_compiled_and_never_fitted_loads_and_trains(tmp_path):
+    (model := eager(rate=0.03)).save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    for each in (model, loaded):
+        each.fit(X, Y, verbose=0)
+    assert_same(loaded.get_weights(), model.get_weights(), 0, 0)
+
+
+def test_weights_load_into_a_new_model(tmp_path):
+    model, fresh = compiled(), compiled()
+    model.fit(X, Y, verbose=0)
+    model.save_weights(tmp_path / "model.weights.h5")
+    fresh.optimizer.build(fresh.trainable_weights)
+    fresh.load_weights(tmp_path / "model.weights.h5")
+    assert_same(fresh.predict(X, verbose=0), model.predict(X, verbose=0), 0, 0)
+
+
+def test_a_plain_keras_model_keeps_its_kl_weight(tmp_path):
+    network = keras.Sequential([keras.Input((3,)), DenseFlipout(1, kl_weight=0.1)])
+    network.save(tmp_path / "plain.keras")
+    assert_same(keras.saving.load_model(tmp_path / "plain.keras").losses, network.losses)
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    model, path = compiled(), tmp_path / "model.keras"
+    model.save(path)
+    before = path.read_bytes()
+    monkeypatch.setattr(DenseFlipout, "save_own_variables", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model.save(path)
+    assert [each.read_bytes() for each in tmp_path.iterdir()] == [before]
+
+
+def twice_in_a_sequential(shared):
+    return keras.Sequential([keras.Input((3,)), shared, DenseFlipout(3), shared, DenseFlipout(1)])
+
+
+def in_two_models(shared):
+    x = keras.Input((3,))
+    return keras.Model(x, keras.Sequential([shared, DenseFlipout(1)])(shared(x)))
+
+
+@pytest.mark.parametrize("make", [twice_in_a_sequential, in_two_models])
+def test_sharing_that_keras_would_not_load_is_refused_and_the_remedy_works(make, tmp_path):
+    model, other = (untrained(make(DenseFlipout(3, name="shared"))) for _ in range(2))
+    with pytest.raises(ValueError, match=r"'shared' is in two models.*save_weights"):
+        model.save(tmp_path / "model.keras")
+    assert not list(tmp_path.iterdir())
+    model.save_weights(tmp_path / "model.weights.h5")
+    other.load_weights(tmp_path / "model.weights.h5")
+    assert_same(other.draws(X, seed=0), model.draws(X, seed=0))
+
+
+@needs_keras_3_16
+def test_format_version_1_opens_whole():
+    model = keras.saving.load_model(FIXTURES / "format_1.keras")
+    expected = json.loads((FIXTURES / "format_1.json").read_text())
+    layers = model.network.layers[1:]
+    assert_same([each.kernel_posterior.mean() for each in layers], expected["means"])
+    assert_same([each.kernel_posterior.stddev() for each in layers], expected["stddevs"])
+    assert float(tfsvi.kl_divergence(model)) == pytest.approx(expected["kl"])
+    assert model.optimizer.iterations == expected["steps"]
+
+    # With many samples, so that this holds whichever noise a release bakes.
+    outputs = tfsvi.Predictor(model, samples=100_000).predict(expected["x"])
+    assert_same(outputs, {name: np.array(v) for name, v in expected["outputs"].items()}, rtol=0.02)
+    assert model.fit(X, Y, verbose=0).history["alpha"] == pytest.approx([expected["next_alpha"]])
+
+
+@needs_keras_3_16
+def test_a_second_opinion_of_format_version_3_opens_whole():
+    model = keras.saving.load_model(FIXTURES / "format_3_opinion.keras")
+    expected = json.loads((FIXTURES / "format_3_opinion.json").read_text())
+    outputs = tfsvi.Predictor(model, samples=20_000).predict(X[:4])
+    assert_same(outputs, {name: np.array(v) for name, v in expected.items()}, atol=2e-3)
+
+
+@needs_keras_3_16
+def test_a_noise_pattern_of_format_version_3_opens_whole():
+    model = keras.saving.load_model(FIXTURES / "format_3_noise.keras")
+    expected = json.loads((FIXTURES / "format_3_noise.json").read_text())
+    outputs = tfsvi.Predictor(model, samples=20_000).predict(expected["x"])
+    assert_same(outputs, {name: np.array(v) for name, v in expected["outputs"].items()}, rtol=0.02)
+    assert outputs["aleatoric_variance"].max() > 2 * outputs["aleatoric_variance"].min()
+
+
+def test_a_newer_format_is_refused():
+    config = json.loads(zipfile.ZipFile(FIXTURES / "format_1.keras").read("config.json"))["config"]
+    with pytest.raises(ValueError, match=r"format version 99.*Upgrade tfsvi"):
+        tfsvi.BayesianModel.from_config({**config, "format_version": 99})
+
+
+def test_weights_of_format_version_1_predict_and_train_as_they_did():
+    expected, model = (
+        json.loads((FIXTURES / "format_1_weights.json").read_text()),
+        eager(deep_mlp()),
+    )
+    model.optimizer.build(model.trainable_weights)
+    model.load_weights(FIXTURES / "format_1.weights.h5")
+    for method in ("local", "weights", "moments"):
+        outputs = {name: np.array(values) for name, values in expected[method].items()}
+        assert_same(tfsvi.Predictor(model, method=method).predict(X[:4]), outputs, rtol=1e-4)
+    assert model.fit(X, Y, verbose=0).history["loss"] == pytest.approx(
+        [expected["next_loss"]], rel=1e-5
+    )
+
+
+def test_a_pickled_model_of_format_version_1_finds_its_class():
+    assert pickle.loads(b"ctfsvi._model\nBayesianModel\n.") is tfsvi.BayesianModel
+
+
+@needs_keras_3_16
+def test_format_version_2_opens_whole():
+    model = keras.saving.load_model(FIXTURES / "format_2.keras")
+    expected = json.loads((FIXTURES / "format_2.json").read_text())
+    x = {"word": expected["words"], "sizes": pd.DataFrame(expected["sizes"])[["b", "a"]]}
+    assert_same(model.draws(x, 2, seed=0), np.array(expected["draws"]))
+    assert model.fit(x, expected["y"], verbose=0).history["alpha"] == pytest.approx(
+        [expected["next_alpha"]]
+    )
+
+
+@needs_keras_3_16
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_format_version_4_opens_whole_and_exports(tmp_path):
+    saved = pickle.loads((FIXTURES / "format_4.pickle").read_bytes())
+    rows, model = pd.DataFrame(saved["rows"]), keras.saving.load_model(FIXTURES / "format_4.keras")
+    assert_same(saved["regressor"].predict_interval(rows), saved["intervals"])
+    classifier = saved["classifier"]
+    found = [classifier.predict_proba(rows), classifier.novelty(rows)]
+    assert_same(found, saved["classes_and_novelty"])
+    predictor = tfsvi.Predictor(model, quantiles=(0.05, 0.95))
+    assert_same(predictor.predict(rows)["quantiles"], saved["intervals"], 1e-3, 1e-3)
+    assert_same(saved["exact"].predict([[2.0]]), np.sin([2.0]), atol=1e-3)
+    for each in (predictor, saved["exact"]):
+        assert tfsvi.export.tflite(each, tmp_path / "model.tflite").size
+    steered = keras.saving.load_model(FIXTURES / "format_4_steered.keras")
+    assert "novelty" in steered.predict(X, verbose=0)
+    assert not steered.refine(X, Y, rank=8).may_hide_overfitting  # it finds its held-out rows

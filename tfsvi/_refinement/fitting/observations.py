@@ -1,0 +1,139 @@
+"""Any likelihood, seen as normal observations of the network's outputs near given values."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfsvi._data.batch import Batch
+from tfsvi._heads import Head
+from tfsvi._prediction.snapshot import Snapshot
+from tfsvi._utils.arguments import Array
+
+_MOST_WEIGHT = 4.0  # of a row, beside its variance's inverse; Laplace noise would give any
+_STEP, _FARTHEST = 0.2, 3.0  # deviations of the noise
+_LEAST_KEPT = 1e-3
+
+
+class Observations(NamedTuple):
+    """Each is `[rows, columns]`, for the columns that are refined."""
+
+    residuals: Array
+    precisions: Array  # low for an outlier of a heavy-tailed likelihood
+    variances: Array  # of the noise
+
+
+class Observer:
+    """The working response of iteratively reweighted least squares, for the model's likelihood."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        head: Head,
+        width: int,
+        activate: Callable[[tf.Tensor], tf.Tensor] | None = None,
+    ) -> None:
+        """Its rows have `width` outputs, which `activate` turns into the network's."""
+        self._frozen, self._width, self._activate = snapshot.frozen, width, activate
+        self._head: Any = head
+        self._dtype = tf.float64 if head.likelihood.accepts_float64 else tf.float32
+
+    @functools.cached_property
+    def columns(self) -> Array:
+        """The latent outputs to refine: for each target, the one that most moves its mean."""
+        width, likelihood = self._head.output_shape[-1], self._head.likelihood
+        if self._head.classifies or likelihood.outputs_per_target == 1:
+            return np.arange(self._width)
+        with self._frozen():
+            moved, same = (likelihood.moments(1 + step * tf.eye(width))[0] for step in (0.1, 0))
+        own = np.abs(moved - same).argmax(axis=0)
+        return (np.arange(0, self._width, width)[:, None] + own).ravel()
+
+    def log_likelihood(self, latent: Any, targets: Array) -> tf.Tensor:
+        """`[rows, n]`."""
+        outputs = self._outputs(latent)
+        y = targets.reshape(*self._head.target_shape(outputs.shape), *targets.shape[2:])
+        with self._frozen():
+            logs = self._head.log_likelihoods(tf.constant(y), outputs)
+        return tf.reshape(logs, targets.shape[:2])
+
+    def __call__(self, latent: Array, targets: Array) -> Observations:
+        values, likelihood = tf.constant(latent, self._dtype), self._head.likelihood
+        if self._head.classifies:
+            score, probabilities = self._score(latent, targets), self._probabilities(latent)
+            curvature = self._head.curvature(probabilities).reshape(len(latent), -1).mean(axis=1)
+            precisions = np.broadcast_to(np.maximum(curvature, 1e-6)[:, None], score.shape)
+            return Observations(score / precisions, precisions, 1 / precisions)
+        with tf.GradientTape() as tape, self._frozen():
+            tape.watch(values)
+            mean, variance, offset = likelihood.moments(outputs := self._outputs(values))
+            information = likelihood.information(outputs)
+        slope = np.asarray(tape.gradient(mean, values), float)[:, self.columns]
+        slope = np.where(np.abs(slope) > 1e-30, slope, 1e-30)
+
+        def by_column(each: Any) -> Array:
+            return np.broadcast_to(np.asarray(each, float), mean.shape).reshape(slope.shape)
+
+        variances = by_column(variance) / slope**2
+        if information is not None or targets.ndim > 2:
+            score = self._score(latent, targets)
+            precisions = 1 / variances if information is None else by_column(information)
+            if targets.ndim > 2:
+                precisions = precisions * self._kept_by_bounds(latent, targets, score, precisions)
+            return Observations(score / precisions, precisions, 1 / precisions)
+        residuals = (targets.reshape(slope.shape) - by_column(offset) - by_column(mean)) / slope
+        # Skewed noise can pull the other way than the residual; then it is Fisher's scoring.
+        score = self._score(latent, targets)
+        agrees = (score * residuals > 0) & (residuals**2 > 1e-8 * variances)
+        secant = np.minimum(score / np.where(agrees, residuals, 1), _MOST_WEIGHT / variances)
+        precisions = np.where(agrees, secant, 1 / variances)
+        return Observations(np.where(agrees, residuals, score * variances), precisions, variances)
+
+    def labels(self, targets: Array) -> Array:
+        """A classifier's, as the probability of each logit's class, `[rows, width]`."""
+        labels = targets if targets.ndim > 2 else self._head.as_expectation(targets.ravel())
+        return labels.reshape(len(targets), -1)
+
+    def _probabilities(self, latent: Array) -> Array:
+        with self._frozen():
+            return np.asarray(self._head.expectation(self._outputs(latent)), float)
+
+    def _score(self, latent: Array, targets: Array) -> Array:
+        """The log-likelihood's slope along each of the columns."""
+        values = tf.constant(latent, self._dtype)
+        with tf.GradientTape() as tape:
+            tape.watch(values)
+            log_likelihood = self.log_likelihood(values, targets)
+        return np.asarray(tape.gradient(log_likelihood, values), float)[:, self.columns]
+
+    def _kept_by_bounds(
+        self, latent: Array, bounds: Array, score: Array, precisions: Array
+    ) -> Array:
+        """The share of an observed value's information that each censored one still has."""
+        steps, moved = _STEP / np.sqrt(precisions), np.array(latent)
+        moved[:, self.columns] += steps
+        curvatures = (score - self._score(moved, bounds)) / steps
+        # Enough that no bound looks further off than a value can plausibly be.
+        least = np.maximum(score**2 / precisions / _FARTHEST**2, _LEAST_KEPT)
+        shares = np.minimum(np.maximum(curvatures / precisions, least), 1)
+        return np.where(bounds[..., 0] == bounds[..., 1], 1, shares)
+
+    def _outputs(self, latent: Any) -> tf.Tensor:
+        latent = tf.cast(latent, self._dtype)
+        outputs = self._activate(latent) if self._activate else latent
+        return tf.reshape(outputs, [-1, self._head.output_shape[-1]])
+
+
+def targets_and_weights(
+    head: Head, batch: Batch, index: int, outputs: tf.Tensor, rows: int
+) -> tuple[Array, Array]:
+    """Those of the head at `index`, as this many `rows`, which may be positions of a sequence.
+
+    Each is `[rows, n]`, but soft labels and bounds have a further axis.
+    """
+    ones = tf.constant(np.ones(head.target_shape(outputs.shape), np.float32))
+    weights = np.asarray(head.weighted(ones, outputs, batch.weights[index]), float)
+    y = batch.targets[index]
+    return y.reshape(rows, -1, *y.shape[weights.ndim :]), weights.reshape(rows, -1)

@@ -1,0 +1,42 @@
+"""The weights' term: the slopes of an output along the weights of the network's last layers."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tfsvi._saving.format_3.readings import Readings
+from tfsvi._utils.arguments import Array
+from tfsvi._utils.numerics import constant
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Linearization:
+    """Features whose weights are the changes of the network's own, the last bias aside."""
+
+    projection: Array | None  # of the last layer's inputs, if they are too many
+    kernels: Sequence[Array]  # the means that lead from the output down to each hidden stage
+    units: Sequence[Array]  # of each hidden stage, those whose weights are included
+
+    def features(self, readings: Readings) -> list[tf.Tensor]:
+        """Blocks `[rows, n]`: the last kernel's, and then each hidden kernel's and its bias's."""
+        hidden, *lower = readings.inputs
+        if self.projection is not None:
+            hidden @= constant(self.projection, hidden.dtype)
+        blocks = [hidden]
+        for slopes, inputs, units in zip(self.slopes(readings), lower, self.units, strict=False):
+            if len(units):
+                # A product, since not every device can gather.
+                chosen = slopes @ constant(np.eye(slopes.shape[-1])[:, units], slopes.dtype)
+                products = inputs[:, :, None] * chosen[:, None]
+                blocks += [tf.reshape(products, [-1, inputs.shape[-1] * len(units)]), chosen]
+        return blocks
+
+    def slopes(self, readings: Readings) -> list[tf.Tensor]:
+        """Of the output along each hidden stage's units, before their activation."""
+        found: list[tf.Tensor] = []
+        for kernel, slopes in zip(self.kernels, readings.slopes, strict=False):
+            backward = constant(kernel.T, slopes.dtype)
+            found.append(slopes * (found[-1] @ backward if found else backward))
+        return found

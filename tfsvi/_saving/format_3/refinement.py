@@ -1,0 +1,60 @@
+"""The whole of such a refinement."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from tfsvi._saving import records
+from tfsvi._saving.format_3.kernel import Kernel
+from tfsvi._saving.format_3.linearization import Linearization
+from tfsvi._saving.format_3.novelty import Distance, Novelty
+from tfsvi._saving.format_3.opinion import Opinion
+from tfsvi._saving.format_3.readings import Stage
+from tfsvi._saving.format_3.term import NoisePattern, Term
+from tfsvi._utils.arguments import Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Refinement:
+    """The names of its fields, and of its parts' fields, are a saved format."""
+
+    stages: Sequence[Stage]  # from the last layer down
+    held: Sequence[int]  # the layers whose mean-field noise the terms replace, numbered likewise
+    terms: Sequence[Term]
+    novelty: Novelty
+    noise: Array | None  # scales the variance of the likelihood's noise, for each target
+    rank: int
+    checksum: int = 0  # of the weights that it belongs to
+    spread: float = 1.0  # scales the deviations of the other layers' draws
+    opinion: Opinion | None = None  # of a classifier
+
+    @property
+    def noise_factors(self) -> dict[str, Array]:
+        return {} if self.noise is None else {"": self.noise}
+
+    @property
+    def values(self) -> int:
+        """About how many numbers a predictor holds for it, and multiplies for each row."""
+        arrays = [x for each in self.novelty.distances for x in (each.axes, each.centers)]
+        for term in self.terms:
+            arrays += [term.precision, term.mean, *term.linearization.kernels]
+            arrays += [term.kernel.points] if term.kernel else []
+            arrays += [term.noise_pattern.coefficients] if term.noise_pattern else []
+            arrays += [x for x in [term.linearization.projection] if x is not None]
+        if self.opinion:
+            arrays += [self.opinion.kernel.points, self.opinion.coefficients]
+        whitenings = sum(len(term.kernel.points) ** 2 for term in self.terms if term.kernel)
+        return whitenings + sum(each.size for each in arrays)
+
+    def to_bytes(self) -> bytes:
+        return records.to_bytes(self)
+
+    @staticmethod
+    def from_bytes(content: bytes) -> "Refinement":
+        return records.from_bytes(content, _PARTS)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Refinement.from_bytes, (self.to_bytes(),)
+
+
+_PARTS = Refinement, Stage, Term, NoisePattern, Linearization, Kernel, Novelty, Distance, Opinion

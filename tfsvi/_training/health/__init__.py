@@ -1,1 +1,0 @@
-"""Whether a fit has learned what its rows have to teach."""
