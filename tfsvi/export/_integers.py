@@ -14,8 +14,10 @@ from tfsvi._utils.arguments import Array
 from tfsvi.export._flatbuffer import Flatbuffer, options, quantization
 from tfsvi.export._trunk import Extent, Trunk
 
-# How far a range reaches, as a multiple of the rows' own.
-_HEADROOM = {8: 1.25, 16: 8.0}
+# How far a range reaches, as a multiple of the rows' own. For 8 bits it is about 1.26, and
+# irrational: with a round one, inputs on a grid, such as pixels, fall exactly halfway between two
+# steps. XNNPACK rounds such a tie to the even step and TFLite Micro away from 0, so they disagree.
+_HEADROOM = {8: 2 ** (1 / 3), 16: 8.0}
 _MOST_ROUNDING = 1.03
 # Each op's versions for 8 and for 16 bits. The first kind keeps its input's range.
 _MOVING = {
