@@ -22,9 +22,9 @@ plugins:
               warn_missing_types: false
             filters: ["!^_", "^__call__$"]
 nav:
-  - index.md
-  - Guide: [training.md, targets.md, prediction.md, refining.md, trust.md, tables.md, existing-networks.md, distributed.md, extending.md]
-  - Shipping: [export.md, privacy.md, serving.md, devices.md, microcontrollers.md]
-  - reference.md
+  - Start: [Overview: index.md, tutorial.md]
+  - Guide: [networks.md, targets.md, training.md, prediction.md, refining.md, tables.md, export.md, deploying.md]
+  - Look up: [glossary.md, reference.md, privacy.md, extending.md]
   - Background: [method.md, architecture.md]
-  - Benchmarks: [scoreboard.md, benchmarks-accuracy.md, benchmarks-refining.md, benchmarks-targets.md, benchmarks.md, benchmarks-export.md]
+  - Benchmarks: [how-right.md, how-fast.md, how-small.md]
+exclude_docs: "*.py"
