@@ -3,6 +3,9 @@
 from typing import Any
 
 import keras
+import numpy as np
+
+from tfsvi._utils.arguments import Array
 
 
 class NamedWeightsLayer(keras.layers.Layer):
@@ -29,3 +32,15 @@ class NamedWeightsLayer(keras.layers.Layer):
             )
         for name, variable in variables.items():
             variable.assign(store[name])
+
+
+def entries_of(store: Any) -> dict[str, Array]:
+    """What Keras hands to `load_own_variables`, as a dict."""
+    return {name: np.array(store[name]) for name in store.keys()}  # noqa: SIM118 (a store is no dict)
+
+
+def own_entries(layer: keras.Layer) -> dict[str, Array]:
+    """A copy of what a layer would save, without the layers inside it."""
+    store: dict[str, Any] = {}
+    layer.save_own_variables(store)
+    return entries_of(store)
