@@ -13,7 +13,6 @@ from tfsvi._compat import private_keras
 from tfsvi._network.graph import Call, run
 from tfsvi._prediction.method import Draws, Method
 from tfsvi._prediction.noise import baked_noise, independent_noise
-from tfsvi._refinement.refinement import Refinement
 from tfsvi.layers import Variational
 from tfsvi.layers._base import VariationalLayer
 from tfsvi.layers._each_sample import for_each
@@ -81,7 +80,7 @@ class WeightDraws(Method):
 
     def _starts_at_the_mean(self, layer: VariationalLayer) -> bool:
         """A refinement reads the network at its means, which a file then need not hold besides."""
-        is_refined = isinstance(self.snapshot.refinement, Refinement)
+        is_refined = self.snapshot.refinement is not None
         return is_refined and isinstance(layer, Variational) and self.balanced and self.samples > 2
 
     def _for_each_sample(self, symbol: Any, value: Any) -> Any:

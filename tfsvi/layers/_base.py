@@ -13,17 +13,17 @@ from numpy.typing import ArrayLike
 from tfsvi import priors
 from tfsvi._compat import private_keras
 from tfsvi._utils import arguments
-from tfsvi._utils.named_weights import NamedWeightsLayer
 from tfsvi._utils.noise import Noise
 from tfsvi._utils.numerics import inverse_softplus, softplus
 from tfsvi.layers._each_sample import apply_each
+from tfsvi.layers._inputs import InputAwareLayer
 from tfsvi.layers._sampling import current_sampler
 from tfsvi.posteriors import MeanField
 
 DEFAULT_INIT_STDDEV = 0.02
 
 
-class VariationalLayer(NamedWeightsLayer):
+class VariationalLayer(InputAwareLayer):
     """A layer whose kernel has the posterior N(kernel_mean, softplus(kernel_rho)^2).
 
     A subclass says how a kernel meets the inputs, and which estimator it trains with. The methods
