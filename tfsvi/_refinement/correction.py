@@ -1,7 +1,8 @@
 """What a refinement does to one head: a Gaussian process, stacked with the network."""
 
+import abc
 import dataclasses
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import tensorflow as tf
 
@@ -10,18 +11,24 @@ from tfsvi._utils.numerics import constant, squared_length
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class FourierFeatures:
-    """Random features of a Matérn kernel of variance 1, and those of a linear one."""
+class Metric:
+    """A linear map from a row's location to the coordinates z in which a kernel is isotropic."""
 
     stride: int  # of the location's columns that are kept, if it is too wide to store
     center: Array
-    projection: Array  # to coordinates in which the familiar rows have a total variance of 1
-    frequencies: Array  # `[coordinates, waves]`
+    projection: Array  # `[kept columns, coordinates]`
 
     def coordinates(self, location: tf.Tensor) -> tf.Tensor:
         kept = location if self.stride == 1 else location[:, :: self.stride]
         centered = kept - constant(self.center, kept.dtype)
         return tf.matmul(centered, constant(self.projection, kept.dtype), name="metric")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FourierFeatures(Metric):
+    """φ(z) = [cos Ωz, sin Ωz, z]: random features of a Matérn kernel, and those of a linear one."""
+
+    frequencies: Array  # Ω, `[coordinates, waves]`
 
     def __call__(self, coordinates: tf.Tensor) -> tf.Tensor:
         """`[rows, features]`, whose amplitudes are part of the slopes that multiply them."""
@@ -43,34 +50,58 @@ class Linear:
 
 
 class Change(NamedTuple):
-    """Each is `[rows, columns]`, or broadcasts to it."""
+    """The refined outputs have this `mean`, and a variance of network_factor v + added_variance.
+
+    v is the variance of the network's draws. Each is `[rows, columns]`, or broadcasts to it.
+    """
 
     mean: tf.Tensor
     added_variance: tf.Tensor
-    network_factor: tf.Tensor  # on the variance of the network's draws
+    network_factor: tf.Tensor
     prior_variance: tf.Tensor  # that `update` gives a row, which no predictor's samples change
-    directions: tf.Tensor | None = None  # `[rows, n]`, which correlate as the added noise does
     noise_factor: tf.Tensor | None = None  # on the variance of the likelihood's noise
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Correction:
-    """Near the data, mean = network_share * the network's + process(features)."""
+class Correction(abc.ABC):
+    """Turns the moments of a head's draws into refined ones."""
 
     head: str
     columns: Array  # of the outputs, those that move a target's mean
-    features: FourierFeatures
-    process: Linear
-    network_share: Array
-    familiar_network_variance: Array  # that most familiar rows stay below
+    features: Metric
     most_variance: Array  # that it adds, far from the data
     bounds: Array | None  # of the network's outputs, `[2, columns]`, if it has any
 
+    matches_moments: ClassVar[bool] = True  # or else the shape of the network's draws counts too
+
+    @abc.abstractmethod
     def change(
         self, coordinates: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor, closeness: tf.Tensor
     ) -> Change:
         """Given the moments of the network's draws, and novelty's `closeness` to the data."""
-        raise NotImplementedError
+
+    def function_draws(self, coordinates: tf.Tensor) -> tf.Tensor | None:
+        """`[rows, n]`: functions that correlate between rows as the added variance does."""
+        return None
+
+    @property
+    @abc.abstractmethod
+    def values_per_row(self) -> int:
+        """In the widest tensor of `change`."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StackedCorrection(Correction):
+    """Near the data, mean = network_share m + process(φ), where m is the network's mean."""
+
+    features: FourierFeatures
+    process: Linear
+    network_share: Array
+    familiar_network_variance: Array  # that most familiar rows stay below
+
+    @property
+    def values_per_row(self) -> int:
+        return 2 * len(self.process.slopes)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -86,14 +117,23 @@ class NoisePattern:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class RegressionCorrection(Correction):
-    """The judge's factors hold up to a familiar row's variance. Past it nothing has judged them."""
+class RegressionCorrection(StackedCorrection):
+    """Falls back on the network's mean where the process is unsure, and adds that doubt.
 
-    draws: Array  # of the process's coefficients, `[features, n]`; squares sum to its variance v
-    familiar_variance: float  # the v that most familiar rows stay below
-    process_factor: Array  # on v
-    far_factor: Array  # on its excess over that
-    network_factor: Array  # on the network's variance, up to the familiar one
+    With s the process's variance at a row, and s₀ the `familiar_variance`:
+
+        trust    = closeness min(1, √(s₀ / s))
+        mean     = m + trust (process(φ) - (1 - network_share) m)
+        variance = network_factor v + process_factor s + far_factor max(s - s₀, 0)
+
+    Past a familiar row's v no row has tested `network_factor`, so there it is at least 1.
+    """
+
+    draws: Array  # of the process's coefficients, `[features, n]`, so that s = |φ draws|²
+    familiar_variance: float
+    process_factor: Array
+    far_factor: Array
+    network_factor: Array
     noise: Array | None  # scales the variance of the likelihood's noise, for each target
     noise_pattern: NoisePattern | None
 
@@ -109,33 +149,40 @@ class RegressionCorrection(Correction):
             return constant(values, mean.dtype)
 
         features = self.features(coordinates)
-        draws = tf.matmul(features, known(self.draws), name="draws")
-        unfamiliarity = (own := squared_length(draws)) / self.familiar_variance
-        trust = closeness * self.trust(unfamiliarity)
+        process_variance = squared_length(tf.matmul(features, known(self.draws), name="draws"))
+        trust = closeness * self.trust(process_variance / self.familiar_variance)
         shift = self.process(features) + known(self.network_share - 1) * mean
 
-        excess = tf.nn.relu(own - self.familiar_variance)
-        added = known(self.process_factor) * own
-        added += known(self.far_factor) * excess
+        excess = tf.nn.relu(process_variance - self.familiar_variance)
+        added = known(self.process_factor) * process_variance + known(self.far_factor) * excess
         added = tf.minimum(added, known(self.most_variance))
 
         familiar, factor = self.familiar_network_variance, self.network_factor
-        judged_share = known(familiar) / tf.maximum(variance, known(familiar))
+        tested_share = known(familiar) / tf.maximum(variance, known(familiar))
         # In a form without a factor of 0, which TFLite's converter folds wrongly.
-        blend = 1 - judged_share + known(factor) * judged_share
+        blend = 1 - tested_share + known(factor) * tested_share
         return Change(
             mean + trust * shift,
             added,
             network_factor=tf.maximum(blend, known(factor)),
             prior_variance=added + known(factor * familiar),
-            directions=draws,
             noise_factor=self.noise_pattern and tf.exp(trust * self.noise_pattern(features)),
         )
 
+    def function_draws(self, coordinates: tf.Tensor) -> tf.Tensor:
+        draws = constant(self.draws, coordinates.dtype)
+        return tf.matmul(self.features(coordinates), draws, name="draws")
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class LogitCorrection(Correction):
-    """Past the edge of the data, the logits fade into noise that favours no class."""
+class LogitCorrection(StackedCorrection):
+    """Past the edge of the data, the logits fade into noise that favours no class.
+
+    mean     = closeness (network_share m + process(φ))
+    variance = closeness² network_share v + (1 - closeness²) most_variance
+    """
+
+    matches_moments: ClassVar[bool] = False
 
     def change(
         self, coordinates: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor, closeness: tf.Tensor

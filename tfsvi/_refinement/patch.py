@@ -63,13 +63,14 @@ class Patch:
     def whitening(self) -> Array:
         """Upper triangular, so a further point leaves the earlier features as they are."""
         own = matern(cdist(self.points, self.points)) + JITTER * np.eye(len(self.points))
-        return _inverse_root(own)
+        return inverse_root(own)
 
     @functools.cached_property
     def _factors(self) -> Array:
         """Of each covariance, side by side, so that a variance is a sum of squares."""
-        return np.hstack(list(map(_inverse_root, self.precisions)))
+        return np.hstack(list(map(inverse_root, self.precisions)))
 
 
-def _inverse_root(matrix: Array) -> Array:
+def inverse_root(matrix: Array) -> Array:
+    """The upper triangular W with W Wᵀ = matrix⁻¹."""
     return scipy.linalg.solve_triangular(scipy.linalg.cholesky(matrix), np.eye(len(matrix)))

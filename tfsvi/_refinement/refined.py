@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfsvi._prediction.method import Draws, Method, Sampling
 from tfsvi._prediction.noise import added_noise, independent_noise, rescaled
 from tfsvi._refinement.correction import Change
+from tfsvi._refinement.exact import ExactCorrection
 from tfsvi._refinement.mean_pass import MeanPass, Trace, is_embedding
 from tfsvi._refinement.novelty import Measures, distance_to_nearest, with_tokens_summarized
 from tfsvi._refinement.refinement import Refinement
@@ -77,9 +78,7 @@ class Refined:
         self, seen: Seen, index: int, mean: tf.Tensor, variance: tf.Tensor
     ) -> tuple[Change, tf.Tensor]:
         """That of the head at `index` before any `update`, and the places of its rows."""
-        correction, location = self._refinement.corrections[index], self._pass.location
-        sources, join = location(seen.trace, index)
-        coordinates = correction.features.coordinates(join(sources))
+        correction, coordinates = self._refinement.corrections[index], self.coordinates(seen, index)
 
         def by_row(values: tf.Tensor) -> tf.Tensor:
             if not self._pass.has_positions(seen.trace, index):
@@ -93,8 +92,13 @@ class Refined:
         place = tf.concat([by_row(seen.place), coordinates], axis=-1) / self._refinement.length
         return change._replace(prior_variance=prior), place
 
+    def coordinates(self, seen: Seen, index: int) -> tf.Tensor:
+        sources, join = self._pass.location(seen.trace, index)
+        return self._refinement.corrections[index].features.coordinates(join(sources))
+
     def patched(self, change: Change, place: tf.Tensor, index: int) -> Change:
-        if (patch := self._refinement.patches[index]) is None:
+        patch, correction = self._refinement.patches[index], self._refinement.corrections[index]
+        if patch is None or isinstance(correction, ExactCorrection):
             return change
         shift, kept, added = patch.effect(place)
         return change._replace(
@@ -114,9 +118,7 @@ class Refined:
 
     def copies(self, *, for_summary: bool) -> int:
         parts = zip(self._refinement.corrections, self._refinement.patches, strict=True)
-        widest = max(
-            max(2 * len(x.process.slopes), patch.points.size if patch else 0) for x, patch in parts
-        )
+        widest = max(max(x.values_per_row, patch.points.size if patch else 0) for x, patch in parts)
         shapes = [head.output_shape for head in self._pass.heads]
         own = max(
             math.prod(n or 1 for n in shape[1:-1])
@@ -144,15 +146,17 @@ class Refined:
 
         center = _within(correction.bounds, change.mean, mean)
         total = change.network_factor * variance + change.added_variance
-        is_pooled = self._sampling.balanced and not head.classifies
+        is_pooled = self._sampling.balanced and correction.matches_moments
         if is_pooled and for_summary and draws is whole and head.likelihood.has_location_and_scale:
             whole = draws = draws[:2]  # which carry a mean and a variance
         noise = self._noise(index, *draws.shape[::2])
         if is_pooled and (for_summary or not self._draws_functions):  # then only moments count
             moved = center + safe_sqrt(total) * noise
         else:
-            if self._draws_functions and change.directions is not None:
-                noise = self._functions(index, change.directions, *draws.shape[::2])
+            if self._draws_functions:
+                directions = correction.function_draws(self.coordinates(seen, index))
+                if directions is not None:
+                    noise = self._functions(index, directions, *draws.shape[::2])
             deviations = safe_sqrt(change.network_factor) * (draws - mean)
             deviations += safe_sqrt(change.added_variance) * noise
             if is_pooled:

@@ -11,9 +11,11 @@ from tfsvi._refinement.correction import (
     FourierFeatures,
     Linear,
     LogitCorrection,
+    Metric,
     NoisePattern,
     RegressionCorrection,
 )
+from tfsvi._refinement.exact import ExactCorrection, ExactProcess
 from tfsvi._refinement.novelty import Distance, Novelty, Scaling
 from tfsvi._refinement.patch import Patch
 from tfsvi._saving import records
@@ -48,7 +50,18 @@ class Refinement:
     @property
     def values(self) -> int:
         """About how many numbers a predictor holds for it, and multiplies for each row."""
-        return _size(self) + sum(len(each.points) ** 2 for each in self.patches if each)
+        whitened = [*(each for each in self.patches if each), *self._exact_processes]
+        return _size(self) + sum(len(each.points) ** 2 for each in whitened)
+
+    @property
+    def keeps_rows(self) -> bool:
+        """As only the exact process of targets without noise does."""
+        return bool(self._exact_processes)
+
+    @property
+    def _exact_processes(self) -> list[ExactProcess]:
+        exact = (each for each in self.corrections if isinstance(each, ExactCorrection))
+        return [process for each in exact for process in each.processes]
 
     def to_bytes(self) -> bytes:
         return records.to_bytes(self)
@@ -74,5 +87,5 @@ def _size(part: Any) -> int:
 
 _PARTS = (
     *(Refinement, RegressionCorrection, LogitCorrection, FourierFeatures, Linear, NoisePattern),
-    *(Patch, Novelty, Distance, Scaling),
+    *(ExactCorrection, ExactProcess, Metric, Patch, Novelty, Distance, Scaling),
 )

@@ -31,5 +31,6 @@ class MeanSeekingGaussian(HeteroscedasticGaussian):
 class Exact(Gaussian):
     """For targets without noise, whose refinement keeps the rows and passes through each.
 
-    `stddev` is only what rounding needs.
+    `stddev` is only what rounding needs: 1e-4 of the targets' spread. A target with a larger one is
+    smoothed by that noise instead.
     """

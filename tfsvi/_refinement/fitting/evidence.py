@@ -27,6 +27,7 @@ class Evidence:
     outputs: Array  # the means of the network's, `[rows, width]`
     targets: Array
     weights: Array  # `[rows, n]`
+    coordinates: Array
     places: Array
     prior: Array  # the refined means without any patch, `[rows, columns]`
     deviations: Array  # their prior ones, which a classifier's columns share
@@ -106,6 +107,7 @@ class Examiner:
                 outputs=mean[kept],
                 targets=targets[kept],
                 weights=weights[kept],
+                coordinates=self.refined.coordinates(seen, index).numpy()[kept],
                 places=places.numpy()[kept],
                 prior=change.mean.numpy()[kept],
                 deviations=np.sqrt(prior_variance)[kept],

@@ -13,9 +13,11 @@ from tfsvi._data.batch import Batch
 from tfsvi._data.identities import identities, without_copies
 from tfsvi._data.sample import Sample
 from tfsvi._data.streams import joined
+from tfsvi._heads import Head
 from tfsvi._network.output_range import output_range
 from tfsvi._refinement.correction import Correction
 from tfsvi._refinement.fitting.classification import fitted_classifier
+from tfsvi._refinement.fitting.exact import fit_exact
 from tfsvi._refinement.fitting.familiarity import fitted_novelty
 from tfsvi._refinement.fitting.judging import Roles
 from tfsvi._refinement.fitting.observations import Observer
@@ -29,6 +31,7 @@ from tfsvi._refinement.refinement import Refinement
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.columns import are_constant
+from tfsvi.likelihoods._for_tables import Exact
 
 DEFAULT_RANK = 320
 _MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 8192, 512, 2**23  # the last is in the widest tensor
@@ -60,7 +63,15 @@ def refine(
     coverages = []
     with explaining_failure():
         for index, rows in enumerate(heads):
-            problem = _problem(reader, index, rows, roles, rank, batches[0])
+            head, own = reader.heads[index], _checked(reader.heads[index], roles.take(rows.numbers))
+            observer = Observer(reader.snapshot, head, rows.mean.shape[1])
+            bounds = _bounds(reader, index, rows.mean.shape[1], observer.columns, batches[0])
+            if isinstance(head.likelihood, Exact):
+                rows = rows.take(~own.is_validation)
+                corrections.append(fit_exact(head.name, observer, rows, rank, bounds))
+                continue
+            kept = own.within_limits()
+            problem = Problem(head, observer, rows.take(kept), own.take(kept), rank, bounds)
             if problem.head.classifies:
                 corrections.append(fitted_classifier(problem))
             else:
@@ -139,10 +150,7 @@ def _joined_with_padding(parts: tuple[Array, ...]) -> Array:
     return np.concatenate([np.pad(each, [(0, 0), (0, width - each.shape[1])]) for each in rows])
 
 
-def _problem(
-    reader: Reader, index: int, rows: Rows, roles: Roles, rank: int, example: Batch
-) -> Problem:
-    head, roles = reader.heads[index], roles.take(rows.numbers)
+def _checked(head: Head, roles: Roles) -> Roles:
     if np.sum(~roles.is_validation) < 2:
         raise ValueError(
             f"`refine` needs {head.label('targets')} in at least 2 rows, but found fewer. Pass "
@@ -150,14 +158,17 @@ def _problem(
         )
     if not np.ptp(roles.groups):
         roles = roles._replace(groups=np.arange(len(roles.groups)))
-    kept = roles.within_limits()
-    observer, bounds = Observer(reader.snapshot, head, rows.mean.shape[1]), None
+    return roles
+
+
+def _bounds(reader: Reader, index: int, width: int, columns: Array, example: Batch) -> Array | None:
+    bounds = None
     if reader.mean_pass.structure.outputs[index][1] not in _LINEAR_OPS:
         network = reader.snapshot.inspector.network
         ends = np.array(output_range(network, reader.signature, example.inputs, index))
-        ends = np.tile(ends, rows.mean.shape[1] // ends.shape[1])[:, observer.columns]
+        ends = np.tile(ends, width // ends.shape[1])[:, columns]
         bounds = ends if np.isfinite(ends).any() else None
-    return Problem(head, observer, rows.take(kept), roles.take(kept), rank, bounds)
+    return bounds
 
 
 def _unseen(novelty: Novelty, view: View) -> Array:

@@ -1,16 +1,19 @@
 """Stacks a regression's network with a process of its residuals, and one of its targets."""
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.stats
+import tensorflow as tf
 
 from tfsvi._heads.regression import RegressionHead
 from tfsvi._refinement.correction import Linear, NoisePattern, RegressionCorrection
 from tfsvi._refinement.fitting.problem import FAMILIAR, Problem, combined
 from tfsvi._refinement.fitting.stacking import Parameter, fixed, most_probable
 from tfsvi._utils.arguments import Array
+from tfsvi.likelihoods._for_tables import MeanSeekingGaussian
 
 _MOST_VARIANCE = 3.0  # that the process adds, beside the targets' own
 _NOISE_RANGE = 0.25, 9.0  # of the factor on a row's noise variance
@@ -59,7 +62,33 @@ def fitted_regression(
     values = most_probable(stack.log_likelihood, priors, len(problem.columns))
     if not problem.head.likelihood.has_location_and_scale:  # working residuals can overshoot
         values[:2] *= stack.best_step(Choice(*values))
-    return stack.correction(Choice(*values)), stack.coverage(Choice(*values))
+    correction = stack.correction(Choice(*values))
+    if isinstance(problem.head.likelihood, MeanSeekingGaussian):
+        correction = _without_bias(correction, problem)
+    return correction, stack.coverage(Choice(*values))
+
+
+def _without_bias(correction: RegressionCorrection, problem: Problem) -> RegressionCorrection:
+    """With the intercepts at which the training rows' residuals have a weighted average of 0.
+
+    The process trusts quiet rows most, which draws the mean of skewed targets their way.
+    """
+    rows, columns = problem.rows, problem.columns
+    coordinates = problem.features.coordinates(tf.constant(rows.location))
+    mean, variance = rows.mean[:, columns], rows.variance[:, columns]
+    weights = rows.weights * ~problem.roles.is_validation[:, None]
+
+    def raised(step: Array | float) -> RegressionCorrection:
+        process = Linear(correction.process.slopes, correction.process.intercepts + step)
+        return dataclasses.replace(correction, process=process)
+
+    def bias(step: float) -> Array:
+        change = raised(step).change(coordinates, tf.constant(mean), variance, closeness=1)
+        errors = mean + problem.observations.residuals - change.mean.numpy()
+        return np.average(errors, axis=0, weights=weights)
+
+    before, after = bias(0), bias(1)  # it is linear in the step
+    return raised(before / (before - after))
 
 
 class _Stack:

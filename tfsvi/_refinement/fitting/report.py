@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
-from tfsvi._refinement.correction import RegressionCorrection
+from tfsvi._refinement.correction import RegressionCorrection, StackedCorrection
 from tfsvi._refinement.refinement import Refinement
 
 
@@ -70,11 +70,15 @@ def report_on(
     regressions = [x for x in refinement.corrections if isinstance(x, RegressionCorrection)]
     patterns = [each.noise_pattern.bounds.ravel() for each in regressions if each.noise_pattern]
     logs = np.concatenate([[0.0], *patterns])
+    shares = [
+        x.network_share.mean() if isinstance(x, StackedCorrection) else 0
+        for x in refinement.corrections
+    ]
     return Report(
         rows,
         refinement.rank,
         int(judges),
-        network_share=float(np.mean([x.network_share.mean() for x in refinement.corrections])),
+        network_share=float(np.mean(shares)),
         sampled_layers=tuple(layer.name for layer in layers),
         noise_scale=tuple(
             x**0.5 for own in refinement.noise_factors.values() for x in own.tolist()

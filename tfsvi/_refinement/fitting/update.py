@@ -15,8 +15,10 @@ from scipy.spatial.distance import cdist
 from tfsvi._data.batch import Batch
 from tfsvi._network.signature import Signature
 from tfsvi._prediction.snapshot import Snapshot
+from tfsvi._refinement.exact import ExactCorrection
 from tfsvi._refinement.fitting.embeddings import with_items_learned
 from tfsvi._refinement.fitting.evidence import Evidence, Examiner
+from tfsvi._refinement.fitting.exact import with_rows
 from tfsvi._refinement.patch import JITTER, Patch, matern
 from tfsvi._refinement.refinement import Refinement
 from tfsvi._utils.anonymity import FEWEST_ROWS, on_grid
@@ -38,16 +40,22 @@ def update(
 ) -> Updated:
     examiner, is_full = Examiner(snapshot, signature, refinement), False
     for batch in examiner.reader.chunks(batches):
-        examiner = with_items_learned(examiner, batch)
-        patches = list(examiner.refinement.patches)
+        if not refinement.keeps_rows:  # which would be left behind where their items were
+            examiner = with_items_learned(examiner, batch)
+        patches, corrections = [*examiner.refinement.patches], [*examiner.refinement.corrections]
         for index, evidence in enumerate(map(in_cells, examiner.evidence(batch))):
             if len(evidence.places):
                 before = patches[index] or _empty(evidence)
                 most = math.ceil(refinement.rank / 2 / math.sqrt(len(before.precisions)))
                 patch = _grown(before, evidence.places, most)
+                if isinstance(exact := corrections[index], ExactCorrection):
+                    targets = evidence.prior + evidence.observe(evidence.prior).residuals
+                    rows = evidence.coordinates, targets, evidence.weights
+                    patches[index], corrections[index] = patch, with_rows(exact, *rows)
+                    continue
                 patches[index], missed = _conditioned(patch, evidence)
                 is_full |= bool(np.any((missed > 0.5) & evidence.is_unfamiliar))
-        examiner = examiner.changed(patches=patches)
+        examiner = examiner.changed(patches=patches, corrections=corrections)
     if is_full:
         warnings.warn(
             f"The refinement has no room left in its `rank` of {refinement.rank}, so some of these "
