@@ -1,5 +1,6 @@
 """Prediction for a refined model, whatever the method."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -203,6 +204,22 @@ class Refined:
         unit = directions / safe_sqrt(squared_length(directions))
         noise = tf.reshape(unit @ constant(blends, unit.dtype), [-1, count, width])
         return tf.transpose(noise, [1, 0, 2])
+
+
+@functools.singledispatch
+def refined_method(
+    refinement: Any,
+    mean_pass: MeanPass,
+    method: Method,
+    sampling: Sampling,
+    *,
+    draws_functions: bool,
+    balanced: Method | None,
+) -> Refined:
+    """`method`, corrected by `refinement`. Another kind of refinement registers its own."""
+    return Refined(
+        refinement, mean_pass, method, sampling, draws_functions=draws_functions, balanced=balanced
+    )
 
 
 def picked(values: tf.Tensor, columns: Array) -> tf.Tensor:

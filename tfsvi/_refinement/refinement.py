@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -41,6 +41,9 @@ class Refinement:
     rank: int
     checksum: int = 0  # of the weights that it belongs to
 
+    replaced_layers: ClassVar[Sequence[int]] = ()  # whose own spread it replaces
+    is_exportable: ClassVar[bool] = True
+
     @property
     def noise_factors(self) -> dict[str, Array]:
         """On the variance of each likelihood's noise that was measured again, by head."""
@@ -50,11 +53,12 @@ class Refinement:
     @property
     def values(self) -> int:
         """About how many numbers a predictor holds for it, and multiplies for each row."""
-        whitened = [*(each for each in self.patches if each), *self._exact_processes]
-        return _size(self) + sum(len(each.points) ** 2 for each in whitened)
+        points = [each.points for each in self.patches if each]
+        points += [each.points for each in self._exact_processes]
+        return _size(self) + sum(len(each) ** 2 for each in points)  # each has a whitening
 
     @property
-    def keeps_rows(self) -> bool:
+    def holds_rows(self) -> bool:
         """As only the exact process of targets without noise does."""
         return bool(self._exact_processes)
 
@@ -76,7 +80,7 @@ class Refinement:
         return Refinement.from_bytes, (self.to_bytes(),)
 
 
-AnyRefinement: TypeAlias = Refinement | Format3Refinement
+AnyRefinement: TypeAlias = Any
 
 
 def _size(part: Any) -> int:

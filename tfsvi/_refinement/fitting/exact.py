@@ -45,12 +45,10 @@ def with_rows(
     correction: ExactCorrection, points: Array, targets: Array, weights: Array
 ) -> ExactCorrection:
     """`targets` are in the units of the network's outputs, `[rows, columns]`."""
-    processes = [
-        _fit_process(
-            np.r_[old.points, points[is_known]], np.r_[old.targets, y[is_known]], old.noise
-        )
-        for old, y, is_known in zip(correction.processes, targets.T, weights.T > 0, strict=True)
-    ]
+    processes = []
+    for old, y, is_known in zip(correction.processes, targets.T, weights.T > 0, strict=True):
+        rows = np.r_[old.points, points[is_known]], np.r_[old.targets, y[is_known]]
+        processes.append(_fit_process(*rows, old.noise))
     return dataclasses.replace(correction, processes=processes)
 
 

@@ -146,7 +146,7 @@ def updated(
     """The snapshot has any embedding's new posterior."""
     with explaining_failure():
         if isinstance(refinement, Refinement):
-            return update(snapshot, data.signature, refinement, batches)
+            return update(refinement, snapshot, data.signature, batches)
         chunks = Reader(snapshot, data.signature).chunks(batches)
         mean_pass = StagedPass(snapshot, data.signature, tf.float64)
         return snapshot, format_3.update(refinement, mean_pass, chunks)

@@ -1,10 +1,11 @@
 """Conditions a refined model on more rows: its embeddings item by item, and then its patches."""
 
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -35,12 +36,13 @@ class Updated(NamedTuple):
     refinement: Refinement
 
 
+@functools.singledispatch
 def update(
-    snapshot: Snapshot, signature: Signature, refinement: Refinement, batches: Iterable[Batch]
+    refinement: Any, snapshot: Snapshot, signature: Signature, batches: Iterable[Batch]
 ) -> Updated:
     examiner, is_full = Examiner(snapshot, signature, refinement), False
     for batch in examiner.reader.chunks(batches):
-        if not refinement.keeps_rows:  # which would be left behind where their items were
+        if not refinement.holds_rows:  # which would be left behind where their items were
             examiner = with_items_learned(examiner, batch)
         patches, corrections = [*examiner.refinement.patches], [*examiner.refinement.corrections]
         for index, evidence in enumerate(map(in_cells, examiner.evidence(batch))):
@@ -60,7 +62,7 @@ def update(
         warnings.warn(
             f"The refinement has no room left in its `rank` of {refinement.rank}, so some of these "
             "rows still count as unfamiliar. Call `refine` or `fit` on all the rows.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return Updated(examiner.reader.snapshot, examiner.refinement)
 
