@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfsvi._data.batch import Batch
 from tfsvi._network.signature import Signature
-from tfsvi._prediction.ensemble import STEADY
+from tfsvi._prediction.choosing import STEADY
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.fitting.observations import Observations, Observer, targets_and_weights
 from tfsvi._refinement.fitting.rows import Reader, require_usable

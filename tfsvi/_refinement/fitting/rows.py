@@ -13,7 +13,7 @@ from tfsvi._data.batch import Batch
 from tfsvi._data.streams import in_chunks
 from tfsvi._network.graph import UnsupportedNetworkError
 from tfsvi._network.signature import Signature
-from tfsvi._prediction.ensemble import STEADY, method_for
+from tfsvi._prediction.choosing import steady_method
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.fitting.observations import targets_and_weights
 from tfsvi._refinement.mean_pass import MeanPass, Trace
@@ -42,7 +42,7 @@ class Reader:
     def __init__(self, snapshot: Snapshot, signature: Signature) -> None:
         self.snapshot, self.signature = snapshot, signature
         self.mean_pass = MeanPass(snapshot, signature, tf.float64)
-        self.method = method_for("local", snapshot, signature, STEADY)
+        self.method = steady_method(snapshot, signature)
         self.heads = self.mean_pass.heads
 
     def chunks(self, batches: Iterable[Batch]) -> Iterator[Batch]:
