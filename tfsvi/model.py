@@ -13,7 +13,7 @@ import tensorflow as tf
 from tfsvi import priors
 from tfsvi._compat import private_keras
 from tfsvi._data.sources import Batching, Data, read_data
-from tfsvi._data.streams import Stream, is_stream
+from tfsvi._data.streams import stream_of
 from tfsvi._network.inspector import Inspector, by_head_name
 from tfsvi._network.signature import Signature
 from tfsvi._network.units import load_units, units_text
@@ -372,8 +372,8 @@ class BayesianModel(TrainableModel):
 
     def _build_for(self, x: Any) -> None:
         if not self.built:
-            if is_stream(x):
-                if (stream := Stream("x", x)).is_generator:  # a look at it would use a batch up
+            if stream := stream_of("x", x):
+                if stream.is_generator:  # a look at it would use a batch up
                     raise ValueError("`model` has no weights yet. Call `fit` first.")
                 x = stream.example_inputs()
             self._inspector.signature_for("x", x)

@@ -18,7 +18,6 @@ from tests.helpers import (
     needs_keras_3_16,
     regression_data,
 )
-from tfsvi._data.streams import Stream
 from tfsvi._training.compiled_loop import CompiledLoop
 from tfsvi.layers import DenseFlipout
 from tfsvi.likelihoods import Categorical, Gaussian, SquaredError
@@ -271,18 +270,6 @@ def test_a_generator_that_runs_out_ends_training_with_a_warning():
     with pytest.warns(UserWarning, match="ran out of batches in epoch 2"):
         assert model.fit(generator, num_examples=100, **QUIET).epoch == [0]
     assert model.optimizer.iterations == 4
-
-
-@pytest.mark.parametrize("dtype", ["float32", "int64", "bfloat16"])
-def test_batches_that_are_fetched_together_are_those_of_the_data_set(dtype):
-    def batch(index):
-        values = tf.cast(tf.range(index % 5 + 1)[:, None] + index, dtype)
-        return {"b": values, "a": 2 * values[:, 0]}, values[:, 0]
-
-    dataset = tf.data.Dataset.range(70).map(batch)
-    for (x, y, weights), expected in zip(Stream("x", dataset), dataset, strict=True):
-        assert weights is None
-        tf.nest.map_structure(np.testing.assert_array_equal, (x, y), expected)
 
 
 def test_class_weights_leave_the_validation_rows_alone():

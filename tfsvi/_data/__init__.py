@@ -1,1 +1,1 @@
-"""The way from the arguments of `fit` to blocks of checked batches."""
+"""Users' rows as checked batches: where they come from, and which of them are held out."""

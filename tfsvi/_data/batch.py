@@ -1,6 +1,6 @@
 """Users' (x, y, sample_weight) as checked arrays."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,10 +8,11 @@ import tensorflow as tf
 
 from tfsvi._data.classes import numbered
 from tfsvi._heads import Head
+from tfsvi._heads.classification import CategoricalHead
 from tfsvi._network.column_names import in_order, names_of
 from tfsvi._network.signature import Signature, require_same_length
 from tfsvi._utils import arguments
-from tfsvi._utils.arguments import Array
+from tfsvi._utils.arguments import Array, Shape
 from tfsvi._utils.numerics import spread_over
 
 Names = tuple[str, str, str]  # what messages call the three
@@ -47,6 +48,13 @@ class Batch(NamedTuple):
     def map(self, function: Callable[[Any], Any]) -> "Batch":
         return Batch(*([*map(function, part)] for part in self))
 
+    def take(self, index: Array) -> "Batch":
+        return self.map(lambda each: each.take(index, axis=0))
+
+    @property
+    def row_shapes(self) -> tuple[Shape, ...]:
+        return tuple(each.shape[1:] for each in self.flat())
+
     def specs(self, signature: Signature, heads: Sequence[Head]) -> list[tf.TensorSpec]:
         """Of `flat`, for any batch whose targets and weights are of these kinds."""
         weights = zip(heads, self.weights, strict=True)
@@ -62,6 +70,17 @@ class Batch(NamedTuple):
         pairs = zip(self.weights, ranks, strict=True)
         weights = [spread_over(each, rank) * spread_over(factors, rank) for each, rank in pairs]
         return self._replace(weights=weights)
+
+
+class Chunk(NamedTuple):
+    """Rows of a data set, with what tells them apart."""
+
+    batch: Batch
+    ids: Array  # the identities of their inputs
+    numbers: Array  # their places in the data
+
+    def take(self, index: Array) -> "Chunk":
+        return Chunk(self.batch.take(index), self.ids[index], self.numbers[index])
 
 
 def read_batch(
@@ -110,7 +129,9 @@ def read_batch(
 
 
 def knows_classes(signature: Signature, head: Head) -> bool:
-    return head.classifies and head.output_shape[1:] == (len(signature.classes),)
+    """Whether the model knows its classes by name, as an estimator's does."""
+    is_classifier = isinstance(head, CategoricalHead)
+    return is_classifier and head.output_shape[1:] == (len(signature.classes),)
 
 
 def by_head(name: str, heads: Sequence[Head], given: Any, *, may_share: bool = False) -> list[Any]:
@@ -132,6 +153,17 @@ def as_given(heads: Sequence[Head], values: Sequence[Any]) -> Any:
     """A dict by head, or the value itself for a lone head with no name."""
     by_name = {head.name: value for head, value in zip(heads, values, strict=True)}
     return by_name.get("", by_name)
+
+
+def in_chunks(arrays: Sequence[Any], rows: int) -> Iterator[list[Any]]:
+    """Slices of the arrays, this many rows at a time."""
+    for start in range(0, len(arrays[0]), rows):
+        yield [each[start : start + rows] for each in arrays]
+
+
+def joined(parts: Sequence[Any]) -> Any:
+    """Like structures of arrays, as one with all their rows."""
+    return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 def _values_and_mask(head: Head, name: str, y: Any) -> tuple[Array, Array | bool]:

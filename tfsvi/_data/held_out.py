@@ -1,125 +1,158 @@
-"""Chooses rows to hold out that differ from the others as future rows will."""
+"""The one rule by which rows are held out, so that they differ from the rest as new rows will.
+
+It takes whole groups if the user names any, else runs of neighbours if the rows' order is
+informative, and else the rows with the lowest identities: a random choice that no shuffle changes.
+"""
 
 import dataclasses
 import functools
 import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tfsvi._data.batch import Batch
-from tfsvi._data.groups import OrderProbe
-from tfsvi._data.sources import Data
-from tfsvi._data.subsets import MOST_COPIES, most_rows
+from tfsvi._data.base import Data
+from tfsvi._data.batch import Batch, Chunk
+from tfsvi._data.identities import Copies, are_among, identities
+from tfsvi._data.order import OrderProbe
+from tfsvi._data.subsets import MOST_ROWS, most_rows
+from tfsvi._heads import Head
+from tfsvi._heads.classification import CategoricalHead
 from tfsvi._utils.arguments import Array
 
 NO_ROWS = np.zeros(0, np.int64)
 _RUNS = 5
-_MOST_OF_A_CLASS = 1 / 3
+_MOST_OF_A_CLASS = 1 / 3  # in whole groups, twice as much may go
 _GROUPS_WITHIN = (8, 1 / 5), (2, 1 / 3), (1, 1 / 2)  # so many groups, within this share of the rows
 
 
-def room_for(data: Data, rows: int) -> int:
-    """How many to hold out: a fifth of a few rows, and a falling share of more."""
-    return min(rows // 5, round(1.4 * rows ** (2 / 3)), most_rows(data))
+def held_out_rows(
+    inputs: Sequence[Array],
+    targets: Array,
+    labels: Array | None = None,
+    groups: Array | None = None,
+    count: int | None = None,
+) -> Array:
+    """Which rows of plain arrays to hold out, as booleans. The last three are as in `Survey`."""
+    ids, rows = identities(inputs), len(targets)
+    probe = OrderProbe(rows)
+    probe.add(Chunk(Batch(inputs, [targets], [np.ones(rows)]), ids, np.arange(rows)))
+    labels = np.zeros(rows, int) if labels is None else labels
+    survey = Survey(ids, labels, groups, count or _count(rows), probe.is_informative, rows)
+    return are_among(ids, survey.choose())
 
 
-def runs_of(data: Data, rows: int, places: Array) -> Array:
-    """The run of neighbours that each of these places lies in, counted from the last row."""
-    return (rows - 1 - places) // max(math.ceil(room_for(data, rows) / _RUNS), 1)
+def runs_of(places: Array, rows: int, most: int) -> Array:
+    """The run of neighbours that each of these places among `rows` lies in, counted from the end.
+
+    Five runs are as many rows as are held out, if `most` may be.
+    """
+    return _runs(places, rows, _count(rows, most))
 
 
 @dataclasses.dataclass
 class Survey:
-    """What one pass tells of the rows of weight above 0, in their order."""
+    """What one pass over the data tells of its rows of weight above 0, in their order."""
 
-    data: Data
-    found: Array  # their identities
-    labels: Array  # their classes, or 0
-    groups: Array | None
+    ids: Array
+    labels: Array  # their classes, from 0. All are 0 in a regression
+    groups: Array | None  # as from `read_groups`
+    count: int  # how many to hold out
+    is_in_order: Callable[[], bool]  # asked only if it matters, since it may read the data again
     rows: int  # that were read, of any weight
-    probe: OrderProbe
 
     @classmethod
     def of(cls, data: Data) -> "Survey":
-        parts, probe, start = [], OrderProbe(data.size), 0
-        for batch, found in data.identified():
-            numbers = np.arange(start, start := start + batch.size)
-            probe.add(batch, found, numbers)
-            parts.append(np.stack([found, _labels(data, batch), numbers])[:, batch.counts()])
-        found, labels, numbers = np.concatenate(parts, axis=1)
-        return cls(data, found, labels, data.groups_of(found, numbers), start, probe)
+        parts, probe, rows = [], OrderProbe(data.size), 0
+        for chunk in data.identified():
+            probe.add(chunk)
+            rows += chunk.batch.size
+            labels = _labels(data.heads[0], chunk.batch.targets[0])
+            parts.append(np.stack([chunk.ids, labels, chunk.numbers])[:, chunk.batch.counts()])
+        ids, labels, numbers = np.concatenate(parts, axis=1)
+        count = _count(len(ids), most_rows(data))
+        is_in_order = functools.cache(lambda: probe.is_informative() and data.keeps_order)
+        return cls(ids, labels, data.groups_of(ids, numbers), count, is_in_order, rows)
 
     @functools.cached_property
     def checksum(self) -> int:
         """Of the rows and their groups, in any order."""
-        return int((self.found if self.groups is None else self.found ^ self.groups).sum())
+        return int((self.ids if self.groups is None else self.ids ^ self.groups).sum())
 
     def choose(self, is_eligible: Array | None = None) -> Array:
-        """The identities to hold out: of whole groups, of runs, or else the lowest.
+        """The sorted identities to hold out. `is_eligible` narrows the choice, row by row.
 
-        Rows with equal inputs go together. `is_eligible` narrows the choice, row by row.
+        Rows with equal inputs go together, and every class keeps rows to train on.
         """
-        is_eligible = np.ones(len(self.found), bool) if is_eligible is None else is_eligible
-        room = room_for(self.data, len(self.found))
-        distinct, firsts, codes, copies = self._distinct
-        if self.groups is not None:
-            is_shared = np.bincount(codes, self.groups != self.groups[firsts[codes]]) > 0
-            groups = self.groups[is_own := ~is_shared[codes]]
-            if (is_held := self._whole(groups, is_own, np.zeros_like(is_own), room)).sum() > 1:
-                if not is_eligible.all():
-                    is_held = self._whole(groups, is_own, ~is_eligible, room)
-                return np.unique(self.found[is_own][is_held])
-        order = np.flatnonzero((copies <= MOST_COPIES) & is_eligible[firsts])
-        if self._is_in_order:
-            order = order[self._by_run(firsts[order])]
-        chosen, spare = [], np.bincount(self.labels) * _MOST_OF_A_CLASS
-        for at in order:
+        every = np.ones(len(self.ids), bool)
+        if self.groups is not None and len(places := self._whole_groups(self.groups, every)) > 1:
+            if is_eligible is not None:
+                places = self._whole_groups(self.groups, is_eligible)
+            return np.unique(self.ids[places])
+        return self._single_rows(every if is_eligible is None else is_eligible)
+
+    @functools.cached_property
+    def _copies(self) -> Copies:
+        return Copies(self.ids)
+
+    def _single_rows(self, is_eligible: Array) -> Array:
+        """A common input stays, since it may be a category that the model has to learn."""
+        copies = self._copies
+        candidates = np.flatnonzero(copies.is_rare & is_eligible[copies.firsts])
+        if self.is_in_order():
+            candidates = candidates[self._runs_first(copies.firsts[candidates])]
+        chosen, room, spare = [], self.count, np.bincount(self.labels) * _MOST_OF_A_CLASS
+        for at in candidates:
             if room <= 0:
                 break
-            if spare[label := self.labels[firsts[at]]] >= copies[at]:
-                chosen.append(distinct[at])
-                spare[label] -= copies[at]
-                room -= copies[at]
+            label, size = self.labels[copies.firsts[at]], copies.counts[at]
+            if size <= spare[label]:
+                chosen.append(copies.ids[at])
+                spare[label] -= size
+                room -= size
         return np.sort(np.array(chosen, np.int64))
 
-    @functools.cached_property
-    def _distinct(self) -> tuple[Array, ...]:
-        return np.unique(self.found, return_index=True, return_inverse=True, return_counts=True)
+    def _runs_first(self, places: Array) -> Array:
+        """An order of these: five evenly spaced runs from the last row back, then the oldest."""
+        runs = functools.partial(_runs, rows=len(self.ids), count=self.count)
+        wanted = np.arange(_RUNS) * (runs(np.array(0)) + 1) // _RUNS
+        return np.argsort(np.where(np.isin(runs(places), wanted), -places - 1, places))
 
-    @functools.cached_property
-    def _is_in_order(self) -> bool:
-        return self.probe.is_informative() and self.data.keeps_order
+    def _whole_groups(self, groups: Array, is_eligible: Array) -> Array:
+        """The places of the rows in the lowest groups that fit, but for inputs of several groups.
 
-    def _by_run(self, places: Array) -> Array:
-        """An order of these: evenly spaced runs from the last row back, then the oldest rows."""
-        rows = len(self.found)
-        runs, count = runs_of(self.data, rows, places), runs_of(self.data, rows, np.array(0)) + 1
-        is_wanted = np.isin(runs, np.arange(_RUNS) * count // _RUNS)
-        return np.argsort(np.where(is_wanted, -places - 1, places))
-
-    def _whole(self, groups: Array, is_own: Array, is_barred: Array, room: int) -> Array:
-        """Which rows lie in the lowest groups that fit. A class keeps a third of its rows."""
-        _, codes, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-        is_free = np.bincount(codes, is_barred[is_own], len(sizes)) == 0
-        labels, ends = self.labels[is_own][np.argsort(codes)], np.cumsum(sizes)
+        It wants 8 groups and `count` rows, and settles for fewer groups where they are large.
+        """
+        places = np.flatnonzero(self._copies.agree_on(groups))
+        _, numbers, sizes = np.unique(groups[places], return_inverse=True, return_counts=True)
+        is_free = np.bincount(numbers, ~is_eligible[places], len(sizes)) == 0
+        labels, ends = self.labels[places][np.argsort(numbers)], np.cumsum(sizes)
         spare = np.bincount(self.labels) * (1 - _MOST_OF_A_CLASS)
         chosen, rows = list[int](), 0
-        for index, (wanted, share) in enumerate(_GROUPS_WITHIN):
+        for is_fallback, (wanted, share) in enumerate(_GROUPS_WITHIN):
             for at in np.flatnonzero(is_free):
-                if len(chosen) >= wanted and (index or rows >= room):
+                if len(chosen) >= wanted and (is_fallback or rows >= self.count):
                     break
-                if rows + sizes[at] <= share * len(self.found):
+                if rows + sizes[at] <= share * len(self.ids):
                     taken = np.bincount(labels[ends[at] - sizes[at] : ends[at]], None, len(spare))
                     if (taken <= spare).all():
                         chosen.append(int(at))
                         is_free[at], spare, rows = False, spare - taken, rows + sizes[at]
-        return np.isin(codes, chosen)
+        return places[np.isin(numbers, chosen)]
 
 
-def _labels(data: Data, batch: Batch) -> Array:
-    if not (data.heads[0].classifies and set(data.heads[0].target_shape()[1:]) <= {1}):
-        return np.zeros(batch.size, int)
-    labels = batch.targets[0].reshape(batch.size, -1)
-    if labels.dtype.kind == "f":
-        labels = np.round(labels) if labels.shape[1] == 1 else labels.argmax(axis=1)
-    return labels.ravel().astype(int)
+def _count(rows: int, most: int = MOST_ROWS) -> int:
+    """How many to hold out: a fifth of a few rows, and a falling share of more."""
+    return min(rows // 5, round(1.4 * rows ** (2 / 3)), most)
+
+
+def _runs(places: Array, rows: int, count: int) -> Array:
+    return (rows - 1 - places) // max(math.ceil(count / _RUNS), 1)
+
+
+def _labels(head: Head, y: Array) -> Array:
+    """Each row's class if it has exactly one, where a soft label counts as its likeliest."""
+    if not (isinstance(head, CategoricalHead) and set(head.target_shape()[1:]) <= {1}):
+        return np.zeros(len(y), int)
+    y = y.reshape(len(y), -1)
+    return np.round(y[:, 0]).astype(int) if y.shape[1] == 1 else y.argmax(axis=1)

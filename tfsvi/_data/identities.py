@@ -1,4 +1,7 @@
-"""Numbers that tell rows apart by their inputs, wherever in the data they come."""
+"""A row's identity is a hash of its values, so it is the same wherever in the data the row comes.
+
+Identities (`ids`) name the held-out rows across shuffles, fits and files, and reveal copies.
+"""
 
 import zlib
 from collections.abc import Sequence
@@ -8,13 +11,14 @@ import numpy as np
 from tfsvi._utils.arguments import Array
 
 _VALUES_AT_ONCE = 2**16
-_MOST_COPIES = 10  # on average; with more, the rows take few values, and fresh ones repeat them
+_RARE_COUNT = 3
+_MOST_MEAN_COUNT = 10
 
 
 def identities(inputs: Sequence[Array]) -> Array:
     """A hash of each row, alike in every process. Zeros that pad a row's end do not change it.
 
-    Models save these for their held-out rows, so a change to the hash needs a new format version.
+    Saved models refer to these, so a change to the hash needs a new format version.
     """
     total = np.zeros(len(inputs[0]), np.uint64)
     for index, array in enumerate(inputs):
@@ -28,11 +32,54 @@ def identities(inputs: Sequence[Array]) -> Array:
     return (scrambled(total + np.uint64(1)) >> 2).astype(np.int64)
 
 
-def are_among(found: Array, chosen: Array) -> Array:
+class Copies:
+    """Which rows are equal, by their identities.
+
+    Attributes:
+        ids: The distinct identities, sorted. `firsts` has the place of each one's first row, and
+            `counts` the number of its rows.
+        numbers: For each row, the place of its identity in `ids`.
+    """
+
+    def __init__(self, ids: Array) -> None:
+        self.ids, self.firsts, self.numbers, self.counts = np.unique_all(ids)
+
+    @property
+    def is_rare(self) -> Array:
+        """For each identity, whether few rows have it. A common one may stand for a category."""
+        return self.counts <= _RARE_COUNT
+
+    def agree_on(self, values: Array) -> Array:
+        """For each row, whether all the rows that equal it have the same one of these values."""
+        differs = values != values[self.firsts[self.numbers]]
+        return np.bincount(self.numbers, differs)[self.numbers] == 0
+
+    def sources(self, outcomes: Array | None = None) -> Array:
+        """For each row, the place of the first row that it was copied from, or else its own.
+
+        Equal rows are independent repeats, and no copies, if their `outcomes` differ, or if the
+        rows take so few values that new ones will equal them too.
+        """
+        own = np.arange(len(self.numbers))
+        if len(self.ids) < max(len(own) / _MOST_MEAN_COUNT, 2):
+            return own
+        firsts = self.firsts[self.numbers]
+        return firsts if outcomes is None else np.where(self.agree_on(outcomes), firsts, own)
+
+    def originals(self) -> Array:
+        """The places of the rows that are not copies."""
+        return np.unique(self.sources())
+
+
+def without_copies(ids: Array) -> Array:
+    return Copies(ids).originals()
+
+
+def are_among(ids: Array, chosen: Array) -> Array:
     """`np.isin`, but quicker, for a `chosen` that is sorted."""
     if not len(chosen):
-        return np.zeros(len(found), bool)
-    return chosen.take(np.searchsorted(chosen, found), mode="clip") == found
+        return np.zeros(len(ids), bool)
+    return chosen.take(np.searchsorted(chosen, ids), mode="clip") == ids
 
 
 def as_numbers(array: Array) -> Array:
@@ -40,13 +87,15 @@ def as_numbers(array: Array) -> Array:
     return (_words(array) if array.dtype.kind in "OSU" else array).astype(np.float64)
 
 
-def without_copies(found: Array) -> Array:
-    """The places of the first rows with these identities, or of all if they take few values."""
-    firsts = np.sort(np.unique(found, return_index=True)[1])
-    return np.arange(len(found)) if len(firsts) < max(len(found) / _MOST_COPIES, 2) else firsts
+def scrambled(words: Array) -> Array:
+    """The finaliser of SplitMix64: a bijection that mixes the bits, and keeps 0."""
+    words = (words ^ (words >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> 27)) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> 31)
 
 
 def _words(array: Array) -> Array:
+    """Each value as 64 bits."""
     if array.dtype.kind in "OSU":
         texts = (x if isinstance(x, bytes) else str(x).encode() for x in array.flat)
         return np.fromiter(map(zlib.crc32, texts), np.uint64).reshape(array.shape)
@@ -55,10 +104,3 @@ def _words(array: Array) -> Array:
             array = array.astype(np.float32)
     words = (array.astype(np.float64) + 0.0).view(np.uint64)  # the sum turns -0 into 0
     return words ^ (words >> 32)
-
-
-def scrambled(words: Array) -> Array:
-    """A bijection that keeps 0, with the constants of SplitMix64."""
-    words = (words ^ (words >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ (words >> 27)) * np.uint64(0x94D049BB133111EB)
-    return words ^ (words >> 31)

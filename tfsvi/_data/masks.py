@@ -1,8 +1,6 @@
 """Two ways to keep rows from training, which leave batches their shapes and epochs their length."""
 
-import operator
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -16,11 +14,12 @@ class Mask:
 
     def __init__(self, chosen: Array, factor: float = 1.0) -> None:
         self._chosen, self._factor = chosen, np.float32(factor)
-        self.rows = self.hits = 0  # that it has met, and left out
+        self.rows_met = self.rows_masked = 0
 
-    def __call__(self, batch: Batch, found: Array) -> Batch:
-        is_held = are_among(found, self._chosen)
-        self.rows, self.hits = self.rows + batch.size, self.hits + int(is_held.sum())
+    def __call__(self, batch: Batch, ids: Array) -> Batch:
+        is_held = are_among(ids, self._chosen)
+        self.rows_met += batch.size
+        self.rows_masked += int(is_held.sum())
         return self._without(batch, is_held)
 
     def _without(self, batch: Batch, is_held: Array) -> Batch:
@@ -28,26 +27,25 @@ class Mask:
 
 
 class StandIns(Mask):
-    """Copies of other rows take their places: of the same batch, or else of the last with any."""
+    """Copies of other rows take their places: of the same batch, or else of the last with any.
+
+    This serves a step that ignores weights, and batches that a held-out group would fill.
+    """
 
     def __init__(self, chosen: Array, spare: Iterable[Batch]) -> None:
         super().__init__(chosen)
-        self._spare = {_shapes(batch): batch for batch in spare}
+        self._spare = {batch.row_shapes: batch for batch in spare}
 
     def _without(self, batch: Batch, is_held: Array) -> Batch:
         if len(others := np.flatnonzero(~is_held)):
             index = np.arange(batch.size)
-            index[is_held] = others[_spread(batch.size - len(others), len(others))]
-            self._spare[_shapes(batch)] = filled = batch.map(operator.itemgetter(index))
+            index[is_held] = others[_evenly(batch.size - len(others), among=len(others))]
+            self._spare[batch.row_shapes] = filled = batch.take(index)
             return filled
-        if (spare := self._spare.get(_shapes(batch))) is None:
+        if (spare := self._spare.get(batch.row_shapes)) is None:
             return super()._without(batch, is_held)
-        return spare.map(operator.itemgetter(_spread(batch.size, spare.size)))
+        return spare.take(_evenly(batch.size, among=spare.size))
 
 
-def _spread(count: int, among: int) -> Array:
+def _evenly(count: int, among: int) -> Array:
     return np.arange(count) * among // max(count, 1)
-
-
-def _shapes(batch: Batch) -> tuple[Any, ...]:
-    return tuple(each.shape[1:] for each in batch.flat())

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfsvi._data.batch import Batch
-from tfsvi._data.groups import OrderProbe
+from tfsvi._data.base import Data
+from tfsvi._data.batch import Batch, Chunk
 from tfsvi._data.held_out import NO_ROWS, runs_of
-from tfsvi._data.identities import are_among
-from tfsvi._data.sources import Data
-from tfsvi._data.subsets import Reservoir, joined_by_shape
+from tfsvi._data.identities import Copies, are_among, identities
+from tfsvi._data.order import OrderProbe
+from tfsvi._data.subsets import Reservoir, joined_by_shape, most_rows
 from tfsvi._utils.arguments import Array
 
 _MOST_ROWS, _MOST_VALIDATION_ROWS = 8192, 1024
-_ALONE = 2**62  # for the group of a row that has none
+_APART = 2**40  # moves the numbers of validation rows' runs away from those of training rows
 
 
 class Sample(NamedTuple):
@@ -23,9 +23,18 @@ class Sample(NamedTuple):
     batches: Sequence[Batch]  # one for each shape of row, with the user's own weights
     is_fresh: Array  # training never saw it
     is_validation: Array  # these are fresh too
-    groups: Array | None  # equal for rows of one group or run, if there are any such
+    groups: Array  # equal for rows of one group or run, or without any such for a row's copies
     # The training rows of weight above 0, held out or not, that it was taken from.
     count: int  # type: ignore[assignment]
+
+
+class _Drawn(NamedTuple):
+    """The part of a sample that comes from one data set."""
+
+    batches: list[Batch]
+    ids: Array
+    groups: Array | None  # a hash for a user's group, or a negative number for a run
+    total: int  # of the rows of weight above 0 that it was drawn from
 
 
 def sample_of(data: Data, held_out: Array, validation: Data | None = None) -> Sample:
@@ -34,46 +43,53 @@ def sample_of(data: Data, held_out: Array, validation: Data | None = None) -> Sa
     Each of the three kinds is bounded, which for the first matters only with large groups. A
     generator or an endless data set needs `data.count(N)` first.
     """
-    batches = data.identified(uses_up=not data.batching.takes_steps)
-    parts, count = _taken(data, batches, data.size, np.sort(held_out), _MOST_ROWS)
-    marked = [(batch, is_fresh, np.zeros_like(is_fresh), x) for batch, is_fresh, x in parts]
+    held_out = np.sort(held_out)
+    chunks = data.identified(uses_up=not data.batching.takes_steps)
+    batches, ids, groups, count = _draw(data, chunks, data.size, held_out, _MOST_ROWS)
+    trained = len(ids)
     if validation:
         rows = validation.reach()
-        parts, _ = _taken(
-            validation, validation.identified(rows), rows, NO_ROWS, _MOST_VALIDATION_ROWS
-        )
-        for batch, _, groups in parts:
-            is_fresh, own = np.ones(batch.size, bool), np.where(groups < 0, groups - 2**40, groups)
-            marked.append((data.weighted_by_class(batch), is_fresh, is_fresh, own))
+        more = _draw(validation, validation.identified(rows), rows, NO_ROWS, _MOST_VALIDATION_ROWS)
+        batches += map(data.weighted_by_class, more.batches)
+        ids = np.r_[ids, more.ids]
+        groups = None if groups is None else np.r_[groups, _validation_groups(more)]
     if not count:
         raise ValueError("`sample_weight` is 0 for every row. Give some row a weight above 0.")
-    joined, *marks = zip(*joined_by_shape(marked), strict=True)
-    is_fresh, is_validation, groups = map(np.concatenate, marks)
-    is_alone = (groups == _ALONE) & ~is_validation
-    numbers = np.where(groups == _ALONE, 2**40 + np.arange(len(groups)), groups)
-    numbers = np.unique(numbers, return_inverse=True)[1]
-    return Sample(joined, is_fresh, is_validation, None if is_alone.any() else numbers, count)
+    joined, order = joined_by_shape(batches)
+    ids, is_validation = ids[order], order >= trained
+    if groups is None:
+        groups = Copies(ids).sources(np.concatenate([identities(x.targets) for x in joined]))
+    else:
+        groups = np.unique(groups[order], return_inverse=True)[1]
+    return Sample(joined, is_validation | are_among(ids, held_out), is_validation, groups, count)
 
 
-def _taken(
-    data: Data, batches: Iterable[tuple[Batch, Array]], rows: int, held_out: Array, most: int
-) -> tuple[list[tuple[Batch, Array, Array]], int]:
-    """Batches, with which rows are held out and their groups; and the rows of weight above 0."""
+def _draw(data: Data, chunks: Iterable[Chunk], rows: int, held_out: Array, most: int) -> _Drawn:
+    """Up to `most` held-out rows and as many others, in one pass over about `rows` rows."""
     fresh, others, probe = Reservoir(most), Reservoir(most), OrderProbe(rows)
-    start = count = 0
-    for batch, found in batches:
-        numbers, counts = np.arange(start, start := start + batch.size), batch.counts()
-        places, count = count + np.cumsum(counts) - 1, count + int(counts.sum())
-        is_held = are_among(found, held_out)
-        fresh.add(batch, counts & is_held, numbers, found, places, is_held)
-        others.add(batch, counts & ~is_held, numbers, found, places, is_held)
-        probe.add(batch, found, numbers)
-    if not start:
+    weightless, read = [], 0
+    for chunk in chunks:
+        counts, is_held = chunk.batch.counts(), are_among(chunk.ids, held_out)
+        fresh.add(chunk, counts & is_held)
+        others.add(chunk, counts & ~is_held)
+        probe.add(chunk)
+        weightless.append(chunk.numbers[~counts])
+        read += chunk.batch.size
+    if not read:
         raise ValueError("`x` is a generator that has run out of rows. Make a new one.")
-    parts, is_in_order = [], probe.is_informative()
-    for batch, numbers, found, places, is_held in [*fresh.parts(), *others.parts()]:
-        if (groups := data.groups_of(found, numbers)) is None:
-            groups = -1 - runs_of(data, count, places) if is_in_order else 0 * found + _ALONE
-        parts.append((batch, is_held, groups))
-    is_part = not data.is_repeatable and data.batching.takes_steps  # of a generator, in `fit`
-    return parts, round(count * max(rows / start, 1)) if is_part else count
+    kept, skipped = [*fresh.chunks(), *others.chunks()], np.concatenate(weightless)
+    ids = np.concatenate([NO_ROWS, *(each.ids for each in kept)])
+    numbers = np.concatenate([NO_ROWS, *(each.numbers for each in kept)])
+    groups, count = data.groups_of(ids, numbers), read - len(skipped)
+    if groups is None and probe.is_informative():
+        groups = -1 - runs_of(numbers - np.searchsorted(skipped, numbers), count, most_rows(data))
+    if not data.is_repeatable and data.batching.takes_steps:  # `fit` shows a generator's start only
+        count = round(count * max(rows / read, 1))
+    return _Drawn([each.batch for each in kept], ids, groups, count)
+
+
+def _validation_groups(drawn: _Drawn) -> Array:
+    """A user's groups may be those of training rows too. A run, or a lone row, is its own."""
+    if drawn.groups is None:
+        return _APART + np.arange(len(drawn.ids))
+    return np.where(drawn.groups < 0, drawn.groups - _APART, drawn.groups)

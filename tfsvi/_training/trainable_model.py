@@ -17,7 +17,6 @@ from tfsvi._data.held_out import NO_ROWS
 from tfsvi._data.sample import Sample, sample_of
 from tfsvi._data.sources import ArrayData, Batching, Data, read_data
 from tfsvi._data.streams import is_stream
-from tfsvi._data.targets import training_targets
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
 from tfsvi._refinement.fitting.refiner import Refiner
@@ -27,6 +26,7 @@ from tfsvi._training.input_units import standardizing_inputs
 from tfsvi._training.precision import with_loss_scaling
 from tfsvi._training.rollback import undone_if_no_step
 from tfsvi._training.steering.split import Split
+from tfsvi._training.targets import training_targets
 from tfsvi._training.trainer import Trainer, is_standard, standard
 from tfsvi._utils import arguments
 from tfsvi._utils.strategies import scope_of

@@ -9,18 +9,11 @@ import numpy as np
 from tfsvi._training.distributed.cluster import Solo
 from tfsvi._utils.arguments import Array
 
-_CHANCE = 2.0  # standard errors of the mean of the rows' differences
-
-
-def standard_error(values: Array, groups: Array) -> float:
-    """Of their mean: the larger of the usual one and the cluster-robust one."""
-    count, sums = len(np.unique(groups)), np.bincount(groups, values - values.mean())
-    clustered = math.sqrt(sums @ sums * count / max(count - 1, 1)) / len(values)
-    return max(values.std(ddof=1) / math.sqrt(len(values)), clustered)
+_TOLERANCE = 2.0  # in standard errors of the mean of the rows' differences
 
 
 class BestWeights:
-    """The weights of the lowest held-out loss, over a series of fits with the same judges.
+    """The weights of the lowest held-out loss, over a series of fits with the same held-out rows.
 
     A fit of that series goes on from where training stopped, so that it does not matter how
     training is cut into fits.
@@ -62,11 +55,12 @@ class BestWeights:
         return self._left is self._best
 
     def _is_worse(self, losses: Array) -> bool:
+        """Than the best, by a paired test over the rows."""
         is_worse = False
         if self._losses is not None and len(losses) > 1:
             rise = losses - self._losses
-            is_worse = not np.isfinite(rise).all() or rise.mean() > _CHANCE * standard_error(
-                rise, self._groups
+            is_worse = not np.isfinite(rise).all() or (
+                rise.mean() > _TOLERANCE * _standard_error(rise, self._groups)
             )
         return self._cluster.any(bool(is_worse))
 
@@ -76,3 +70,10 @@ class BestWeights:
     def _assign(self, values: list[Array]) -> None:
         for variable, value in zip(self._variables, values, strict=True):
             variable.assign(value)
+
+
+def _standard_error(values: Array, groups: Array) -> float:
+    """Of their mean: the larger of the usual one and the cluster-robust one."""
+    count, sums = len(np.unique(groups)), np.bincount(groups, values - values.mean())
+    clustered = math.sqrt(sums @ sums * count / max(count - 1, 1)) / len(values)
+    return max(values.std(ddof=1) / math.sqrt(len(values)), clustered)

@@ -1,4 +1,13 @@
-"""The rule that moves alpha. `docs/method.md` gives its reasons."""
+"""The rule that moves alpha: a proportional-integral controller of log alpha, on overfitting.
+
+With H and T the held-out and the training loss, H* the lowest H so far, T* the T of that moment,
+and d a tolerance for chance,
+
+    excess = min(H - T - 0.7 (H* - T*) - d,  T* - T + max(d - (H - H*), 0))
+
+The first term is the gap beyond most of what it was at the best moment, in which the luck of the
+held-out rows cancels. The second keeps hard held-out rows from driving the model to a constant.
+"""
 
 import math
 from typing import NamedTuple
@@ -8,21 +17,21 @@ import numpy as np
 from tfsvi._utils.arguments import Array
 
 _FIRST_ALPHA = 0.03
-_LEAST_PRICE = 0.15  # of alpha * KL / N, so that a network which cannot overfit keeps a posterior
+_LEAST_KL_TERM = 0.15  # alpha * KL / N, so that a network which cannot overfit keeps a posterior
 _SETTLING, _MOST_SLOWNESS = 100, 4
 _SMOOTHING = 0.5  # the share of a new measurement
 _KEPT_GAP = 0.7  # of the gap at the best moment; the rest is put down to overfitting
-_CHANCE = 0.7  # standard errors of the held-out loss, that are let pass
-_SPREADS = 1e-3, 0.7  # of a row's loss; normal noise gives the upper one
+_TOLERANCE = 0.7  # in standard errors of the held-out loss
+_SPREADS = 1e-3, 0.7  # the limits of a row's loss' deviation; normal noise gives the upper one
 _INTEGRAL_GAIN, _PROPORTIONAL_GAIN, _FULL_EXCESS = 0.2, 3.0, 0.57  # the last is in spreads
 
 
 class Controller(NamedTuple):
-    """What is remembered between measurements. The fields, in this order, are a saved format."""
+    """What is remembered between measurements. Files hold these fields."""
 
-    log_base: float = math.log(_FIRST_ALPHA)
+    log_base: float = math.log(_FIRST_ALPHA)  # the integral term
     alpha: float = _FIRST_ALPHA
-    held_out: float = math.inf  # these two are smoothed losses
+    held_out: float = math.inf  # H and T, which are smoothed
     trained: float = math.inf
     best_held_out: float = math.inf
     trained_at_best: float = math.inf
@@ -44,19 +53,25 @@ class Controller(NamedTuple):
         if len(held_out) and len(trained) and np.isfinite([*held_out, *trained]).all():
             new = self._measured(held_out, trained)
             excess = new.overfitting(len(held_out))
-        least = math.log(_LEAST_PRICE / max(kl_per_row, _LEAST_PRICE))
+        least = math.log(_LEAST_KL_TERM / max(kl_per_row, _LEAST_KL_TERM))
         log_base = float(np.clip(self.log_base + _INTEGRAL_GAIN * excess, least, 0))
         alpha = math.exp(np.clip(log_base + _PROPORTIONAL_GAIN * excess, least, 0))
         return new._replace(log_base=log_base, alpha=alpha)
 
+    def overfitting(self, rows: int) -> float:
+        """The excess, scaled to lie between -1, where alpha falls fastest, and 1."""
+        tolerance_nats = _TOLERANCE * self.spread_at_best / math.sqrt(rows)
+        usual_gap = _KEPT_GAP * (self.best_held_out - self.trained_at_best)
+        excess_gap = self.held_out - self.trained - usual_gap - tolerance_nats
+        harm = self.held_out - self.best_held_out
+        room = self.trained_at_best + max(tolerance_nats - harm, 0) - self.trained
+        return float(np.clip(min(excess_gap, room) / (_FULL_EXCESS * self.spread_at_best), -1, 1))
+
     def _measured(self, held_out: Array, trained: Array) -> "Controller":
-        losses = np.array([held_out.mean(), trained.mean()])
-        if math.isfinite(self.held_out):
-            losses = _SMOOTHING * losses + (1 - _SMOOTHING) * np.array(
-                [self.held_out, self.trained]
-            )
         new = self._replace(
-            held_out=losses[0], trained=losses[1], measurements=self.measurements + 1
+            held_out=_smoothed(self.held_out, held_out.mean()),
+            trained=_smoothed(self.trained, trained.mean()),
+            measurements=self.measurements + 1,
         )
         if new.held_out >= self.best_held_out:
             return new
@@ -65,12 +80,6 @@ class Controller(NamedTuple):
             best_held_out=new.held_out, trained_at_best=new.trained, spread_at_best=spread
         )
 
-    def overfitting(self, rows: int) -> float:
-        """From -1, where alpha should fall fastest, to 1."""
-        chance = _CHANCE * self.spread_at_best / math.sqrt(rows)
-        usual_gap = _KEPT_GAP * (self.best_held_out - self.trained_at_best)
-        excess_gap = self.held_out - self.trained - usual_gap - chance
-        # Held-out rows that happen to be hard must not drive the model to a constant.
-        harm = self.held_out - self.best_held_out
-        room = self.trained_at_best + max(chance - harm, 0) - self.trained
-        return float(np.clip(min(excess_gap, room) / (_FULL_EXCESS * self.spread_at_best), -1, 1))
+
+def _smoothed(old: float, new: float) -> float:
+    return _SMOOTHING * new + (1 - _SMOOTHING) * old if math.isfinite(old) else new

@@ -50,17 +50,17 @@ class History(NamedTuple):
         if survey.checksum == self.last_rows and len(self.last_choice):
             return self.last_choice
         usual = survey.choose()
-        if (is_unseen := self.is_unseen(survey.found)).all():
+        if (is_unseen := self.is_unseen(survey.ids)).all():
             return usual
         unseen = survey.choose(is_unseen)
-        rows, usual_rows = (are_among(survey.found, each).sum() for each in (unseen, usual))
+        rows, usual_rows = (are_among(survey.ids, each).sum() for each in (unseen, usual))
         return unseen if 2 * rows >= usual_rows else usual
 
     def after(self, survey: Survey, chosen: Array) -> "History":
         """Once all the surveyed rows but the chosen ones have been trained on."""
         if survey.checksum == self.last_rows and np.array_equal(chosen, self.last_choice):
             return self
-        found = np.unique(survey.found)
+        found = np.unique(survey.ids)
         new = found[~are_among(found, chosen) & ~are_among(found, self.trained)]
         trained = np.insert(self.trained, np.searchsorted(self.trained, new), new)
         trained = trained[: max(2 * len(found), _FEWEST_REMEMBERED)]  # the lowest matter most

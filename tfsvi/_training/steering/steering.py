@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,18 +13,10 @@ from tfsvi._training.distributed.cluster import Solo
 from tfsvi._training.objective import Objective
 from tfsvi._training.steering.best import BestWeights
 from tfsvi._training.steering.controller import Controller
-from tfsvi._training.steering.gauge import Gauge, is_squared_error
+from tfsvi._training.steering.held_out_loss import HeldOutLoss, Measurement, is_squared_error
 from tfsvi._training.steering.history import History
 from tfsvi._training.steering.split import Split
 from tfsvi._utils.arguments import Array
-
-
-class _Measurement(NamedTuple):
-    held_out: Array  # the losses of the judges, in `Split.order`
-    groups: Array  # of those
-    trained: Array
-    kl_per_row: float
-    variance: float  # of the trained rows' errors, if a head has `SquaredError`
 
 
 class Steering:
@@ -88,13 +80,13 @@ class Steering:
     @contextlib.contextmanager
     def during_fit(self, split: Split | None) -> Iterator[None]:
         self._history = split.history if split else History()
-        self._split = split if split and split.is_judge.any() else None
+        self._split = split if split and split.can_steer else None
         if self._split:
             self._scale_priors()
             self.controller = self.controller or Controller()
-            if self._split.checksum != self._judges:
+            if self._split.monitored.checksum != self._judges:
                 self.controller = self.controller.for_other_rows()
-                self._judges = self._split.checksum
+                self._judges = self._split.monitored.checksum
         else:
             self._best = None
         self._is_fitting, self._measurements = True, 0
@@ -185,29 +177,23 @@ class Steering:
         # The noise of `SquaredError` is measured after the fit, from the weights that it ends with.
         learned = [x for x in inspector.likelihoods.values() if not is_squared_error(x)]
         variables = [each for part in (inspector.network, *learned) for each in part.weights]
-        task = split.judged.tobytes(), [(id(each), each.trainable) for each in variables]
+        task = split.monitored.fingerprint, [(id(each), each.trainable) for each in variables]
         is_same = self._best is not None and self._best.task == task
         if self._cluster.any(not is_same) or not (self._best and self._best.resume()):
             self._best = BestWeights(variables, task, self._cluster)
 
-    def _steer(self, split: Split, controller: Controller) -> _Measurement:
+    def _steer(self, split: Split, controller: Controller) -> Measurement:
         likelihoods = self._objective.inspector.likelihoods.values()
         if not controller.measurements and any(map(is_squared_error, likelihoods)):
             self._variance = self._measure(split).variance
-        held_out, _, trained, kl_per_row, variance = measured = self._measure(split)
-        self._adopt(controller.after(held_out, trained, kl_per_row), variance)
+        held_out, _, trained, kl, variance = measured = self._measure(split)
+        self._adopt(controller.after(held_out, trained, kl / split.count), variance)
         return measured
 
-    def _measure(self, split: Split) -> _Measurement:
-        if (key := (Gauge, signature := split.data.signature)) not in self._traces:
-            self._traces[key] = Gauge(self._objective, signature)
-        losses, weights, kl, squares = self._traces[key](split.measured, self._variance or 1.0)
-        counts = weights[split.order] > 0  # a sequence may be masked from end to end
-        sides = split.order[counts], ~split.is_judge & (weights > 0)
-        held_out, trained = (_per_weight(losses[side], weights[side]) for side in sides)
-        total, count = squares[sides[1]].sum(axis=0)
-        variance = total / count if count and 0 < total < np.inf else self._variance
-        return _Measurement(held_out, split.groups[counts], trained, kl / split.count, variance)
+    def _measure(self, split: Split) -> Measurement:
+        if (key := (HeldOutLoss, split.data.signature)) not in self._traces:
+            self._traces[key] = HeldOutLoss(self._objective, split.data.signature)
+        return self._traces[key](split.monitored, self._variance)
 
     def _adopt(self, controller: Controller, variance: float) -> None:
         *fields, self._variance = self._cluster.from_chief(
@@ -231,11 +217,3 @@ class Steering:
             if not layer.has_prior:
                 layer.prior = priors.FanIn()
                 self._traces.clear()
-
-
-def _per_weight(losses: Array, weights: Array) -> Array:
-    """Values whose mean is the weighted mean loss, and whose spread is that of its terms."""
-    if not len(losses):
-        return losses
-    mean = losses.sum() / weights.sum()
-    return mean + (losses - mean * weights) / weights.mean()

@@ -8,8 +8,8 @@ import pytest
 
 from tests.helpers import ROOT, assert_same
 from tests.processes import TIMEOUT, Child, require_success, two_workers
-from tests.training import worker_job
-from tests.training.worker_job import OPTIONS, X, Y
+from tests.training.distributed import worker_job
+from tests.training.distributed.worker_job import OPTIONS, X, Y
 
 pytestmark = pytest.mark.slow
 

@@ -1,4 +1,4 @@
-"""The training data as a likelihood sees it."""
+"""The training rows as a likelihood sees them, to set its units or to measure its noise."""
 
 from collections.abc import Iterator
 
