@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from _tfsvi_light import __version__
 from _tfsvi_light.description import as_text, read
-from _tfsvi_light.options import check
+from _tfsvi_light.options import QUANTIZER_NAMES, check
 
 _FAILED_CHECK, _BAD_INPUT = 1, 2
 _STANDARD_ERROR = 2
@@ -161,8 +161,8 @@ def _add_export(commands: Any) -> None:
     add("--level", type=_share, help="their coverage (default: 0.9)")
     add("--by-class", action="store_true", default=None, help="holds it for each class")
     add("--jointly", action="store_true", default=None, help="holds it for whole rows")
-    add("--quantize", choices=["float16", "int8", "full_int8"], help="TFLite only: shrinks the "
-        "stored weights, or runs the trunk in integers")  # fmt: skip
+    add("--quantize", choices=QUANTIZER_NAMES, help="TFLite only: shrinks the stored weights, "
+        "or runs the trunk in integers")  # fmt: skip
     add("--batch-size", type=_count, help="TFLite only: fixes the batch size")
     add("--warmup", action="store_true", default=None, help="SavedModel only: for TF Serving")
     add("--labels", type=Path, metavar="FILE.json", help="names of classes, targets and inputs")

@@ -3,7 +3,7 @@
 import json
 import struct
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +36,12 @@ def read(path: Path) -> Description:
 
 
 def as_text(description: Description) -> str:
-    lines = [*_lines(description)]
-    wrapped = (textwrap.fill(line, 100, subsequent_indent=" " * 8) for line in lines)
-    return "\n".join(wrapped)
+    return "\n".join(textwrap.fill(x, 100, subsequent_indent=" " * 8) for x in _lines(description))
+
+
+def type_text(shape: Sequence[int | None], dtype: str) -> str:
+    """Such as `float32[any, 3]`."""
+    return f"{dtype}[{', '.join('any' if size is None else str(size) for size in shape)}]"
 
 
 def _metadata(content: bytes) -> list[bytes]:
@@ -56,19 +59,20 @@ def _lines(description: Description) -> Iterator[str]:
     settings += [description["quantize"]] if description.get("quantize") else []
     yield f"Written by tfsvi {description['version']}: {', '.join(settings)}"
     if level := description["level"]:
-        scope = " for each class" * description["by_class"] + " jointly" * description["jointly"]
+        scopes = {"by_class": " for each class", "jointly": " jointly"}
+        scope = "".join(words for key, words in scopes.items() if description[key])
         yield f"Calibrated to cover {100 * level:g}%{scope}"
     if description["quantiles"]:
         yield f"Quantiles: {_listed(description['quantiles'])}"
     for side in ("inputs", "outputs"):
         yield side.capitalize()
         for position, tensor in enumerate(description[side]):
-            axes = ", ".join("any" if size is None else str(size) for size in tensor["shape"])
-            kind = f"{tensor['dtype']}[{axes}]"
+            kind = type_text(tensor["shape"], tensor["dtype"])
             yield f"  {position} {_plain(tensor['name'])}  {kind}{_range(tensor)}"
             yield from (f"      {_plain(x['label'])}{_range(x)}" for x in tensor.get("values", ()))
     for head in description["heads"]:
-        yield f"Likelihood{' of ' * bool(head['name'])}{head['name']}: {head['likelihood']}"
+        whose = f" of {head['name']}" if head["name"] else ""
+        yield f"Likelihood{whose}: {head['likelihood']}"
         yield from (f"  {x}: {_listed(head[x])}" for x in ("targets", "classes") if x in head)
 
 
@@ -81,7 +85,7 @@ def _range(value: dict[str, Any]) -> str:
 
 
 def _listed(values: list[Any]) -> str:
-    rest = f" and {len(values) - _MOST_SHOWN:,} more" * (len(values) > _MOST_SHOWN)
+    rest = f" and {len(values) - _MOST_SHOWN:,} more" if len(values) > _MOST_SHOWN else ""
     return ", ".join(map(repr, values[:_MOST_SHOWN])) + rest
 
 

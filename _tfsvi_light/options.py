@@ -12,11 +12,11 @@ OTHER_FORMATS = {
     *(".npy", ".npz", ".csv", ".json", ".txt", ".zip", ".tar", ".gz"),
 }
 _FILE_SUFFIXES = {*OTHER_FORMATS, ".bin", ".fb", ".litert", ".tfl", ".h"}
-FOR_TFLITE, FOR_FOLDER, FOR_COVERAGE = (
-    ("quantize", "batch_size"),
-    ("warmup",),
-    ("level", "by_class", "jointly"),
-)
+QUANTIZER_NAMES = "float16", "int8", "full_int8"
+# The options that only a TFLite file, only a SavedModel, and only a calibration takes.
+FOR_TFLITE = "quantize", "batch_size"
+FOR_FOLDER = ("warmup",)
+FOR_COVERAGE = "level", "by_class", "jointly"
 
 
 def check(options: argparse.Namespace) -> None:

@@ -1,6 +1,5 @@
 """Whatever fits also exports, and every kind of file runs in the API that phones use."""
 
-import re
 from importlib import metadata
 
 import keras
@@ -12,7 +11,7 @@ from ai_edge_litert.compiled_model import CompiledModel
 from packaging.version import Version
 
 import tfsvi
-from tests.helpers import ROOT, assert_same, client, regression_data, untrained
+from tests.helpers import assert_same, client, regression_data, untrained
 from tests.session_loader import RefusedError, Served
 from tfsvi import Predictor, export, likelihoods
 from tfsvi.export import _litert
@@ -146,10 +145,3 @@ def test_a_file_runs_as_the_snippets_for_phones_run_it(kind, quantize, predictor
     for op in (op for graph in file.model.subgraphs for op in graph.operators):
         if (name := file.name_of(op)) in ("ADD", "SUB", "MUL", "DIV", "CONCATENATION", "MEAN"):
             assert op.builtinOptionsType != schema.BuiltinOptions.NONE, name
-
-
-@pytest.mark.parametrize(("language", "reading"), [("kotlin", "readBoolean"), ("swift", "[Bool]")])
-def test_the_snippets_for_phones_take_the_outputs_from_the_file(language, reading):
-    (code,) = re.findall(f"```{language}(.*?)```", (ROOT / "docs/devices.md").read_text(), re.S)
-    assert reading in code
-    assert "aleatoric_variance" not in code  # a list of names would suit one file only

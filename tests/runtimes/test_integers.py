@@ -11,9 +11,8 @@ import test_answers
 from environments import ROOT, installed, program, run
 
 import tfsvi
-from tests.export.test_integer_export import IMAGES, LABELS, answers, classifier
-from tests.helpers import assert_same
-from tfsvi.export import _quantizers
+from tests.export.files import IMAGES, digits_in_integers, only_activations_of
+from tests.helpers import assert_same, client
 
 X = np.concatenate([IMAGES[3:200:4], 40 * IMAGES[:2]])
 TOLERANCE = {"rtol": 0, "atol": 0.05}  # a feature on the edge between two steps may fall either way
@@ -22,18 +21,12 @@ TOLERANCE = {"rtol": 0, "atol": 0.05}  # a feature on the edge between two steps
 @pytest.fixture(scope="module", params=[8, 16])
 def report(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_quantizers, "_AIM", 1 if request.param == 8 else 0)
-        return tfsvi.export.tflite(
-            classifier(),
-            tmp_path_factory.mktemp("integers") / "model.tflite",
-            quantize="full_int8",
-            sample_inputs=IMAGES[::2],
-            calibration_data=(IMAGES[1::4], LABELS[1::4]),
-        )
+        only_activations_of(request.param, patch)
+        return digits_in_integers(tmp_path_factory.mktemp("integers") / "model.tflite")
 
 
 def assert_answers(outputs, report):
-    expected = answers(report, X)
+    expected = client("litert_client").Model(report.path).predict({"features": X})
     assert_same(
         {k: np.reshape(v, expected[k].shape) for k, v in outputs.items()}, expected, **TOLERANCE
     )

@@ -10,7 +10,7 @@ from keras import layers, ops
 from test_answers import DRIVER
 
 import tfsvi
-from tests.export.test_devices import ending_in_one_output as predictor_of
+from tests.export.files import ending_in_one_output as predictor_of
 from tests.helpers import assert_same, client
 from tfsvi.export import _micro
 from tfsvi.layers import Conv2DFlipout, DenseFlipout

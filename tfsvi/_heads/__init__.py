@@ -10,7 +10,7 @@ from tfsvi._heads.regression import RegressionHead
 from tfsvi._utils.arguments import Shape
 from tfsvi.likelihoods import Censored, Likelihood
 
-_KINDS = {tfd.Categorical: CategoricalHead, tfd.Bernoulli: BernoulliHead, object: RegressionHead}
+__all__ = ["BernoulliHead", "CategoricalHead", "CensoredHead", "Head", "RegressionHead", "attach"]
 
 
 def attach(name: str, likelihood: Likelihood, output_shape: Shape, output_op: str) -> Head:
@@ -29,9 +29,16 @@ def attach(name: str, likelihood: Likelihood, output_shape: Shape, output_op: st
             f"{width}. Give each model a likelihood of its own."
         )
     example = likelihood.distribution(tf.ones((2, 3, width)))
-    head_class = next(head for family, head in _KINDS.items() if isinstance(example, family))
-    if isinstance(likelihood, Censored):
-        head_class = CensoredHead
-    head = head_class(name, likelihood, output_shape, type(example).__name__)
+    head = _head_class(likelihood, example)(name, likelihood, output_shape, type(example).__name__)
     head.require_suitable(example, output_op)
     return head
+
+
+def _head_class(likelihood: Likelihood, distribution: tfd.Distribution) -> type[Head]:
+    if isinstance(likelihood, Censored):
+        return CensoredHead
+    if isinstance(distribution, tfd.Categorical):
+        return CategoricalHead
+    if isinstance(distribution, tfd.Bernoulli):
+        return BernoulliHead
+    return RegressionHead

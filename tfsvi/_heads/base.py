@@ -1,4 +1,4 @@
-"""What every head does."""
+"""What every head does: it reads targets, gives their loss, and summarises draws."""
 
 import abc
 import dataclasses
@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import keras
-import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
@@ -35,6 +34,12 @@ class Head(abc.ABC):
     classifies: ClassVar[bool] = False
     output_names: ClassVar[tuple[str, ...]]  # all that a predictor may give
 
+    @abc.abstractmethod
+    def require_suitable(self, example: tfd.Distribution, output_op: str) -> None:
+        """Checks the network's last op, and the distribution of outputs `[2, 3, width]`."""
+
+    # Names. A head called "price" gives `price_mean`, and a model's only head gives `mean`.
+
     def label(self, output: str) -> str:
         return f"{self.name}_{output}" if self.name else output
 
@@ -45,6 +50,8 @@ class Head(abc.ABC):
         """This head's part of a predictor's outputs, under the plain names."""
         return {x: outputs[self.label(x)] for x in self.output_names if self.label(x) in outputs}
 
+    # Reading a user's targets, in NumPy. `name` is what an error calls them.
+
     def target_shape(self, output_shape: Any = None) -> Any:
         """That of the targets' losses, for outputs of this shape or else of the declared one.
 
@@ -53,48 +60,12 @@ class Head(abc.ABC):
         *positions, width = output_shape or self.output_shape
         return (*positions, (width or 0) // self.likelihood.outputs_per_target)
 
-    def targets(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        """Reshapes `y`, so that one of the wrong size is an error and is never broadcast."""
-        shape = self.target_shape(keras.ops.shape(outputs))
-        return tf.reshape(tf.cast(y, self.target_dtype), shape)
-
-    def target_spec(self, y: Any) -> tf.TensorSpec:
-        """Of checked targets like these."""
-        return tf.TensorSpec(self.target_shape(), self.target_dtype)
-
-    def for_metrics(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        return self.targets(y, outputs)
-
-    def data_loss(self, y: tf.Tensor, outputs: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
-        """The mean over the batch of each row's weighted loss, summed over its positions."""
-        losses = self.weighted(self.losses(y, outputs), outputs, weights)
-        return tf.reduce_sum(losses) / tf.cast(tf.shape(losses)[0], tf.float32)
-
-    def losses(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        """Of each target."""
-        return self.likelihood.data_loss(self.targets(y, outputs), tf.cast(outputs, tf.float32))
-
-    def weighted(self, values: tf.Tensor, outputs: tf.Tensor, weights: tf.Tensor | None) -> Any:
-        """Each target's value, times its weight and any mask that `outputs` carry."""
-        for factor in (weights, private_keras.get_mask(outputs)):
-            if factor is not None:
-                values *= spread_over(tf.cast(factor, tf.float32), values.shape.rank)
-        return values
-
-    @abc.abstractmethod
-    def require_suitable(self, example: tfd.Distribution, output_op: str) -> None:
-        """Checks the network's last op, and the distribution of outputs `[2, 3, width]`."""
-
-    @abc.abstractmethod
-    def log_likelihoods(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        """Of each target on its own, in the type of `outputs`."""
-
     @abc.abstractmethod
     def shaped(self, name: str, y: Array) -> Array:
         """`y` in the target shape, or with one more axis if a target has several values."""
 
     def says_nothing(self, y: Array) -> Array | bool:
-        """Which of these `shaped` targets stand for none."""
+        """Which of these `shaped` targets count as missing, such as an ignored class."""
         return False
 
     @abc.abstractmethod
@@ -110,7 +81,45 @@ class Head(abc.ABC):
         return
 
     @abc.abstractmethod
-    def class_weights(self, y: Array, class_weight: dict[int, float]) -> Array: ...
+    def class_weights(self, y: Array, class_weight: dict[int, float]) -> Array:
+        """The weight of each target under the `class_weight` of `fit`."""
+
+    def target_spec(self, y: Any) -> tf.TensorSpec:
+        """Of checked targets like these."""
+        return tf.TensorSpec(self.target_shape(), self.target_dtype)
+
+    # Training, on one draw of the weights.
+
+    def targets(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        """Reshapes `y`, so that one of the wrong size is an error and is never broadcast."""
+        shape = self.target_shape(keras.ops.shape(outputs))
+        return tf.reshape(tf.cast(y, self.target_dtype), shape)
+
+    def losses(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        """Of each target."""
+        return self.likelihood.data_loss(self.targets(y, outputs), tf.cast(outputs, tf.float32))
+
+    def weighted(self, values: tf.Tensor, outputs: tf.Tensor, weights: tf.Tensor | None) -> Any:
+        """Each target's value, times its weight and any mask that `outputs` carry."""
+        for factor in (weights, private_keras.get_mask(outputs)):
+            if factor is not None:
+                values *= spread_over(tf.cast(factor, tf.float32), values.shape.rank)
+        return values
+
+    def data_loss(self, y: tf.Tensor, outputs: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
+        """The mean over the batch of each row's weighted loss, summed over its positions."""
+        losses = self.weighted(self.losses(y, outputs), outputs, weights)
+        return tf.reduce_sum(losses) / tf.cast(tf.shape(losses)[0], tf.float32)
+
+    @abc.abstractmethod
+    def log_likelihoods(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        """Of each target on its own, in the type of `outputs`."""
+
+    def for_metrics(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        """What Keras' metrics take as the truth."""
+        return self.targets(y, outputs)
+
+    # Point predictions.
 
     @abc.abstractmethod
     def expectation(self, outputs: tf.Tensor) -> tf.Tensor:
@@ -124,17 +133,7 @@ class Head(abc.ABC):
         """The `expectation` that would be exactly right for these targets."""
         return y.astype(float)
 
-    @abc.abstractmethod
-    def uninformed(self, summary: Summary, levels: Sequence[float]) -> Summary:
-        """The answer "I don't know", from familiar rows' outputs. `levels` are the quantiles'."""
-
-    def divergence(self, summary: Summary, other: Summary) -> Array:
-        """The log-likelihood that `other` loses on each target, if `summary` is right."""
-        (mean, variance, _), (its_mean, its_variance, _) = map(
-            self.checked_moments, (summary, other)
-        )
-        ratio = np.float64(variance) / its_variance
-        return (ratio - 1 - np.log(ratio) + (mean - its_mean) ** 2 / its_variance) / 2
+    # Prediction, from many draws.
 
     @abc.abstractmethod
     def statistics(self, draws: tf.Tensor) -> Any:
@@ -152,6 +151,8 @@ class Head(abc.ABC):
     def has_no_spread(self, summary: Summary) -> bool:
         """Whether the draws differ by no more than rounding, in every row."""
 
+    # Conformal intervals and sets.
+
     @abc.abstractmethod
     def nonconformity(self, y: Array, summary: Summary) -> Array:
         """A score for each single value or label, which is high where the prediction missed."""
@@ -164,16 +165,3 @@ class Head(abc.ABC):
     def is_skewed(self) -> bool:
         """Whether its intervals grow from two quantiles, and not from the mean and the variance."""
         return False
-
-    @property
-    def whole_outputs(self) -> tuple[str, ...]:
-        """Those that are counts, which rounding can move by 1."""
-        return ()
-
-    @abc.abstractmethod
-    def error_scales(self, summary: Summary, threshold: Array | None) -> Summary:
-        """For each output, the size against which an exported file's error is judged."""
-
-    @abc.abstractmethod
-    def checked_moments(self, summary: Summary) -> tuple[Array, Array, Array]:
-        """A mean, and its total and epistemic variances, floored where their errors do no harm."""

@@ -53,9 +53,8 @@ class CensoredHead(RegressionHead):
 
         def below(bound: tf.Tensor, is_open: tf.Tensor, limit: float) -> tf.Tensor:
             harmless = tf.where(is_open, mean, bound)  # or the unused gradient would be NaN
-            return tf.where(is_open, tf.cast(limit, y_type), cdf(distribution, harmless))
+            return tf.where(is_open, tf.cast(limit, bound.dtype), cdf(distribution, harmless))
 
-        y_type = distribution.dtype
         inside = below(end, high >= self.support.high, 1.0)
         inside -= below(low, low <= self.support.low, 0.0)
         # Far in a tail, or between close bounds, the density gives the way to go.

@@ -138,14 +138,6 @@ class CategoricalHead(Head):
         """Of the loss along a logit, averaged over the directions that change `probabilities`."""
         return np.sum(probabilities * (1 - probabilities), axis=-1) / (self.classes - 1)
 
-    def uninformed(self, summary: Summary, levels: Sequence[float]) -> Summary:
-        doubt = dict.fromkeys(("entropy", "mutual_information"), np.log(self.classes))
-        return {"probabilities": 1 / self.classes, "prediction_set": 1.0, **doubt}
-
-    def divergence(self, summary: Summary, other: Summary) -> Array:
-        ours, theirs = (np.maximum(x["probabilities"], 1e-30) for x in (summary, other))
-        return np.sum(ours * (np.log(ours) - np.log(theirs)), axis=-1)
-
     def statistics(self, draws: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Probabilities and their logs, `[..., classes, draws]`: a long last axis is quick."""
         logits = self.logits(self.likelihood.distribution(draws))
@@ -196,18 +188,6 @@ class CategoricalHead(Head):
     def _by_class(self, threshold: Array) -> Array:
         """From one that broadcasts to `[*targets, classes]`, to fit the probabilities."""
         return threshold
-
-    def error_scales(self, summary: Summary, threshold: Array | None) -> Summary:
-        scales: Summary = dict.fromkeys(summary, 1.0)
-        if threshold is not None:  # rounding may put a class at the threshold on either side
-            borderline = np.abs(summary["probabilities"] + self._by_class(threshold)) < 1e-4
-            scales["prediction_set"] = np.where(borderline, np.inf, 1.0)
-        return scales
-
-    def checked_moments(self, summary: Summary) -> tuple[Array, Array, Array]:
-        # Where draws are close, mutual information is a weighted sum of their variances.
-        p = summary["probabilities"]
-        return p, p * (1 - p) + 1e-3, summary["mutual_information"] + 1e-4
 
 
 class BernoulliHead(CategoricalHead):

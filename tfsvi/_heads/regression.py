@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import scipy.special
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
@@ -25,6 +24,8 @@ _MOMENTS = "mean", "variance", "epistemic_variance", "aleatoric_variance"
 
 
 class RegressionHead(Head):
+    """k numbers at each position: real values, amounts or counts."""
+
     target_dtype = tf.float32
     output_names = *_MOMENTS, "quantiles", "lower", "upper"
 
@@ -54,10 +55,6 @@ class RegressionHead(Head):
         if (self.lowest == np.float32(self.support.low)).all():
             return value
         return tf.maximum(value, tf.constant(self.lowest, value.dtype))
-
-    @property
-    def whole_outputs(self) -> tuple[str, ...]:
-        return ("quantiles", "lower", "upper") if self.support.is_discrete else ()
 
     @functools.cached_property
     def is_joint(self) -> bool:
@@ -182,7 +179,8 @@ class RegressionHead(Head):
         }
 
     def predictive(self, members: Sequence[tfd.Distribution]) -> tfd.Distribution:
-        return mixture(members, event_rank=len(self.output_shape) - 1 - self.is_joint)
+        axes_of_a_row = len(self.output_shape) - 1
+        return mixture(members, axes_of_a_row - 1 if self.is_joint else axes_of_a_row)
 
     def has_no_spread(self, summary: Summary) -> bool:
         variance, epistemic = summary["variance"], summary["epistemic_variance"]
@@ -194,7 +192,7 @@ class RegressionHead(Head):
         if not self.is_skewed:
             return np.abs(y - summary["mean"]) / np.sqrt(summary["variance"])
         center, half_width = _center_and_half_width(summary)
-        ends = y, y + self.support.is_discrete  # a count stands for all up to the next
+        ends = y, y + 1 if self.support.is_discrete else y  # a count stands for all up to the next
         first, last = (self.support.to_line(tf.constant(each, tf.float64)) for each in ends)
         return np.abs(np.clip(center, first, last) - center) / np.asarray(half_width)
 
@@ -211,43 +209,6 @@ class RegressionHead(Head):
             lowest = tf.constant(self.lowest, half_width.dtype)
             ends = tuple(tf.minimum(tf.maximum(x, lowest), self.support.high) for x in ends)
         return {"lower": ends[0], "upper": ends[1]}
-
-    def uninformed(self, summary: Summary, levels: Sequence[float]) -> Summary:
-        """Three times as wide as any of the rows' answers, and as all of them together."""
-        means, variances = (np.asarray(summary[name], float) for name in ("mean", "variance"))
-        mean, noise = means.mean(axis=0), summary["aleatoric_variance"].mean(axis=0)
-        variance = 9 * np.maximum(variances.max(axis=0), variances.mean(axis=0) + means.var(axis=0))
-
-        def beyond(name: str, deviations: Any, center: Array, spread: Array) -> Array:
-            farthest = np.where(
-                deviations < 0, summary[name].min(axis=0), summary[name].max(axis=0)
-            )
-            place = np.where(deviations == 0, center, farthest) + deviations * np.sqrt(spread)
-            place = np.round(place) if name in self.whole_outputs else place
-            lowest = self.lowest[..., None] if name == "quantiles" else self.lowest
-            return np.clip(place, lowest, self.support.high)
-
-        answer = {"mean": mean, "variance": variance, "aleatoric_variance": noise}
-        answer["epistemic_variance"] = variance - noise
-        if "lower" in summary:
-            answer |= {x: beyond(x, z, mean, variance) for x, z in (("lower", -1), ("upper", 1))}
-        if levels:
-            scores = scipy.special.ndtri(levels)
-            answer["quantiles"] = beyond("quantiles", scores, mean[..., None], variance[..., None])
-        return answer
-
-    def error_scales(self, summary: Summary, threshold: Array | None) -> Summary:
-        # The share of the mean allows for float32's rounding where the spread is tiny beside it.
-        spread = np.sqrt(summary["variance"]) + 0.01 * np.abs(summary["mean"])
-        scales = {
-            name: value + 1e-4 * spread**2 if name.endswith("variance") else spread
-            for name, value in summary.items()
-        }
-        return scales | {"quantiles": spread[..., None]}
-
-    def checked_moments(self, summary: Summary) -> tuple[Array, Array, Array]:
-        variance = summary["variance"]
-        return summary["mean"], variance, summary["epistemic_variance"] + 1e-10 * variance
 
 
 def _center_and_half_width(summary: Summary) -> tuple[Any, Any]:

@@ -81,11 +81,11 @@ class Support(NamedTuple):
             return
         is_wrong = (y < self.low) | (y > self.high)
         is_wrong |= self.is_open & np.isin(y, [self.low, self.high])
-        wanted = f"above {self.low:g}" + f" and below {self.high:g}" * (self.high < math.inf)
+        wanted, remedy = f"above {self.low:g}", "Correct those rows, or choose another likelihood."
+        if self.high < math.inf:
+            wanted += f" and below {self.high:g}"
         if self.is_discrete:
             is_wrong, wanted = is_wrong | (y != np.floor(y)), "a count"
-        remedy = "Correct those rows, or choose another likelihood."
-        if self.is_discrete:
             remedy = "For a rate, pass the count, and add the log of its exposure to the output."
         problem = f"is not {wanted}, as {likelihood} needs"
         arguments.refuse_rows(name, y, is_wrong, problem, remedy)

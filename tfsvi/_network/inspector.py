@@ -23,6 +23,7 @@ from tfsvi._utils.strategies import current_strategy, scope_of
 from tfsvi.layers._base import require_keras_3, require_variational_layers, variational_layers
 from tfsvi.layers._sampling import sampling
 from tfsvi.likelihoods import Likelihood
+from tfsvi.likelihoods._regression import LocationScale
 
 
 @dataclasses.dataclass
@@ -183,8 +184,8 @@ class Inspector:
         """A copy whose likelihoods of these names have this many times their noise's variance."""
         other, likelihoods = copy.copy(self), dict(self.likelihoods)
         for name, own in factors.items():
-            scaled = likelihoods[name] = twins_of(likelihoods[name])[likelihoods[name]]
-            vars(scaled)["noise_factors"] = own
+            if isinstance(likelihood := likelihoods[name], LocationScale):
+                likelihoods[name] = likelihood.with_noise_scaled(own)
         heads = {
             signature: [dataclasses.replace(x, likelihood=likelihoods[x.name]) for x in found]
             for signature, found in self._heads.items()

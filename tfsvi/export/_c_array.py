@@ -4,11 +4,10 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from _tfsvi_light.description import read
+from _tfsvi_light.description import Description, read, type_text
 from tfsvi._utils import arguments
 from tfsvi._utils.files import replacing
 from tfsvi.export import _micro
@@ -67,23 +66,23 @@ def c_array(
     return header
 
 
-def _arena(content: bytes, description: Any) -> int:
+def _arena(content: bytes, description: Description) -> int:
     if not _micro.is_installed():
         raise ImportError(
             "Finding the arena needs tflite-micro. Install tfsvi with its `micro` extra, which is "
             "for Linux on x86-64, or pass `arena_bytes`."
         )
     inputs = [np.zeros([1, *each["shape"]], each["dtype"]) for each in description["inputs"]]
-    trial = _micro.run(content, inputs, len(description["outputs"]))
-    if trial.arena_bytes is None:
+    try:
+        return _micro.run(content, inputs, output_names=[]).arena_bytes
+    except _micro.RefusedError as error:
         raise ValueError(
-            f"TFLite Micro cannot run `model` here: {trial.complaint}. See `obstacles` in the "
-            "export's report. For a file that Vela has compiled, pass `arena_bytes`."
-        )
-    return trial.arena_bytes
+            f"TFLite Micro cannot run `model` here: {error}. See `obstacles` in the export's "
+            "report. For a file that Vela has compiled, pass `arena_bytes`."
+        ) from None
 
 
-def _lines(name: str, content: bytes, description: Any, arena_bytes: int) -> Iterator[str]:
+def _lines(name: str, content: bytes, description: Description, arena_bytes: int) -> Iterator[str]:
     macro, ops = name.upper(), Flatbuffer(content).count_ops()
     yield "// Written by tfsvi.export.c_array. Include it in one source file."
     yield f"#ifndef {macro}_H_\n#define {macro}_H_\n\n#include <stdalign.h>\n"
@@ -99,7 +98,7 @@ def _lines(name: str, content: bytes, description: Any, arena_bytes: int) -> Ite
         yield f"\n// The position of each {side}."
         for at, (word, tensor) in enumerate(zip(words, tensors, strict=True)):
             word = word if word and words.count(word) == 1 else f"{word}_AT_{at}"
-            kind = f"{tensor['dtype']}{tensor['shape']}"
+            kind = type_text(tensor["shape"], tensor["dtype"])
             yield f"#define {macro}_{side.upper()}_{word} {at}  // {kind}"
         yield _strings(f"{name}_{side}_names", [each["name"] for each in tensors])
     for head in description["heads"]:

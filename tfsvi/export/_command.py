@@ -43,7 +43,7 @@ def _export(options: argparse.Namespace) -> export.Report:
         if options.quantize:
             own["calibration_data"] = x, y
     options.progress("Converting and checking")
-    write: Any = export.tflite if is_tflite(options.output) else export.saved_model
+    write = export.tflite if is_tflite(options.output) else export.saved_model
     return write(predictor, options.output, sample_inputs=rows, labels=labels, **own)
 
 

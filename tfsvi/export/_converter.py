@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from tfsvi.export._flatbuffer import Flatbuffer, options
-from tfsvi.export._graph import SIGNATURE_KEY, ServingGraph, kept_log_level
+from tfsvi.export._flatbuffer import Flatbuffer
+from tfsvi.export._graph import SIGNATURE_KEY, TFLiteGraph, kept_log_level
 
 
-def convert(graph: ServingGraph) -> bytes:
+def convert(graph: TFLiteGraph) -> bytes:
     """A float32 file of built-in ops."""
     with tempfile.TemporaryDirectory() as folder, kept_log_level():
         graph.save(Path(folder))
@@ -30,18 +30,19 @@ def convert(graph: ServingGraph) -> bytes:
 def _with_separate_outputs(content: bytes) -> bytes:
     """Equal outputs, such as a Poisson's mean and variance, come as one tensor."""
     file = Flatbuffer(content)
-    if len(set(file.graph.outputs)) == len(entries := file.model.signatureDefs[0].outputs):
+    entries = file.model.signatureDefs[0].outputs
+    if len(set(file.graph.outputs)) == len(entries):
         return content
     file.graph.outputs = []
     for entry in entries:
         if entry.tensorIndex in file.graph.outputs:
             factors = [entry.tensorIndex, file.constant(np.ones(1, np.float32))]
-            entry.tensorIndex = file.append("MUL", factors, file.result(factors[0]), options("Mul"))
+            entry.tensorIndex = file.append("MUL", factors, file.like(entry.tensorIndex))
         file.graph.outputs.append(entry.tensorIndex)
     return file.content()
 
 
-def _why_unconverted(graph: ServingGraph, said: str) -> str:
+def _why_unconverted(graph: TFLiteGraph, said: str) -> str:
     """An error message for what the converter `said`, which lists the ops that it has left."""
     left = re.findall(r"^\ttf\.(\w+)(\(.*)", said, re.MULTILINE)
     if in_float64 := sorted({op for op, types in left if "f64>" in types}):

@@ -1,4 +1,4 @@
-"""What an exported file says about itself. `docs/export.md` has the format."""
+"""What an exported file says about itself. `docs/reference.md` has the format."""
 
 import math
 from collections.abc import Mapping
@@ -8,11 +8,12 @@ import numpy as np
 
 from _tfsvi_light import __version__
 from _tfsvi_light.description import Description
-from tfsvi._heads import Head
+from tfsvi._heads import CategoricalHead, Head
 from tfsvi._network.column_names import range_of
 from tfsvi._tables.kinds import MISSING_LEVEL, Category, Date
 from tfsvi._tables.spelling import ISO
 from tfsvi._utils.anonymity import FEWEST_ROWS
+from tfsvi._utils.arguments import Shape
 from tfsvi.export._graph import ServingGraph, Specs
 
 _MOST_VALUES = 256  # of an input, that each get a range unasked
@@ -26,14 +27,14 @@ def checked_labels(graph: ServingGraph, given: Any) -> Labels:
     memory = graph.ensemble.inspector.memory
     known = {name: memory.columns.get(str(at)) for at, name in enumerate(graph.rows)}
     for head in graph.heads.values():
-        own: Any = head
-        if head.classifies:
-            counts[head.label("classes")] = own.classes
-        if not head.classifies or head.target_shape() == head.output_shape:
+        if isinstance(head, CategoricalHead):
+            counts[head.label("classes")] = head.classes
+        if len(head.target_shape()) == len(head.output_shape):  # and so has an axis of targets
             counts[head.label("targets")] = head.target_shape()[-1]
         known[head.label("classes")] = memory.facts.get("classes")
         known[head.label("targets")] = memory.facts.get("targets", memory.columns.get("y"))
-    if not isinstance(given := {} if given is None else given, Mapping) or given.keys() - counts:
+    given = {} if given is None else given
+    if not isinstance(given, Mapping) or given.keys() - counts:
         raise ValueError(
             f"`labels` must be a dict with some of the keys {list(counts)}. Received: "
             f"{list(given) if isinstance(given, Mapping) else type(given).__name__}."
@@ -69,7 +70,7 @@ def describe(graph: ServingGraph, labels: Labels, inputs: Specs, outputs: Specs)
     }
 
 
-def _tensor(name: str, shape: Any, dtype: str) -> dict[str, Any]:
+def _tensor(name: str, shape: Shape, dtype: str) -> dict[str, Any]:
     return {"name": name, "dtype": dtype, "shape": list(shape)}
 
 
@@ -88,7 +89,7 @@ def _input(graph: ServingGraph, name: str, labels: Labels, facts: Any, columns: 
         return range_of(rows) if is_measured else {}
     values = []
     for at, own in enumerate(rows.reshape(len(rows), -1).T):
-        value: Any = {"label": name if width == 1 else f"{name}[{at}]"}
+        value: Description = {"label": name if width == 1 else f"{name}[{at}]"}
         value |= next(facts, None) or (range_of(own) if is_measured else {})
         value |= {"label": labels[name][at]} if name in labels else {}
         values.append(_with_kind(value, next(columns, None)))

@@ -1,14 +1,14 @@
 """Reads and edits the graph inside a TFLite file."""
 
 import collections
-import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
+from numpy.typing import ArrayLike
 
 from tfsvi._utils.arguments import Array
 
@@ -28,6 +28,17 @@ _FIRST_RELEASES = {
     ("RESHAPE", 1): "1.5.0",
     ("SELECT_V2", 1): "2.2.0",
 }
+# NPU compilers give up a graph in which an op lacks its options, even empty ones.
+_PLAIN_OPTIONS = {
+    "ADD": schema.AddOptionsT,
+    "BATCH_MATMUL": schema.BatchMatMulOptionsT,
+    "MUL": schema.MulOptionsT,
+    "REDUCE_MAX": schema.ReducerOptionsT,
+    "REDUCE_MIN": schema.ReducerOptionsT,
+    "SUB": schema.SubOptionsT,
+}
+
+Op: TypeAlias = schema.OperatorT
 
 
 class Flatbuffer:
@@ -39,32 +50,35 @@ class Flatbuffer:
         self._constants: dict[Any, int] = {}
         for graph in self.model.subgraphs:  # an older LiteRT gives arrays that cannot be changed
             for part in (graph, *graph.operators, *graph.tensors):
-                vars(part).update(
-                    {k: v.tolist() for k, v in vars(part).items() if isinstance(v, np.ndarray)}
-                )
+                for field in ("inputs", "outputs", "shape", "shapeSignature"):
+                    if isinstance(values := getattr(part, field, None), np.ndarray):
+                        setattr(part, field, values.tolist())
 
-    def each_graph(self) -> Iterator[Any]:
+    def each_graph(self) -> Iterator[schema.SubGraphT]:
         """The main graph, and then those of loops and branches."""
         for graph in self.model.subgraphs:
             self.graph, self._constants = graph, {}
             yield graph
         self.graph, self._constants = self.model.subgraphs[0], {}
 
-    def name_of(self, op: Any) -> str:
+    def name_of(self, op: Op) -> str:
         return flatbuffer_utils.opcode_to_name(self.model, op.opcodeIndex)
 
     def count_ops(self) -> dict[str, int]:
         names = (self.name_of(op) for graph in self.model.subgraphs for op in graph.operators)
         return dict(sorted(collections.Counter(names).items()))
 
-    def each_op(self) -> Iterator[Any]:
+    def each_op(self) -> Iterator[Op]:
         """Takes the ops out of `graph`, for a rewrite to put back or replace in turn."""
         ops, self.graph.operators = self.graph.operators, []
         return iter(ops)
 
     def shape(self, index: int) -> list[int]:
-        shape = self.graph.tensors[index].shape
-        return [] if shape is None else list(map(int, shape))
+        return list(self.graph.tensors[index].shape or ())
+
+    def open_shape(self, index: int) -> list[int]:
+        """The shape, with -1 for an axis of any length."""
+        return list(self.graph.tensors[index].shapeSignature or self.shape(index))
 
     def dtype(self, index: int) -> str:
         return flatbuffer_utils.type_to_name(self.graph.tensors[index].type).lower()
@@ -86,68 +100,50 @@ class Flatbuffer:
         names = {each.tensorIndex: each.name.decode() for each in getattr(signature, side)}
         return {names[index]: int(index) for index in getattr(self.model.subgraphs[0], side)}
 
-    def constant(self, value: Array, step: Any = None, axis: int = 0) -> int:
+    def constant(self, value: Array, step: ArrayLike | None = None, axis: int = 0) -> int:
         """With a `step`, or one for each place on `axis`, `value` holds multiples of it."""
         key = (value.tobytes(), value.shape, value.dtype, step is None or tuple(np.ravel(step)))
         if key not in self._constants:
-            buffer = schema.BufferT()
-            buffer.data = np.frombuffer(key[0], np.uint8)
-            self.model.buffers.append(buffer)
-            tensor = schema.TensorT()
-            tensor.shape = list(value.shape)
-            tensor.type = getattr(schema.TensorType, value.dtype.name.upper())
-            tensor.buffer = len(self.model.buffers) - 1
-            if step is not None:
-                tensor.quantization = quantization(step, axis=axis)
-            self._constants[key] = self._add_tensor(tensor)
+            steps = None if step is None else quantization(step, axis=axis)
+            self._constants[key] = index = self.tensor(value.shape, value.dtype.name, steps)
+            self.graph.tensors[index].buffer = self._add_buffer(value.tobytes())
         return self._constants[key]
 
-    def result(self, like: int, width: int | None = None) -> int:
-        """A float32 tensor for an op to write to, with another's shape but for its `width`."""
-        other, tensor = self.graph.tensors[like], schema.TensorT()
-        tensor.shape, tensor.shapeSignature = other.shape, other.shapeSignature
-        if width is not None:
-            tensor.shape = [*other.shape[:-1], width]
-            tensor.shapeSignature = other.shapeSignature and [*other.shapeSignature[:-1], width]
-        return self._add_tensor(tensor)
-
     def tensor(self, shape: Sequence[int], dtype: str = "float32", steps: Any = None) -> int:
-        """One of a fixed shape for an op to write to. `steps` is its `quantization`."""
-        tensor = schema.TensorT()
-        tensor.shape, tensor.quantization = list(shape), steps
-        tensor.type = getattr(schema.TensorType, dtype.upper())
-        return self._add_tensor(tensor)
+        """A new one for an op to write to. `steps` is its `quantization`, and -1 an open axis."""
+        tensor = schema.TensorT(
+            name=f"added_{len(self.graph.tensors)}",
+            shape=[1 if size == -1 else size for size in shape],
+            shapeSignature=list(shape) if -1 in shape else None,
+            type=getattr(schema.TensorType, dtype.upper()),
+            quantization=steps,
+        )
+        self.graph.tensors.append(tensor)
+        return len(self.graph.tensors) - 1
 
     def like(self, index: int, shape: Sequence[int] | None = None) -> int:
-        """Likewise, with another's type, and by default its shape."""
-        shape = self.shape(index) if shape is None else shape
+        """A new one with another's type, and by default its shape."""
+        shape = self.open_shape(index) if shape is None else shape
         return self.tensor(shape, self.dtype(index), self.graph.tensors[index].quantization)
-
-    def append_reshape(self, index: int, shape: Sequence[int]) -> int:
-        if self.shape(index) == list(shape):
-            return index
-        sizes = self.constant(np.array(shape, np.int32))
-        return self.append("RESHAPE", [index, sizes], self.like(index, shape))
 
     def append(
         self, name: str, inputs: Sequence[int], output: int, options: Any = None, version: int = 1
     ) -> int:
         """Adds an op at the end of the graph, and returns `output`."""
-        op = schema.OperatorT()
-        op.opcodeIndex, op.inputs, op.outputs = self.opcode(name, version), list(inputs), [output]
+        op = Op(opcodeIndex=self.opcode(name, version), inputs=list(inputs), outputs=[output])
+        if options is None and name in _PLAIN_OPTIONS:
+            options = _PLAIN_OPTIONS[name]()
         if options is not None:
             op.builtinOptions = options
             op.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__[:-1])
         self.graph.operators.append(op)
         return output
 
-    def append_matrix(self, index: int, width: int) -> int:
-        """Adds an op that reshapes a tensor to `[-1, width]`, and returns its output."""
-        other, tensor = self.graph.tensors[index], schema.TensorT()
-        tensor.shape = [math.prod(other.shape) // width, width]
-        tensor.shapeSignature = other.shapeSignature and [-1, width]
-        shape = self.constant(np.array([-1, width], np.int32))
-        return self.append("RESHAPE", [index, shape], self._add_tensor(tensor))
+    def append_reshape(self, index: int, shape: Sequence[int]) -> int:
+        if self.open_shape(index) == list(shape):
+            return index
+        sizes = self.constant(np.array(shape, np.int32))
+        return self.append("RESHAPE", [index, sizes], self.like(index, shape))
 
     def opcode(self, name: str, version: int) -> int:
         """The index of an op's code. A runtime that is too old for `version` refuses the file."""
@@ -156,36 +152,29 @@ class Flatbuffer:
         for index, code in enumerate(self.model.operatorCodes):
             if (code.builtinCode, code.version) == (builtin, version):
                 return index
-        code = schema.OperatorCodeT()
-        code.builtinCode, code.version = builtin, version
-        code.deprecatedBuiltinCode = min(
-            builtin, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
+        in_a_byte = min(builtin, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
+        self.model.operatorCodes.append(
+            schema.OperatorCodeT(in_a_byte, version=version, builtinCode=builtin)
         )
-        self.model.operatorCodes.append(code)
         return len(self.model.operatorCodes) - 1
 
     def add_output(self, name: str, index: int) -> None:
-        entry = schema.TensorMapT()
-        entry.name, entry.tensorIndex = name, index
-        self.model.signatureDefs[0].outputs.append(entry)
-        self.graph.outputs = [*self.graph.outputs, index]
+        self.model.signatureDefs[0].outputs.append(schema.TensorMapT(name, index))
+        self.graph.outputs.append(index)
 
     def add_metadata(self, name: str, content: bytes) -> None:
-        entry, buffer = schema.MetadataT(), schema.BufferT()
-        entry.name, entry.buffer = name, len(self.model.buffers)
-        buffer.data = np.frombuffer(content, np.uint8)
-        self.model.buffers.append(buffer)
+        entry = schema.MetadataT(name, self._add_buffer(content))
         self.model.metadata = [*(self.model.metadata or []), entry]
 
-    def strip(self) -> None:
-        """Drops the inner tensors' names. Ops keep even empty options, which NPU compilers read."""
+    def drop_inner_names(self) -> None:
+        """Of all tensors but the inputs and the outputs, to save bytes."""
         for graph in self.each_graph():
             for index in set(range(len(graph.tensors))) - {*graph.inputs, *graph.outputs}:
                 graph.tensors[index].name = None
 
     def content(self) -> bytes:
         """The file, without what no op touches any more. Tensors get new indices."""
-        buffers = [_AlignedBuffer(None)]
+        buffers = [_AlignedBuffer()]
         places: dict[int, int] = {}
 
         def place(index: int) -> int:
@@ -217,28 +206,19 @@ class Flatbuffer:
                 latest = max(releases, key=lambda each: [*map(int, re.findall(rb"\d+", each))])
                 buffer.data = np.frombuffer(latest.ljust(len(buffer.data), b"\0"), np.uint8)
 
-    def _add_tensor(self, tensor: Any) -> int:
-        tensor.name = f"added_{len(self.graph.tensors)}"
-        self.graph.tensors.append(tensor)
-        return len(self.graph.tensors) - 1
+    def _add_buffer(self, content: bytes) -> int:
+        self.model.buffers.append(schema.BufferT(np.frombuffer(content, np.uint8)))
+        return len(self.model.buffers) - 1
 
 
-def quantization(step: Any, zero: int = 0, axis: int = 0) -> Any:
+def quantization(step: ArrayLike, zero: int = 0, axis: int = 0) -> schema.QuantizationParametersT:
     """An integer stands for `step` times its distance from `zero`."""
-    steps = schema.QuantizationParametersT()
-    steps.scale, steps.zeroPoint = np.ravel(step).tolist(), [zero] * np.size(step)
-    steps.quantizedDimension = axis
-    return steps
+    return schema.QuantizationParametersT(
+        scale=np.ravel(step).tolist(), zeroPoint=[zero] * np.size(step), quantizedDimension=axis
+    )
 
 
-def options(kind: str, **fields: Any) -> Any:
-    """An op's, such as `options("Concatenation", axis=1)`."""
-    made = getattr(schema, f"{kind}OptionsT")()
-    vars(made).update(fields)
-    return made
-
-
-def _drop_idle_tensors(graph: Any, signatures: list[Any]) -> None:
+def _drop_idle_tensors(graph: schema.SubGraphT, signatures: list[schema.SignatureDefT]) -> None:
     lists = [
         (owner, side)
         for owner in (graph, *graph.operators)
@@ -256,10 +236,6 @@ def _drop_idle_tensors(graph: Any, signatures: list[Any]) -> None:
 
 class _AlignedBuffer(schema.BufferT):
     """The format promises data on 16-byte boundaries, which its Python writer leaves out."""
-
-    def __init__(self, data: Array | None) -> None:
-        super().__init__()
-        self.data = data
 
     def Pack(self, builder: Any) -> int:
         if self.data is not None:

@@ -1,10 +1,9 @@
 """Replaces the ops of our graphs that TFLite Micro lacks, or that its older builds do."""
 
-from typing import Any
-
 import numpy as np
+from ai_edge_litert.schema_py_generated import ConcatenationOptionsT
 
-from tfsvi.export._flatbuffer import Flatbuffer, options
+from tfsvi.export._flatbuffer import Flatbuffer
 
 _MOST_JOINED = 10  # inputs of Micro's CONCATENATION
 
@@ -14,7 +13,7 @@ def make_portable(file: Flatbuffer) -> None:
     for graph in file.each_graph():
         for op in file.each_op():
             name, first, output = file.name_of(op), [*op.inputs, -1][0], [*op.outputs, -1][0]
-            is_fixed = -1 not in (graph.tensors[output].shapeSignature or ())
+            is_fixed = -1 not in file.open_shape(output)
             if name == "TILE" and is_fixed and file.shape(first) != file.shape(output):
                 _append_tile(file, first, output)
             elif name == "CONCATENATION" and is_fixed:
@@ -35,13 +34,16 @@ def make_portable(file: Flatbuffer) -> None:
 
 def _append_tile(file: Flatbuffer, part: int, output: int) -> None:
     for axis, size in enumerate(wanted := file.shape(output)):
-        if (copies := size // (shape := file.shape(part))[axis]) > 1:
+        shape = file.shape(part)
+        if (copies := size // shape[axis]) > 1:
             shape[axis] = size
             whole = output if shape == wanted else file.like(output, shape)
-            part = _append_joined(file, [part] * copies, whole, options("Concatenation", axis=axis))
+            part = _append_joined(file, [part] * copies, whole, ConcatenationOptionsT(axis))
 
 
-def _append_joined(file: Flatbuffer, parts: list[int], output: int, how: Any) -> int:
+def _append_joined(
+    file: Flatbuffer, parts: list[int], output: int, how: ConcatenationOptionsT
+) -> int:
     joined: dict[tuple[int, ...], int] = {}  # so that a tile makes each size of group once
     while len(parts) > _MOST_JOINED:
         groups = [tuple(parts[at : at + _MOST_JOINED]) for at in range(0, len(parts), _MOST_JOINED)]

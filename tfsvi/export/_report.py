@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from _tfsvi_light.description import type_text
 from tfsvi._utils.arguments import Shape
-from tfsvi.export._errors import EXACT, Comparison, Tolerance, monte_carlo_errors
-from tfsvi.export._graph import ServingGraph, Tensors
+from tfsvi.export._comparison import Comparison, monte_carlo_errors
 
 _TIMING_SECONDS = 0.02
 
@@ -69,15 +69,11 @@ class Report:
     def __str__(self) -> str:
         width = max(map(len, [*self.inputs, *self.outputs]))
         lines = [f"{self.path} ({self.size / 1000:,.1f} kB, {self.latency * 1e6:,.0f} us a call)"]
-        for kind, tensors in (("in ", self.inputs), ("out", self.outputs)):
-            for name, (shape, dtype) in tensors.items():
-                error = (
-                    f"  error {self.errors[name]:.0e}"
-                    if name in self.errors and kind == "out"
-                    else ""
-                )
-                axes = ", ".join("any" if size is None else str(size) for size in shape)
-                lines.append(f"  {kind} {name:<{width}}  {dtype}[{axes}]{error}")
+        for name, spec in self.inputs.items():
+            lines.append(f"  in  {name:<{width}}  {type_text(*spec)}")
+        for name, spec in self.outputs.items():
+            error = f"  error {self.errors[name]:.0e}" if name in self.errors else ""
+            lines.append(f"  out {name:<{width}}  {type_text(*spec)}{error}")
         rows = f"{self.real_rows} real rows" if self.real_rows else "made-up rows"
         lines.append(f"  {'95th percentile of ' + rows:<34}{'file':>7}{'sampling':>10}")
         for name, value in self.moment_errors.items():
@@ -103,16 +99,10 @@ class Report:
         return "\n".join(lines)
 
 
-def checked_report(
-    graph: ServingGraph,
-    actual: Tensors,
-    call: Callable[[], Any],
-    tolerance: Tolerance = EXACT,
-    **fields: Any,
-) -> Report:
-    """Raises if `actual`, a file's outputs for `graph.rows`, is out of tolerance."""
-    comparison = Comparison(graph, actual, tolerance)
+def checked_report(comparison: Comparison, call: Callable[[], object], **fields: Any) -> Report:
+    """Raises if the file is out of tolerance. `call` runs it once, to be timed."""
     comparison.require_within_tolerance()
+    graph = comparison.graph
     return Report(
         inputs=graph.inputs(),
         latency=_best_seconds(call),
@@ -126,7 +116,7 @@ def checked_report(
     )
 
 
-def _best_seconds(call: Callable[[], Any]) -> float:
+def _best_seconds(call: Callable[[], object]) -> float:
     timer, deadline = timeit.Timer(call), time.perf_counter() + _TIMING_SECONDS
     times = timer.repeat(repeat=3, number=1)
     while time.perf_counter() < deadline:

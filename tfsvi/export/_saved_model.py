@@ -16,8 +16,10 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 from _tfsvi_light.description import ASSET, to_bytes
 from tfsvi._utils.files import replacing, staging
+from tfsvi.export._comparison import EXACT, Comparison
 from tfsvi.export._describing import checked_labels, describe
-from tfsvi.export._graph import SIGNATURE_KEY, ServingGraph, ensemble_of, kept_log_level
+from tfsvi.export._exportable import ensemble_of
+from tfsvi.export._graph import SIGNATURE_KEY, SavedModelGraph, kept_log_level
 from tfsvi.export._report import Report, checked_report
 from tfsvi.export._warmup import own_warmup, write_warmup
 from tfsvi.predictor import Predictor
@@ -57,12 +59,13 @@ def saved_model(
             "`sample_inputs`."
         )
     _require_replaceable(Path(path))
-    graph = ServingGraph(ensemble_of(predictor), sample_inputs, batch_size=None)
+    graph = SavedModelGraph(ensemble_of(predictor), sample_inputs)
     description = describe(graph, checked_labels(graph, labels), graph.inputs(), graph.outputs())
     with tempfile.TemporaryDirectory() as folder, kept_log_level():
-        graph.save(built := Path(folder, "model"), description=_telling(to_bytes(description)))
+        built, text = Path(folder, "model"), to_bytes(description)
+        graph.save(built, description=_description_signature(text))
         (built / ASSET).parent.mkdir()
-        (built / ASSET).write_bytes(to_bytes(description))
+        (built / ASSET).write_bytes(text)
         loaded = tf.saved_model.load(os.fspath(built))
         serve = loaded.signatures[SIGNATURE_KEY]
         rows = {key: tf.constant(graph.rows[name]) for key, name in graph.user_names.items()}
@@ -72,8 +75,7 @@ def saved_model(
         one_row = functools.partial(serve, **{name: values[:1] for name, values in rows.items()})
         size = sum(file.stat().st_size for file in built.rglob("*") if file.is_file())
         report = checked_report(
-            graph,
-            actual,
+            Comparison(graph, actual, EXACT),
             one_row,
             path=Path(path),
             outputs=graph.outputs(),
@@ -85,7 +87,7 @@ def saved_model(
     return report
 
 
-def _telling(text: bytes) -> Any:
+def _description_signature(text: bytes) -> tf.types.experimental.ConcreteFunction:
     """A signature for clients, which cannot read a server's files. Its batching needs rows."""
 
     def description(rows: tf.Tensor) -> dict[str, tf.Tensor]:

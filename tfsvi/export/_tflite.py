@@ -14,13 +14,15 @@ from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._utils import arguments
 from tfsvi._utils.files import replacing
 from tfsvi.export import _litert
+from tfsvi.export._comparison import Comparison
 from tfsvi.export._converter import convert
 from tfsvi.export._describing import checked_labels, describe
-from tfsvi.export._devices import find_obstacles, micro_verdict
+from tfsvi.export._exportable import ensemble_of
 from tfsvi.export._flatbuffer import Flatbuffer
-from tfsvi.export._graph import ServingGraph, Specs, Tensors, ensemble_of
+from tfsvi.export._graph import Specs, Tensors, TFLiteGraph
+from tfsvi.export._obstacles import find_obstacles, micro_verdict
 from tfsvi.export._portable import make_portable
-from tfsvi.export._quantizers import QUANTIZERS, FullInt8
+from tfsvi.export._quantizers import QUANTIZERS
 from tfsvi.export._report import Report, checked_report
 from tfsvi.predictor import Predictor
 
@@ -62,63 +64,62 @@ def tflite(
     batch_size = arguments.optional_integer("batch_size", batch_size, minimum=1)
     _require_replaceable(Path(path))
     ensemble, kind = ensemble_of(predictor), QUANTIZERS[quantize]
-    batch_size = batch_size or kind.batch_size
     _check_calibration_data(ensemble, quantize, calibration_data)
+    batch_size = batch_size or kind.batch_size
     if sample_inputs is None and calibration_data:
         sample_inputs = calibration_data[0]
+    # If the threshold is to be found again, the first file gives the scores for it.
+    asked = ensemble.calibration if calibration_data else None
+    first = conformal.probing(ensemble, asked) if asked else ensemble
 
-    calibration = calibration_data and ensemble.calibration
-    first = conformal.probing(ensemble, calibration) if calibration else ensemble
-    options: Any = {"batch_size": batch_size, "most_rows": kind.checked_rows, "for_tflite": True}
-    graph = ServingGraph(first, sample_inputs, **options)
+    graph = TFLiteGraph(first, sample_inputs, batch_size, kind.checked_rows)
     names = checked_labels(graph, labels)
-    quantizer = kind(graph, original := convert(graph))
+    original = convert(graph)
+    quantizer = kind(graph, original)
     content = quantizer.apply(graph, original)
-    if calibration_data and calibration:
+    if calibration_data and asked:
         predict = functools.partial(_outputs_of, content, graph)
-        calibrated = conformal.calibrated(ensemble, *calibration_data, calibration, predict)
-        graph = ServingGraph(calibrated, sample_inputs, **options)
-        content = quantizer.apply(graph, original := convert(graph))
+        calibrated = conformal.calibrated(ensemble, *calibration_data, asked, predict)
+        graph = TFLiteGraph(calibrated, sample_inputs, batch_size, kind.checked_rows)
+        original = convert(graph)
+        content = quantizer.apply(graph, original)
 
     file = Flatbuffer(content)
     if batch_size:
         make_portable(file)
-    if kind is FullInt8:
-        file.strip()
     inputs, outputs = _specs_in(file, graph)
     description = describe(graph, names, inputs, outputs) | {"quantize": quantize}
     file.add_metadata(METADATA_NAME, to_bytes(description))
     content = file.content()
+
     actual = _litert.run(content, graph.rows, batch_size)
     report = checked_report(
-        graph,
-        actual,
+        Comparison(graph, actual, kind.tolerance),
         _litert.one_call(content, graph.rows, batch_size),
-        kind.tolerance,
         path=Path(path),
         outputs={name: outputs[name] for name in graph.expected} | outputs,
         size=len(content),
         ops=file.count_ops(),
-        weights=quantizer.describe(original),
+        weights=quantizer.weights_in(original) if quantize else {},
         description=description,
     )
     obstacles = find_obstacles(file)
-    arena, obstacles["tflite_micro"] = micro_verdict(
-        graph, content, actual, kind.tolerance, obstacles["tflite_micro"]
+    arena_bytes, obstacles["tflite_micro"] = micro_verdict(
+        graph, content, description, actual, kind.tolerance, known=obstacles["tflite_micro"]
     )
-    report = dataclasses.replace(report, obstacles=obstacles, arena_bytes=arena)
     with replacing(path) as staged:
         staged.write_bytes(content)
-    return report
+    return dataclasses.replace(report, obstacles=obstacles, arena_bytes=arena_bytes)
 
 
-def _specs_in(file: Flatbuffer, graph: ServingGraph) -> tuple[Specs, Specs]:
-    """The inputs and the outputs, in the file's order and with its types."""
-    shapes = {name: shape for name, (shape, _) in graph.outputs().items()}
-    shapes["clipped"] = (graph.batch_size,)
-    inputs = {name: graph.inputs()[name] for name in file.positions("inputs")}
-    outputs = file.positions("outputs")
-    return inputs, {name: (shapes[name], file.dtype(index)) for name, index in outputs.items()}
+def _specs_in(file: Flatbuffer, graph: TFLiteGraph) -> tuple[Specs, Specs]:
+    """The inputs and the outputs, in the file's order. A quantiser may add or retype outputs."""
+    inputs, traced = graph.inputs(), graph.outputs()
+    outputs = {
+        name: (traced[name][0] if name in traced else tuple(file.shape(index)), file.dtype(index))
+        for name, index in file.positions("outputs").items()
+    }
+    return {name: inputs[name] for name in file.positions("inputs")}, outputs
 
 
 def _require_replaceable(path: Path) -> None:
@@ -159,5 +160,5 @@ def _check_calibration_data(ensemble: Ensemble, quantize: str | None, data: Any)
         raise ValueError(f"In `calibration_data=(x, y)`: {error}") from None
 
 
-def _outputs_of(content: bytes, graph: ServingGraph, x: Any) -> Tensors:
+def _outputs_of(content: bytes, graph: TFLiteGraph, x: Any) -> Tensors:
     return _litert.run(content, graph.rows_of(x), graph.batch_size)

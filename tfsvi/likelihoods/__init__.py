@@ -1,4 +1,12 @@
-"""How targets arise from a network's outputs."""
+"""How targets arise from a network's outputs. For one of your own, subclass `Likelihood`."""
+
+# A new built-in likelihood is a registered class in the file of its kind, and two lines below.
+# Its base gives it all but its distribution:
+#   LocationScale (_regression.py)    real values, as a location plus scaled noise
+#   Standardized (_standardized.py)   other real values, which the network sees standardised
+#   LogLink (_log_link.py)            counts and amounts, whose log mean the network gives
+#   BuiltIn (_base.py)                anything else
+# For quantiles in a TFLite file, also give a new TFP family its function in `_heads/cdf.py`.
 
 from tfsvi.likelihoods._amounts import Gamma, LogNormal
 from tfsvi.likelihoods._base import Likelihood

@@ -48,18 +48,8 @@ class Likelihood(NamedWeightsLayer):
 
     outputs_per_target: int = 1
     accepts_float64: bool = False  # in which metrics then run
-    has_additive_noise: ClassVar[bool] = False  # a linear mean and a constant variance
-    has_location_and_scale: ClassVar[bool] = False  # and is a `LocationScale`
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        """Drops the shortcuts of a built-in likelihood whose distribution a user replaces."""
-        super().__init_subclass__(**kwargs)
-        if "distribution" in vars(cls) and not cls.__module__.startswith("tfsvi."):
-            flags = "accepts_float64", "has_additive_noise", "has_location_and_scale"
-            for name in ("data_loss", "moments", "information", *flags):
-                owner = next(each for each in cls.__mro__ if name in vars(each))
-                if owner is not cls and owner.__module__.startswith("tfsvi."):
-                    setattr(cls, name, vars(Likelihood)[name])
+    has_additive_noise: ClassVar[bool] = False  # its mean is linear, and its variance constant
+    has_location_and_scale: ClassVar[bool] = False  # it is a `LocationScale`, with that family
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})
@@ -115,3 +105,27 @@ class Likelihood(NamedWeightsLayer):
 
     def prepare_to_predict(self) -> None:
         """Is called before a predictor copies the weights."""
+
+
+class BuiltIn(Likelihood):
+    """The base of tfsvi's own likelihoods, which have shortcuts: closed forms, and flags.
+
+    A shortcut is right only for the distribution that it was worked out for. So a subclass that
+    replaces an inherited `distribution` goes back to the general methods of `Likelihood`, except
+    for those that it defines itself.
+    """
+
+    _SHORTCUTS = (
+        *("data_loss", "moments", "information"),
+        *("accepts_float64", "has_additive_noise", "has_location_and_scale"),
+    )
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        inherited = super(cls, cls).distribution
+        if "distribution" not in vars(cls) or inherited is Likelihood.distribution:
+            return
+        for name in cls._SHORTCUTS:
+            owner = next(each for each in cls.__mro__ if name in vars(each))
+            if owner is not cls and issubclass(owner, BuiltIn):
+                setattr(cls, name, getattr(Likelihood, name))

@@ -8,11 +8,11 @@ import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from tfsvi._utils.arguments import Shape
-from tfsvi.likelihoods._base import Likelihood, TrainingTargets
+from tfsvi.likelihoods._base import BuiltIn, Likelihood, TrainingTargets
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
-class Censored(Likelihood):
+class Censored(BuiltIn):
     """Targets of which some are known only by bounds, such as lifetimes that have not ended.
 
     `y` is `[rows, 2]`, or `[rows, k, 2]`: a lower and an upper bound, which are equal for a value

@@ -7,11 +7,11 @@ import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from tfsvi._utils import arguments
-from tfsvi.likelihoods._base import Likelihood
+from tfsvi.likelihoods._base import BuiltIn
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
-class Categorical(Likelihood):
+class Categorical(BuiltIn):
     """One class out of several.
 
     The network outputs logits, `[batch, classes]`, and labels are integers from 0, `[batch]`.
@@ -47,7 +47,7 @@ class Categorical(Likelihood):
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
-class Bernoulli(Likelihood):
+class Bernoulli(BuiltIn):
     """Yes or no, for each of the network's k logits. Labels are 0 and 1, `[batch, k]`.
 
     A soft label, between those, is the probability of a 1.

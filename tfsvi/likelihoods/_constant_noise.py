@@ -28,7 +28,7 @@ class ConstantNoise(LocationScale):
 
     def __init__(self, stddev: ArrayLike | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._given_stddev: Any = None
+        self._given_stddev: Array | None = None
         if stddev is not None:
             self._given_stddev = arguments.parameter("stddev", stddev, positive=True)
         self.noise_is_free = stddev is None
@@ -42,10 +42,11 @@ class ConstantNoise(LocationScale):
         return (self._scale() * self._target_scale * math.sqrt(self._noise_variance)).numpy()
 
     def build(self, input_shape: Shape) -> None:
-        if np.shape(self._given_stddev) not in [(), (input_shape[-1],)]:
+        shape = () if self._given_stddev is None else self._given_stddev.shape
+        if shape not in [(), (input_shape[-1],)]:
             raise ValueError(
-                f"`stddev` has shape {np.shape(self._given_stddev)}, but the network has "
-                f"{input_shape[-1]} outputs. Pass one number, or one for each output."
+                f"`stddev` has shape {shape}, but the network has {input_shape[-1]} outputs. Pass "
+                "one number, or one for each output."
             )
         super().build(input_shape)
         if self._given_stddev is None:
@@ -105,7 +106,7 @@ class Gaussian(ConstantNoise):
         super().__init__(stddev, standardize=standardize, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **self._stddev_config(), "standardize": self.standardize}
+        return {**super().get_config(), **self._stddev_config()}
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
@@ -131,7 +132,9 @@ class SquaredError(ConstantNoise):
         self._residuals: Callable[[], WeightedChunks] | None = None
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **self._stddev_config()}
+        config = {**super().get_config(), **self._stddev_config()}
+        del config["standardize"]  # which it never does
+        return config
 
     def save_own_variables(self, store: Any) -> None:
         self._measure_noise()  # a checkpoint taken during `fit` needs the noise of its own weights
@@ -178,4 +181,4 @@ class StudentT(ConstantNoise):
         super().__init__(None, df=df, standardize=standardize, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "df": self.df, "standardize": self.standardize}
+        return {**super().get_config(), "df": self.df}

@@ -32,9 +32,6 @@ class CorrelatedGaussian(ConstantNoise):
     def __init__(self, *, standardize: bool = True, **kwargs: Any) -> None:
         super().__init__(None, standardize=standardize, **kwargs)
 
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "standardize": self.standardize}
-
     @property
     def correlation(self) -> Array:
         """Of the noise, `[k, k]`."""

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfsvi._utils.arguments import Array, Shape
 from tfsvi._utils.numerics import softly_limited
-from tfsvi.likelihoods._base import Likelihood, TrainingTargets
+from tfsvi.likelihoods._base import BuiltIn, Likelihood, TrainingTargets
 from tfsvi.likelihoods._standardization import Tally
 
 _LOG_RANGE = 30.0  # beyond which a variance would soon overflow float32
@@ -18,7 +18,7 @@ _MOST_DIGITS = 11
 _DISPERSIONS = 1e-8, 1e3
 
 
-class LogLink(Likelihood):
+class LogLink(BuiltIn):
     """The network's output is the logarithm of the target's mean, less a constant level."""
 
     accepts_float64 = True

@@ -39,8 +39,7 @@ class GaussianMixture(Standardized):
         self.outputs_per_target = 3 * self.components
 
     def get_config(self) -> dict[str, Any]:
-        own = {"components": self.components, "standardize": self.standardize}
-        return {**super().get_config(), **own}
+        return {**super().get_config(), "components": self.components}
 
     def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
         places, scales, logits = self._modes(outputs)

@@ -1,12 +1,13 @@
 """What the built-in likelihoods for real-valued targets share."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
+from tfsvi._compat.twin import twins_of
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi.likelihoods._standardized import Standardized
@@ -29,12 +30,22 @@ class LocationScale(Standardized):
     accepts_float64 = True
     has_location_and_scale = True
     noise_is_free = True  # or the user has fixed it
-    noise_factors: Array | None = None  # of its variance, in a refined predictor's copy
 
     def __init__(self, *, standardize: bool, df: float = math.inf, **kwargs: Any) -> None:
         super().__init__(standardize=standardize, **kwargs)
         self.df = df if df == math.inf else arguments.number("df", df, minimum=2, inclusive=False)
         self._noise_variance = 1 / (1 - 2 / self.df)  # at a scale of 1
+        self.noise_factors: Array | None = None
+
+    def with_noise_scaled(self, factors: Array) -> Self:
+        """A copy with the same weights, whose noise has `factors` times each target's variance.
+
+        It is what a refined predictor uses. Its outputs may end with one more column for each
+        target, which is a further factor on that row's scale.
+        """
+        scaled = twins_of(self)[self]
+        scaled.noise_factors = factors
+        return scaled
 
     def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
         deviation, scale, offset = self._in_target_units(outputs)
@@ -70,7 +81,6 @@ class LocationScale(Standardized):
         factors = None
         if self.noise_factors is not None:
             factors = tf.constant(np.sqrt(self.noise_factors), outputs.dtype)
-            # A refined predictor's draws can end with a factor on each row's scale.
             if outputs.shape[-1] > self.outputs_per_target * len(self.noise_factors):
                 outputs, by_row = tf.split(outputs, 2, axis=-1)
                 factors *= by_row

@@ -9,8 +9,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from tfsvi._saving import migrations
 from tfsvi._utils.arguments import Array, Shape
-from tfsvi.likelihoods._base import Likelihood, TrainingTargets
+from tfsvi._utils.named_weights import entries_of
+from tfsvi.likelihoods._base import BuiltIn, TrainingTargets
 from tfsvi.likelihoods._standardization import FEWEST_ROWS, Tally, require_float32, units_within
 
 _FAR = 10  # spreads
@@ -25,7 +27,7 @@ def floor_under(y: Array, floor: Floor = 0.0) -> Floor:
     return floor if holds.all() else tuple(np.where(holds, floor, -np.inf).tolist())
 
 
-class Standardized(Likelihood):
+class Standardized(BuiltIn):
     """Keeps each target's mean and scale, which the first `fit` measures.
 
     An estimator sets `floor`, at which quantiles and intervals are cut off: one for all targets, or
@@ -40,7 +42,8 @@ class Standardized(Likelihood):
         self._single_batches = Tally()
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | ({} if self.floor is None else {"floor": self.floor})
+        floor = {} if self.floor is None else {"floor": self.floor}
+        return {**super().get_config(), **floor, "standardize": self.standardize}
 
     def build(self, input_shape: Shape) -> None:
         self._targets = (input_shape[-1] or 0) // self.outputs_per_target
@@ -78,10 +81,11 @@ class Standardized(Likelihood):
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
         store["measured_rows"] = np.array(self._measured_rows)
+        store["format_version"] = np.array(migrations.FORMAT_VERSION)
 
     def load_own_variables(self, store: Any) -> None:
-        values = {name: store[name] for name in store.keys()}  # noqa: SIM118 (a store is no dict)
-        self._measured_rows = float(np.array(values.pop("measured_rows", math.inf)))
+        values = migrations.upgraded("likelihood", entries_of(store))
+        self._measured_rows = float(values.pop("measured_rows"))
         super().load_own_variables(values)
 
     def _add_state(self, name: str, value: float, *, trainable: bool = False) -> keras.Variable:

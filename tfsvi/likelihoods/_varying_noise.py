@@ -37,9 +37,6 @@ class HeteroscedasticGaussian(_VaryingNoise):
     def __init__(self, *, standardize: bool = True, **kwargs: Any) -> None:
         super().__init__(df=math.inf, standardize=standardize, **kwargs)
 
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "standardize": self.standardize}
-
 
 @keras.saving.register_keras_serializable(package="tfsvi")
 class HeteroscedasticStudentT(_VaryingNoise):
@@ -58,4 +55,4 @@ class HeteroscedasticStudentT(_VaryingNoise):
         super().__init__(df=df, standardize=standardize, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "df": self.df, "standardize": self.standardize}
+        return {**super().get_config(), "df": self.df}

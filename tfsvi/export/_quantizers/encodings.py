@@ -28,8 +28,8 @@ class Encoding:
 
     @property
     def size(self) -> int:
-        arrays = (each for each in vars(self).values() if isinstance(each, np.ndarray))
-        return sum(array.nbytes + _OP_BYTES for array in arrays)
+        parts = self.values, self.input_scales, self.projection, self.output_scales, self.shared
+        return sum(each.nbytes + _OP_BYTES for each in parts if each is not None)
 
 
 def table_encodings(table: Array) -> list[Encoding]:

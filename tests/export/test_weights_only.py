@@ -1,17 +1,20 @@
+import dataclasses
 import re
 
 import keras
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from ai_edge_litert.interpreter import OpResolverType
 from sklearn.datasets import load_diabetes
 
 import tfsvi
+from _tfsvi_light.options import QUANTIZER_NAMES
+from tests.export.files import answers
 from tests.helpers import assert_same, compiled, untrained
 from tfsvi import Predictor, export
-from tfsvi.export import _encodings, _quantizers
-from tfsvi.export._weights import find_weights, rewrite
+from tfsvi.export._quantizers import QUANTIZERS, Int8, Quantizer, encodings
+from tfsvi.export._quantizers.weights import find_weights, rewrite
 from tfsvi.layers import DenseFlipout, DenseLocalReparameterization
 
 X, Y = load_diabetes(return_X_y=True)
@@ -41,8 +44,7 @@ def int8_file(model, tmp_path_factory):
 
 
 def run(file, x, **options):
-    content = file if isinstance(file, bytes) else file.path.read_bytes()
-    return Interpreter(model_content=content, **options).get_signature_runner()(inputs=x)
+    return answers(getattr(file, "path", file), options, inputs=x)
 
 
 def stddev_error(actual, expected, name="epistemic_variance"):
@@ -74,7 +76,6 @@ def test_a_trained_posterior_keeps_its_uncertainty_on_unseen_rows(method, model,
     assert 0.7 * sizes[0] > sizes[1] > sizes[2]
 
 
-@pytest.mark.slow
 def storage(report, name):
     """An older Keras numbers a layer's scope."""
     return {k.replace("_1/", "/").split()[0]: v for k, v in report.weights.items()}[name]
@@ -206,7 +207,7 @@ def test_factors_recover_a_few_narrow_units_among_many_near_the_prior():
     kernel = np.outer(random.uniform(0.5, 1, 128), random.uniform(0.5, 1, 128)).astype("float32")
     kernel[[3, 50, 99]] *= 10 ** random.uniform(-6, 0, (3, 128))
     kernel[:, [7, 8]] *= 10 ** random.uniform(-6, 0, (128, 2))
-    encoding = _encodings.dense_encodings(kernel)[0]
+    encoding = encodings.dense_encodings(kernel)[0]
     assert encoding.label == "rank 8"
     assert min(encoding.values.min(), encoding.projection.min()) >= 0
     assert_same(encoding.values @ encoding.projection, kernel, atol=0)
@@ -214,10 +215,18 @@ def test_factors_recover_a_few_narrow_units_among_many_near_the_prior():
 
 @pytest.mark.slow
 def test_a_quantised_file_that_is_out_of_tolerance_is_not_written(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(_quantizers, "_AIM", 1e9)
-    monkeypatch.setattr(_encodings, "_integers", lambda x: (16 * np.round(7 * x)).astype("int8"))
+    class Int3(Quantizer):
+        tolerance = Int8.tolerance
+
+        def apply(self, graph, content):
+            plan = {x: y for x in find_weights(content) for y in x.encodings() if y.label == "int8"}
+            crude = {x: dataclasses.replace(y, values=y.values // 32 * 32) for x, y in plan.items()}
+            return rewrite(content, crude)
+
+    assert [None, *QUANTIZER_NAMES] == list(QUANTIZERS)  # the command line offers them all
+    monkeypatch.setitem(QUANTIZERS, "int3", Int3)
     with pytest.raises(RuntimeError, match="past the tolerance"):
-        export.tflite(Predictor(model), tmp_path / "model", quantize="int8", sample_inputs=SEEN)
+        export.tflite(Predictor(model), tmp_path / "model", quantize="int3", sample_inputs=SEEN)
     assert not list(tmp_path.iterdir())
 
 

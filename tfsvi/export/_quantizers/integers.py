@@ -4,22 +4,23 @@
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from ai_edge_litert.schema_py_generated import ActivationFunctionType
+from ai_edge_litert.schema_py_generated import ActivationFunctionType, Conv2DOptionsT
 
 from tfsvi._utils.anonymity import roundest
 from tfsvi._utils.arguments import Array
-from tfsvi.export._flatbuffer import Flatbuffer, options, quantization
-from tfsvi.export._trunk import Extent, Trunk
+from tfsvi.export._flatbuffer import Flatbuffer, Op, quantization
+from tfsvi.export._quantizers.trunk import Extent, Trunk
 
 # How far a range reaches, as a multiple of the rows' own. For 8 bits it is about 1.26, and
 # irrational: with a round one, inputs on a grid, such as pixels, fall exactly halfway between two
 # steps. XNNPACK rounds such a tie to the even step and TFLite Micro away from 0, so they disagree.
 _HEADROOM = {8: 2 ** (1 / 3), 16: 8.0}
 _MOST_ROUNDING = 1.03
-# Each op's versions for 8 and for 16 bits. The first kind keeps its input's range.
+# Each op's versions for 8 and for 16 bits. An op that only moves values keeps its input's range.
 _MOVING = {
     "AVERAGE_POOL_2D": (2, 3),
     "MAX_POOL_2D": (2, 3),
@@ -53,7 +54,7 @@ _BOUNDS = {
 _UNBOUNDED = -math.inf, math.inf
 
 
-class Watch(NamedTuple):
+class ClipCheck(NamedTuple):
     """A row has clipped if one of its values is at or past a limit."""
 
     extremes: int  # the tensor `[batch]` of each row's largest or smallest value
@@ -61,10 +62,13 @@ class Watch(NamedTuple):
 
 
 class IntegerTrunk:
-    """Edits `file` when it is made.
+    """Rewrites `file` when it is made. Each float32 tensor of the trunk gets an integer twin.
+
+    A value is `step * (integer - zero)`. Kernels have 8 bits and a step for each unit, and
+    activations have `bits` and one step, from their range over the user's rows.
 
     Attributes:
-        watches: One for each end of each range that can clip.
+        clip_checks: One for each end of each range that can clip.
         kernels: The float32 tensors that it rounded.
     """
 
@@ -73,7 +77,7 @@ class IntegerTrunk:
         self._dtype = f"int{bits}"
         self._integers: dict[int, int] = {}  # by float32 tensor, its integer twin
         self._unwritten: set[int] = set()  # float32 tensors for which only the twin is computed
-        self.watches: list[Watch] = []
+        self.clip_checks: list[ClipCheck] = []
         self.kernels: list[int] = []
         for op in file.each_op():
             if op.outputs[0] in trunk.products:
@@ -85,7 +89,7 @@ class IntegerTrunk:
                 file.graph.operators.append(op)
         self._restore(file.graph.outputs)
 
-    def _can_follow(self, op: Any) -> bool:
+    def _can_follow(self, op: Op) -> bool:
         """After the last product, float32 is more exact and costs little."""
         name, output = self._file.name_of(op), op.outputs[0]
         floats = [x for x in op.inputs if self._file.dtype(x) == "float32"]
@@ -96,7 +100,7 @@ class IntegerTrunk:
             return output in self._trunk.members
         return name in _MOVING | _COMPUTING and output in self._trunk.feeding
 
-    def _append_follower(self, op: Any) -> None:
+    def _append_follower(self, op: Op) -> None:
         file, name, (output,) = self._file, self._file.name_of(op), op.outputs
         inputs = [self._integer(x) if file.dtype(x) == "float32" else x for x in op.inputs]
         if name in ("ADD", "SUB"):
@@ -108,9 +112,9 @@ class IntegerTrunk:
             bounds = (0, math.inf) if name == "RELU" else _bounds_of(op)
             twin = self._twin(output, file.shape(output), bounds)
             self._keep(output, self._append(name, inputs, twin, op.builtinOptions))
-            self._watch(twin, twin, bounds)
+            self._check_clipping(twin, twin, bounds)
 
-    def _append_product(self, op: Any) -> None:
+    def _append_product(self, op: Op) -> None:
         """A dense layer becomes a convolution, since older runtimes give it one step alone."""
         file, name, how = self._file, self._file.name_of(op), op.builtinOptions
         source, (output,), shape = op.inputs[0], op.outputs, file.shape(op.outputs[0])
@@ -120,20 +124,22 @@ class IntegerTrunk:
             lead = [self._rows, 1, math.prod(shape) // units // self._rows]
             x, kernel = file.append_reshape(x, [*lead, width]), kernel[:, None, None]
             activation = how.fusedActivationFunction
-            how = options("Conv2D", strideW=1, strideH=1, fusedActivationFunction=activation)
+            how = Conv2DOptionsT(strideW=1, strideH=1, fusedActivationFunction=activation)
             name, shape = "CONV_2D", [*lead, units]
         axis = 0 if name == "CONV_2D" else 3
-        has_bias = len(op.inputs) > 2 and op.inputs[2] >= 0
-        bias = file.floats(op.inputs[2]) if has_bias else np.zeros(kernel.shape[axis])
+        bias = file.floats(op.inputs[2]) if len(op.inputs) > 2 else None
+        bias = np.zeros(kernel.shape[axis]) if bias is None else bias
         step = file.graph.tensors[x].quantization.scale[0]
         constants = self._rounded(kernel, bias, axis, step, self._trunk.extents[source].means)
         twin = self._twin(output, shape, _bounds_of(op))
         self._append(name, [x, *constants], twin, how)
-        self._watch(twin, twin, _bounds_of(op))
+        self._check_clipping(twin, twin, _bounds_of(op))
         self._keep(output, file.append_reshape(twin, file.shape(output)))
         self.kernels.append(op.inputs[1])
 
-    def _rounded(self, kernel: Array, bias: Any, axis: int, step: float, means: Array) -> list[int]:
+    def _rounded(
+        self, kernel: Array, bias: Array, axis: int, step: float, means: Array | float
+    ) -> list[int]:
         """The bias makes up for what rounding the kernel adds to an average row."""
         others = tuple(each for each in range(4) if each != axis)
         # A unit of tiny weights gets a step that still lets its bias fit in 30 bits.
@@ -157,11 +163,12 @@ class IntegerTrunk:
             return file.constant(np.round(values / step).astype(self._dtype), step)
         if index not in self._integers:
             twin = self._twin(index, file.shape(index), _UNBOUNDED)
-            self._watch(index, twin, _UNBOUNDED)
+            self._check_clipping(index, twin, _UNBOUNDED)
             self._integers[index] = self._append("QUANTIZE", [index], twin)
         return self._integers[index]
 
     def _twin(self, index: int, shape: list[int], bounds: tuple[float, float]) -> int:
+        """An integer tensor for the range of tensor `index`, within its activation's `bounds`."""
         low, high = _range(self._trunk.extents[index], bounds, _HEADROOM[self._bits])
         if self._bits == 16:  # whose zero must be 0
             steps = quantization(max(high, -low) / 32767)
@@ -170,7 +177,7 @@ class IntegerTrunk:
             steps = quantization(step, -128 - round(low / step))
         return self._file.tensor(shape, self._dtype, steps)
 
-    def _watch(self, index: int, twin: int, bounds: tuple[float, float]) -> None:
+    def _check_clipping(self, index: int, twin: int, bounds: tuple[float, float]) -> None:
         """Compares tensor `index` with the ends of `twin`, unless an activation stops there."""
         file, steps = self._file, self._file.graph.tensors[twin].quantization
         (step,), (zero,), most = steps.scale, steps.zeroPoint, np.iinfo(self._dtype).max
@@ -186,12 +193,11 @@ class IntegerTrunk:
         axes = file.constant(np.arange(1, len(file.shape(index)), dtype=np.int32))
         for name, limit in ends.items():
             append = file.append if file.dtype(index) == "float32" else self._append
-            extremes = append(
-                name, [index, axes], file.like(index, [self._rows]), options("Reducer")
-            )
-            self.watches.append(Watch(extremes, limit))
+            extremes = append(name, [index, axes], file.like(index, [self._rows]))
+            self.clip_checks.append(ClipCheck(extremes, limit))
 
     def floats(self, index: int) -> int:
+        """Tensor `index` in float32."""
         if self._file.dtype(index) == "float32":
             return index
         return self._append("DEQUANTIZE", [index], self._file.tensor(self._file.shape(index)))
@@ -200,17 +206,19 @@ class IntegerTrunk:
         self._integers[index] = twin
         self._unwritten.add(index)
 
-    def _restore(self, tensors: Any) -> None:
+    def _restore(self, tensors: Iterable[int]) -> None:
+        """Writes these float32 tensors from their twins, for an op that stays in float32."""
         for index in sorted(self._unwritten & set(tensors)):
             self._append("DEQUANTIZE", [self._integers[index]], index)
             self._unwritten.remove(index)
 
     def _append(self, name: str, inputs: list[int], output: int, how: Any = None) -> int:
+        narrow, wide = _VERSIONS[name]
         is_wide = "int16" in map(self._file.dtype, (inputs[0], output))
-        return self._file.append(name, inputs, output, how, _VERSIONS[name][is_wide])
+        return self._file.append(name, inputs, output, how, wide if is_wide else narrow)
 
 
-def _bounds_of(op: Any) -> tuple[float, float]:
+def _bounds_of(op: Op) -> tuple[float, float]:
     return _BOUNDS.get(getattr(op.builtinOptions, "fusedActivationFunction", None), _UNBOUNDED)
 
 

@@ -13,10 +13,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfsvi._compat import private_keras
-from tfsvi._network.graph import Call, is_variational, run, symbols_after
+from tfsvi._network.graph import Call, Graph, is_variational, run, symbols_after
 from tfsvi._utils.arguments import Array
 from tfsvi.export import _litert
-from tfsvi.export._flatbuffer import Flatbuffer
+from tfsvi.export._flatbuffer import Flatbuffer, Op
 from tfsvi.export._graph import ServingGraph, Tensors
 
 PRODUCTS = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"}
@@ -30,7 +30,13 @@ class Extent:
 
     low: float = 0.0
     high: float = 0.0
-    means: Any = 0.0  # along the last axis
+    means: Array | float = 0.0  # along the last axis
+    batches: int = 0
+
+    def add(self, values: Array) -> None:
+        self.batches += 1
+        self.low, self.high = min(self.low, values.min()), max(self.high, values.max())
+        self.means += (np.mean(values, tuple(range(values.ndim - 1))) - self.means) / self.batches
 
 
 @dataclasses.dataclass
@@ -51,10 +57,11 @@ def find_trunk(graph: ServingGraph, content: bytes) -> Trunk:
     floats = [index for index in read if file.dtype(index) == "float32"]
     batches = [*itertools.islice(_litert.tensors(content, graph.rows, rows, floats), _MATCHED)]
     found = {index: np.concatenate([each[index].ravel() for each in batches]) for index in floats}
-    learned, fixed = (
-        _with_sources(ops, {i for i in floats if any(_match(found[i], x) for x in known)})
-        for known in _values_in_keras(graph, rows * len(batches))
-    )
+
+    def leading_to(known: list[Array]) -> set[int]:
+        return _with_sources(ops, {i for i in floats if any(_match(found[i], x) for x in known)})
+
+    learned, fixed = map(leading_to, _values_in_keras(graph, rows * len(batches)))
     members = learned | fixed
     products = {
         int(op.outputs[0])
@@ -63,13 +70,9 @@ def find_trunk(graph: ServingGraph, content: bytes) -> Trunk:
         if all(index < 0 or file.floats(index) is not None for index in op.inputs[1:])
     }
     extents = {index: Extent() for index in floats if index in members}
-    for count, tensors in enumerate(
-        _litert.tensors(content, _with_extremes(graph), rows, extents), start=1
-    ):
+    for tensors in _litert.tensors(content, _with_extremes(graph), rows, extents):
         for index, values in tensors.items():
-            extent, means = extents[index], np.mean(values, tuple(range(values.ndim - 1)))
-            extent.low, extent.high = min(extent.low, values.min()), max(extent.high, values.max())
-            extent.means += (means - extent.means) / count
+            extents[index].add(values)
     return Trunk(products, _with_sources(ops, products), members, extents)
 
 
@@ -77,35 +80,39 @@ def _with_extremes(graph: ServingGraph) -> Tensors:
     """The checked rows, and those of all the user's that hold a column's least or largest value."""
     chosen = set()
     for x in (each for each in graph.all_rows.values() if each.dtype.kind == "f"):
-        columns = x.reshape(
-            len(x), -1, x.shape[-1] if x.ndim > 1 and x.shape[-1] <= _MOST_COLUMNS else 1
-        )
+        width = x.shape[-1] if x.ndim > 1 and x.shape[-1] <= _MOST_COLUMNS else 1
+        columns = x.reshape(len(x), -1, width)
         chosen |= {*columns.min(axis=1).argmin(axis=0), *columns.max(axis=1).argmax(axis=0)}
     extremes = [x[sorted(chosen) or [0]] for x in graph.all_rows.values()]
     extra = graph.rows_of(graph.signature.pack(extremes))
     return {name: np.concatenate([x, extra[name]]) for name, x in graph.rows.items()}
 
 
-def _values_in_keras(graph: ServingGraph, rows: int) -> list[list[Array]]:
+def _values_in_keras(graph: ServingGraph, rows: int) -> tuple[list[Array], list[Array]]:
     """Of the trunk's calls for the first rows: those that learned weights reach, and the others."""
     inputs = [tf.constant(x[np.arange(rows) % len(x)]) for x in graph.rows.values()]
-    values: dict[bool, list[Array]] = {True: [], False: []}
-    for snapshot in graph.ensemble.snapshots:
-        network = snapshot.inspector.graph(graph.signature)
-        uncertain, learned = (symbols_after(network, x) for x in (is_variational, _learns))
+    learned: list[Array] = []
+    fixed: list[Array] = []
 
-        def visit(call: Call, args: Any, kwargs: Any, ids: Any = (uncertain, learned)) -> Any:
-            is_uncertain, is_learned = (id(call.outputs[0]) in each for each in ids)
-            if is_uncertain:
+    def record(network: Graph) -> None:
+        uncertain, reached = symbols_after(network, is_variational), symbols_after(network, _learns)
+
+        def visit(call: Call, args: Any, kwargs: Any) -> Any:
+            if id(call.outputs[0]) in uncertain:
                 return call.outputs
-            tensors = keras.tree.flatten(outputs := run(call, args, kwargs))
-            floats = (x for x in tensors if tf.is_tensor(x) and x.dtype == tf.float32)
-            values[is_learned] += map(np.ravel, floats)
+            outputs = run(call, args, kwargs)
+            values = learned if id(call.outputs[0]) in reached else fixed
+            tensors = filter(tf.is_tensor, keras.tree.flatten(outputs))
+            values.extend(np.ravel(x) for x in tensors if x.dtype == tf.float32)
             return outputs
 
+        network.walk(inputs, visit)
+
+    for snapshot in graph.ensemble.snapshots:
+        network = snapshot.inspector.graph(graph.signature)
         with snapshot.frozen():
-            network.walk(inputs, visit)
-    return list(values.values())
+            record(network)
+    return learned, fixed
 
 
 def _learns(call: Call) -> bool:
@@ -120,7 +127,7 @@ def _match(found: Array, known: Array) -> bool:
     return bool(np.abs(found - known).max() < 1e-3 * np.ptp(known))
 
 
-def _with_sources(ops: list[Any], tensors: set[int]) -> set[int]:
+def _with_sources(ops: list[Op], tensors: set[int]) -> set[int]:
     found = set(tensors)
     for op in reversed(ops):
         if found & set(op.outputs):

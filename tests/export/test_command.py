@@ -177,9 +177,9 @@ def test_bad_input_gets_one_line_and_status_2(line, message, folder, capsys):
 
 @pytest.mark.filterwarnings("always::UserWarning")
 def test_a_wrong_file_gets_status_1_and_a_warning_gets_one_line(monkeypatch, capsys):
-    serve = ServingGraph._serve
+    serve = ServingGraph.serve
     monkeypatch.setattr(
-        ServingGraph, "_serve", lambda *inputs: {k: 2 * v for k, v in serve(*inputs).items()}
+        ServingGraph, "serve", lambda *inputs: {k: 2 * v for k, v in serve(*inputs).items()}
     )
     assert status("model.keras wrong.tflite --quantize int8") == 1
     warning, error = capsys.readouterr().err.splitlines()

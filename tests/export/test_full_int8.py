@@ -9,21 +9,23 @@ import numpy as np
 import pytest
 import scipy.stats
 import tensorflow as tf
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from keras import layers
-from sklearn.datasets import load_digits
 
-import tfsvi
+from tests.export.files import (
+    IMAGES,
+    LABELS,
+    digit_classifier,
+    digits_in_integers,
+    only_activations_of,
+)
 from tests.helpers import client, eager, mlp, needs_micro, untrained
 from tfsvi import Predictor, export, likelihoods
-from tfsvi.export import _micro, _quantizers
+from tfsvi.export import _micro
 from tfsvi.export._flatbuffer import Flatbuffer
 from tfsvi.layers import DenseFlipout
 
 pytestmark = pytest.mark.slow
-
-DIGITS = load_digits()
-IMAGES, LABELS = np.float32(DIGITS.images[..., None] / 16), DIGITS.target
 
 
 def answers(report, x):
@@ -36,27 +38,9 @@ def integer_kernels(path):
     return [file.dtype(op.inputs[0]) for op in products if file.dtype(op.inputs[1]) == "int8"]
 
 
-@functools.cache
-def classifier():
-    keras.utils.set_random_seed(0)
-    trunk = [layers.Conv2D(8, 3, activation="relu"), layers.Flatten(), layers.Dense(24, "relu")]
-    network = keras.Sequential([keras.Input((8, 8, 1), name="features"), *trunk, DenseFlipout(10)])
-    model = tfsvi.BayesianModel(network, likelihoods.Categorical())
-    model.compile(keras.optimizers.Adam(0.01), jit_compile=False)
-    model.fit(IMAGES[::2], LABELS[::2], 64, 20, verbose=0)
-    model.refine(IMAGES[::2], LABELS[::2], 16, verbose=0)
-    return Predictor(model, samples=16).calibrate(IMAGES[1::4], LABELS[1::4])
-
-
 @pytest.fixture(scope="module")
 def digits(tmp_path_factory):
-    return export.tflite(
-        classifier(),
-        tmp_path_factory.mktemp("digits") / "model.tflite",
-        quantize="full_int8",
-        sample_inputs=IMAGES[::2],
-        calibration_data=(IMAGES[1::4], LABELS[1::4]),
-    )
+    return digits_in_integers(tmp_path_factory.mktemp("digits") / "model.tflite")
 
 
 def test_fresh_rows_keep_their_scores(digits):
@@ -67,15 +51,31 @@ def test_fresh_rows_keep_their_scores(digits):
         own = np.log(outputs["probabilities"][rows, y]), outputs["prediction_set"][rows, y]
         return np.mean([*own, outputs["novelty"] > 0.95], axis=1)
 
-    assert scores(answers(digits, x)) == pytest.approx(scores(classifier().predict(x)), abs=0.015)
+    assert scores(answers(digits, x)) == pytest.approx(
+        scores(digit_classifier().predict(x)), abs=0.015
+    )
     assert integer_kernels(digits.path) == ["int8", "int8"]
     assert digits.inputs == {"features": ((1, 8, 8, 1), "float32")}
     assert {dtype for _, dtype in digits.outputs.values()} == {"float32"}
     assert [v for k, v in digits.weights.items() if "[24, 288]" in k] == ["int8 x int8"]
 
 
+def test_runtimes_round_pixels_to_the_same_integers(digits):
+    """TFLite Micro has LiteRT's reference kernels, which break a tie otherwise than XNNPACK."""
+
+    def novelties(kernels):
+        interpreter = Interpreter(str(digits.path), experimental_op_resolver_type=kernels)
+        run = interpreter.get_signature_runner()
+        return np.ravel([run(features=row[None])["novelty"] for row in IMAGES[3::4]])
+
+    gaps = np.abs(novelties(OpResolverType.AUTO) - novelties(OpResolverType.BUILTIN_REF))
+    assert np.median(gaps) < 1e-5
+
+
 def test_the_reported_loss_is_the_divergence(digits):
-    ours, theirs = (f(IMAGES[::2]) for f in (classifier().predict, lambda x: answers(digits, x)))
+    ours, theirs = (
+        f(IMAGES[::2]) for f in (digit_classifier().predict, lambda x: answers(digits, x))
+    )
     loss = scipy.stats.entropy(ours["probabilities"], theirs["probabilities"], axis=1).mean()
     assert digits.average_errors["log_likelihood"] == pytest.approx(loss, rel=0.02)
 
@@ -136,7 +136,7 @@ def sequence(x):
     ("shape", "trunk", "products"), [((6, 6, 2), residual, 4), ((8, 2), sequence, 3)]
 )
 def test_each_kind_of_layer_follows_float32(shape, trunk, products, bits, tmp_path, monkeypatch):
-    monkeypatch.setattr(_quantizers, "_AIM", 1 if bits == 8 else 0)
+    only_activations_of(bits, monkeypatch)
     random = np.random.default_rng(0)
     levels = random.uniform(-3, 3, (360, *[1] * len(shape)))  # which pooling does not average out
     x = np.float32(levels + random.normal(size=(360, *shape)))
@@ -159,7 +159,7 @@ def test_each_kind_of_layer_follows_float32(shape, trunk, products, bits, tmp_pa
 @pytest.mark.parametrize("sign", [1, -1])
 def test_clipping_inside_the_trunk_is_noticed(sign, bits, tmp_path, monkeypatch):
     """The inputs stay in their range, but their sum leaves its own."""
-    monkeypatch.setattr(_quantizers, "_AIM", 1 if bits == 8 else 0)
+    only_activations_of(bits, monkeypatch)
     x = np.random.default_rng(0).uniform(-1, 1, (200, 900)).astype("float32")
     trunk = layers.Dense(2, kernel_initializer="ones")
     predictor = regression((900,), trunk, stddev=3, quantiles=(0.1, 0.9))

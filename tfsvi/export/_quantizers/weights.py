@@ -6,26 +6,26 @@ TFLite Micro misreads.
 
 import dataclasses
 import hashlib
+import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from tfsvi._utils.arguments import Array
-from tfsvi.export import _encodings
-from tfsvi.export._encodings import Encoding
-from tfsvi.export._flatbuffer import Flatbuffer
+from tfsvi.export._flatbuffer import Flatbuffer, Op
+from tfsvi.export._quantizers import encodings
+from tfsvi.export._quantizers.encodings import Encoding
 
 _FEWEST_VALUES = 256  # below that, the ops that decode a constant outweigh the saving
 
 _Encoder = Callable[[Array], list[Encoding]]
 # Ops that multiply their first input by their second, a kernel, and may add their third, a bias.
 _PRODUCTS: dict[str, _Encoder] = {
-    "FULLY_CONNECTED": _encodings.dense_encodings,
-    "CONV_2D": lambda kernel: _encodings.kernel_encodings(kernel, 0, None),
-    "DEPTHWISE_CONV_2D": lambda kernel: _encodings.kernel_encodings(kernel, 3, None),
-    "BATCH_MATMUL": _encodings.stack_encodings,
+    "FULLY_CONNECTED": encodings.dense_encodings,
+    "CONV_2D": lambda kernel: encodings.kernel_encodings(kernel, 0, None),
+    "DEPTHWISE_CONV_2D": lambda kernel: encodings.kernel_encodings(kernel, 3, None),
+    "BATCH_MATMUL": encodings.stack_encodings,
 }
 _TABLE_READERS = {"ADD", "SUB", "MUL", "GATHER"}
 
@@ -67,7 +67,8 @@ def _rewrite_graph(file: Flatbuffer, plan: Mapping[Weight, Encoding]) -> None:
             return index
         if index not in decoded:
             version = 2 if encoding.step else 3
-            decoded[index] = file.append("DEQUANTIZE", [index], file.result(index), None, version)
+            floats = file.tensor(file.shape(index))
+            decoded[index] = file.append("DEQUANTIZE", [index], floats, version=version)
         return decoded[index]
 
     for op in file.each_op():
@@ -75,12 +76,12 @@ def _rewrite_graph(file: Flatbuffer, plan: Mapping[Weight, Encoding]) -> None:
         for place, encoding in planned:
             original, op.inputs[place] = op.inputs[place], stored(encoding)
         if planned and file.name_of(op) in _PRODUCTS:
-            _append_product(file, op, encoding, file.graph.tensors[original].shape[-1])
+            _append_product(file, op, encoding, file.shape(original)[-1])
         else:
             file.graph.operators.append(op)
 
 
-def _weights_of(file: Flatbuffer, op: Any) -> Iterator[tuple[int, Weight]]:
+def _weights_of(file: Flatbuffer, op: Op) -> Iterator[tuple[int, Weight]]:
     for place, index in enumerate(op.inputs):
         values = file.floats(index)
         if values is None or values.size < _FEWEST_VALUES:
@@ -93,12 +94,12 @@ def _weights_of(file: Flatbuffer, op: Any) -> Iterator[tuple[int, Weight]]:
             yield place, Weight(digest, encoder, (paths or names)[0], values)
 
 
-def _encoder(file: Flatbuffer, op: Any, place: int, values: Array) -> _Encoder | None:
+def _encoder(file: Flatbuffer, op: Op, place: int, values: Array) -> _Encoder | None:
     name = file.name_of(op)
     if not np.isfinite(values).all():  # a mask, say
         return None
     if name in _TABLE_READERS:  # a vector may shift or scale the inputs, and saves little
-        return _encodings.table_encodings if np.squeeze(values).ndim > 1 else None
+        return encodings.table_encodings if np.squeeze(values).ndim > 1 else None
     if place != 1 or any(bias >= 0 and file.floats(bias) is None for bias in op.inputs[2:]):
         return None
     if name == "BATCH_MATMUL":
@@ -107,20 +108,19 @@ def _encoder(file: Flatbuffer, op: Any, place: int, values: Array) -> _Encoder |
     return _PRODUCTS.get(name)
 
 
-def _append_product(file: Flatbuffer, op: Any, encoding: Encoding, last_axis: int) -> None:
+def _append_product(file: Flatbuffer, op: Op, encoding: Encoding, last_axis: int) -> None:
     """Surrounds `op`, which already reads `encoding.values`, with the rest of the encoding."""
     x, (output,) = op.inputs[0], op.outputs
-    if file.name_of(op) == "FULLY_CONNECTED" and file.graph.tensors[x].shape[-1] != last_axis:
-        x = file.append_matrix(x, last_axis)  # the converter lets that op flatten its input
-    op.inputs[0] = x
+    if file.name_of(op) == "FULLY_CONNECTED" and file.shape(x)[-1] != last_axis:
+        rows = -1 if -1 in file.open_shape(x) else math.prod(file.shape(x)) // last_axis
+        x = file.append_reshape(x, [rows, last_axis])  # the converter lets that op flatten it
+    op.inputs[0], leading_axes = x, file.open_shape(x)[:-1]
     if encoding.input_scales is not None:
-        factors = [x, file.constant(encoding.input_scales)]
-        op.inputs[0] = file.append("MUL", factors, file.result(x), schema.MulOptionsT())
+        op.inputs[0] = file.append("MUL", [x, file.constant(encoding.input_scales)], file.like(x))
     if encoding.projection is not None:
-        options = schema.FullyConnectedOptionsT()
-        options.keepNumDims = True
+        options = schema.FullyConnectedOptionsT(keepNumDims=True)
         factors = [x, file.constant(encoding.projection), -1]
-        projected = file.result(x, len(encoding.projection))
+        projected = file.tensor([*leading_axes, len(encoding.projection)])
         op.inputs[0] = file.append("FULLY_CONNECTED", factors, projected, options, version=6)
     if encoding.rounds_inputs:
         # The runtime finds a range for each row, so a row's batch-mates do not matter.
@@ -130,14 +130,13 @@ def _append_product(file: Flatbuffer, op: Any, encoding: Encoding, last_axis: in
     if encoding.output_scales is not None:
         _append_output_scales(file, op, encoding.output_scales)
     if encoding.shared is not None:
-        differences = file.graph.operators[-1].outputs[0] = file.result(output)
-        factors = [x, file.constant(encoding.shared)]
-        shared = file.result(x, encoding.shared.shape[-1])
-        file.append("BATCH_MATMUL", factors, shared, schema.BatchMatMulOptionsT())
-        file.append("ADD", [differences, shared], output, schema.AddOptionsT())
+        differences = file.graph.operators[-1].outputs[0] = file.like(output)
+        shared = file.tensor([*leading_axes, encoding.shared.shape[-1]])
+        file.append("BATCH_MATMUL", [x, file.constant(encoding.shared)], shared)
+        file.append("ADD", [differences, shared], output)
 
 
-def _append_output_scales(file: Flatbuffer, op: Any, scales: Array) -> None:
+def _append_output_scales(file: Flatbuffer, op: Op, scales: Array) -> None:
     """The product adds its bias before the scales, and its activation must come after them."""
     if len(op.inputs) > 2 and (bias := file.floats(op.inputs[2])) is not None:
         op.inputs[2] = file.constant(bias / scales)
@@ -145,5 +144,5 @@ def _append_output_scales(file: Flatbuffer, op: Any, scales: Array) -> None:
     if activation := getattr(op.builtinOptions, "fusedActivationFunction", None):
         options.fusedActivationFunction = activation
         op.builtinOptions.fusedActivationFunction = schema.ActivationFunctionType.NONE
-    output, op.outputs = op.outputs[0], [file.result(op.outputs[0])]
+    output, op.outputs = op.outputs[0], [file.like(op.outputs[0])]
     file.append("MUL", [op.outputs[0], file.constant(scales)], output, options)

@@ -10,6 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
 import tfsvi
+from tests.export.files import answers, contents
 from tests.helpers import (
     Subclassed,
     assert_same,
@@ -29,7 +30,7 @@ from tests.prediction.test_weights import (
     time_distributed,
 )
 from tfsvi import Predictor, export
-from tfsvi.export._errors import monte_carlo_errors
+from tfsvi.export._comparison import monte_carlo_errors
 from tfsvi.export._graph import ServingGraph
 from tfsvi.layers import DenseFlipout
 
@@ -50,13 +51,6 @@ def predictor():
     return Predictor(model, samples=16)
 
 
-def run(path, **inputs):
-    if path.is_file():
-        return Interpreter(str(path)).get_signature_runner("serving_default")(**inputs)
-    loaded = tf.saved_model.load(path)
-    return loaded.signatures["serving_default"](**{k: tf.constant(v) for k, v in inputs.items()})
-
-
 def tflite_ops(path):
     names = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
     model = schema.ModelT.InitFromPackedBuf(path.read_bytes())
@@ -68,7 +62,7 @@ def test_a_file_gives_the_predictors_answers_at_any_batch_size(write, predictor,
     path = tmp_path / "new folder" / "model"
     report = write(predictor, path)
     for rows in (1, 7, 70):
-        assert_same(run(path, features=X[:rows]), predictor.predict(X[:rows]), rtol=1e-4)
+        assert_same(answers(path, features=X[:rows]), predictor.predict(X[:rows]), rtol=1e-4)
     assert report.inputs == {"features": ((None, 3), "float32")}
     assert report.errors.keys() == report.outputs.keys() == predictor(X).keys()
     assert "epistemic_variance  float32[any, 1]" in str(report)
@@ -82,7 +76,7 @@ def test_a_classifier_has_only_built_in_ops_and_no_random_one(method, tmp_path):
     ops = tflite_ops(path)
     assert "EXP" in ops
     assert not [op for op in ops if op == "CUSTOM" or "RANDOM" in op or "VAR" in op]
-    assert_same(run(path, features=X), predictor.predict(X), atol=1e-5)
+    assert_same(answers(path, features=X), predictor.predict(X), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +148,7 @@ def test_a_fixed_batch_size_is_in_the_file(predictor, tmp_path):
         9,
         3,
     ]
-    assert_same(run(report.path, features=X[:9]), predictor.predict(X[:9]), rtol=1e-4)
+    assert_same(answers(report.path, features=X[:9]), predictor.predict(X[:9]), rtol=1e-4)
 
 
 def test_tiny_variances_survive_in_tflite(tmp_path):
@@ -166,7 +160,7 @@ def test_tiny_variances_survive_in_tflite(tmp_path):
         )
     )
     export.tflite(predictor, tmp_path / "model")
-    variance = run(tmp_path / "model", inputs=X)["epistemic_variance"]
+    variance = answers(tmp_path / "model", inputs=X)["epistemic_variance"]
     assert_same(variance, 1e-18 * (X**2).sum(axis=1, keepdims=True), rtol=1e-3, atol=0)
 
 
@@ -180,7 +174,7 @@ def test_other_kinds_of_network_export(write, make, tmp_path):
     model(x)
     predictor = Predictor(model, samples=4)
     write(predictor, tmp_path / "model")
-    assert_same(run(tmp_path / "model", inputs=x), predictor.predict(x), 1e-4, 1e-5)
+    assert_same(answers(tmp_path / "model", inputs=x), predictor.predict(x), 1e-4, 1e-5)
 
 
 def test_moments_export_with_the_inputs_joined_to_an_uncertain_tensor(tmp_path):
@@ -189,7 +183,7 @@ def test_moments_export_with_the_inputs_joined_to_an_uncertain_tensor(tmp_path):
     model = untrained(keras.Model(inputs, DenseFlipout(1, init_stddev=0.1)(joined)))
     predictor = Predictor(model, method="moments")
     export.tflite(predictor, tmp_path / "model")
-    assert_same(run(tmp_path / "model", inputs=X), predictor.predict(X), 1e-4, 1e-5)
+    assert_same(answers(tmp_path / "model", inputs=X), predictor.predict(X), 1e-4, 1e-5)
 
 
 @pytest.mark.parametrize("write", EXPORTS)
@@ -202,7 +196,7 @@ def test_inputs_keep_their_names_and_types(write, names, tmp_path):
     predictor = Predictor(untrained(network))
     inputs = dict(zip(names, (X[:3, :1], np.arange(3, dtype="int32")), strict=True))
     write(predictor, tmp_path / "model")
-    assert_same(run(tmp_path / "model", **inputs), predictor.predict(inputs), 1e-4)
+    assert_same(answers(tmp_path / "model", **inputs), predictor.predict(inputs), 1e-4)
 
 
 def test_text_trains_and_its_vocabulary_is_saved(tmp_path):
@@ -213,7 +207,7 @@ def test_text_trains_and_its_vocabulary_is_saved(tmp_path):
     words = np.array(["a", "b", "c", "a"])
     model.fit(words, [1, 2, 3, 1], batch_size=2, verbose=0)
     export.saved_model(Predictor(model), tmp_path / "model")
-    assert_same(run(tmp_path / "model", inputs=words), model.predict(words, verbose=0))
+    assert_same(answers(tmp_path / "model", inputs=words), model.predict(words, verbose=0))
 
 
 def test_a_saved_model_needs_no_tfsvi_and_no_xla(predictor, tmp_path):
@@ -232,14 +226,10 @@ def test_a_saved_model_needs_no_tfsvi_and_no_xla(predictor, tmp_path):
     assert float(run_python(code, tmp_path / "1")) == pytest.approx(expected)
 
 
-def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-
-
 @pytest.mark.parametrize("write", EXPORTS)
 def test_a_wrong_or_interrupted_export_leaves_the_old_file(write, predictor, tmp_path, monkeypatch):
     write(Predictor(untrained(mlp())), tmp_path / "model")
-    before, serve, save = contents(tmp_path), ServingGraph._serve, ServingGraph.save
+    before, serve, save = contents(tmp_path), ServingGraph.serve, ServingGraph.save
 
     def one_percent_off(self, *inputs):
         outputs = serve(self, *inputs)
@@ -250,7 +240,7 @@ def test_a_wrong_or_interrupted_export_leaves_the_old_file(write, predictor, tmp
         raise KeyboardInterrupt
 
     for name, fault, error in [
-        ("_serve", one_percent_off, RuntimeError),
+        ("serve", one_percent_off, RuntimeError),
         ("save", interrupted, KeyboardInterrupt),
     ]:
         with monkeypatch.context() as patch:
@@ -260,7 +250,7 @@ def test_a_wrong_or_interrupted_export_leaves_the_old_file(write, predictor, tmp
         assert contents(tmp_path) == before
     write(predictor, tmp_path / "model")
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
-    assert_same(run(tmp_path / "model", features=X), predictor.predict(X), rtol=1e-4)
+    assert_same(answers(tmp_path / "model", features=X), predictor.predict(X), rtol=1e-4)
 
 
 @pytest.mark.parametrize("write", EXPORTS)

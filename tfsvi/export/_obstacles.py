@@ -6,14 +6,14 @@ The delegate's limits follow its source, and Micro's come from running its kerne
 
 import collections
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-from ai_edge_litert.schema_py_generated import TensorType
+from ai_edge_litert.schema_py_generated import TensorT, TensorType
 from ai_edge_litert.tools.flatbuffer_utils import type_to_name
 
-from tfsvi.export import _micro
-from tfsvi.export._errors import Comparison, Tolerance
+from _tfsvi_light.description import Description
+from tfsvi.export import _litert, _micro
+from tfsvi.export._comparison import Comparison, Tolerance
 from tfsvi.export._flatbuffer import Flatbuffer
 from tfsvi.export._graph import ServingGraph, Tensors
 
@@ -77,9 +77,9 @@ class _Op(NamedTuple):
     """An op with its tensors. `computed` are those that are no constants."""
 
     name: str
-    inputs: list[Any]
-    outputs: list[Any]
-    computed: list[Any]
+    inputs: list[TensorT]
+    outputs: list[TensorT]
+    computed: list[TensorT]
 
     @property
     def rank(self) -> int:
@@ -87,10 +87,9 @@ class _Op(NamedTuple):
 
 
 def find_obstacles(file: Flatbuffer) -> dict[str, list[str]]:
-    """For each runtime, the reasons why the file does not suit it."""
-    main, ops = file.model.subgraphs[0], list(_ops(file))
-    is_open = any(-1 in (main.tensors[index].shapeSignature or ()) for index in main.inputs)
-    shared = [_OPEN] if is_open else []
+    """For each runtime, the reasons that its known limits give why the file does not suit it."""
+    ops = list(_ops(file))
+    shared = [_OPEN] if any(-1 in file.open_shape(x) for x in file.graph.inputs) else []
     return {
         "gpu_delegate": [*shared, *_for_the_gpu(ops)],
         "tflite_micro": [*shared, *_for_micro(ops)],
@@ -98,23 +97,30 @@ def find_obstacles(file: Flatbuffer) -> dict[str, list[str]]:
 
 
 def micro_verdict(
-    graph: ServingGraph, content: bytes, actual: Tensors, tolerance: Tolerance, known: list[str]
+    graph: ServingGraph,
+    content: bytes,
+    description: Description,
+    actual: Tensors,
+    tolerance: Tolerance,
+    known: list[str],
 ) -> tuple[int | None, list[str]]:
-    """The arena and the obstacles by a run, if one can be made. `actual` are LiteRT's outputs."""
-    if not (size := graph.batch_size) or _OPEN in known or not _micro.is_installed():
+    """The arena and the obstacles by a run, which overrules the `known` ones if it can be made.
+
+    `actual` are LiteRT's outputs for `graph.rows`.
+    """
+    if not graph.batch_size or _OPEN in known or not _micro.is_installed():
         return None, known
-    file = Flatbuffer(content)
-    count = len(next(iter(actual.values())))
-    rows = np.arange(-(-_MICRO_ROWS // size) * size) % count
-    inputs = [graph.rows[name][rows.reshape(-1, size)] for name in file.positions("inputs")]
-    trial = _micro.run(content, inputs, len(names := file.positions("outputs")))
-    if trial.arena_bytes is None:
-        return None, known or [f"it said: {trial.complaint}"]
-    outputs = dict(zip(names, trial.outputs, strict=True))
-    expected = {name: values[rows] for name, values in actual.items()}
+    batches = _litert.full_batches(_MICRO_ROWS, graph.batch_size) % len(actual[next(iter(actual))])
+    inputs = [graph.rows[each["name"]][batches] for each in description["inputs"]]
+    names = [each["name"] for each in description["outputs"]]
+    try:
+        arena_bytes, outputs = _micro.run(content, inputs, names)
+    except _micro.RefusedError as error:
+        return None, known or [f"it said: {error}"]
+    expected = {name: values[batches.ravel()] for name, values in actual.items()}
     if not Comparison(graph, outputs, tolerance, expected).share <= 1:
         return None, ["its answers are not LiteRT's"]
-    return trial.arena_bytes, []
+    return arena_bytes, []
 
 
 def _ops(file: Flatbuffer) -> Iterator[_Op]:
@@ -132,7 +138,7 @@ def _ops(file: Flatbuffer) -> Iterator[_Op]:
 
 
 def _for_the_gpu(ops: list[_Op]) -> Iterator[str]:
-    def refuses(op: _Op, tensor: Any, dtype: str) -> bool:
+    def refuses(op: _Op, tensor: TensorT, dtype: str) -> bool:
         return dtype not in ("float32", "float16") and op.name not in _GPU_TYPES.get(dtype, ())
 
     yield from _missing_kernels(ops, _ON_THE_GPU, refuses)
@@ -150,7 +156,7 @@ def _for_the_gpu(ops: list[_Op]) -> Iterator[str]:
 
 
 def _for_micro(ops: list[_Op]) -> Iterator[str]:
-    def refuses(op: _Op, tensor: Any, dtype: str) -> bool:
+    def refuses(op: _Op, tensor: TensorT, dtype: str) -> bool:
         if dtype in _MICRO_RARE_TYPES:
             return op.name not in _MICRO_RARE_TYPES[dtype]
         return tensor in op.outputs and op.name in _MICRO_COMMON_TYPES.get(dtype, ())
@@ -167,7 +173,7 @@ def _for_micro(ops: list[_Op]) -> Iterator[str]:
 
 
 def _missing_kernels(
-    ops: list[_Op], known: set[str], refuses: Callable[[_Op, Any, str], bool]
+    ops: list[_Op], known: set[str], refuses: Callable[[_Op, TensorT, str], bool]
 ) -> Iterator[str]:
     """Names the ops that a runtime lacks, and those that it has only for other types."""
     yield from _listed("it has no", {op.name for op in ops} - known)

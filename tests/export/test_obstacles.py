@@ -7,18 +7,14 @@ from ai_edge_litert.tools import flatbuffer_utils
 from keras import layers
 
 import tfsvi
+from tests.export.files import ending_in_one_output
 from tests.helpers import client, mlp, needs_micro, regression_data, untrained, without_spread
 from tfsvi import Predictor, export, likelihoods
-from tfsvi.export import _devices, _micro, _weights
+from tfsvi.export import _micro, _tflite
+from tfsvi.export._quantizers.weights import find_weights, rewrite
 from tfsvi.layers import Conv2DFlipout, DenseFlipout
 
 X, _ = regression_data()
-
-
-def ending_in_one_output(shape, *trunk, dtype=None, samples=4, **options):
-    inputs = keras.Input(shape, dtype=dtype, name="features")
-    network = keras.Sequential([inputs, *trunk, layers.Flatten(), DenseFlipout(1)])
-    return Predictor(untrained(network), samples=samples, **options)
 
 
 @without_spread
@@ -111,10 +107,10 @@ def test_the_oldest_runtime_follows_the_rewritten_ops(activation, label, before,
 
     predictor = ending_in_one_output((32,), layers.Dense(32, activation))
     content = export.tflite(predictor, tmp_path / "model", batch_size=1).path.read_bytes()
-    (weight,) = _weights.find_weights(content)
+    (weight,) = find_weights(content)
     (encoding,) = [each for each in weight.encoder(weight.values) if each.label == label]
     assert oldest_runtime(content) == before.ljust(16, "\0")
-    assert oldest_runtime(_weights.rewrite(content, {weight: encoding})) == after.ljust(16, "\0")
+    assert oldest_runtime(rewrite(content, {weight: encoding})) == after.ljust(16, "\0")
 
 
 @pytest.mark.parametrize(
@@ -214,12 +210,16 @@ def test_the_verdict_comes_from_the_run(tmp_path, monkeypatch):
 
     def off_by_a_tenth(*arguments, run=_micro.run):
         trial = run(*arguments)
-        return trial._replace(outputs=[1.1 * each for each in trial.outputs])
+        return trial._replace(outputs={k: 1.1 * v for k, v in trial.outputs.items()})
 
-    monkeypatch.setattr(_devices, "_ON_MICRO", _devices._ON_MICRO - {"ADD"} | {"GELU"})
+    def foreseeing(*reasons):
+        """As tables that are out of date would."""
+        monkeypatch.setattr(_tflite, "find_obstacles", lambda _: {"tflite_micro": list(reasons)})
+
+    foreseeing("it has no ADD")
     plain = ending_in_one_output((3,))
     assert verdict(plain)[1] == []
-    monkeypatch.setattr(_devices, "_ON_MICRO", _devices._ON_MICRO | {"ADD"})
+    foreseeing()
     arena, (said,) = verdict(ending_in_one_output((3,), layers.Activation("gelu")))
     assert (arena, "GELU" in said, said[:8]) == (None, True, "it said:")
     monkeypatch.setattr(_micro, "run", off_by_a_tenth)

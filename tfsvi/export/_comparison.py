@@ -1,0 +1,174 @@
+"""How far a file's outputs are from its predictor's, and how far they may be."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import ArrayLike
+
+from tfsvi._prediction import chunks
+from tfsvi._utils.arguments import Array
+from tfsvi.export._graph import ServingGraph, Tensors
+from tfsvi.export._head_outputs import HeadOutputs, outputs_of
+
+_OTHER_SEEDS = 4
+_NOVELTY_ERRORS = 0.01, 0.05  # a rank magnifies rounding, and yet users compare it with 0.95
+_ROUNDINGS = 4  # a file rounds as the predictor does, but on other rows and the other way
+
+
+class Tolerance(NamedTuple):
+    """How far a file may be off. A mean 2 d deviations off costs what a deviation d off does."""
+
+    worst: float  # for any output in any row
+    mean: float = math.inf  # this and the next are for the 95th percentile of rows
+    stddev: float = math.inf
+    averages: dict[str, float] | None = None  # if so, single rows count only for being finite
+    remedy: str = (
+        "Look for an op that the runtime computes differently, or check with real rows as "
+        "`sample_inputs`."
+    )
+
+
+EXACT = Tolerance(worst=1e-3)
+
+
+class _Check(NamedTuple):
+    subject: str
+    error: float
+    limit: float
+
+
+class Comparison:
+    """A file's outputs for `graph.rows`, beside the predictor's or other `expected` ones.
+
+    Attributes:
+        worst: The largest error of each output.
+        moments: Those of the mean and the deviations, at the 95th percentile of rows.
+        averages: Those over all rows, if the tolerance asks for them.
+        share: The largest error as a share of its tolerance.
+    """
+
+    def __init__(
+        self,
+        graph: ServingGraph,
+        actual: Tensors,
+        tolerance: Tolerance,
+        expected: Tensors | None = None,
+    ) -> None:
+        self.graph, self._tolerance = graph, tolerance
+        self.worst: dict[str, float] = {}
+        self.moments: dict[str, float] = {}
+        self.averages: dict[str, float] = {}
+        expected = expected or graph.expected
+        if tolerance is not EXACT:
+            expected = expected | _conformal_outputs(graph, actual)
+
+        checks = self._check_each_output(expected, actual)
+        if math.isfinite(max(self.worst.values())):
+            self.moments = _moment_errors(graph, expected, actual)
+            for name, error in self.moments.items():
+                limit = tolerance.mean if name == "mean" else tolerance.stddev
+                checks.append(_Check(f"{name}, at the 95th percentile,", error, limit))
+            if limits := tolerance.averages:
+                self.averages = _average_errors(graph, expected, actual)
+                checks = [
+                    _Check(f"{name}, on average,", error, limits[name])
+                    for name, error in self.averages.items()
+                ]
+        self._closest = max(checks, key=lambda each: each.error / each.limit)
+        self.share = self._closest.error / self._closest.limit
+
+    def require_within_tolerance(self) -> None:
+        if not self.share <= 1:
+            subject, error, limit = self._closest
+            raise RuntimeError(
+                f"The exported {subject} differs from the predictor's by {error:.2g}, past the "
+                f"tolerance of {limit}, so nothing was written. {self._tolerance.remedy}"
+            )
+
+    def _check_each_output(self, expected: Tensors, actual: Tensors) -> list[_Check]:
+        """Fills `worst`. The checks forgive what rounding explains."""
+        graph = self.graph
+        scales: Tensors = {}
+        slack = {name: _ROUNDINGS * each for name, each in graph.rounding.items()}
+        for index, head in graph.heads.items():
+            own = outputs_of(head, expected)
+            scales |= head.labelled(own.error_scales(graph.ensemble.threshold(index)))
+            slack |= {name: max(slack.get(name, 0), 1) for name in map(head.label, own.counts)}
+        checks = []
+        for name, values in expected.items():
+            scale, limit = scales.get(name, 1), self._tolerance.worst
+            if name == "novelty":
+                limit = np.clip(limit, *_NOVELTY_ERRORS)
+            self.worst[name] = _largest_error(actual[name], values, scale, slack=0)
+            error = _largest_error(actual[name], values, scale, slack.get(name, 0))
+            checks.append(_Check(f"`{name}`", error, limit))
+        return checks
+
+
+def monte_carlo_errors(graph: ServingGraph) -> dict[str, float]:
+    """The predictor's own distance from what other seeds give, as a yardstick for the file's."""
+    ensemble, rows = graph.ensemble, graph.raw_rows
+    seeds = range(ensemble.seed + 1, ensemble.seed + 1 + _OTHER_SEEDS)
+    others = [chunks.predict(dataclasses.replace(ensemble, seed=seed), rows) for seed in seeds]
+    average = {name: np.mean([each[name] for each in others], 0, float) for name in graph.expected}
+    errors = _moment_errors(graph, average, graph.expected)
+    # The average has an error too, which adds to the predictor's in squares.
+    return {name: error / math.sqrt(1 + 1 / _OTHER_SEEDS) for name, error in errors.items()}
+
+
+def _conformal_outputs(graph: ServingGraph, actual: Tensors) -> Tensors:
+    """The intervals and sets that follow from a quantised file's own means or probabilities."""
+    found: dict[str, tf.Tensor] = {}
+    for index, head in graph.heads.items():
+        threshold = graph.ensemble.threshold(index)
+        if threshold is not None and not head.is_skewed:
+            summary = tf.nest.map_structure(tf.constant, head.summary_in(actual))
+            found |= head.labelled(head.conformal(summary, threshold))
+    return {name: values.numpy() for name, values in found.items()}
+
+
+def _largest_error(actual: Array, expected: Array, scale: ArrayLike, slack: float) -> float:
+    if actual.shape != expected.shape:
+        return math.inf
+    errors = np.abs(np.subtract(actual, expected, dtype=float))
+    error = np.max(np.maximum(errors - slack, 0) / scale)
+    return math.inf if np.isnan(error) else float(error)
+
+
+def _moment_errors(graph: ServingGraph, expected: Tensors, actual: Tensors) -> dict[str, float]:
+    """The 95th percentile, over rows, of the error of a row's worst output, in the worst head."""
+    found: dict[str, float] = {}
+    for ours, theirs in _by_head(graph, expected, actual):
+        mean, variance, epistemic = ours.moments()
+        its_mean, its_variance, its_epistemic = theirs.moments()
+        # A mean far from 0 may round either way in float32, which is no fault of the file.
+        shift = np.maximum(np.abs(its_mean - mean) - np.spacing(np.abs(mean)), 0)
+        errors = {
+            "mean": shift / np.sqrt(variance),
+            "stddev": np.abs(np.sqrt(its_variance / variance) - 1),
+            "epistemic_stddev": np.abs(np.sqrt(its_epistemic / epistemic) - 1),
+        }
+        for name, each in errors.items():
+            by_row = each.reshape(len(each), -1).max(axis=1)
+            found[name] = max(float(np.percentile(by_row, 95)), found.get(name, 0.0))
+    return found
+
+
+def _average_errors(graph: ServingGraph, expected: Tensors, actual: Tensors) -> dict[str, float]:
+    """What users rely on: the loss of log-likelihood, the size of the deviation, and the ranks."""
+    losses, shifts = [], []
+    for ours, theirs in _by_head(graph, expected, actual):
+        losses.append(np.mean(ours.divergence(theirs)))
+        ratios = theirs.moments().epistemic_variance / ours.moments().epistemic_variance
+        shifts.append(abs(np.mean(np.log(ratios))) / 2)
+    errors = {"log_likelihood": max(losses), "epistemic_stddev": max(shifts)}
+    if "novelty" in expected:
+        errors["novelty"] = np.mean(np.abs(actual["novelty"] - expected["novelty"]))
+    return {name: float(value) for name, value in errors.items()}
+
+
+def _by_head(graph: ServingGraph, *answers: Tensors) -> list[list[HeadOutputs]]:
+    return [[outputs_of(head, each) for each in answers] for head in graph.heads.values()]

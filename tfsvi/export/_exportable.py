@@ -1,0 +1,77 @@
+"""Refuses a predictor that no file can hold, or that would give its training rows away."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from tfsvi._compat import private_keras
+from tfsvi._network.signature import Signature
+from tfsvi._prediction.ensemble import Ensemble
+from tfsvi._prediction.snapshot import Snapshot
+from tfsvi._saving.format_3.refinement import Refinement as Format3Refinement
+from tfsvi._tables.layer import TableFeatures
+from tfsvi._tables.limits import SoftLimits
+from tfsvi._tables.ramps import Ramps
+from tfsvi.predictor import Predictor
+
+_INTERVAL = 0.05, 0.95  # the quantiles in a regressor's file
+_LARGEST_FILE = 2**31 - 2**22  # protobufs and flatbuffers end at 2 GB, and the ops need some room
+
+
+def ensemble_of(predictor: Any) -> Ensemble:
+    """That of a `Predictor` or a fitted estimator."""
+    if hasattr(type(predictor), "model_"):  # an estimator, whose module needs an extra
+        quantiles = _INTERVAL if hasattr(predictor, "predict_interval") else ()
+        predictor = Predictor(predictor.model_, quantiles=quantiles)
+    if not isinstance(predictor, Predictor):
+        raise TypeError(
+            f"`predictor` must be a `tfsvi.Predictor`. Received: {type(predictor).__name__}. "
+            "Pass `tfsvi.Predictor(model)`, or a fitted estimator."
+        )
+    for snapshot in predictor.ensemble.snapshots:
+        _refuse_rows_in(snapshot)
+    return dataclasses.replace(predictor.ensemble, is_kept=False)  # the export has its own trace
+
+
+def _refuse_rows_in(snapshot: Snapshot) -> None:
+    """What format 3 saved of its rows cannot be taken out without them."""
+    start = "`predictor` comes from tfsvi 0.2.0, and holds"
+    layers = private_keras.all_layers(snapshot.inspector.network)
+    is_encoded = any(isinstance(each, TableFeatures | SoftLimits | Ramps) for each in layers)
+    if is_encoded and "columns" in snapshot.inspector.memory.facts:
+        raise ValueError(
+            f"{start} values of single training rows, which a file would give away. Fit the "
+            "estimator again, and export that."
+        )
+    if isinstance(snapshot.refinement, Format3Refinement):
+        raise ValueError(
+            f"{start} training rows, which a file would give away. Call `model.refine(x, y)` "
+            "again, or fit an estimator again, and export that."
+        )
+
+
+def refuse_oversized(ensemble: Ensemble, signature: Signature) -> None:
+    if (size := sum(each.constant_bytes() for each in ensemble.methods(signature))) > _LARGEST_FILE:
+        raise ValueError(
+            f"`predictor` needs {size / 2**30:,.1f} GB of float32 constants, past the 2 GB that "
+            f'the format can hold. It has `samples={ensemble.samples}` and `method="'
+            f'{ensemble.method}"`. Take fewer samples or a smaller network: `method="weights"`, '
+            "a shared layer and a layer on sequences store a kernel for each sample."
+        )
+
+
+def refuse_unservable(nodes: Iterable[tf.compat.v1.NodeDef]) -> None:
+    for node in nodes:
+        if any(word in node.op for word in ("Random", "Multinomial", "TruncatedNormal")):
+            raise ValueError(
+                f"The network draws random numbers of its own in prediction, at '{node.name}'. An "
+                "exported file must give the same answer every time: let that layer follow its "
+                "`training` argument."
+            )
+        if "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b:
+            raise ValueError(
+                f"The network calls a function that demands XLA, at '{node.name}', and neither "
+                "TF Serving nor TFLite has it. Remove that `jit_compile=True`."
+            )

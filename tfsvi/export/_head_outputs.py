@@ -1,0 +1,130 @@
+"""What export asks of each kind of head: how to judge errors, and how to say "I don't know"."""
+
+import abc
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+import scipy.special
+from numpy.typing import ArrayLike
+
+from tfsvi._heads import CategoricalHead, Head, RegressionHead
+from tfsvi._heads.base import Summary
+from tfsvi._utils.arguments import Array
+
+_BORDER = 1e-4  # a class this near to a set's threshold may be rounded to either side of it
+
+
+class Moments(NamedTuple):
+    """The variances are floored where their errors do no harm."""
+
+    mean: Array
+    variance: Array
+    epistemic_variance: Array
+
+
+class HeadOutputs(abc.ABC):
+    """One head's part of what a predictor or a file answers for some rows."""
+
+    summary: Summary
+    counts: tuple[str, ...] = ()  # the outputs that are whole numbers, which rounding can move by 1
+
+    @abc.abstractmethod
+    def moments(self) -> Moments: ...
+
+    @abc.abstractmethod
+    def error_scales(self, threshold: Array | None) -> Summary:
+        """The size against which an output's error is judged, where it is not 1."""
+
+    @abc.abstractmethod
+    def divergence(self, other: Self) -> Array:
+        """KL(self || other) for each target: the log-likelihood that `other` loses."""
+
+    @abc.abstractmethod
+    def uninformed(self, levels: Sequence[float]) -> Summary:
+        """The answer "I don't know", if these rows are familiar. `levels` are the quantiles'."""
+
+
+def outputs_of(head: Head, outputs: Summary) -> HeadOutputs:
+    if isinstance(head, CategoricalHead):
+        return _ClassifierOutputs(head, outputs)
+    assert isinstance(head, RegressionHead)
+    return _RegressionOutputs(head, outputs)
+
+
+class _RegressionOutputs(HeadOutputs):
+    def __init__(self, head: RegressionHead, outputs: Summary) -> None:
+        self._head, self.summary = head, head.summary_in(outputs)
+        if head.support.is_discrete:
+            self.counts = "quantiles", "lower", "upper"
+
+    def moments(self) -> Moments:
+        mean, variance = self.summary["mean"], self.summary["variance"]
+        return Moments(mean, variance, self.summary["epistemic_variance"] + 1e-10 * variance)
+
+    def error_scales(self, threshold: Array | None) -> Summary:
+        # The share of the mean allows for float32's rounding where the spread is tiny beside it.
+        spread = np.sqrt(self.summary["variance"]) + 0.01 * np.abs(self.summary["mean"])
+        scales = {
+            name: value + 1e-4 * spread**2 if name.endswith("variance") else spread
+            for name, value in self.summary.items()
+        }
+        return scales | {"quantiles": spread[..., None]}
+
+    def divergence(self, other: Self) -> Array:
+        """Between normal distributions of the same moments."""
+        ours, theirs = self.moments(), other.moments()
+        ratio = ours.variance.astype(float) / theirs.variance
+        return (ratio - 1 - np.log(ratio) + (ours.mean - theirs.mean) ** 2 / theirs.variance) / 2
+
+    def uninformed(self, levels: Sequence[float]) -> Summary:
+        """Three times as wide as any of the rows' answers, and as all of them together."""
+        summary, head = self.summary, self._head
+        means, variances = (np.asarray(summary[name], float) for name in ("mean", "variance"))
+        mean, noise = means.mean(axis=0), summary["aleatoric_variance"].mean(axis=0)
+        variance = 9 * np.maximum(variances.max(axis=0), variances.mean(axis=0) + means.var(axis=0))
+
+        def beyond(bounds: Array, z: ArrayLike) -> Array:
+            """`[..., levels]`: `z` standard deviations past the farthest of the rows' `bounds`."""
+            farthest = np.where(np.less(z, 0), bounds.min(axis=0), bounds.max(axis=0))
+            start = np.where(np.equal(z, 0), mean[..., None], farthest)
+            place = start + z * np.sqrt(variance)[..., None]
+            place = np.round(place) if self.counts else place
+            return np.clip(place, head.lowest[..., None], head.support.high)
+
+        answer = {"mean": mean, "variance": variance, "aleatoric_variance": noise}
+        answer["epistemic_variance"] = variance - noise
+        if "lower" in summary:
+            ends = beyond(np.stack([summary["lower"], summary["upper"]], axis=-1), [-1, 1])
+            answer["lower"], answer["upper"] = ends[..., 0], ends[..., 1]
+        if levels:
+            answer["quantiles"] = beyond(summary["quantiles"], scipy.special.ndtri(levels))
+        return answer
+
+
+class _ClassifierOutputs(HeadOutputs):
+    def __init__(self, head: CategoricalHead, outputs: Summary) -> None:
+        self._head, self.summary = head, head.summary_in(outputs)
+
+    def moments(self) -> Moments:
+        # Where draws are close, mutual information is a weighted sum of their variances.
+        p = self.summary["probabilities"]
+        return Moments(p, p * (1 - p) + 1e-3, self.summary["mutual_information"] + 1e-4)
+
+    def error_scales(self, threshold: Array | None) -> Summary:
+        if threshold is None:
+            return {}
+        smaller, larger = (
+            self._head.conformal(self.summary, threshold + shift)["prediction_set"]
+            for shift in (-_BORDER, _BORDER)
+        )
+        return {"prediction_set": np.where(smaller == larger, 1.0, np.inf)}
+
+    def divergence(self, other: Self) -> Array:
+        ours, theirs = (np.maximum(x.summary["probabilities"], 1e-30) for x in (self, other))
+        return np.sum(ours * (np.log(ours) - np.log(theirs)), axis=-1)
+
+    def uninformed(self, levels: Sequence[float]) -> Summary:
+        classes = self._head.classes
+        doubt = dict.fromkeys(("entropy", "mutual_information"), np.log(classes))
+        return {"probabilities": 1 / classes, "prediction_set": 1.0, **doubt}
