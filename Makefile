@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS := whole_scripts fit_speed predict_speed predict_memory scaling predictor_error refine_cost \
-	tflite_size tflite_latency quantization integer_export mobilenet optimisation hamiltonian
+# The parts of each benchmark that need no outside data.
+RIGHT := likelihoods posterior optimisation sampling
+FAST := script epochs estimator loop predict tflite mobilenet growth
+SMALL := defaults methods quantisation
 
-.PHONY: demo test test-unit test-runtimes test-lowest test-installs lint docs benchmarks benchmark-peers scoreboard
+.PHONY: demo test test-unit test-runtimes test-lowest test-installs lint docs benchmarks benchmark-peers scoreboard headlines
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -33,7 +35,12 @@ docs: .venv/installed
 	$(BIN)/mkdocs build --strict
 
 benchmarks: .venv/installed
-	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
+	for part in $(RIGHT); do $(BIN)/python -m benchmarks.right $$part || exit; done
+	for part in $(FAST); do $(BIN)/python -m benchmarks.fast $$part || exit; done
+	for part in $(SMALL); do $(BIN)/python -m benchmarks.small $$part || exit; done
+
+headlines:
+	$(PYTHON) -m benchmarks.headlines
 
 scoreboard: .venv/scoreboard-installed
 	$(BIN)/python -m benchmarks.scoreboard --again $(OPTIONS)
@@ -43,10 +50,10 @@ scoreboard: .venv/scoreboard-installed
 	touch $@
 
 benchmark-peers: .venv/installed .peers/installed
-	$(BIN)/python benchmarks/peers/train.py .peers/bin/python
+	$(BIN)/python -m benchmarks.fast step --peers-python .peers/bin/python
 
 # Bayesian-Torch's layers need only torch, not the packages that its examples declare.
-.peers/installed: benchmarks/peers/requirements.txt
+.peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv .peers
 	.peers/bin/pip install -q -r $<
 	.peers/bin/pip install -q --no-deps bayesian-torch==0.5.0

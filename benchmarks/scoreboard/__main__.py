@@ -1,19 +1,19 @@
 """Runs the contenders whose results are not cached, and prints the scoreboard.
 
 From the repository's root: `python -m benchmarks.scoreboard --half tuning`.
+To compare another tree, add `--checkout FOLDER --again --results output/other output/scoreboard`.
 """
 
 import argparse
 import json
-import os
 import sys
 import traceback
 from pathlib import Path
 
+from benchmarks.common.harness import print_table, write_json
 from benchmarks.scoreboard import sets, tables
 
-CURRENT = ["network", "estimator"]
-PREVIOUS = ["previous", "previous_estimator"]
+OURS = ["network", "estimator"]
 PEERS = ["catboost", "gaussian_process", "ensemble"]
 
 
@@ -26,8 +26,8 @@ def parsed_arguments():
     add(
         "--contenders",
         nargs="*",
-        choices=CURRENT + PREVIOUS + PEERS,
-        default=CURRENT + PEERS,
+        choices=OURS + PEERS,
+        default=OURS + PEERS,
         help="those to run; with none, it only prints",
     )
     add("--again", action="store_true", help="ignore the cached results of network and estimator")
@@ -39,7 +39,7 @@ def parsed_arguments():
         metavar="FOLDER",
         help="the first is written; the others are read for what it lacks",
     )
-    add("--checkout", type=Path, help="the folder to import tfsvi from, as `previous` needs")
+    add("--checkout", type=Path, help="the folder to import tfsvi from")
     add(
         "--sizes",
         choices=["none", "family", "all"],
@@ -62,11 +62,7 @@ def read(folders, contender):
     return {name: json.loads(path.read_text()) for name, path in paths if path.exists()}
 
 
-def write(path, scores):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{os.getpid()}.partial")
-    partial.write_text(json.dumps(scores))
-    partial.replace(path)
+write = write_json
 
 
 def is_first_of_family(name):
@@ -79,7 +75,7 @@ def run(name, arguments):
     missing = [
         contender
         for contender in arguments.contenders
-        if (arguments.again and contender in CURRENT)
+        if (arguments.again and contender in OURS)
         or not any(path_of(folder, contender, name).exists() for folder in arguments.results)
     ]
     if not missing:
@@ -96,7 +92,7 @@ def run(name, arguments):
         path_of(arguments.results[0], contender, name).unlink(missing_ok=True)
         try:
             for label, scores in contenders.RUNS[contender](task, exports):
-                write(path_of(arguments.results[0], label, name), scores)
+                write_json(path_of(arguments.results[0], label, name), scores)
                 shown = ", ".join(f"{key} {value:.4g}" for key, value in scores.items())
                 print(f"{name}, {label}: {shown}", file=sys.stderr, flush=True)
         except Exception:  # one failure should not cost the rest of a long run
@@ -124,7 +120,8 @@ def main():
     for half, names in halves.items():
         for contender in results:
             if table := table_of(results, contender, names):
-                print(f"\n## The {half} half: {contender}\n\n{table}")
+                print(f"\n## The {half} half: {contender}")
+                print_table(table)
     if failures:
         raise SystemExit(f"Failed: {'; '.join(failures)}.")
 

@@ -1,18 +1,14 @@
-"""tfsvi's contenders, and the list of all. Each yields `(name, scores)` for a task.
-
-"previous" is the recipe from before `fit` refined by default, and needs a checkout of that code.
-"""
+"""tfsvi's contenders, and the list of all. Each yields `(name, scores)` for a task."""
 
 import functools
-import inspect
 import math
 import tempfile
-import time
 from pathlib import Path
 
 import keras
 
 import tfsvi
+from benchmarks.common.harness import timed
 from benchmarks.scoreboard import networks, peers, scores
 from benchmarks.scoreboard.sets import rows_of
 from tfsvi.sklearn import BayesianClassifier, BayesianRegressor
@@ -64,7 +60,7 @@ def estimator_scores(task, estimator, exports=False):
 def applies(contender, task):
     if contender == "gaussian_process" and task.classes:
         return False
-    return task.frame is not None or contender in ("network", "previous", "ensemble")
+    return task.frame is not None or contender in ("network", "ensemble")
 
 
 def _file_size(model, x):
@@ -75,56 +71,27 @@ def _file_size(model, x):
         return {"bytes": path.stat().st_size}
 
 
-def _timed(function, *args, **kwargs):
-    """The result and its CPU seconds, which other work on the machine changes least."""
-    start = time.process_time()
-    return function(*args, **kwargs), time.process_time() - start
-
-
 def _network(task, exports):
     """One training serves both."""
-    model, fitting = _timed(fitted_network, task, refine=False)
+    model, fitting = timed(fitted_network, task, refine=False)
     yield "unrefined", network_scores(task, model, exports) | {"seconds": fitting}
-    _, refining = _timed(model.refine, task.x, task.y, verbose=0, **groups_of(task))
+    _, refining = timed(model.refine, task.x, task.y, verbose=0, **groups_of(task))
     yield "network", network_scores(task, model, exports) | {"seconds": fitting + refining}
 
 
 def _estimator(task, exports):
-    estimator, seconds = _timed(fitted_estimator, task)
+    estimator, seconds = timed(fitted_estimator, task)
     yield "estimator", estimator_scores(task, estimator, exports) | {"seconds": seconds}
 
 
-def _previous(task, exports):
-    _require_previous_code()
-    model, fitting = _timed(fitted_network, task._replace(groups=None), alpha="auto")
-    _, refining = _timed(model.refine, task.x, task.y, verbose=0)
-    yield "previous", network_scores(task, model, exports) | {"seconds": fitting + refining}
-
-
-def _previous_estimator(task, exports):
-    _require_previous_code()
-    for _, found in _estimator(task._replace(groups=None), exports):
-        yield "previous_estimator", found
-
-
-def _require_previous_code():
-    if "refine" in inspect.signature(tfsvi.BayesianModel.__init__).parameters:
-        raise SystemExit(
-            f"The previous recipe needs the earlier code, but {Path(tfsvi.__file__).parent} "
-            "refines by default. Pass `--checkout` with a folder that holds the earlier code."
-        )
-
-
 def _peer(fit, task, exports):
-    score, seconds = _timed(fit, task)
+    score, seconds = timed(fit, task)
     yield fit.__name__, score() | {"seconds": seconds}
 
 
 RUNS = {
     "network": _network,
     "estimator": _estimator,
-    "previous": _previous,
-    "previous_estimator": _previous_estimator,
     "catboost": functools.partial(_peer, peers.catboost),
     "gaussian_process": functools.partial(_peer, peers.gaussian_process),
     "ensemble": functools.partial(_peer, peers.ensemble),

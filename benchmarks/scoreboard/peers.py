@@ -6,7 +6,7 @@ import scipy.special
 import scipy.stats
 import tensorflow as tf
 
-from benchmarks.gaussian_process import GaussianProcess
+from benchmarks.common.peers import GaussianProcess
 from benchmarks.scoreboard import networks, scores
 from benchmarks.scoreboard.sets import rows_of, with_numeric_dates
 

@@ -16,7 +16,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from benchmarks import fashion_data
+from benchmarks.common import data
 
 TRAINING_ROWS, TRAINING_TEXTS, TRAINING_RATINGS, TEST_ROWS = 3_000, 4_000, 10_000, 2_000
 TEST_SHARE = 0.3
@@ -209,7 +209,7 @@ def _images(name, source):
         digits = load_digits()
         x, y = np.float32(digits.images[..., None] / 16), digits.target
     else:
-        x, y, _ = fashion_data.splits(held_out=())[0]
+        x, y, _ = data.fashion_mnist(left_out=())[0]
     return _task(name, x, y.astype(str), *_cut(_shuffled(len(y))))
 
 

@@ -1,4 +1,4 @@
-"""The Markdown tables, from `results[contender][set]`, which is a dict of scores."""
+"""The rows of the tables, from `results[contender][set]`, which is a dict of scores."""
 
 import numpy as np
 
@@ -6,11 +6,9 @@ from benchmarks.scoreboard.sets import FAMILIES, SETS
 
 # Each contender with a table, and the others over whose loss it is given.
 RIVALS = {
-    "network": ["previous", "unrefined"],
+    "network": ["unrefined"],
     "unrefined": [],
-    "estimator": ["previous_estimator"],
-    "previous": [],
-    "previous_estimator": [],
+    "estimator": [],
     "catboost": [],
     "gaussian_process": [],
     "ensemble": [],
@@ -31,7 +29,7 @@ def by_family(results, contender, names):
         if own:
             heading = {"Family": family, "Sets": f"{len(own)} of {len(wanted)}"}
             rows.append(heading | _cells(results, contender, own))
-    return _markdown(rows)
+    return _without_empty_columns(rows)
 
 
 def by_set(results, contender, names):
@@ -41,7 +39,7 @@ def by_set(results, contender, names):
         for name in names
         if name in own
     ]
-    return _markdown([row | {"Worst set": ""} for row in rows])
+    return _without_empty_columns([row | {"Worst set": ""} for row in rows])
 
 
 def _cells(results, contender, own):
@@ -71,7 +69,7 @@ def _cells(results, contender, own):
         "Lead on GP": _mean(leads(results["gaussian_process"]), "+.3f"),
         "Coverage": _mean(scores("coverage"), ".1%"),
         "Calibration error": _mean(scores("calibration_error"), ".3f"),
-        "Worst set": f"{worst}, {over_peer[worst]:.2f}" if worst else "",
+        "Worst set": f"{worst.split('/')[1]}, {over_peer[worst]:.2f}" if worst else "",
         "File, kB": _mean([size / 1000 for size in scores("bytes")], ",.0f"),
         "Seconds": _mean(scores("seconds"), ".1f"),
     }
@@ -85,9 +83,6 @@ def _geometric_mean(ratios):
     return f"{np.exp(np.mean(np.log(list(ratios.values())))):.3f}" if ratios else ""
 
 
-def _markdown(rows):
-    if not rows:
-        return ""
-    columns = [column for column in rows[0] if any(row[column] for row in rows)]
-    lines = [columns, ["---"] * len(columns), *([row[key] for key in columns] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def _without_empty_columns(rows):
+    filled = {column for row in rows for column, cell in row.items() if cell}
+    return [{column: cell for column, cell in row.items() if column in filled} for row in rows]

@@ -1,0 +1,115 @@
+"""Makes TFLite files of tfsvi's predictors and of plain networks, and times them in LiteRT."""
+
+import functools
+import tempfile
+import timeit
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
+
+import tfsvi
+from benchmarks.common import data, harness, models
+from benchmarks.common.models import SAMPLES
+
+DENSE_NETWORKS = ("8-50-1", "64-256-256-1", "784-400-400-10")
+ROUNDS, SECONDS_A_TURN = 100, 0.003
+
+
+def exported(model, rows, method="local", quantize=None):
+    """The bytes of a model's file, for one row at a time."""
+    predictor = tfsvi.Predictor(model, samples=SAMPLES, method=method)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.tflite")
+        tfsvi.export.tflite(predictor, path, quantize=quantize, batch_size=1, sample_inputs=rows)
+        return path.read_bytes()
+
+
+def converted(network, predict=None):
+    """What TensorFlow's converter makes of `predict`, a function that uses `network`'s weights."""
+    state = [(each, tf.constant(each.numpy())) for each in network.variables]
+
+    @tf.function(input_signature=[tf.TensorSpec((1, *network.input_shape[1:]))], autograph=False)
+    def frozen(x):
+        with keras.StatelessScope(state):
+            return (predict or network)(x)
+
+    function = frozen.get_concrete_function()
+    return tf.lite.TFLiteConverter.from_concrete_functions([function], frozen).convert()
+
+
+def without_tfsvi(model, *, draws=0):
+    """A file of a dense model: its posterior's means, or `draws` kernels from random ops."""
+    layers = [each for each in model.network.layers if hasattr(each, "kernel_posterior")]
+    constants = [
+        (each.kernel_posterior.mean().numpy(), each.kernel_posterior.stddev().numpy())
+        for each in layers
+    ]
+    biases = [each.bias.numpy() for each in layers]
+
+    def predict(x):
+        for layer, (mean, stddev), bias in zip(layers, constants, biases, strict=True):
+            kernel = mean + stddev * tf.random.normal((draws, *mean.shape)) if draws else mean
+            x = layer.activation(tf.matmul(x, kernel) + bias)
+        return tf.nn.moments(x, axes=[0]) if draws else x
+
+    return converted(model.network, predict)
+
+
+def by_method(network):
+    """The files of one of `DENSE_NETWORKS` by name, a row to run them on, and how well it fits."""
+    (x, y), test = data.split(*_table_for(network))
+    hidden = [int(units) for units in network.split("-")[1:-1]]
+    # With alpha = 1, so few rows would leave the wide networks at their prior.
+    model, narrow = (
+        models.on_table(x, y, hidden, steps=3000, alpha=alpha, normalize=False)
+        for alpha in (0.3, 0.1)
+    )
+    files = {
+        "Plain network": without_tfsvi(model),
+        "Random ops": without_tfsvi(model, draws=SAMPLES),
+        "`weights`": exported(model, x, "weights"),
+    }
+    for method in ("local", "moments"):
+        for quantize in (None, "float16", "int8"):
+            files[f"`{method}`, {quantize or 'float32'}"] = exported(model, x, method, quantize)
+        files[f"`{method}`, int8, alpha 0.1"] = exported(narrow, x, method, "int8")
+    return files, test[0][:1], models.goodness_of_fit(model, *test)
+
+
+def _table_for(network):
+    if network == "8-50-1":
+        x, y = data.table("diabetes")
+        return x[:, :8] / x[:, :8].std(axis=0), y
+    pixels, digits = data.table("digits")
+    x = pixels / 16
+    if network == "64-256-256-1":
+        return x - x.mean(axis=0), np.float64(digits)
+    x = tf.image.resize(x.reshape(-1, 8, 8, 1), (28, 28)).numpy().reshape(-1, 784)
+    return x - x.mean(axis=0), digits
+
+
+def microseconds(files, row):
+    """Each file's time for `row` on one thread, as the best of many short turns."""
+
+    def turn(timer):
+        calls = max(1, int(SECONDS_A_TURN / timer.timeit(1)))  # which also warms the cache
+        return 1e6 * timer.timeit(calls) / calls
+
+    turns = {}
+    for name, content in files.items():
+        interpreter = Interpreter(model_content=content, num_threads=1)
+        interpreter.allocate_tensors()
+        interpreter.set_tensor(interpreter.get_input_details()[0]["index"], row)
+        turns[name] = functools.partial(turn, timeit.Timer(interpreter.invoke))
+    return harness.in_turns(turns, ROUNDS, min)
+
+
+def answers(content, x):
+    """A file's outputs by name, from one call for each row."""
+    run = Interpreter(model_content=content, num_threads=1).get_signature_runner()
+    (name,) = run.get_input_details()
+    rows = [run(**{name: row[None]}) for row in x]
+    return {key: np.concatenate([each[key] for each in rows]) for key in rows[0]}
