@@ -20,10 +20,8 @@ class Case:
     calibrated: bool = False
     is_default: bool = False  # steered and refined, and else trained on the plain ELBO
     predictor: dict[str, Any] = dataclasses.field(default_factory=dict)  # for `Predictor`
-    tflite: dict[str, Any] = dataclasses.field(default_factory=dict)  # for `export.tflite`
     rtol: float = 1e-4
     atol: float = 1e-6
-    without: tuple[str, ...] = ()  # runtimes that the case is not meant for
 
 
 DEEP = ((16, "relu"), (16, "relu"))
@@ -87,8 +85,7 @@ def predictor_and_rows(name):
 def tflite_report(name, folder, batch_size=None):
     predictor, x = predictor_and_rows(name)
     path = folder / f"{name}-{batch_size}.tflite"
-    options = {"batch_size": batch_size, "sample_inputs": x, **CASES[name].tflite}
-    return tfsvi.export.tflite(predictor, path, **options)
+    return tfsvi.export.tflite(predictor, path, batch_size=batch_size, sample_inputs=x)
 
 
 def tflite_file(*arguments):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-import test_answers
+import runners
 from environments import ROOT, installed, program, run
 
 import tfsvi
@@ -33,12 +33,10 @@ def assert_answers(outputs, report):
 
 
 @pytest.mark.parametrize("runtime", ["litert_on_arm", "tflite_runtime", "micro", "litert_js"])
-def test_a_runtime_gives_the_checked_answers(runtime, report, monkeypatch):
-    monkeypatch.setattr(test_answers, "tflite_file", lambda *_: report.path)
-    monkeypatch.setattr(test_answers, "tflite_report", lambda *_: report)
+def test_a_runtime_gives_the_checked_answers(runtime, report):
     rows = X.reshape(len(X), -1) if runtime == "litert_js" else X
     requests = [{"features": [row]} for row in rows.tolist()]
-    found = getattr(test_answers, runtime)(None, report.path.parent, requests)[: len(X)]
+    found = getattr(runners, runtime)(lambda _: report, requests)[: len(X)]
     assert_answers({name: [each[name] for each in found] for name in found[0]}, report)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from environments import python_with
 from keras import layers, ops
-from test_answers import DRIVER
+from runners import DRIVER
 
 import tfsvi
 from tests.export.files import ending_in_one_output as predictor_of

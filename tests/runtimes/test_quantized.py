@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-import test_answers
+import runners
 
 import tfsvi
 from tests.helpers import assert_same, client, untrained
@@ -22,7 +22,7 @@ RUNTIMES = ["litert", "litert_on_arm", "tflite_runtime", "litert_js"]
     ],
     ids=lambda each: "-".join(each[:2]),
 )
-def path(request, tmp_path_factory):
+def report(request, tmp_path_factory):
     method, quantize, encodings = request.param
     keras.utils.set_random_seed(0)
     sizes = [(64, "relu"), (64, "relu"), (1, None)]
@@ -32,21 +32,19 @@ def path(request, tmp_path_factory):
     file = tmp_path_factory.mktemp("quantized") / "model.tflite"
     report = tfsvi.export.tflite(predictor, file, quantize=quantize, sample_inputs=X)
     assert {*report.weights.values()} == encodings
-    return file
+    return report
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
-def test_a_runtime_gives_the_checked_answers(runtime, path, monkeypatch):
-    monkeypatch.setattr(test_answers, "tflite_file", lambda *_: path)
-    outputs, *_ = getattr(test_answers, runtime)(None, path.parent, [{"features": X.tolist()}])
+def test_a_runtime_gives_the_checked_answers(runtime, report):
+    outputs, *_ = getattr(runners, runtime)(lambda _: report, [{"features": X.tolist()}])
     # An input on the edge between two int8 steps may fall either way.
-    assert_same(outputs, client("litert_client").Model(path).predict({"features": X}), 5e-3, 1e-3)
+    assert_same(outputs, client("litert_client").Model(report.path).predict({"features": X}), 5e-3, 1e-3)
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
-def test_a_runtime_answers_a_bad_row_with_nan(runtime, path, monkeypatch):
-    monkeypatch.setattr(test_answers, "tflite_file", lambda *_: path)
+def test_a_runtime_answers_a_bad_row_with_nan(runtime, report):
     bad, x = [1e30, np.nan, np.inf] if runtime == "tflite_runtime" else [1e30], X[:6].copy()
     x[: len(bad), 2] = bad
-    outputs, *_ = getattr(test_answers, runtime)(None, path.parent, [{"features": x.tolist()}])
-    test_answers.assert_only_these_rows_are_nan(outputs, range(len(bad)))
+    outputs, *_ = getattr(runners, runtime)(lambda _: report, [{"features": x.tolist()}])
+    runners.assert_only_these_rows_are_nan(outputs, range(len(bad)))
