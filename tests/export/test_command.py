@@ -1,9 +1,12 @@
+"""`tfsvi export`."""
+
 import errno
 import importlib.metadata
 import io
 import json
 import os
 import resource
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -11,11 +14,10 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
-from ai_edge_litert.interpreter import Interpreter
 
 from _tfsvi_light.command import main
-from tests.helpers import assert_same, mlp, regression_data, run_python, untrained
+from tests.export.files import answers
+from tests.helpers import QUICK_IMPORT, assert_same, mlp, regression_data, run_python, untrained
 from tfsvi import Predictor
 from tfsvi.export._graph import ServingGraph
 
@@ -63,28 +65,29 @@ def status(line):
         return stop.code
 
 
-def test_a_pipeline_reads_json_and_gets_the_predictors_answers():
-    line = (
-        "model.keras out.tflite --samples 8 --seed 3 --method weights --quantize float16 "
+def test_a_pipeline_gets_json_and_no_logs_and_the_predictors_answers():
+    result, has_imported = installed_command(
+        "export model.keras out.tflite --samples 8 --seed 3 --method weights --quantize float16 "
         "--batch-size 49 --calibration-data named.npz y.npy --level 0.8 --json"
     )
-    command = [sys.executable, "-m", "tfsvi", "export", *line.split()]
-    report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert (result.stderr, has_imported) == ("", True)
+    report = json.loads(result.stdout.removesuffix("True\n"))
     assert report["size"] == Path("out.tflite").stat().st_size
     assert report["inputs"] == {"features": [[49, 3], "float32"]}
     assert report["real_rows"] == 49
     model = keras.saving.load_model("model.keras")
     expected = Predictor(model, samples=8, seed=3, method="weights").calibrate(X, Y, 0.8).predict(X)
-    assert_same(Interpreter("out.tflite").get_signature_runner()(features=X), expected, 1e-4, 1e-5)
+    assert_same(answers(Path("out.tflite"), features=X), expected, 1e-4, 1e-5)
+    result, has_imported = installed_command("inspect out.tflite")
+    assert ("8 samples" in result.stdout, has_imported) == (True, False)
 
 
 def test_any_other_output_is_a_saved_model(capsys):
     assert status("model.keras model.keras served/1 --sample-inputs x.npy --warmup") == 0
     assert "49 real rows" in capsys.readouterr().out
     assert Path("served/1/assets.extra/tf_serving_warmup_requests").is_file()
-    loaded, model = tf.saved_model.load("served/1"), keras.saving.load_model("model.keras")
-    outputs = loaded.signatures["serving_default"](features=tf.constant(X))
-    assert_same(outputs, Predictor([model, model]).predict(X))
+    model = keras.saving.load_model("model.keras")
+    assert_same(answers(Path("served/1"), features=X), Predictor([model, model]).predict(X))
 
 
 @pytest.mark.parametrize("output", ["model.v2", "out.savedmodel", "model.tf", "insisted.tflit/"])
@@ -97,7 +100,7 @@ def test_an_archive_of_one_array_stands_for_that_array():
     line = "model.keras one.tflite --sample-inputs x.npz --calibration-data x.npz y.npz"
     assert status(line) == 0
     expected = Predictor(keras.saving.load_model("model.keras")).calibrate(X, Y).predict(X)
-    assert_same(Interpreter("one.tflite").get_signature_runner()(features=X), expected, 1e-4, 1e-5)
+    assert_same(answers(Path("one.tflite"), features=X), expected, 1e-4, 1e-5)
 
 
 @pytest.mark.parametrize("output", ["full.tflite", "full"])
@@ -196,7 +199,7 @@ def installed_command(line):
         f"from {entry.module} import {entry.attr}; sys.exit({entry.attr}())"
     )
     quiet = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
-    command = [sys.executable, "-c", code, *line.split()]
+    command = [sys.executable, "-c", QUICK_IMPORT + code, *line.split()]
     result = subprocess.run(command, capture_output=True, text=True, env=quiet)
     return result, result.stdout.split()[-1] == "True"
 
@@ -221,16 +224,13 @@ def test_help_and_refusals_need_no_tensorflow(line):
 
 def test_a_terminal_is_told_each_step(monkeypatch, capfd):
     monkeypatch.setattr("os.isatty", lambda descriptor: descriptor == 2)
-    assert main(["export", "model.keras", "steps.tflite", "--samples", "4"]) == 0
+    monkeypatch.setattr(sys, "argv", ["tfsvi", "export", "model.keras", "steps.tflite"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_module("tfsvi", run_name="__main__")  # as `python -m tfsvi` does
     steps = ["Loading TensorFlow", "Reading the files", "Converting and checking"]
-    assert capfd.readouterr().err.splitlines() == [f"{each} ..." for each in steps]
-
-
-def test_a_pipe_gets_the_report_and_no_logs():
-    result, has_imported = installed_command("export model.keras quiet.tflite --samples 4")
-    assert (result.stderr, result.stdout[:12], has_imported) == ("", "quiet.tflite", True)
-    result, has_imported = installed_command("inspect quiet.tflite")
-    assert ("4 samples" in result.stdout, has_imported) == (True, False)
+    printed = capfd.readouterr()
+    assert printed.err.splitlines() == [f"{each} ..." for each in steps]
+    assert printed.out.startswith("steps.tflite")
 
 
 def test_the_library_leaves_logging_as_the_user_set_it():
@@ -243,7 +243,8 @@ def test_the_library_leaves_logging_as_the_user_set_it():
             own = [(each.level, list(each.handlers)) for each in loggers]
             return own, absl.logging.get_verbosity(), os.environ.get("TF_CPP_MIN_LOG_LEVEL")
         before = settings()
-        import tfsvi, helpers
+        import tfsvi
+        from tests import helpers
         predictor = tfsvi.Predictor(helpers.untrained(helpers.mlp()))
         tfsvi.export.tflite(predictor, sys.argv[1] + ".tflite")
         tfsvi.export.saved_model(predictor, sys.argv[1])

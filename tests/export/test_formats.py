@@ -1,11 +1,11 @@
+"""Both formats give the predictor's answers, for any kind of network."""
+
 import dataclasses
 import json
-import tracemalloc
 
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
@@ -15,22 +15,19 @@ from tests.helpers import (
     Subclassed,
     assert_same,
     compiled,
-    deep_mlp,
     eager,
-    method_of,
     mlp,
     regression_data,
-    run_python,
     untrained,
 )
 from tests.prediction.test_weights import (
-    masked_sequence,
     shared_layer,
     skip_connections,
     time_distributed,
 )
+from tests.session_loader import Served
 from tfsvi import Predictor, export
-from tfsvi.export._comparison import monte_carlo_errors
+from tfsvi.export import _litert
 from tfsvi.export._graph import ServingGraph
 from tfsvi.layers import DenseFlipout
 
@@ -57,12 +54,15 @@ def tflite_ops(path):
     return {names[op.builtinCode] for op in model.operatorCodes}
 
 
-@pytest.mark.parametrize("write", EXPORTS)
-def test_a_file_gives_the_predictors_answers_at_any_batch_size(write, predictor, tmp_path):
-    path = tmp_path / "new folder" / "model"
-    report = write(predictor, path)
+@pytest.fixture(scope="module", params=EXPORTS)
+def report(request, predictor, tmp_path_factory):
+    path = tmp_path_factory.mktemp("formats") / "new folder" / "model"
+    return request.param(predictor, path, sample_inputs=X)
+
+
+def test_a_file_gives_the_predictors_answers_at_any_batch_size(report, predictor):
     for rows in (1, 7, 70):
-        assert_same(answers(path, features=X[:rows]), predictor.predict(X[:rows]), rtol=1e-4)
+        assert_same(answers(report.path, features=X[:rows]), predictor.predict(X[:rows]), rtol=1e-4)
     assert report.inputs == {"features": ((None, 3), "float32")}
     assert report.errors.keys() == report.outputs.keys() == predictor(X).keys()
     assert "epistemic_variance  float32[any, 1]" in str(report)
@@ -79,66 +79,17 @@ def test_a_classifier_has_only_built_in_ops_and_no_random_one(method, tmp_path):
     assert_same(answers(path, features=X), predictor.predict(X), atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("write", "product"), [(export.saved_model, "MatMul"), (export.tflite, "FULLY_CONNECTED")]
-)
-def test_the_report_as_json(write, product, predictor, tmp_path):
-    report = write(predictor, tmp_path / "model", sample_inputs=X)
+def test_the_report_as_json(report):
     fields = json.loads(report.to_json())
     assert list(fields) == [field.name for field in dataclasses.fields(export.Report)]
-    assert fields["path"] == str(tmp_path / "model")
+    assert fields["path"] == str(report.path)
     assert fields["inputs"] == {"features": [[None, 3], "float32"]}
-    assert fields["ops"][product] == 4
+    assert fields["ops"]["FULLY_CONNECTED" if report.path.is_file() else "MatMul"] == 4
     assert fields["real_rows"] == 64
     assert fields["latency"] > 0
     assert max(fields["moment_errors"].values()) < 1e-5
     assert fields["monte_carlo_errors"]["epistemic_stddev"] > 0.01
     assert "95th percentile of 64 real rows" in str(report)
-
-
-@pytest.mark.parametrize("method", ["local", "moments"])
-def test_the_report_says_that_it_leaves_out_the_approximation_of_moments(method, tmp_path):
-    report = export.saved_model(Predictor(untrained(mlp()), method=method), tmp_path / "model")
-    assert report.method == method
-    assert ("approximation of moments" in str(report)) == (method == "moments")
-
-
-def test_the_monte_carlo_error_is_the_distance_from_many_samples(tmp_path):
-    model = untrained(deep_mlp(init_stddev=0.3))
-    exact = Predictor(model, samples=8192).predict(X)["epistemic_variance"]
-    predictors = [Predictor(model, samples=16, seed=10 * seed) for seed in range(8)]
-    true = [np.sqrt(each.predict(X)["epistemic_variance"] / exact) - 1 for each in predictors]
-    model.network.set_weights([9 + each for each in model.network.get_weights()])  # not theirs
-    reported = [monte_carlo_errors(ServingGraph(each.ensemble, X, None)) for each in predictors]
-    assert np.mean([each["epistemic_stddev"] for each in reported]) == pytest.approx(
-        np.percentile(np.abs(true), 95, axis=1).mean(), rel=0.25
-    )
-
-
-@pytest.mark.parametrize("write", EXPORTS)
-def test_a_model_past_2_gb_is_refused_before_its_kernels_are_drawn(write, tmp_path):
-    model = untrained(keras.Sequential([keras.Input((1024,)), DenseFlipout(1024)]))
-    predictor = Predictor(model, samples=512, method="weights")
-    tracemalloc.start()
-    try:
-        with pytest.raises(ValueError, match=r"2\.0 GB of float32 constants.*fewer samples"):
-            write(predictor, tmp_path / "model")
-        assert tracemalloc.get_traced_memory()[1] < 2**22
-    finally:
-        tracemalloc.stop()
-    assert not contents(tmp_path)
-
-
-@pytest.mark.parametrize("method", ["local", "weights", "moments"])
-def test_the_size_is_foreseen(method, tmp_path):
-    layers = [keras.Input((3,)), DenseFlipout(256, "relu"), DenseFlipout(256, "relu")]
-    network = keras.Sequential([*layers, DenseFlipout(1)])
-    network.set_weights(
-        [0.1 * np.random.default_rng(0).normal(size=w.shape) for w in network.weights]
-    )
-    predictor = Predictor(untrained(network), samples=8, method=method)
-    foreseen = method_of(predictor).constant_bytes()
-    assert export.tflite(predictor, tmp_path / "model").size == pytest.approx(foreseen, rel=0.03)
 
 
 def test_a_fixed_batch_size_is_in_the_file(predictor, tmp_path):
@@ -210,22 +161,6 @@ def test_text_trains_and_its_vocabulary_is_saved(tmp_path):
     assert_same(answers(tmp_path / "model", inputs=words), model.predict(words, verbose=0))
 
 
-def test_a_saved_model_needs_no_tfsvi_and_no_xla(predictor, tmp_path):
-    export.saved_model(predictor, tmp_path / "1")
-    assert b"_XlaMustCompile" not in (tmp_path / "1/saved_model.pb").read_bytes()
-    code = """
-        import sys, tensorflow.compat.v1 as tf
-        with tf.Session(graph=tf.Graph()) as session:
-            served = tf.saved_model.load(session, ["serve"], sys.argv[1]).signature_def
-            inputs, outputs = served["serving_default"].inputs, served["serving_default"].outputs
-            feed = {inputs["features"].name: [[1, 2, 3]]}
-            print(session.run(outputs["variance"].name, feed)[0, 0])
-        assert "tfsvi" not in sys.modules
-    """
-    expected = predictor.predict([[1, 2, 3]])["variance"].item()
-    assert float(run_python(code, tmp_path / "1")) == pytest.approx(expected)
-
-
 @pytest.mark.parametrize("write", EXPORTS)
 def test_a_wrong_or_interrupted_export_leaves_the_old_file(write, predictor, tmp_path, monkeypatch):
     write(Predictor(untrained(mlp())), tmp_path / "model")
@@ -253,25 +188,14 @@ def test_a_wrong_or_interrupted_export_leaves_the_old_file(write, predictor, tmp
     assert_same(answers(tmp_path / "model", features=X), predictor.predict(X), rtol=1e-4)
 
 
-@pytest.mark.parametrize("write", EXPORTS)
-def test_a_folder_of_other_files_is_never_replaced(write, predictor, tmp_path):
-    (tmp_path / "notes.txt").write_text("keep")
-    with pytest.raises(OSError, match="`path`"):
-        write(predictor, tmp_path)
-    assert contents(tmp_path) == {tmp_path / "notes.txt": b"keep"}
-
-
-class AlwaysNoisy(keras.layers.Layer):
-    def call(self, inputs):
-        return inputs + tf.random.normal(tf.shape(inputs))
-
-
-def test_what_cannot_be_exported_is_refused(tmp_path):
-    noisy = untrained(keras.Sequential([keras.Input((3,)), AlwaysNoisy(), mlp()]))
-    with pytest.raises(ValueError, match="random numbers of its own"):
-        export.saved_model(Predictor(noisy), tmp_path / "model")
-    with pytest.raises(TypeError, match=r"Pass `tfsvi.Predictor\(model\)`"):
-        export.tflite(noisy, tmp_path / "model")
-    with pytest.raises(ValueError, match="built-in ops cannot run"):
-        export.tflite(Predictor(untrained(masked_sequence()[0])), tmp_path / "model")
-    assert not contents(tmp_path)
+def test_a_refined_recurrent_network_whose_last_layers_are_sampled(tmp_path):
+    last = [DenseFlipout(units, kind, init_stddev=0.2) for units, kind in ((8, "relu"), (1, None))]
+    model = untrained(keras.Sequential([keras.Input((3, 1)), keras.layers.GRU(4), *last]))
+    x = regression_data(300)[0][..., None]
+    report = model.refine(x, x[:, 2] / 4, rank=16)
+    assert len(report.sampled_layers) == 2
+    expected = (predictor := Predictor(model)).predict(x)
+    content = export.tflite(predictor, tmp_path / "m", batch_size=1).path.read_bytes()
+    served = Served(export.saved_model(predictor, tmp_path / "1").path)
+    for outputs in (_litert.run(content, {"inputs": x}, 1), served.run({"inputs": x})):
+        assert_same(outputs["epistemic_variance"], expected["epistemic_variance"], rtol=1e-3)

@@ -1,9 +1,8 @@
-"""What a TFLite file asks of a runtime, and what its export refuses."""
+"""What keeps a TFLite file off the GPU delegate or TFLite Micro."""
 
 import keras
 import numpy as np
 import pytest
-from ai_edge_litert.tools import flatbuffer_utils
 from keras import layers
 
 import tfsvi
@@ -11,14 +10,14 @@ from tests.export.files import ending_in_one_output
 from tests.helpers import client, mlp, needs_micro, regression_data, untrained, without_spread
 from tfsvi import Predictor, export, likelihoods
 from tfsvi.export import _micro, _tflite
-from tfsvi.export._quantizers.weights import find_weights, rewrite
 from tfsvi.layers import Conv2DFlipout, DenseFlipout
+
+pytestmark = pytest.mark.slow
 
 X, _ = regression_data()
 
 
 @without_spread
-@pytest.mark.slow
 def test_the_report_says_what_keeps_a_file_off_a_device(tmp_path):
     def obstacles(predictor, **options):
         return export.tflite(predictor, tmp_path / "model", **options).obstacles
@@ -91,70 +90,6 @@ def test_the_report_says_which_gpu_backend_refuses_an_op(function, expected, tmp
     assert report.obstacles["gpu_delegate"] == expected
 
 
-@pytest.mark.parametrize(
-    ("activation", "label", "before", "after"),
-    [
-        (None, "int8 arithmetic", "1.13.1", "2.3.0"),
-        (None, "float16", "1.13.1", "1.15.0"),
-        ("gelu", "int8 arithmetic", "2.9.0", "2.9.0"),
-    ],
-)
-def test_the_oldest_runtime_follows_the_rewritten_ops(activation, label, before, after, tmp_path):
-    def oldest_runtime(content):
-        model = flatbuffer_utils.read_model_from_bytearray(content)
-        (entry,) = [each for each in model.metadata if each.name == b"min_runtime_version"]
-        return bytes(model.buffers[entry.buffer].data).decode()
-
-    predictor = ending_in_one_output((32,), layers.Dense(32, activation))
-    content = export.tflite(predictor, tmp_path / "model", batch_size=1).path.read_bytes()
-    (weight,) = find_weights(content)
-    (encoding,) = [each for each in weight.encoder(weight.values) if each.label == label]
-    assert oldest_runtime(content) == before.ljust(16, "\0")
-    assert oldest_runtime(rewrite(content, {weight: encoding})) == after.ljust(16, "\0")
-
-
-@pytest.mark.parametrize(
-    ("dtype", "make", "names"),
-    [
-        (None, lambda: layers.Dense(3, dtype="float64", name="wide"), ["wide"]),
-        ("float64", lambda: layers.Lambda(keras.ops.tanh, autocast=False), ["features"]),
-    ],
-)
-def test_float64_is_named_when_it_stops_the_conversion(dtype, make, names, tmp_path):
-    with pytest.raises(ValueError, match="computes in float64") as caught:
-        export.tflite(ending_in_one_output((3,), make(), dtype=dtype), tmp_path / "model")
-    assert str(names) in str(caught.value)
-
-
-def test_an_op_that_tflite_lacks_is_named(tmp_path):
-    predictor = ending_in_one_output((3,), layers.Lambda(keras.ops.erfinv))
-    with pytest.raises(ValueError, match=r"or export a SavedModel.\nErfinv$"):
-        export.tflite(predictor, tmp_path / "model")
-
-
-def test_a_float64_input_is_not_blamed_for_another_layer(tmp_path):
-    predictor = ending_in_one_output((4, 3), layers.LSTM(2), dtype="float64")
-    with pytest.raises(ValueError, match="A recurrent layer needs `batch_size`"):
-        export.tflite(predictor, tmp_path / "model")
-
-
-@pytest.mark.parametrize("name", ["model.keras", "model.weights.H5", "x.npy"])
-def test_a_file_of_another_format_is_not_overwritten(name, tmp_path):
-    predictor, path = ending_in_one_output((3,)), tmp_path / name
-    path.write_bytes(b"weeks of training")
-    (tmp_path / "link").symlink_to(path)
-    for each in (path, tmp_path / "link"):
-        with pytest.raises(FileExistsError, match=r"would overwrite.*such as \S+\.tflite"):
-            export.tflite(predictor, each)
-    assert path.read_bytes() == b"weeks of training"
-
-
-def test_an_earlier_export_is_replaced_whatever_its_name(tmp_path):
-    export.tflite(ending_in_one_output((3,)), tmp_path / "model.pb")
-    report = export.tflite(ending_in_one_output((9,)), tmp_path / "model.pb")
-    assert report.size == report.path.stat().st_size
-
-
 def with_a_skip():
     inputs = keras.Input((4, 3), name="features")
     outputs = DenseFlipout(1)(layers.Flatten()(inputs + DenseFlipout(3, "tanh")(inputs)))
@@ -168,7 +103,6 @@ def with_a_likelihood(likelihood, **options):
     return Predictor(model, samples=12, **options)
 
 
-@pytest.mark.slow
 @needs_micro
 @pytest.mark.parametrize(
     "make",
@@ -189,7 +123,6 @@ def test_our_own_graphs_run_in_micro(make, tmp_path):
     assert report.arena_bytes
 
 
-@pytest.mark.slow
 @needs_micro
 def test_the_arena_is_the_smallest_that_micro_accepts(tmp_path):
     from tflite_micro.python.tflite_micro.runtime import Interpreter
@@ -201,7 +134,6 @@ def test_the_arena_is_the_smallest_that_micro_accepts(tmp_path):
         Interpreter.from_file(str(report.path), arena_size=int(0.95 * report.arena_bytes))
 
 
-@pytest.mark.slow
 @needs_micro
 def test_the_verdict_comes_from_the_run(tmp_path, monkeypatch):
     def verdict(predictor):
@@ -228,7 +160,6 @@ def test_the_verdict_comes_from_the_run(tmp_path, monkeypatch):
     assert verdict(plain) == (None, [])
 
 
-@pytest.mark.slow
 def test_equal_outputs_each_have_a_position(tmp_path):
     predictor = with_a_likelihood(likelihoods.Poisson())
     report = export.tflite(predictor, tmp_path / "model")

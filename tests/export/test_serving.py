@@ -20,6 +20,7 @@ from tensorflow_serving.apis import prediction_log_pb2
 from tensorflow_serving.config import model_server_config_pb2
 
 import tfsvi
+from tests.export.files import small
 from tests.helpers import ROOT, assert_same, client, mlp, regression_data, untrained
 from tests.session_loader import Served
 from tfsvi import Predictor, export, likelihoods
@@ -33,7 +34,7 @@ X, Y = regression_data(300)
 
 @pytest.fixture(scope="module")
 def predictor():
-    return Predictor(untrained(mlp()), samples=8)
+    return small()
 
 
 def scan(base):
@@ -134,13 +135,16 @@ def test_only_warmup_needs_the_extra(predictor, tmp_path, monkeypatch):
     ],
 )
 def test_merged_requests_split_back_into_their_own_answers(likelihood, width, y, tmp_path):
+    """In the C++ session, which has no Python and so no tfsvi."""
     model = tfsvi.BayesianModel(mlp(width), likelihood)
-    export.saved_model(Predictor(model, samples=8).calibrate(X, y), tmp_path)
+    predictor = Predictor(model, samples=8).calibrate(X, y)
+    export.saved_model(predictor, tmp_path)
     served = Served(tmp_path)
     assert served.signature.method_name == "tensorflow/serving/predict"
     for info in [*served.signature.inputs.values(), *served.signature.outputs.values()]:
         assert info.tensor_shape.dim[0].size == -1
     merged = served.run({"features": X[:8]})
+    assert_same(merged, predictor.predict(X[:8]))
     for part in (slice(0, 1), slice(1, 8)):
         split = {name: rows[part] for name, rows in merged.items()}
         assert_same(split, served.run({"features": X[part]}))

@@ -1,3 +1,5 @@
+"""`quantize="float16"` and `"int8"`."""
+
 import dataclasses
 import re
 
@@ -6,16 +8,23 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import OpResolverType
+from ai_edge_litert.tools import flatbuffer_utils
 from sklearn.datasets import load_diabetes
 
 import tfsvi
 from _tfsvi_light.options import QUANTIZER_NAMES
-from tests.export.files import answers
-from tests.helpers import assert_same, compiled, untrained
+from tests.export.files import answers, ending_in_one_output
+from tests.helpers import (
+    assert_same,
+    compiled,
+    untrained,
+)
 from tfsvi import Predictor, export
 from tfsvi.export._quantizers import QUANTIZERS, Int8, Quantizer, encodings
 from tfsvi.export._quantizers.weights import find_weights, rewrite
 from tfsvi.layers import DenseFlipout, DenseLocalReparameterization
+
+pytestmark = pytest.mark.slow
 
 X, Y = load_diabetes(return_X_y=True)
 X = (X / X.std(axis=0)).astype("float32")
@@ -59,7 +68,6 @@ def wide(outputs=1, init_stddev=0.05):
 
 
 @pytest.mark.parametrize("method", ["local", "weights", "moments"])
-@pytest.mark.slow
 def test_a_trained_posterior_keeps_its_uncertainty_on_unseen_rows(method, model, tmp_path):
     predictor = Predictor(model, samples=16, method=method)
     sizes = [export.tflite(predictor, tmp_path / "model").size]
@@ -96,7 +104,6 @@ def test_a_weight_stays_exact_where_the_error_demands_it(tmp_path):
     assert re.search(r"float32 +first(_1)?/mean \[64, 64\]", str(report))
 
 
-@pytest.mark.slow
 def test_a_row_does_not_depend_on_its_batch_mates(int8_file):
     assert "int8 arithmetic" in int8_file.weights.values()
     batch = np.concatenate([UNSEEN[:1], 1000 * UNSEEN[1:9]])
@@ -131,7 +138,6 @@ def test_variances_beyond_float16s_range_are_rescaled(init_stddev, tmp_path):
     assert stddev_error(run(report, X), predictor.predict(X)) < 1e-3
 
 
-@pytest.mark.slow
 def test_int8_without_real_rows_warns_and_spares_the_variances(model, tmp_path):
     with pytest.warns(UserWarning, match="0 real rows.*`sample_inputs`") as caught:
         report = export.tflite(Predictor(model, samples=16), tmp_path / "model", quantize="int8")
@@ -152,7 +158,6 @@ def classifier():
         (lambda: [untrained(wide()), untrained(wide(init_stddev=0.1))], "epistemic_variance"),
     ],
 )
-@pytest.mark.slow
 def test_classifiers_and_mixtures(make, name, tmp_path):
     predictor = Predictor(make(), samples=16)
     report = export.tflite(predictor, tmp_path / "model", quantize="int8", sample_inputs=SEEN)
@@ -186,7 +191,6 @@ def dense_trunk():
 
 
 @pytest.mark.parametrize("make", [image_trunk, text_trunk, dense_trunk])
-@pytest.mark.slow
 def test_every_encoding_of_a_plain_trunk_computes_what_the_original_did(make, tmp_path):
     layers, x, count = make()
     network = keras.Sequential([*layers, DenseFlipout(1, init_stddev=0.1)])
@@ -213,7 +217,6 @@ def test_factors_recover_a_few_narrow_units_among_many_near_the_prior():
     assert_same(encoding.values @ encoding.projection, kernel, atol=0)
 
 
-@pytest.mark.slow
 def test_a_quantised_file_that_is_out_of_tolerance_is_not_written(model, tmp_path, monkeypatch):
     class Int3(Quantizer):
         tolerance = Int8.tolerance
@@ -230,7 +233,6 @@ def test_a_quantised_file_that_is_out_of_tolerance_is_not_written(model, tmp_pat
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow
 def test_intervals_are_calibrated_again_on_the_file(model, tmp_path):
     x, y = UNSEEN[:199], Y[240:439, None]
     # On other targets, so that a threshold that was merely kept would show.
@@ -247,7 +249,6 @@ def test_intervals_are_calibrated_again_on_the_file(model, tmp_path):
     assert_same(predictor.predict(x), before)
 
 
-@pytest.mark.slow
 def test_sets_are_calibrated_again_in_a_fixed_batch(tmp_path):
     x, y = X[:99], np.arange(99) % 3
     predictor = Predictor(classifier(), samples=8).calibrate(x, y)
@@ -277,3 +278,25 @@ def test_bad_options_are_refused(model, tmp_path):
         with pytest.raises(ValueError, match=message):
             export.tflite(predictor, tmp_path / "model", **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("activation", "label", "before", "after"),
+    [
+        (None, "int8 arithmetic", "1.13.1", "2.3.0"),
+        (None, "float16", "1.13.1", "1.15.0"),
+        ("gelu", "int8 arithmetic", "2.9.0", "2.9.0"),
+    ],
+)
+def test_the_oldest_runtime_follows_the_rewritten_ops(activation, label, before, after, tmp_path):
+    def oldest_runtime(content):
+        model = flatbuffer_utils.read_model_from_bytearray(content)
+        (entry,) = [each for each in model.metadata if each.name == b"min_runtime_version"]
+        return bytes(model.buffers[entry.buffer].data).decode()
+
+    predictor = ending_in_one_output((32,), keras.layers.Dense(32, activation))
+    content = export.tflite(predictor, tmp_path / "model", batch_size=1).path.read_bytes()
+    (weight,) = find_weights(content)
+    (encoding,) = [each for each in weight.encoder(weight.values) if each.label == label]
+    assert oldest_runtime(content) == before.ljust(16, "\0")
+    assert oldest_runtime(rewrite(content, {weight: encoding})) == after.ljust(16, "\0")

@@ -77,10 +77,12 @@ def test_a_mixture_meets_its_levels(name):
     assert_same(mixture_cdf(theirs, found), WANTED + 0 * Z[0], rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("most_values", [2**21, 3000, 1])
-def test_grids_of_any_size_agree_with_bisection(most_values, monkeypatch):
-    monkeypatch.setattr(quantiles, "_MOST_VALUES_PER_ROW", most_values)
-    assert_same(found_for(tfd.Normal(Z, 0.5)), bisected(stats.norm(WIDE, 0.5)), atol=1e-4)
+@pytest.mark.parametrize("copies", [1, 20, 50])
+def test_grids_of_any_size_agree_with_bisection(copies):
+    """The more targets a row has, the fewer points a grid has: here 31, 7 and 1."""
+    found = found_for(tfd.Normal(np.tile(Z.reshape(64, 1, 20), copies), 0.5))
+    expected = bisected(stats.norm(WIDE, 0.5)).reshape(len(LEVELS), 1, 20)
+    assert_same(found, np.tile(expected, copies), atol=1e-4)
 
 
 @pytest.mark.parametrize("rate", [0.01, 3, 300])

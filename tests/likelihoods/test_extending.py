@@ -169,3 +169,33 @@ def test_a_prior_needs_only_its_distribution(tmp_path):
     exact = np.sum(cross_entropy - stats.norm(mean, stddev).entropy())
     for each in (model, keras.saving.load_model(tmp_path / "model.keras")):
         assert float(tfsvi.kl_divergence(each)) == pytest.approx(exact, rel=0.01)
+
+
+def test_a_new_distribution_drops_the_shortcuts_of_a_built_in_likelihood():
+    class Positive(tfsvi.likelihoods.Gaussian):
+        def distribution(self, outputs):
+            return tfp.distributions.LogNormal(outputs, 1.0)
+
+    outputs, y = tf.zeros((1, 1)), tf.fill((1, 1), 2.0)
+    assert_same(Positive().data_loss(y, outputs), -stats.lognorm(1).logpdf([[2.0]]))
+    assert_same(Positive().moments(outputs)[0], [[stats.lognorm(1).mean()]])
+    assert tfsvi.likelihoods.Gaussian.has_additive_noise
+    assert not Positive.has_additive_noise
+
+
+def test_shortcuts_go_with_the_distribution_wherever_a_class_is_defined():
+    def subclass(base, **members):
+        return type("Mine", (base,), {"__module__": "tfsvi.likelihoods._mine", **members})
+
+    def distribution(self, outputs):
+        return tfp.distributions.Exponential(tf.exp(-outputs))
+
+    def moments(self, outputs):
+        return tf.exp(outputs), tf.exp(2 * outputs), 0.0
+
+    gamma = tfsvi.likelihoods.Gamma
+    assert subclass(gamma).data_loss is gamma.data_loss
+    replaced = subclass(gamma, distribution=distribution, moments=moments)
+    assert (replaced.data_loss, replaced.moments) == (Likelihood.data_loss, moments)
+    own = subclass(Likelihood, distribution=distribution, moments=moments)
+    assert subclass(own, distribution=distribution).moments is moments

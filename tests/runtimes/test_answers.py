@@ -44,7 +44,9 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_a_runtime_gives_the_predictors_answers(runtime, name, folder):
     case, (predictor, x) = CASES[name], predictor_and_rows(name)
-    answers = answers_in(runtime, name, folder, [{"features": x[rows].tolist()} for rows in BATCHES])
+    answers = answers_in(
+        runtime, name, folder, [{"features": x[rows].tolist()} for rows in BATCHES]
+    )
     files = max(1, len(answers) // len(BATCHES))
     for rows, outputs in zip(BATCHES * files, answers, strict=True):
         expected = {key: value.astype(float) for key, value in predictor.predict(x[rows]).items()}

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tensorflow as tf
 import runners
+import tensorflow as tf
 from environments import ROOT, installed, program, run
 
 import tfsvi

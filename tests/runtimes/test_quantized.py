@@ -39,7 +39,9 @@ def report(request, tmp_path_factory):
 def test_a_runtime_gives_the_checked_answers(runtime, report):
     outputs, *_ = getattr(runners, runtime)(lambda _: report, [{"features": X.tolist()}])
     # An input on the edge between two int8 steps may fall either way.
-    assert_same(outputs, client("litert_client").Model(report.path).predict({"features": X}), 5e-3, 1e-3)
+    assert_same(
+        outputs, client("litert_client").Model(report.path).predict({"features": X}), 5e-3, 1e-3
+    )
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)

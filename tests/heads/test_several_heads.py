@@ -4,8 +4,6 @@ import keras
 import numpy as np
 import pandas
 import pytest
-import tensorflow as tf
-import tensorflow_probability as tfp
 from scipy import special, stats
 
 import tfsvi
@@ -138,18 +136,6 @@ def test_mistakes_with_heads_are_refused():
             call()
     with pytest.raises(KeyError, match="named heads"):
         tfsvi.Predictor(model)["size"]
-
-
-def test_a_new_distribution_drops_the_shortcuts_of_a_built_in_likelihood():
-    class Positive(tfsvi.likelihoods.Gaussian):
-        def distribution(self, outputs):
-            return tfp.distributions.LogNormal(outputs, 1.0)
-
-    outputs, y = tf.zeros((1, 1)), tf.fill((1, 1), 2.0)
-    assert_same(Positive().data_loss(y, outputs), -stats.lognorm(1).logpdf([[2.0]]))
-    assert_same(Positive().moments(outputs)[0], [[stats.lognorm(1).mean()]])
-    assert tfsvi.likelihoods.Gaussian.has_additive_noise
-    assert not Positive.has_additive_noise
 
 
 @pytest.mark.slow

@@ -1,21 +1,14 @@
-"""Whatever fits also exports, and every kind of file runs in the API that phones use."""
-
-from importlib import metadata
+"""Whatever table fits also exports."""
 
 import keras
 import numpy as np
 import pandas as pd
 import pytest
-from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.compiled_model import CompiledModel
-from packaging.version import Version
 
-import tfsvi
 from tests.helpers import assert_same, client, regression_data, untrained
 from tests.session_loader import RefusedError, Served
-from tfsvi import Predictor, export, likelihoods
+from tfsvi import Predictor, export
 from tfsvi.export import _litert
-from tfsvi.export._flatbuffer import Flatbuffer
 from tfsvi.layers import DenseFlipout
 from tfsvi.sklearn import BayesianRegressor
 
@@ -69,18 +62,6 @@ def test_many_levels_that_are_numbers(tmp_path):
     assert report.obstacles["tflite_micro"] == []
 
 
-def test_a_refined_recurrent_network_whose_last_layers_are_sampled(tmp_path):
-    last = [DenseFlipout(units, kind, init_stddev=0.2) for units, kind in ((8, "relu"), (1, None))]
-    model = untrained(keras.Sequential([keras.Input((3, 1)), keras.layers.GRU(4), *last]))
-    report = model.refine(x := X[..., None], X[:, 2] / 4, rank=16)
-    assert len(report.sampled_layers) == 2
-    expected = (predictor := Predictor(model)).predict(x)
-    content = export.tflite(predictor, tmp_path / "m", batch_size=1).path.read_bytes()
-    served = Served(export.saved_model(predictor, tmp_path / "1").path)
-    for outputs in (_litert.run(content, {"inputs": x}, 1), served.run({"inputs": x})):
-        assert_same(outputs["epistemic_variance"], expected["epistemic_variance"], rtol=1e-3)
-
-
 def test_the_servers_session_refuses_every_wrong_shape(tmp_path):
     frame = pd.DataFrame({"a": X[:, 0], "b": np.exp(3 * X[:, 1]), "c": X[:, 2]})
     sequences = keras.Sequential([keras.Input((None, 2), name="features"), DenseFlipout(1)])
@@ -102,46 +83,3 @@ def test_the_servers_session_refuses_every_wrong_shape(tmp_path):
         for wrong in wrongs:
             with pytest.raises(RefusedError, match="must have the shape"):
                 served.run(wrong)
-
-
-@pytest.fixture(scope="module")
-def predictors():
-    trunk = [keras.Input((3,), name="features"), keras.layers.Dense(96, "relu")]
-    labels, found = X.argmax(axis=1), {}
-    for kind, likelihood, y in [
-        ("regression", likelihoods.Gaussian(0.5, standardize=False), Y - 10),
-        ("classifier", likelihoods.Categorical(), labels),
-    ]:
-        keras.utils.set_random_seed(0)
-        network = keras.Sequential([*trunk, DenseFlipout(1 if y is not labels else 3)])
-        (model := tfsvi.BayesianModel(network, likelihood)).refine(X, y, 32)
-        quantiles = () if y is labels else (0.05, 0.95)
-        found[kind] = Predictor(model, samples=8, quantiles=quantiles).calibrate(X, y), y
-    return found
-
-
-@pytest.mark.parametrize("kind", ["regression", "classifier"])
-@pytest.mark.parametrize("quantize", [None, "float16", "int8", "full_int8"])
-def test_a_file_runs_as_the_snippets_for_phones_run_it(kind, quantize, predictors, tmp_path):
-    if kind == "classifier" and Version(metadata.version("ai-edge-litert")) < Version("2.4"):
-        pytest.skip("its Python buffers hold no booleans")
-    predictor, y = predictors[kind]
-    options = {"quantize": quantize, "batch_size": 1, "calibration_data": (X, y)}
-    report, key = export.tflite(predictor, tmp_path / "m.tflite", **options), "serving_default"
-    model = CompiledModel.from_file(str(report.path))
-    abouts = {each["name"]: each for each in report.description["outputs"]}
-    inputs = {"features": model.create_input_buffer_by_name(key, "features")}
-    outputs = {name: model.create_output_buffer_by_name(key, name) for name in abouts}
-    inputs["features"].write(X[:1])
-    model.run_by_name(key, inputs, outputs)
-    found = {
-        name: outputs[name].read(np.prod(x["shape"]), np.dtype(x["dtype"]).type).reshape(x["shape"])
-        for name, x in abouts.items()
-    }
-    assert_same(found, _litert.run(report.path.read_bytes(), {"features": X[:1]}, 1), 1e-4, 1e-5)
-
-    # LiteRT's NPU compilers give up a graph if they cannot read an op's options.
-    file = Flatbuffer(report.path.read_bytes())
-    for op in (op for graph in file.model.subgraphs for op in graph.operators):
-        if (name := file.name_of(op)) in ("ADD", "SUB", "MUL", "DIV", "CONCATENATION", "MEAN"):
-            assert op.builtinOptionsType != schema.BuiltinOptions.NONE, name
