@@ -13,7 +13,6 @@ import pytest
 from packaging.version import Version
 
 import tfsvi
-from tfsvi._refinement.state import state_of
 from tfsvi.export import _micro
 from tfsvi.layers import DenseFlipout, DenseLocalReparameterization, DenseReparameterization
 
@@ -131,7 +130,7 @@ def method_of(predictor, name=None):
 
 
 def refinement_of(model):
-    return state_of(model).valid(model)
+    return model.refiner.current()
 
 
 def baked_kernels(predictor):

@@ -7,6 +7,7 @@ from _tfsvi_light import __version__ as __version__
 from tfsvi import export, layers, likelihoods, posteriors, priors, schedules
 from tfsvi._conversion.bayesianize import bayesianize, mean_network
 from tfsvi._conversion.from_tfp import from_tfp
+from tfsvi._saving.migrations import add_old_class_names as _add_old_class_names
 from tfsvi._tables import limits as _limits  # noqa: F401 (an estimator's `model_` holds these)
 from tfsvi._tables import ramps as _ramps  # noqa: F401
 from tfsvi.layers._base import kl_divergence
@@ -28,6 +29,8 @@ __all__ = [
     "priors",
     "schedules",
 ]
+
+_add_old_class_names()
 
 
 def __getattr__(name: str) -> ModuleType:

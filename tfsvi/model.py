@@ -1,6 +1,5 @@
 """A network and a likelihood, as one Keras model."""
 
-import json
 import os
 import random
 from collections.abc import Mapping
@@ -16,32 +15,29 @@ from tfsvi._data.sources import Batching, Data, read_data
 from tfsvi._data.streams import stream_of
 from tfsvi._network.inspector import Inspector, by_head_name
 from tfsvi._network.signature import Signature
-from tfsvi._network.units import load_units, units_text
 from tfsvi._prediction import chunks
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.kept import KeptEnsemble
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.fitting.refine import checked_rank
-from tfsvi._refinement.fitting.refiner import Refiner
 from tfsvi._refinement.fitting.report import Report
-from tfsvi._refinement.state import state_of
+from tfsvi._saving import migrations, state
 from tfsvi._saving.network import network_config, pop_network, require_loadable
+from tfsvi._saving.state import ModelState
 from tfsvi._training import progress
-from tfsvi._training.objective import Objective, Schedule
-from tfsvi._training.precision import require_full_posteriors
-from tfsvi._training.trainable_model import TrainableModel
-from tfsvi._training.trainer import Trainer
+from tfsvi._training.objective import Schedule
+from tfsvi._training.trainable_model import Callbacks, DataLike, TrainableModel, Verbosity
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.files import replacing
+from tfsvi._utils.named_weights import entries_of
 from tfsvi.likelihoods._base import Likelihood
 from tfsvi.likelihoods._standardized import Standardized
 
 __all__ = ["BayesianModel"]
 
 Alpha: TypeAlias = float | Schedule | Literal["auto"]
-
-_REMEMBERED = "columns", "facts"
+FilePath: TypeAlias = str | os.PathLike[str]
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
@@ -69,6 +65,8 @@ class BayesianModel(TrainableModel):
         ```
     """
 
+    likelihood: Any  # of whichever class it was given as, or a dict of them
+
     def __init__(
         self,
         network: keras.Layer,
@@ -78,20 +76,12 @@ class BayesianModel(TrainableModel):
         refine: bool = True,
         **kwargs: Any,
     ) -> None:
-        # Under a mixed policy of its own, it would round the likelihood's variables.
-        super().__init__(**{**kwargs, "autocast": False, "dtype": "float32"})
-        self._inspector = Inspector(network, by_head_name(likelihood))
-        self.network = network
-        self.likelihood: Any = dict(likelihood) if isinstance(likelihood, Mapping) else likelihood
-        self._step = self.add_weight(
-            name="step", shape=(), dtype="int64", initializer="zeros", trainable=False
-        )
-        self._trainer = Trainer(self, Objective(self._inspector, self._step))
-        self._kept = KeptEnsemble(self._inspector)
-        self._refiner = Refiner(self, self._inspector, self._trainer.steering)
-        self.alpha = alpha
         arguments.choice("refine", refine, [True, False])
-        state_of(self).is_wanted = bool(refine)
+        super().__init__(Inspector(network, by_head_name(likelihood)), bool(refine), **kwargs)
+        self.network = network
+        self.likelihood = dict(likelihood) if isinstance(likelihood, Mapping) else likelihood
+        self._kept = KeptEnsemble(self._inspector)
+        self.alpha = alpha
         self._refuse_second_kl()
         if self._inspector.signature:
             self._finish_building()
@@ -136,14 +126,14 @@ class BayesianModel(TrainableModel):
 
     def refine(
         self,
-        x: Any,
-        y: Any = None,
+        x: DataLike,
+        y: DataLike | None = None,
         rank: int | None = None,
         *,
-        sample_weight: Any = None,
+        sample_weight: DataLike | None = None,
         num_examples: int | None = None,
-        groups: Any = None,
-        verbose: Any = "auto",
+        groups: DataLike | None = None,
+        verbose: Verbosity = "auto",
     ) -> Report:
         """Makes a trained model unsure away from its data, and adds `novelty` to its outputs.
 
@@ -172,10 +162,15 @@ class BayesianModel(TrainableModel):
         rank = checked_rank(rank)
         data = self._rows(x, y, sample_weight, groups)
         self._finish_building()
-        return self._refiner.refine(data, rank, num_examples, verbose)
+        return self.refiner.refine(data, rank, num_examples, verbose)
 
     def update(
-        self, x: Any, y: Any = None, *, sample_weight: Any = None, num_examples: int | None = None
+        self,
+        x: DataLike,
+        y: DataLike | None = None,
+        *,
+        sample_weight: DataLike | None = None,
+        num_examples: int | None = None,
     ) -> None:
         """Conditions a refined model on more rows, with no training.
 
@@ -194,22 +189,22 @@ class BayesianModel(TrainableModel):
             model.update([[4.0]], [0.7])
             ```
         """
-        state = state_of(self)
-        if not (refinement := state.valid(self)):
-            cause = "its weights have changed since" if state.is_due else "this one is not"
+        if not (refinement := self.refiner.current()):
+            was_refined = self.state.expects_refinement
+            cause = "its weights have changed since" if was_refined else "this one is not"
             raise ValueError(
                 f"`update` needs a refined model, but {cause}. Call `model.refine(x, y)` on the "
                 "training rows first."
             )
-        self._refiner.update(self._rows(x, y, sample_weight), refinement, num_examples)
+        self.refiner.update(self._rows(x, y, sample_weight), refinement, num_examples)
 
     def predict(
         self,
-        x: Any,
+        x: DataLike,
         batch_size: int | None = None,
-        verbose: Any = "auto",
+        verbose: Verbosity = "auto",
         steps: int | None = None,
-        callbacks: Any = None,
+        callbacks: Callbacks = None,
     ) -> dict[str, Array]:
         """Gives what `Predictor(model).predict(x)` does, from the current weights.
 
@@ -225,15 +220,23 @@ class BayesianModel(TrainableModel):
         """
         self._build_for(x)
         live = self._snapshot if callbacks else None  # which may swap the weights
-        progress = {"callbacks": callbacks, "verbose": verbose, "model": self}
-        ensemble = self._kept.current(self._snapshot, state_of(self))
-        return chunks.predict(ensemble, x, batch_size, steps, live=live, **progress)
+        ensemble = self._kept.current(self._snapshot, self.refiner.version)
+        return chunks.predict(
+            ensemble,
+            x,
+            batch_size,
+            steps,
+            live=live,
+            callbacks=callbacks,
+            verbose=verbose,
+            model=self,
+        )
 
-    def predict_on_batch(self, x: Any) -> dict[str, Array]:
+    def predict_on_batch(self, x: DataLike) -> dict[str, Array]:
         return self.predict(x, verbose=0)
 
     @tf.autograph.experimental.do_not_convert
-    def draws(self, x: Any, samples: int = 1, seed: int | None = None) -> Any:
+    def draws(self, x: DataLike, samples: int = 1, seed: int | None = None) -> Any:
         """Evaluates independent functions from the current posterior. Nothing is traced.
 
         Args:
@@ -279,7 +282,7 @@ class BayesianModel(TrainableModel):
         self.alpha = self._trainer.objective.alpha
         self._trainer.loops.clear()
 
-    def export(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+    def export(self, filepath: FilePath, *args: Any, **kwargs: Any) -> None:
         """Raises, because Keras would write a single draw."""
         raise NotImplementedError(
             "`model.export` would write one random draw, with no uncertainty. Use "
@@ -287,65 +290,49 @@ class BayesianModel(TrainableModel):
         )
 
     def save(
-        self, filepath: Any, overwrite: bool = True, zipped: Any = None, **kwargs: Any
+        self, filepath: FilePath, overwrite: bool = True, zipped: bool | None = None, **kwargs: Any
     ) -> None:
         """Saves as in Keras, except that a failure leaves a local file that was there unharmed."""
         if str(filepath).endswith((".h5", ".hdf5")):
             raise ValueError(f"`filepath` must end in `.keras`. Received: {filepath}.")
         require_loadable(self.network)
         is_local = _is_one_local_file(filepath, overwrite) and zipped is not False
-        with self._refiner.saving(filepath if is_local else None):
+        with self.refiner.saving(filepath if is_local else None):
             if not is_local:
                 return super().save(filepath, overwrite, zipped, **kwargs)
             with replacing(filepath) as staged:
                 return super().save(staged, **kwargs)
 
     def save_weights(
-        self, filepath: Any, overwrite: bool = True, max_shard_size: Any = None
+        self, filepath: FilePath, overwrite: bool = True, max_shard_size: float | None = None
     ) -> None:
         is_local = _is_one_local_file(filepath, overwrite) and max_shard_size is None
-        with self._refiner.saving(filepath if is_local else None):
+        with self.refiner.saving(filepath if is_local else None):
             if not is_local:
                 return super().save_weights(filepath, overwrite, max_shard_size)
             with replacing(filepath) as staged:
                 return super().save_weights(staged)
 
     def save_own_variables(self, store: Any) -> None:
-        store["step"] = self._step
-        store["position"] = np.array(self._trainer.position)
-        store["alpha_offset"] = self._trainer.objective.alpha_offset.numpy()
-        self._trainer.steering.save(store)
-        for name in _REMEMBERED:
-            text = json.dumps(getattr(self._inspector.memory, name))
-            store[name] = np.frombuffer(text.encode(), np.uint8)
-        if units := units_text(self.network):
-            store["units"] = np.frombuffer(units.encode(), np.uint8)
-        progress.save_seeds(self.network, store)
-        state_of(self).save(self, store)
+        store["format_version"] = np.array(migrations.FORMAT_VERSION)
+        store[state.KEY] = self.refiner.state_to_save().to_array()
+        progress.save_counters(self._trainer.objective, store)
 
     def load_own_variables(self, store: Any) -> None:
-        self._step.assign(store["step"])
-        state_of(self).load(store)
-        self._trainer.steering.load(store)
-        if "position" in store.keys():  # noqa: SIM118 (a store is no dict)
-            self._trainer.position = progress.Position(*map(int, store["position"]))
-            progress.load_seeds(self.network, store)
-        if "columns" in store.keys():  # noqa: SIM118
-            self._trainer.objective.alpha_offset.assign(store["alpha_offset"])
-        for name in set(_REMEMBERED) & set(store.keys()):
-            setattr(self._inspector.memory, name, json.loads(bytes(np.array(store[name]))))
-        has_units = "units" in store.keys()  # noqa: SIM118
-        load_units(self.network, bytes(np.array(store["units"])) if has_units else "")
+        entries = migrations.upgraded("weights", entries_of(store))
+        progress.load_counters(self._trainer.objective, entries)
+        self.load_state(ModelState.from_array(entries[state.KEY]))
 
     def get_config(self) -> dict[str, Any]:
-        config = {"name": self.name, "trainable": self.trainable, **network_config(self.network)}
-        config["refine"] = state_of(self).is_wanted
-        objects = {"likelihood": self.likelihood, "alpha": self.alpha}
-        return config | keras.saving.serialize_keras_object(objects)
+        config = {"name": self.name, "trainable": self.trainable, "refine": self.refiner.is_wanted}
+        objects = keras.saving.serialize_keras_object(
+            {"likelihood": self.likelihood, "alpha": self.alpha}
+        )
+        return migrations.versioned(config | network_config(self.network) | objects)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "BayesianModel":
-        config = {"refine": False, **config}  # which format 3 does not have
+        config = migrations.upgraded("config", config)
         network = pop_network(config)
         return cls(network=network, **keras.saving.deserialize_keras_object(config))
 
@@ -356,7 +343,7 @@ class BayesianModel(TrainableModel):
 
     def get_build_config(self) -> dict[str, Any] | None:
         signature = self._inspector.signature
-        return signature and {"signature": signature.get_config()}  # type: ignore[return-value]
+        return {"signature": signature.get_config()} if signature else None
 
     def build_from_config(self, config: dict[str, Any]) -> None:
         if not self._inspector.signature:
@@ -364,13 +351,15 @@ class BayesianModel(TrainableModel):
         self._finish_building()
 
     def _snapshot(self) -> Snapshot:
-        return Snapshot(self._inspector).refined(state_of(self).for_prediction(self))
+        return Snapshot(self._inspector).refined(self.refiner.for_prediction())
 
-    def _rows(self, x: Any, y: Any, sample_weight: Any, groups: Any = None) -> Data:
+    def _rows(
+        self, x: DataLike, y: Any, sample_weight: Any, groups: DataLike | None = None
+    ) -> Data:
         batching = Batching(None, takes_steps=False)
         return read_data(self._inspector, (x, y, sample_weight), batching, groups=groups)
 
-    def _build_for(self, x: Any) -> None:
+    def _build_for(self, x: DataLike) -> None:
         if not self.built:
             if stream := stream_of("x", x):
                 if stream.is_generator:  # a look at it would use a batch up
@@ -379,21 +368,7 @@ class BayesianModel(TrainableModel):
             self._inspector.signature_for("x", x)
             self._finish_building()
 
-    def _finish_building(self) -> None:
-        self._refuse_second_kl()
-        require_full_posteriors(self.network)
-        self.built = True
 
-    def _refuse_second_kl(self) -> None:
-        for layer in self._inspector.layers:
-            if layer.kl_weight:
-                raise ValueError(
-                    f"Layer '{layer.name}' has `kl_weight={layer.kl_weight}`, and a BayesianModel "
-                    "adds the KL itself, so it would count twice. Remove `kl_weight`, and use "
-                    "`alpha` to weigh the KL."
-                )
-
-
-def _is_one_local_file(filepath: Any, overwrite: bool) -> bool:
+def _is_one_local_file(filepath: FilePath, overwrite: bool) -> bool:
     is_path = isinstance(filepath, str | os.PathLike) and "://" not in str(filepath)
     return is_path and (overwrite or not os.path.exists(filepath))

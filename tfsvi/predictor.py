@@ -1,7 +1,6 @@
 """Means and variances from a model's posterior."""
 
 import contextlib
-import copy
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -16,9 +15,10 @@ from tfsvi._prediction import chunks, conformal
 from tfsvi._prediction.calibration import Calibration
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
-from tfsvi._refinement.state import state_of
+from tfsvi._saving.predictor import loaded_ensemble, saved_ensemble
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
+from tfsvi.model import BayesianModel
 
 __all__ = ["Predictor"]
 
@@ -82,8 +82,17 @@ class Predictor:
                 stacklevel=2,
             )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return saved_ensemble(self.ensemble)
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        self.ensemble = loaded_ensemble(saved)
+
+    def __copy__(self) -> "Predictor":
+        return self._with(self.ensemble)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Predictor":
-        return copy.copy(self)  # nothing in it ever changes
+        return self._with(self.ensemble)  # nothing in it ever changes
 
     def __getitem__(self, head: str) -> "Predictor":
         """Gives the predictor of one of several heads, whose outputs have the plain names.
@@ -96,13 +105,11 @@ class Predictor:
             print(tfsvi.metrics.evaluate(tfsvi.Predictor(one_head)["price"], x_test, y_test))
             ```
         """
-        signature: Any = self.ensemble.inspector.signature
+        signature = self.ensemble.snapshots[0].signature
         names = [each.name for each in self.ensemble.heads(signature).values() if each.name]
         if head not in names:
             raise KeyError(f"The predictor's named heads are {names}. Received: {head!r}.")
-        alone = copy.copy(self)
-        alone.ensemble = self.ensemble.narrowed(head)
-        return alone
+        return self._with(self.ensemble.narrowed(head))
 
     __iter__ = None  # or Python would iterate by `__getitem__`
 
@@ -235,12 +242,16 @@ class Predictor:
             upper = predictor.calibrate(x_held_out, y_held_out, level=0.9).predict(x)["upper"]
             ```
         """
-        calibrated, level = copy.copy(self), arguments.fraction("level", level)
+        level = arguments.fraction("level", level)
         for name, flag in (("by_class", by_class), ("jointly", jointly)):
             arguments.choice(name, flag, [True, False])
         asked = Calibration(level, by_class, jointly)
-        calibrated.ensemble = conformal.calibrated(self.ensemble, x, y, asked)
-        return calibrated
+        return self._with(conformal.calibrated(self.ensemble, x, y, asked))
+
+    def _with(self, ensemble: Ensemble) -> "Predictor":
+        other = type(self).__new__(type(self))
+        other.ensemble = ensemble
+        return other
 
 
 def _snapshot(model: Any) -> Snapshot:
@@ -253,7 +264,8 @@ def _snapshot(model: Any) -> Snapshot:
     inspector = Inspector(model.network, by_head_name(model.likelihood))
     if inspector.signature:
         inspector.prepare_to_predict()
-    return Snapshot(inspector).refined(state_of(model).for_prediction(model))
+    refinement = model.refiner.for_prediction() if isinstance(model, BayesianModel) else None
+    return Snapshot(inspector).refined(refinement)
 
 
 def _require_quantiles(inspector: Any, levels: tuple[float, ...]) -> None:
@@ -266,7 +278,7 @@ def _require_quantiles(inspector: Any, levels: tuple[float, ...]) -> None:
 
 def _require_alike(snapshots: list[Snapshot]) -> None:
     def description(snapshot: Snapshot) -> dict[str, Any]:
-        signature: Any = snapshot.inspector.signature
+        signature = snapshot.signature
         heads = snapshot.inspector.heads(signature)
         shapes = [
             (*x.output_shape[:-1], (x.output_shape[-1] or 0) // x.likelihood.outputs_per_target)

@@ -14,13 +14,11 @@ import tensorflow as tf
 from keras import layers
 
 from tests.helpers import (
-    FIXTURES,
     IS_OLDER_KERAS,
     Subclassed,
     assert_same,
     eager,
     mlp,
-    needs_keras_3_16,
     regression_data,
     run_python,
     untrained,
@@ -201,13 +199,6 @@ def test_every_preprocessing_layer_loads_in_a_new_process(tmp_path):
         print(json.dumps(answers))
     """
     assert_same(json.loads(run_python(code, tmp_path)), expected)
-
-
-@needs_keras_3_16
-def test_adapted_lookups_of_format_version_1_open():
-    expected = json.loads((FIXTURES / "format_1_lookups.json").read_text())
-    model = keras.saving.load_model(FIXTURES / "format_1_lookups.keras")
-    assert_same(model.draws(expected["x"], 2, seed=0), np.array(expected["draws"]))
 
 
 def test_threads_share_a_predictor_and_never_change_the_model():

@@ -1,8 +1,6 @@
-import json
 import pickle
 import sys
 import textwrap
-import zipfile
 
 import keras
 import numpy as np
@@ -15,7 +13,6 @@ from tests.helpers import (
     Subclassed,
     assert_same,
     compiled,
-    deep_mlp,
     eager,
     mlp,
     needs_keras_3_16,
@@ -126,75 +123,6 @@ def test_sharing_that_keras_would_not_load_is_refused_and_the_remedy_works(make,
     model.save_weights(tmp_path / "model.weights.h5")
     other.load_weights(tmp_path / "model.weights.h5")
     assert_same(other.draws(X, seed=0), model.draws(X, seed=0))
-
-
-@needs_keras_3_16
-def test_format_version_1_opens_whole():
-    model = keras.saving.load_model(FIXTURES / "format_1.keras")
-    expected = json.loads((FIXTURES / "format_1.json").read_text())
-    layers = model.network.layers[1:]
-    assert_same([each.kernel_posterior.mean() for each in layers], expected["means"])
-    assert_same([each.kernel_posterior.stddev() for each in layers], expected["stddevs"])
-    assert float(tfsvi.kl_divergence(model)) == pytest.approx(expected["kl"])
-    assert model.optimizer.iterations == expected["steps"]
-
-    # With many samples, so that this holds whichever noise a release bakes.
-    outputs = tfsvi.Predictor(model, samples=100_000).predict(expected["x"])
-    assert_same(outputs, {name: np.array(v) for name, v in expected["outputs"].items()}, rtol=0.02)
-    assert model.fit(X, Y, verbose=0).history["alpha"] == pytest.approx([expected["next_alpha"]])
-
-
-@needs_keras_3_16
-def test_a_second_opinion_of_format_version_3_opens_whole():
-    model = keras.saving.load_model(FIXTURES / "format_3_opinion.keras")
-    expected = json.loads((FIXTURES / "format_3_opinion.json").read_text())
-    outputs = tfsvi.Predictor(model, samples=20_000).predict(X[:4])
-    assert_same(outputs, {name: np.array(v) for name, v in expected.items()}, atol=2e-3)
-
-
-@needs_keras_3_16
-def test_a_noise_pattern_of_format_version_3_opens_whole():
-    model = keras.saving.load_model(FIXTURES / "format_3_noise.keras")
-    expected = json.loads((FIXTURES / "format_3_noise.json").read_text())
-    outputs = tfsvi.Predictor(model, samples=20_000).predict(expected["x"])
-    assert_same(outputs, {name: np.array(v) for name, v in expected["outputs"].items()}, rtol=0.02)
-    assert outputs["aleatoric_variance"].max() > 2 * outputs["aleatoric_variance"].min()
-
-
-def test_a_newer_format_is_refused():
-    config = json.loads(zipfile.ZipFile(FIXTURES / "format_1.keras").read("config.json"))["config"]
-    with pytest.raises(ValueError, match=r"format version 99.*Upgrade tfsvi"):
-        tfsvi.BayesianModel.from_config({**config, "format_version": 99})
-
-
-def test_weights_of_format_version_1_predict_and_train_as_they_did():
-    expected, model = (
-        json.loads((FIXTURES / "format_1_weights.json").read_text()),
-        eager(deep_mlp()),
-    )
-    model.optimizer.build(model.trainable_weights)
-    model.load_weights(FIXTURES / "format_1.weights.h5")
-    for method in ("local", "weights", "moments"):
-        outputs = {name: np.array(values) for name, values in expected[method].items()}
-        assert_same(tfsvi.Predictor(model, method=method).predict(X[:4]), outputs, rtol=1e-4)
-    assert model.fit(X, Y, verbose=0).history["loss"] == pytest.approx(
-        [expected["next_loss"]], rel=1e-5
-    )
-
-
-def test_a_pickled_model_of_format_version_1_finds_its_class():
-    assert pickle.loads(b"ctfsvi._model\nBayesianModel\n.") is tfsvi.BayesianModel
-
-
-@needs_keras_3_16
-def test_format_version_2_opens_whole():
-    model = keras.saving.load_model(FIXTURES / "format_2.keras")
-    expected = json.loads((FIXTURES / "format_2.json").read_text())
-    x = {"word": expected["words"], "sizes": pd.DataFrame(expected["sizes"])[["b", "a"]]}
-    assert_same(model.draws(x, 2, seed=0), np.array(expected["draws"]))
-    assert model.fit(x, expected["y"], verbose=0).history["alpha"] == pytest.approx(
-        [expected["next_alpha"]]
-    )
 
 
 @needs_keras_3_16

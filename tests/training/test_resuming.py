@@ -10,9 +10,6 @@ from keras import callbacks, layers
 
 from tests.helpers import assert_same, compiled, regression_data
 from tests.processes import TIMEOUT, Child
-from tfsvi._data import sources
-from tfsvi._data.batch import Batch
-from tfsvi._data.blocks import BlockSizer
 from tfsvi._utils.interrupts import uninterrupted
 from tfsvi.layers import DenseFlipout
 from tfsvi.likelihoods import SquaredError
@@ -103,35 +100,6 @@ def test_a_backup_within_an_epoch_resumes_at_its_batch(tmp_path):
     assert model.fit(X, Y, verbose=0).epoch == [0]
 
 
-@pytest.mark.parametrize("shuffle", [True, False])
-def test_epochs_of_a_given_length_go_through_whole_passes(shuffle, monkeypatch):
-    monkeypatch.setattr(sources, "_ROUND_ROWS", 15)
-    rows = Batch([np.arange(10)], [], [np.ones(10)])
-    source = sources.ArrayData(None, [], sources.Batching(4, 3, shuffle=shuffle), rows)
-    blocks = (
-        each
-        for step in range(0, 15, 3)
-        for each in source.training_blocks(0, step, 0, BlockSizer())
-    )
-    passes = np.concatenate([each.arrays[0][: each.batches] for each in blocks]).reshape(6, 10)
-    assert (np.sort(passes) == np.arange(10)).all()
-    assert len(np.unique(passes, axis=0)) == (6 if shuffle else 1)
-
-
-def test_a_py_dataset_is_shuffled_anew_for_each_epoch():
-    class Noting(Batches):
-        def __getitem__(self, index):
-            read.append(index)
-            return super().__getitem__(index)
-
-    read = []
-    clear = callbacks.LambdaCallback(on_train_begin=lambda _: read.clear())
-    new_model().fit(Noting(), epochs=3, callbacks=[clear], verbose=0)
-    epochs = np.reshape(read, (3, 5))
-    assert (np.sort(epochs) == np.arange(5)).all()
-    assert len(np.unique(epochs, axis=0)) > 1
-
-
 def test_a_process_killed_amid_its_backup_resumes_to_the_uninterrupted_result(tmp_path):
     code = """if True:
         import keras, os, signal, sys
@@ -190,7 +158,7 @@ def test_ctrl_c_leaves_a_usable_model(moment, tmp_path, monkeypatch):
     model = compiled(network, SquaredError(), optimizer=optimizer, run_eagerly="eager" in moment)
     with pytest.raises(KeyboardInterrupt):
         model.fit(X, Y, epochs=100, verbose=0)
-    assert model._step.numpy() == optimizer.iterations.numpy() < 4
+    assert model._trainer.objective.step.numpy() == optimizer.iterations.numpy() < 4
     if moment != "building":
         residuals = Y - model.predict(X, verbose=0)["mean"]
         assert model.likelihood.stddev == pytest.approx(np.sqrt(np.mean(residuals**2)), rel=0.01)

@@ -143,3 +143,8 @@ def preload_vocabulary(lookup: Any, tokens: list[Any] | None) -> None:
         tokens = numbers.astype(str if lookup.vocabulary_dtype == "string" else int).tolist()
     weights = np.ones(len(tokens), np.float32) if lookup.output_mode == "tf_idf" else None
     lookup.set_vocabulary(tokens, idf_weights=weights)
+
+
+def expect_no_file(lookup: Any) -> None:
+    """Undoes `preload_vocabulary`'s wish to skip the next file, where none follows."""
+    vars(lookup).pop("load_assets", None)

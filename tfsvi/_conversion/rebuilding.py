@@ -8,11 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfsvi._compat import private_keras
-from tfsvi._network.graph import Graph
+from tfsvi._network.graph import Call, Graph
 from tfsvi._network.signature import Signature
 from tfsvi._network.structure import apply_mean_kernel
-from tfsvi._network.units import units_of
-from tfsvi.layers._base import require_keras_3
+from tfsvi.layers._base import VariationalLayer, require_keras_3
 from tfsvi.layers._sampling import sampling
 
 
@@ -48,7 +47,7 @@ def layers_in(network: keras.Model) -> list[keras.Layer]:
 def rebuilt(network: keras.Model, twins: dict[int, Any]) -> keras.Model:
     """Wires the same graph from `twins`, which has one for the id of each of `layers_in`.
 
-    The units of an input become a `Rescaling` layer.
+    The `input_units` of a layer whose twin is plain become a `Rescaling` layer before that.
     """
 
     def twin_of(operation: Any) -> Any:
@@ -58,16 +57,22 @@ def rebuilt(network: keras.Model, twins: dict[int, Any]) -> keras.Model:
             twins[id(operation)] = type(operation).from_config(operation.get_config())
         return twins[id(operation)]
 
+    def rescalings(operation: Any) -> list[keras.Layer]:
+        units = operation.input_units if isinstance(operation, VariationalLayer) else None
+        is_plain = not isinstance(twin_of(operation), VariationalLayer)
+        return [units.as_layer()] if units and is_plain else []
+
+    def visit(call: Call, args: Any, kwargs: Any) -> Any:
+        for rescaling in rescalings(call.operation) if args else ():
+            args = rescaling(args[0]), *args[1:]
+        return twin_of(call.operation)(*args, **kwargs)
+
     graph = Graph.of(network)
     inputs = [keras.Input(batch_shape=x.shape, dtype=x.dtype, name=x.name) for x in graph.inputs]
-    scalings = {at: units.as_layer() for at, units in units_of(network).items()}
     if isinstance(network, keras.Sequential):
-        layers = [*inputs, *scalings.values(), *map(twin_of, network.layers)]
-        return keras.Sequential(layers, name=network.name)
-    scaled = [scalings[at](x) if at in scalings else x for at, x in enumerate(inputs)]
-    outputs = graph.walk(
-        scaled, lambda call, args, kwargs: twin_of(call.operation)(*args, **kwargs)
-    )
+        layers = [x for each in network.layers for x in (*rescalings(each), twin_of(each))]
+        return keras.Sequential([*inputs, *layers], name=network.name)
+    outputs = graph.walk(inputs, visit)
     ends = map(keras.tree.pack_sequence_as, private_keras.ends_of(network), (inputs, outputs))
     return keras.Model(*ends, name=network.name)
 
@@ -76,7 +81,8 @@ def require_same_outputs(
     source: keras.Model, copy: keras.Model, finish: Callable[[tf.Tensor], tf.Tensor] = tf.identity
 ) -> None:
     """Compares the two with mean kernels, on made-up rows. `finish` is what the copy lacks."""
-    signature: Any = Signature.declared_by(source)
+    signature = Signature.declared_by(source)
+    assert signature
     rows = source.inputs[0].shape[0] or 2
 
     def outputs_of(network: keras.Model) -> list[tf.Tensor]:

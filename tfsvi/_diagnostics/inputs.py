@@ -10,11 +10,11 @@ import tensorflow as tf
 from keras import layers
 
 from tfsvi._compat import private_keras
+from tfsvi._network.entrance import standardizes_inside
 from tfsvi._network.graph import Call, run
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
 from tfsvi._network.structure import apply_mean_kernel
-from tfsvi._network.units import units_of
 from tfsvi._utils.arguments import Array
 from tfsvi.layers._sampling import sampling
 
@@ -76,10 +76,8 @@ def _received(
         layer = call.operation
         is_late = bool(learned & set(map(id, keras.tree.flatten((call.args, call.kwargs)))))
         learns = isinstance(layer, keras.Layer) and bool(private_keras.learned_variables(layer))
-        if learns and not is_late:
+        if learns and not is_late and not standardizes_inside(inspector, layer):
             first = next(filter(tf.is_tensor, keras.tree.flatten((args, kwargs))))
-            if units := units_of(layer).get(0):  # a subclassed model applies them inside its call
-                first = units(first)
             parts = private_keras.all_layers(layer)
             if first.dtype.is_floating and not any(isinstance(x, _TAKE_ANY_SIZE) for x in parts):
                 table = np.asarray(first, float)

@@ -1,6 +1,7 @@
-"""Which of a network's inputs can be standardised without changing what the network means."""
+"""Which of a network's layers can learn inputs in any units, and what the data gives them."""
 
-import collections
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -10,100 +11,95 @@ from keras import layers
 
 from tfsvi import priors
 from tfsvi._compat import private_keras
-from tfsvi._compat.twin import twins_of
+from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
 from tfsvi._network.structure import apply_mean_kernel
+from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import inverse_softplus
 from tfsvi.layers._affine import AffineLayer
-from tfsvi.layers._base import VariationalLayer
+from tfsvi.layers._base import VariationalLayer, variational_layers
 from tfsvi.layers._sampling import sampling
 from tfsvi.layers._wrapper import Variational
 
 # By exact type, since a subclass may compute anything.
-_AFFINE = {layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D}
-_AFFINE |= {layers.SeparableConv1D, layers.SeparableConv2D}
-_AFFINE |= {layers.SimpleRNN, layers.GRU, layers.LSTM}
-_DROPS = {layers.Dropout, layers.SpatialDropout1D, layers.SpatialDropout2D, layers.RandomFlip}
-_MOVES_VALUES = {"Identity", "EnsureShape", "Cast", "Reshape", "Squeeze", "ExpandDims", "Transpose"}
-_MOVES_VALUES |= {"ConcatV2", "Pack", "Unpack", "Split", "SplitV", "StridedSlice", "GatherV2"}
-_MOVES_VALUES |= {"AvgPool", "MaxPool"}
+_PRODUCTS = {layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D}
+_RECURRENT = {layers.SimpleRNN, layers.GRU, layers.LSTM}
+_SEPARABLE = {layers.SeparableConv1D, layers.SeparableConv2D}
+_WRAPPERS = {Variational, layers.TimeDistributed, layers.Bidirectional}
 
 
-def free_inputs(network: keras.Layer, signature: Signature) -> set[int]:
-    """The indices of those whose values reach nothing but new layers that can learn any units."""
-    if not isinstance(network, keras.Model) or "call" in vars(network):
-        return set()
-    return set.intersection(*(_free_inputs(network, signature, mode) for mode in (False, True)))
+def entering_values(
+    inspector: Inspector, signature: Signature, batches: Sequence[Sequence[Array]]
+) -> dict[keras.Layer, Array]:
+    """For each layer that can learn any units, its unmasked inputs as `[values, columns]`.
+
+    The network runs with NaN for its weights, which marks each column that depends on any, however
+    the network is written. Such a column has no units of its own, and is given as zeros.
+    """
+    twin = inspector.twin().network  # without mixed precision, which raw values may not fit into
+    twins = dict(zip(*map(private_keras.all_layers, (inspector.network, twin)), strict=True))
+    tables: dict[keras.Layer, list[Array]] = {}
+
+    def noting(layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Any:
+        if args and tf.is_tensor(x := args[0]) and tf.executing_eagerly():
+            values, mask = np.asarray(x, float), private_keras.get_mask(x)
+            table = values.reshape(-1, x.shape[-1]) if mask is None else values[np.asarray(mask)]
+            tables.setdefault(layer, []).append(table)
+        return call(*args, **kwargs)
+
+    wrappers = [layer for layer in twins if type(layer) in _WRAPPERS]
+    wrapped = {part for each in wrappers for part in private_keras.all_layers(each)[1:]}
+    for layer, own in twins.items():
+        if layer not in wrapped and _learns_any_units(layer):
+            own.call = functools.partial(noting, layer, own.call)
+
+    weights = private_keras.learned_variables(inspector.network)
+    marked = [(each, tf.fill(each.shape, tf.cast(np.nan, each.dtype))) for each in weights]
+    try:
+        with keras.StatelessScope(marked), sampling(apply_mean_kernel):
+            for inputs in batches:
+                twin(signature.pack(list(map(tf.constant, inputs))), training=False)
+    except tf.errors.OpError:  # a layer of the user's has refused the NaN
+        return {}
+    joined = {layer: np.concatenate(parts) for layer, parts in tables.items()}
+    return {layer: np.where(np.isnan(x).any(axis=0), 0, x) for layer, x in joined.items()}
 
 
-def _free_inputs(network: keras.Layer, signature: Signature, training: bool) -> set[int]:
-    """Traces a twin, so it also sees what a subclassed model does between its layers."""
-    twins, outputs = twins_of(network), list[tf.Operation]()
-    uses: dict[Any, list[tf.Operation]] = collections.defaultdict(list)
-
-    def marking(call: Any) -> Any:
-        def marked(x: tf.Tensor, *args: Any, **kwargs: Any) -> Any:
-            uses[call].append((x := tf.identity(x)).op)
-            return call(x, *args, **kwargs)
-
-        return marked
-
-    for layer, twin in twins.items():
-        if type(layer) in _DROPS:
-            vars(twin)["call"] = lambda x, *_, **__: x
-        elif _learns_any_units(layer):
-            vars(twin)["call"] = marking(twin.call)
-    for layer in filter(_is_refusing_wrapper, twins):
-        for part in private_keras.all_layers(layer)[1:]:
-            vars(twins[part]).pop("call", None)
-
-    def trace(*inputs: tf.Tensor) -> None:
-        result = twins[network](signature.pack(inputs), training=training)
-        outputs.extend(each.op for each in keras.tree.flatten(result))
-
-    with keras.StatelessScope(), sampling(apply_mean_kernel):
-        graph = tf.function(trace, autograph=False).get_concrete_function(*signature.specs).graph
-    # A layer that is called twice needs the same units in both calls.
-    entrances = {ops[0] for ops in uses.values() if len(ops) == 1}
-    inputs = enumerate(graph.inputs[: len(signature.specs)])
-    return {at for at, x in inputs if _reaches_only(x, entrances, outputs)}
+def affine_weights(layer: keras.Layer) -> list[tuple[keras.Variable, keras.Variable]]:
+    """The kernel and the bias that meet the inputs of each plain layer in it."""
+    parts = [x for x in private_keras.all_layers(layer) if type(x) in _PRODUCTS | _RECURRENT]
+    cells = [getattr(each, "cell", each) for each in parts if each.built]
+    return [(each.kernel, each.bias) for each in cells if each.bias is not None]
 
 
-def _reaches_only(x: tf.Tensor, entrances: set[tf.Operation], outputs: list[tf.Operation]) -> bool:
-    waiting, seen = [x.op], set()
-    while waiting:
-        if (op := waiting.pop()) in seen or op in entrances or op.type == "Shape":
-            continue
-        is_moved = op is x.op or op.type in _MOVES_VALUES
-        if not is_moved or op in outputs or not op.outputs[0].dtype.is_floating:
-            return False
-        seen.add(op)
-        waiting += [consumer for each in op.outputs for consumer in each.consumers()]
-    return True
+def standardizes_inside(inspector: Inspector, layer: keras.Layer) -> bool:
+    """Whether it, or a layer in it, has units that a `Graph` does not list before its call."""
+    weights = affine_weights(inspector.network)
+    trained_as_if = {id(weights[at][0]) for at in inspector.memory.plain_units}
+    is_plain = any(id(kernel) in trained_as_if for kernel, _ in affine_weights(layer))
+    return is_plain or any(x.input_units for x in variational_layers(layer) if x is not layer)
 
 
-def _is_refusing_wrapper(layer: keras.Layer) -> bool:
-    return isinstance(layer, Variational) and not _learns_any_units(layer)
+def is_untrained(bias: keras.Variable) -> bool:
+    """A bias starts as one number throughout, or with ones in an LSTM's forget gate."""
+    values = np.unique(bias.numpy())
+    return bool(np.isin(values, [0, 1]).all() or (len(values) == 1 < np.size(bias)))
 
 
 def _learns_any_units(layer: Any) -> bool:
-    """Whether it is affine in its inputs, and neither training nor the user has set its weights."""
+    """Whether it is affine in its inputs and, if it is variational, new and without a set prior."""
     if not (layer.built and layer.trainable):
         return False
     if isinstance(layer, VariationalLayer):
         has_own_prior = layer.has_prior and not isinstance(layer.prior, priors.FanIn)
         is_new = np.allclose(layer.kernel_rho.numpy(), inverse_softplus(layer.init_stddev), 1e-6, 0)
-        if has_own_prior or layer.prior_is_centered or not is_new:
+        is_new &= all(is_untrained(x) for x in layer.weights if x.name == "bias")
+        if has_own_prior or layer.prior_is_centered or layer.input_units or not is_new:
             return False
-    if type(layer) in (Variational, layers.TimeDistributed):
-        return _learns_any_units(layer.layer)
     if type(layer) is layers.Bidirectional:
         return all(map(_learns_any_units, (layer.forward_layer, layer.backward_layer)))
-    if not (type(layer) in _AFFINE or isinstance(layer, AffineLayer)):
-        return False
-    if getattr(layer, "data_format", None) == "channels_first":
-        return False
-    # A bias starts at 0, or at 1 in an LSTM's forget gate. Without one, an input's 0 has a meaning.
-    bias = getattr(layer, "cell", layer).bias
-    starts = 0, 1, np.ravel(getattr(layer.bias_initializer, "value", 0))[0]
-    return bias is not None and bool(np.isin(bias.numpy(), np.array(starts, bias.dtype)).all())
+    if type(layer) in _WRAPPERS:
+        return _learns_any_units(layer.layer)
+    is_affine = type(layer) in _PRODUCTS | _RECURRENT | _SEPARABLE or isinstance(layer, AffineLayer)
+    # Without a bias, an input's 0 has a meaning.
+    return is_affine and layer.use_bias and getattr(layer, "data_format", "") != "channels_first"

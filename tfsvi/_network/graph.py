@@ -8,8 +8,7 @@ import keras
 
 from tfsvi._compat import private_keras
 from tfsvi._compat.private_keras import Call as Call
-from tfsvi._network.units import units_of
-from tfsvi.layers._base import variational_layers
+from tfsvi.layers._base import VariationalLayer, variational_layers
 
 # (call, args, kwargs) -> the call's outputs. The arguments hold values in place of symbols.
 Visitor = Callable[[Call, tuple[Any, ...], dict[str, Any]], Any]
@@ -37,7 +36,7 @@ class Graph(NamedTuple):
         """The calls that `network` makes on inputs like these, with every nested model opened.
 
         A layer with a `call` of its own, such as a subclassed model, stays one call, which
-        must have `count` outputs.
+        must have `count` outputs. A layer's `input_units` are a call of their own.
         """
         calls: list[Call] = []
 
@@ -47,10 +46,10 @@ class Graph(NamedTuple):
                 if _needs_adapting(graph, inputs, mask):
                     adapt = functools.partial(private_keras.adapted_inputs, graph)
                     inputs = record(Call(adapt, (), {}, graph.inputs), (inputs, mask), {})
-                flat = keras.tree.flatten(inputs)
-                for at, units in units_of(call.operation).items():
-                    (flat[at],) = record(Call(units, (), {}, [graph.inputs[at]]), (flat[at],), {})
-                return cls.of(graph).walk(flat, record)
+                return cls.of(graph).walk(keras.tree.flatten(inputs), record)
+            if isinstance(call.operation, VariationalLayer) and call.operation.input_units and args:
+                (x,) = record(Call(call.operation.input_units, (), {}, [args[0]]), args[:1], {})
+                args, kwargs = (x, *args[1:]), {**kwargs, "is_standardized": True}
             calls.append(Call(call.operation, args, kwargs, list(map(_symbol, call.outputs))))
             return calls[-1].outputs
 

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import re
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,32 +14,15 @@ from tfsvi._compat import private_keras
 from tfsvi._compat.twin import twins_of
 from tfsvi._heads import Head
 from tfsvi._network.graph import Graph, UnsupportedNetworkError, require_outputs
+from tfsvi._network.memory import memory_of, share_memory
 from tfsvi._network.signature import Signature
 from tfsvi._network.structure import Structure, apply_mean_kernel, structure_of
-from tfsvi._network.units import inherit_units
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.strategies import current_strategy, scope_of
 from tfsvi.layers._base import require_keras_3, require_variational_layers, variational_layers
 from tfsvi.layers._sampling import sampling
 from tfsvi.likelihoods import Likelihood
 from tfsvi.likelihoods._regression import LocationScale
-
-
-@dataclasses.dataclass
-class Memory:
-    """What the data has told about a network's inputs, whichever model the network was in."""
-
-    signature: Signature | None = None  # the last one, for a network that declares none
-    columns: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    # An estimator's "classes", "targets", and its columns' labels and "ranges".
-    facts: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
-
-
-_memories: weakref.WeakKeyDictionary[keras.Layer, Memory] = weakref.WeakKeyDictionary()
-
-
-def memory_of(network: keras.Layer) -> Memory:
-    return _memories.setdefault(network, Memory())
 
 
 def by_head_name(likelihood: Any) -> dict[str, Likelihood]:
@@ -80,7 +62,6 @@ class Inspector:
                 )
         self.network, self.likelihoods = network, likelihoods
         self.memory = memory_of(network)
-        inherit_units(network)
         self.strategy = current_strategy()
         self._declared = Signature.declared_by(network)
         self.structures: dict[tuple[Signature, bool], Structure] = {}
@@ -177,20 +158,21 @@ class Inspector:
             layer.dtype_policy = "float32"
         for layer, name, tensor in tensor_attributes(twin.network):
             if tensor.dtype in (tf.float16, tf.bfloat16):
-                vars(layer)[name] = tf.cast(tensor, tf.float32)
+                setattr(layer, name, tf.cast(tensor, tf.float32))
         return twin
 
     def with_noise_scaled(self, factors: Mapping[str, Array]) -> "Inspector":
         """A copy whose likelihoods of these names have this many times their noise's variance."""
-        other, likelihoods = copy.copy(self), dict(self.likelihoods)
-        for name, own in factors.items():
-            if isinstance(likelihood := likelihoods[name], LocationScale):
+        other: Inspector = copy.copy(self)
+        other.likelihoods = likelihoods = dict(self.likelihoods)
+        for name, likelihood in self.likelihoods.items():
+            own = factors.get(name, factors.get(""))
+            if own is not None and isinstance(likelihood, LocationScale):
                 likelihoods[name] = likelihood.with_noise_scaled(own)
-        heads = {
+        other._heads = {
             signature: [dataclasses.replace(x, likelihood=likelihoods[x.name]) for x in found]
             for signature, found in self._heads.items()
         }
-        vars(other).update(likelihoods=likelihoods, _heads=heads)
         return other
 
     def signature_for(self, name: str, x: Any) -> Signature:
@@ -238,6 +220,7 @@ class Inspector:
         self._declared = Signature.declared_by(self.network)
         self.heads(signature := self._declared or signature)
         self.memory.signature = signature
+        share_memory(self.network, self.memory)
         return signature
 
 

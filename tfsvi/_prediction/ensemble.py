@@ -29,10 +29,7 @@ from tfsvi._prediction.redrawn import RedrawnLogits
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._prediction.weights import SeparatePasses, WeightDraws
 from tfsvi._refinement.mean_pass import MeanPass
-from tfsvi._refinement.refined import Refined
-from tfsvi._refinement.refinement import Refinement
-from tfsvi._saving.format_3.mean_pass import StagedPass
-from tfsvi._saving.format_3.refined import Refined as Format3Refined
+from tfsvi._refinement.refined import Refined, refined_method
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import average
@@ -50,7 +47,7 @@ _MOMENT_POINTS = 64
 _TRACING = threading.RLock()
 STEADY = Sampling(32, [0], balanced=True, redraws=False)  # with which refining reads a network
 
-AnyMethod: TypeAlias = Method | Refined | Format3Refined
+AnyMethod: TypeAlias = Method | Refined
 
 
 def method_for(name: str, snapshot: Snapshot, signature: Signature, sampling: Sampling) -> Method:
@@ -83,9 +80,6 @@ class Ensemble:
         self._methods: dict[Any, list[AnyMethod]] = {}
         self._functions: dict[Any, Any] = {}
         self._calls = 0
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_methods": {}, "_functions": {}}
 
     @property
     def is_refined(self) -> bool:
@@ -272,13 +266,15 @@ class Ensemble:
         parts = snapshot, signature, tf.float64 if self.is_precise else self.dtype
         if name == "moments":  # which takes no notice of the samples and the seed
             sampling = Sampling(_MOMENT_POINTS, [0], balanced=True)
-        options: Any = {"draws_functions": name == "weights"}
-        if not isinstance(refinement, Refinement):
-            rest = method if len(refinement.held) < len(method.structure.layers) else None
-            return Format3Refined(StagedPass(*parts), rest, sampling, **options)
-        if not sampling.balanced:
-            options["balanced"] = method_for("local", snapshot, signature, STEADY)
-        return Refined(refinement, MeanPass(*parts), method, sampling, **options)
+        balanced = None if sampling.balanced else method_for("local", snapshot, signature, STEADY)
+        return refined_method(
+            refinement,
+            MeanPass(*parts),
+            method,
+            sampling,
+            draws_functions=name == "weights",
+            balanced=balanced,
+        )
 
     def _draws(self, methods: list[Any], *inputs: tf.Tensor, for_summary: bool = False) -> Any:
         """For each snapshot a list of each output's draws, the guard's alarm, and any novelties."""

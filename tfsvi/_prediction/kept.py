@@ -11,7 +11,6 @@ from tfsvi._compat import private_keras, private_tfp
 from tfsvi._network.inspector import Inspector
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
-from tfsvi._refinement.state import State
 
 
 class KeptEnsemble:
@@ -23,11 +22,11 @@ class KeptEnsemble:
         self._layers: list[keras.Layer] = []
         self._attributes: list[Any] = []
         self._variables: list[keras.Variable] = []
-        self._compare: Any = None
+        self._compare: tf.types.experimental.ConcreteFunction | None = None
 
-    def current(self, snapshot: Callable[[], Snapshot], state: State) -> Ensemble:
-        """`state` is what else a snapshot depends on."""
-        is_alike = _are_same(self._current_attributes(state.version), self._attributes)
+    def current(self, snapshot: Callable[[], Snapshot], version: Callable[[], Any]) -> Ensemble:
+        """`version` gives the other objects that a snapshot depends on."""
+        is_alike = _are_same(self._current_attributes(version()), self._attributes)
         if self._ensemble and is_alike and self._has_values_of(self._ensemble):
             return self._ensemble
         # A trace is wasted on weights that change again at once, as between epochs.
@@ -40,7 +39,7 @@ class KeptEnsemble:
             self._has_values_of(ensemble)  # a graph's first run is slow
         self._layers = [layer for each in owners for layer in private_keras.all_layers(each)]
         self._ensemble, self._variables = ensemble, variables
-        self._attributes = self._current_attributes(state.version)
+        self._attributes = self._current_attributes(version())
         return ensemble
 
     def _has_values_of(self, ensemble: Ensemble) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,10 +16,10 @@ from tfsvi._refinement.correction import (
     RegressionCorrection,
 )
 from tfsvi._refinement.exact import ExactCorrection, ExactProcess
+from tfsvi._refinement.interface import AnyRefinement
 from tfsvi._refinement.novelty import Distance, Novelty, Scaling
 from tfsvi._refinement.patch import Patch
-from tfsvi._saving import records
-from tfsvi._saving.format_3.refinement import Refinement as Format3Refinement
+from tfsvi._saving import migrations, records
 from tfsvi._utils.arguments import Array
 
 
@@ -39,7 +39,6 @@ class Refinement:
     length: float
     reach: float  # the squared distance from a patch's point within which a row is familiar
     rank: int
-    checksum: int = 0  # of the weights that it belongs to
 
     replaced_layers: ClassVar[Sequence[int]] = ()  # whose own spread it replaces
     is_exportable: ClassVar[bool] = True
@@ -71,16 +70,11 @@ class Refinement:
         return records.to_bytes(self)
 
     @staticmethod
-    def from_bytes(content: bytes) -> "AnyRefinement":
-        if "terms" in records.field_names(content):
-            return Format3Refinement.from_bytes(content)
-        return records.from_bytes(content, _PARTS)
+    def from_bytes(content: bytes) -> AnyRefinement:
+        return migrations.old_refinement(content) or records.from_bytes(content, _PARTS)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Refinement.from_bytes, (self.to_bytes(),)
-
-
-AnyRefinement: TypeAlias = Any
 
 
 def _size(part: Any) -> int:

@@ -63,7 +63,7 @@ def old_refinement(content: bytes) -> Any:
     """The refinement in these bytes if it is of format 3, which today's cannot express, or None."""
     if "terms" not in records.read(content):
         return None
-    return importlib.import_module("tfsvi._saving.format_3").from_bytes(content)
+    return importlib.import_module("tfsvi._saving.format_3.loading").from_bytes(content)
 
 
 def add_old_class_names() -> None:
@@ -145,23 +145,23 @@ def _keep_the_units(weights: Saved) -> None:
     weights.setdefault("measured_rows", np.array(math.inf))
 
 
-# A pickled "predictor" holds a "snapshot" of each of its models.
-
-
-@_step("snapshot", to=4)
-def _gather_snapshots_state(snapshot: Saved) -> None:
-    refinement = snapshot.pop("refinement", None)
-    content = records.as_array(refinement.to_bytes()) if refinement else None
-    state = _state_of_format_3(snapshot.pop("columns"), snapshot.pop("facts", {}), content)
-    snapshot["state"] = records.as_array(records.write(state))
+# "predictor" is the state of a pickled one.
 
 
 @_step("predictor", to=4)
 def _unpack_ensemble(predictor: Saved) -> None:
     """The `Ensemble` was pickled whole. In format 2 it had one level and one threshold."""
     old = vars(predictor.pop("ensemble"))
-    predictor |= {name: old[name] for name in ("snapshots", "samples", "seed", "method")}
+    predictor |= {name: old[name] for name in ("samples", "seed", "method")}
     predictor |= {"quantiles": old.get("quantiles", ()), "only": old.get("only")}
-    predictor["calibration"] = old.get("calibration") and old["calibration"]._asdict()
+    predictor["snapshots"] = [_unpacked_snapshot(dict(vars(each))) for each in old["snapshots"]]
+    predictor["calibration"] = old["calibration"]._asdict() if old.get("calibration") else None
     if old.get("level"):
         predictor["calibration"] = {"level": old["level"], "thresholds": {0: old["threshold"]}}
+
+
+def _unpacked_snapshot(snapshot: Saved) -> Saved:
+    refinement = snapshot.pop("refinement", None)
+    content = records.as_array(refinement.to_bytes()) if refinement else None
+    state = _state_of_format_3(snapshot.pop("columns"), snapshot.pop("facts", {}), content)
+    return snapshot | {"state": records.as_array(records.write(state))}

@@ -1,4 +1,4 @@
-"""A network's config, with what Keras' own would lose, and the version of what tfsvi saves."""
+"""A network's config, with what Keras' own would lose."""
 
 import collections
 import json
@@ -9,8 +9,6 @@ import numpy as np
 
 from tfsvi._compat import private_keras
 
-FORMAT_VERSION = 4
-
 
 def network_config(network: keras.Layer) -> dict[str, Any]:
     """The entries of a config that describe `network`.
@@ -20,7 +18,6 @@ def network_config(network: keras.Layer) -> dict[str, Any]:
     lookups = private_keras.lookups_in(network)
     vocabularies = [each.get_vocabulary(include_special_tokens=False) for each in lookups]
     return {
-        "format_version": FORMAT_VERSION,
         "network": keras.saving.serialize_keras_object(network),
         "vocabularies": json.dumps(vocabularies, default=np.generic.item),
     }
@@ -28,23 +25,14 @@ def network_config(network: keras.Layer) -> dict[str, Any]:
 
 def pop_network(config: dict[str, Any], *, safe_mode: bool = True) -> keras.Layer:
     """Takes those entries out of `config`, and makes the network."""
-    require_known_format(config.pop("format_version"))
     network = keras.saving.deserialize_keras_object(config.pop("network"), safe_mode=safe_mode)
     lookups = private_keras.lookups_in(network)
-    vocabularies = json.loads(config.pop("vocabularies", "[]"))
-    if len(vocabularies) != len(lookups):  # format 1 has none
+    vocabularies = json.loads(config.pop("vocabularies"))
+    if len(vocabularies) != len(lookups):  # then Keras' own files must supply them
         vocabularies = [None] * len(lookups)
     for lookup, tokens in zip(lookups, vocabularies, strict=True):
         private_keras.preload_vocabulary(lookup, tokens)
     return network
-
-
-def require_known_format(version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"The model was saved in format version {version}, and this tfsvi reads versions "
-            f"up to {FORMAT_VERSION}. Upgrade tfsvi."
-        )
 
 
 def require_loadable(network: keras.Layer) -> None:

@@ -73,10 +73,5 @@ def as_array(content: bytes) -> Array:
     return np.frombuffer(content, np.uint8)
 
 
-def field_names(content: bytes) -> list[str]:
-    """Of the outermost record."""
-    return list(read(content))
-
-
 def _node(record: Any, fields: Iterable[str]) -> dict[str, Any]:
     return {"class": type(record).__name__, **{x: tree(getattr(record, x)) for x in fields}}

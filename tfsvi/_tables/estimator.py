@@ -13,10 +13,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from tfsvi._data.groups import read_groups, require_one_each
 from tfsvi._network.column_names import in_order, range_of
-from tfsvi._network.inspector import memory_of
+from tfsvi._network.memory import memory_of
 from tfsvi._refinement.fitting.refine import checked_rank
 from tfsvi._refinement.refinement import Refinement
-from tfsvi._saving.network import FORMAT_VERSION, require_known_format
+from tfsvi._saving.migrations import FORMAT_VERSION, require_known_format
 from tfsvi._tables import raw, recipe, table, workers
 from tfsvi._tables.blueprint import Blueprint
 from tfsvi._tables.fitted import Fitted

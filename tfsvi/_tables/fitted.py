@@ -18,10 +18,10 @@ from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.correction import Linear
 from tfsvi._refinement.fitting.refine import DEFAULT_RANK, refine
-from tfsvi._refinement.fitting.refiner import updated
 from tfsvi._refinement.fitting.rows import Reader
-from tfsvi._refinement.refinement import AnyRefinement, Refinement
-from tfsvi._refinement.state import state_of
+from tfsvi._refinement.fitting.update import update
+from tfsvi._refinement.interface import AnyRefinement
+from tfsvi._refinement.refinement import Refinement
 from tfsvi._tables import exact, recipe, workers
 from tfsvi._tables.blueprint import Blueprint
 from tfsvi._tables.kinds import config_of, from_config
@@ -148,7 +148,7 @@ class Fitted:
         if self.exact_rows:
             rows = Rows(*map(np.concatenate, zip(self.exact_rows, rows[:3], strict=True)))
             return self.refined(rows, rank, verbose=0).changed(floor=floor)
-        _, refinement = updated(self._snapshot, data, self.refinement, data.chunks())
+        _, refinement = update(self.refinement, self._snapshot, data.signature, data.chunks())
         return self.changed(refinement=refinement, floor=floor)
 
     def changed(self, **changes: Any) -> "Fitted":
@@ -179,7 +179,7 @@ class Fitted:
         workers.set_weights(model.network, self.weights, self.ramps)
         if refinement := self.refinement:
             rank = None if refinement.rank == DEFAULT_RANK else refinement.rank
-            state_of(model).adopt(model, refinement, rank)
+            model.refiner.adopt(refinement, rank)
         return model
 
     def _inputs(self, x: Array) -> Array:

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tfsvi._network.inspector import Inspector
 from tfsvi._prediction.snapshot import Snapshot
+from tfsvi._saving.state import ModelState
 from tfsvi._tables import recipe
 from tfsvi._tables.ramps import Ramps
 from tfsvi._tables.recipe import Architecture, Weights
@@ -104,7 +105,7 @@ class _Worker:
         step = [each for each in self.model.weights if each.name == "step"]
         for variable in (*step, *self.model.optimizer.variables):
             variable.assign(np.zeros(variable.shape, variable.dtype))
-        self.model.steering.forget()
+        self.model.load_state(ModelState())
         self.model.likelihood.set_weights(self._first_noise)
         set_weights(self.model.network, self._architecture.initial_weights(random), ramps)
         for layer in variational_layers(self.model.network):

@@ -59,8 +59,8 @@ def fit(
     validations = passes / validation_freq if is_periodic else len(validation_freq)
     has_backup = find_backup(callbacks)
     callbacks.on_train_begin()
-    start = trainer.position if has_backup else Position(epochs.start)
-    first_epoch, done = cluster.follow_chief(trainer.state(), start)
+    start = trainer.state.position if has_backup else Position(epochs.start)
+    first_epoch, done = cluster.follow_chief(trainer.variables(), start)
     if has_backup or trainer.is_replicated:
         follow_chiefs_units(trainer)
     trainer.steering.begin()
@@ -70,14 +70,14 @@ def fit(
     if done and done == data.steps:
         first_epoch, done = first_epoch + 1, 0
     for epoch in range(first_epoch, epochs.stop):
-        trainer.position = Position(epoch, done)
+        trainer.state.position = Position(epoch, done)
         trainer.reset_metrics()
         callbacks.on_epoch_begin(epoch)
         blocks = data.training_blocks(seed, step - done, done, sizer)
         plan = Plan(passes, data.steps)
         averages = _train_epoch(trainer, data.signature, blocks, plan, callbacks, sizer, step)
         step, done = step + averages.steps, 0
-        if trainer.position.batches < (data.steps or 1) and not model.stop_training:
+        if trainer.state.position.batches < (data.steps or 1) and not model.stop_training:
             warnings.warn(
                 f"`x` ran out of batches in epoch {epoch + 1}, so training ends here. A "
                 "generator can be read only once: pass a `tf.data.Dataset` or a `PyDataset`.",
@@ -92,7 +92,7 @@ def fit(
             logs |= {f"val_{name}": value for name, value in results.items()}
             if "loss" in results and "val_data_loss" in monitors(callbacks):  # its other name
                 logs["val_data_loss"] = results["loss"]
-        trainer.position = Position(epoch + 1)
+        trainer.state.position = Position(epoch + 1)
         callbacks.on_epoch_end(epoch, logs)
         if cluster.any(model.stop_training):
             break
@@ -141,7 +141,7 @@ def _train_epoch(
     sizer: BlockSizer,
     step: int,
 ) -> Averages:
-    model, (epoch, done) = trainer.model, trainer.position
+    model, (epoch, done) = trainer.model, trainer.state.position
     averages = Averages()
     is_watched = watch_batches(callbacks)  # Keras takes two steps' time to tell nobody
     sizer.until = trainer.steering.steps_left(step)
@@ -159,7 +159,7 @@ def _train_epoch(
         if block.batches == sizer.until:
             trainer.steering.steer()
         sizer.until = trainer.steering.steps_left(step)
-        trainer.position = Position(epoch, done)
+        trainer.state.position = Position(epoch, done)
         if is_watched:
             callbacks.on_train_batch_end(done - 1, averages.logs)
         if trainer.cluster.any(model.stop_training):

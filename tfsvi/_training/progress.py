@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras.callbacks import BackupAndRestore, CallbackList
 
 from tfsvi._compat import private_keras
+from tfsvi._training.objective import Objective
 
 
 class Position(NamedTuple):
@@ -32,18 +33,23 @@ def find_backup(callbacks: CallbackList) -> bool:
     return found
 
 
+def save_counters(objective: Objective, store: Any) -> None:
+    """The variables that count steps, for alpha's schedule and for each `SeedGenerator`."""
+    seeds = [each.numpy() for each in seed_states(objective.inspector.network)]
+    store["step"], store["alpha_offset"] = objective.step, objective.alpha_offset.numpy()
+    store["seeds"] = np.array(seeds, np.int64)
+
+
+def load_counters(objective: Objective, entries: dict[str, Any]) -> None:
+    objective.step.assign(entries["step"])
+    objective.alpha_offset.assign(entries["alpha_offset"])
+    states = seed_states(objective.inspector.network)
+    if len(states) == len(entries["seeds"]):  # weights also fit a network with other Dropouts
+        for state, value in zip(states, entries["seeds"], strict=True):
+            state.assign(value)
+
+
 def seed_states(network: keras.Layer) -> list[keras.Variable]:
     """Of every `SeedGenerator`, such as a Dropout's. Keras saves none of them."""
     weights = set(map(id, network.weights))
     return list({id(each): each for each in network.variables if id(each) not in weights}.values())
-
-
-def save_seeds(network: keras.Layer, store: Any) -> None:
-    store["seeds"] = np.array([each.numpy() for each in seed_states(network)], np.int64)
-
-
-def load_seeds(network: keras.Layer, store: Any) -> None:
-    states, stored = seed_states(network), np.array(store["seeds"])
-    if len(states) == len(stored):  # weights also fit a network with more or fewer Dropouts
-        for state, value in zip(states, stored, strict=True):
-            state.assign(value)

@@ -10,6 +10,7 @@ from tfsvi._data.batch import Batch, as_given
 from tfsvi._heads import Head
 from tfsvi._network.signature import Signature
 from tfsvi._training.objective import Objective
+from tfsvi._training.plain_entrances import in_standard_units
 from tfsvi._training.precision import unless_stalled
 from tfsvi._utils.numerics import spread_over
 
@@ -30,7 +31,9 @@ class Steps:
 
     def apply(self, logs: Logs, gradients: list[Any]) -> Logs:
         """Ends a step, and returns its logs."""
-        self.model.optimizer.apply(gradients, self.model.trainable_weights)
+        weights = self.model.trainable_weights
+        with in_standard_units(self.objective.inspector, gradients, weights) as gradients:
+            self.model.optimizer.apply(gradients, weights)
         self.objective.step.assign_add(1)
         return {**logs, "loss": unless_stalled(logs["loss"], self.model.optimizer)}
 

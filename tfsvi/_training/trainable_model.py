@@ -4,11 +4,12 @@ import contextlib
 import itertools
 import numbers
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
 
 import keras
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tfsvi._compat import private_keras
 from tfsvi._data.batch import Batch, by_head
@@ -20,10 +21,13 @@ from tfsvi._data.streams import is_stream
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
 from tfsvi._refinement.fitting.refiner import Refiner
+from tfsvi._saving import migrations
+from tfsvi._saving.state import ModelState
 from tfsvi._training import epochs as run
 from tfsvi._training.distributed import replicas
 from tfsvi._training.input_units import standardizing_inputs
-from tfsvi._training.precision import with_loss_scaling
+from tfsvi._training.objective import Objective
+from tfsvi._training.precision import require_full_posteriors, with_loss_scaling
 from tfsvi._training.rollback import undone_if_no_step
 from tfsvi._training.steering.split import Split
 from tfsvi._training.targets import training_targets
@@ -31,25 +35,47 @@ from tfsvi._training.trainer import Trainer, is_standard, standard
 from tfsvi._utils import arguments
 from tfsvi._utils.strategies import scope_of
 
+# Arrays or tables, alone or by name, or a source of batches.
+DataLike: TypeAlias = ArrayLike | Mapping[str, Any] | Iterable[Any] | keras.utils.PyDataset
+Callbacks: TypeAlias = Sequence[keras.callbacks.Callback] | keras.callbacks.CallbackList | None
+Metrics: TypeAlias = Sequence[Any] | Mapping[str, Any] | None
+Verbosity: TypeAlias = int | Literal["auto"]
+
 _ALL_ROWS = 2**31
 _LIGHT = 0.1  # a mean weight that is more likely a share than a count
 _VALIDATION_NAMES = ("validation_data[0]", "validation_data[1]", "validation_data[2]")
 
 
 class TrainableModel(keras.Model):
-    """The part of `BayesianModel` that trains. Arguments not described are as in Keras."""
+    """The part of `BayesianModel` that trains. Arguments not described are as in Keras.
 
-    _inspector: Inspector
-    _trainer: Trainer
-    _refiner: Refiner
+    `state`, `refiner` and `load_state` are for tfsvi's own use, and may change.
+    """
+
+    def __init__(self, inspector: Inspector, refines: bool, **kwargs: Any) -> None:
+        # Under a mixed policy of its own, it would round the likelihood's variables.
+        super().__init__(**{**kwargs, "autocast": False, "dtype": "float32"})
+        step = self.add_weight(
+            name="step", shape=(), dtype="int64", initializer="zeros", trainable=False
+        )
+        self.state = ModelState(inspector.memory)
+        self._inspector = inspector
+        self._trainer = Trainer(self, Objective(inspector, step), self.state)
+        self.refiner = Refiner(self._trainer, is_wanted=refines)
+
+    def load_state(self, state: ModelState) -> None:
+        before = self.state.copy()
+        self.state.assign(state)
+        self._trainer.steering.after_loading(before)
+        self.refiner.after_loading(before)
 
     def compile(
         self,
-        optimizer: Any = "rmsprop",
-        loss: Any = None,
-        loss_weights: Any = None,
-        metrics: Any = None,
-        weighted_metrics: Any = None,
+        optimizer: keras.Optimizer | str | None = "rmsprop",
+        loss: None = None,
+        loss_weights: None = None,
+        metrics: Metrics = None,
+        weighted_metrics: Metrics = None,
         run_eagerly: bool = False,
         steps_per_execution: int = 1,
         jit_compile: bool | str = "auto",
@@ -103,7 +129,7 @@ class TrainableModel(keras.Model):
     def get_compile_config(self) -> dict[str, Any]:
         config = super().get_compile_config()
         return config and {
-            **config,
+            **migrations.versioned(config),
             "jit_compile": self._trainer.xla,
             "auto_scale_loss": False,  # the optimizer has its wrapper, if it was to get one
             "draws_per_step": self._trainer.objective.draws,
@@ -111,25 +137,25 @@ class TrainableModel(keras.Model):
         }
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
-        options = keras.saving.deserialize_keras_object(config)
-        is_optimizer_built = options.pop("is_optimizer_built", True)  # which format 3 does not have
+        options = keras.saving.deserialize_keras_object(migrations.upgraded("compile", config))
+        is_optimizer_built = options.pop("is_optimizer_built")
         self.compile(**options)
         if self.built and self.optimizer is not None and is_optimizer_built:
             self._trainer.build_optimizer()
 
     def fit(
         self,
-        x: Any = None,
-        y: Any = None,
+        x: DataLike | None = None,
+        y: DataLike | None = None,
         batch_size: int | None = None,
         epochs: int = 1,
-        verbose: Any = "auto",
-        callbacks: Any = None,
+        verbose: Verbosity = "auto",
+        callbacks: Callbacks = None,
         validation_split: float = 0.0,
-        validation_data: Any = None,
+        validation_data: DataLike | None = None,
         shuffle: bool = True,
         class_weight: dict[int, float] | None = None,
-        sample_weight: Any = None,
+        sample_weight: DataLike | None = None,
         initial_epoch: int = 0,
         steps_per_epoch: int | None = None,
         validation_steps: int | None = None,
@@ -137,7 +163,7 @@ class TrainableModel(keras.Model):
         validation_freq: int | list[int] = 1,
         *,
         num_examples: int | None = None,
-        groups: Any = None,
+        groups: DataLike | None = None,
     ) -> keras.callbacks.History:
         """Minimises `data_loss + alpha * kl / N`, and logs each of those terms.
 
@@ -164,8 +190,13 @@ class TrainableModel(keras.Model):
         epochs = run.limited_epochs(arguments.integer("epochs", epochs, minimum=0))
         if isinstance(validation_freq, numbers.Number):
             validation_freq = arguments.integer("validation_freq", validation_freq, minimum=1)
-        options: Any = {"shuffle": bool(shuffle), "class_weight": class_weight}
-        batching = self._batching(batch_size, steps_per_epoch, "steps_per_epoch", **options)
+        batching = self._batching(
+            batch_size,
+            steps_per_epoch,
+            "steps_per_epoch",
+            shuffle=bool(shuffle),
+            class_weight=class_weight,
+        )
         size = validation_batch_size or batch_size
         data, validation = self._with_validation(
             read_data(self._inspector, (x, y, sample_weight), batching, groups=groups),
@@ -188,25 +219,25 @@ class TrainableModel(keras.Model):
             return sample_of(data, split.fresh() if split else NO_ROWS, validation)
 
         with (
-            self._refiner.during_fit(data.signature, sample),
+            self.refiner.during_fit(data.signature, sample),
             self._training_on(data, rows, split) as trained,
         ):
             trainer.health_check.before_fit()
             run.fit(trainer, trained, validation, callbacks, to_run, validation_freq)
             if trainer.steering.finish(may_restore=not _restores_weights(callbacks)):
-                self._refiner.save_again()
+                self.refiner.save_again()
         self._warn_of_bad_fit(trained)
         return self.history
 
     def evaluate(
         self,
-        x: Any = None,
-        y: Any = None,
+        x: DataLike | None = None,
+        y: DataLike | None = None,
         batch_size: int | None = None,
-        verbose: Any = "auto",
-        sample_weight: Any = None,
+        verbose: Verbosity = "auto",
+        sample_weight: DataLike | None = None,
         steps: int | None = None,
-        callbacks: Any = None,
+        callbacks: Callbacks = None,
         return_dict: bool = False,
     ) -> Any:
         """Gives the data loss without KL, and the metrics, under noise that never changes.
@@ -228,9 +259,9 @@ class TrainableModel(keras.Model):
 
     def train_on_batch(
         self,
-        x: Any,
-        y: Any = None,
-        sample_weight: Any = None,
+        x: DataLike,
+        y: DataLike | None = None,
+        sample_weight: DataLike | None = None,
         class_weight: dict[int, float] | None = None,
         return_dict: bool = False,
         *,
@@ -262,7 +293,11 @@ class TrainableModel(keras.Model):
         return _report(logs, as_dict=return_dict)
 
     def test_on_batch(
-        self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
+        self,
+        x: DataLike,
+        y: DataLike | None = None,
+        sample_weight: DataLike | None = None,
+        return_dict: bool = False,
     ) -> Any:
         """`evaluate` on one batch."""
         return self.evaluate(x, y, _ALL_ROWS, 0, sample_weight, return_dict=return_dict)
@@ -337,7 +372,7 @@ class TrainableModel(keras.Model):
                     self._inspector, data, index, rows, is_one_batch=is_one_batch
                 )
                 stack.enter_context(head.likelihood.fitting(targets))
-            self._inspector.memory.columns = data.signature.columns
+            self.state.memory.columns = data.signature.columns
             objective.set_num_examples(split.count if split else rows)
             self._trainer.build_optimizer()
             stack.enter_context(steering.during_fit(split))
@@ -369,7 +404,18 @@ class TrainableModel(keras.Model):
         return rows
 
     def _finish_building(self) -> None:
-        raise NotImplementedError
+        self._refuse_second_kl()
+        require_full_posteriors(self._inspector.network)
+        self.built = True
+
+    def _refuse_second_kl(self) -> None:
+        for layer in self._inspector.layers:
+            if layer.kl_weight:
+                raise ValueError(
+                    f"Layer '{layer.name}' has `kl_weight={layer.kl_weight}`, and a BayesianModel "
+                    "adds the KL itself, so it would count twice. Remove `kl_weight`, and use "
+                    "`alpha` to weigh the KL."
+                )
 
 
 def _check_weights(data: Data) -> None:

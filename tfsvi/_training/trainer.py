@@ -1,4 +1,4 @@
-"""What a model keeps between calls of `fit`: its compiled loops, its workers and its position."""
+"""What a model keeps between calls of `fit`: its compiled loops and its workers."""
 
 import math
 from typing import Any
@@ -12,12 +12,11 @@ from tfsvi._data.blocks import Block
 from tfsvi._diagnostics.check import HealthCheck
 from tfsvi._network.inspector import tensor_attributes
 from tfsvi._network.signature import Signature
-from tfsvi._network.units import all_units
+from tfsvi._saving.state import ModelState
 from tfsvi._training.compiled_loop import CompiledLoop
 from tfsvi._training.distributed import replicas
 from tfsvi._training.distributed.cluster import cluster_of
 from tfsvi._training.objective import Objective
-from tfsvi._training.progress import Position
 from tfsvi._training.steering.steering import Steering
 from tfsvi._training.steps import Logs, Steps
 from tfsvi._utils.interrupts import uninterrupted
@@ -28,18 +27,18 @@ from tfsvi.layers._base import variational_layers
 class Trainer:
     """Not a Keras object, so that none of this is tracked or saved."""
 
-    def __init__(self, model: keras.Model, objective: Objective) -> None:
-        self.model, self.objective, self.steps = model, objective, Steps(model, objective)
+    def __init__(self, model: keras.Model, objective: Objective, state: ModelState) -> None:
+        self.model, self.objective, self.state = model, objective, state
+        self.inspector, self.steps = objective.inspector, Steps(model, objective)
         self.xla: bool | str = "auto"
         self.least_passes = 1.0  # that the loops are to expect
         self.has_plain_metrics = False  # which take no weights
         self.standardizes_inputs = True  # in a first steered fit, where they need it
-        self.strategy: Any = objective.inspector.strategy
+        self.strategy = self.inspector.strategy
         self.is_replicated = replicas.is_replicated(self.strategy)
         self.cluster = cluster_of(self.strategy if self.is_replicated else None)
-        self.position = Position()
         self.loops: dict[Any, Any] = {}  # and all else that is traced
-        self.steering = Steering(objective, self.cluster, self.loops)
+        self.steering = Steering(objective, state, self.cluster, self.loops)
         self.health_check = HealthCheck(objective)
         self._traced_for: list[Any] = []
         self._metrics: list[keras.Metric] = []
@@ -54,7 +53,8 @@ class Trainer:
         modes = [model.run_eagerly, model.jit_compile, tf.config.functions_run_eagerly()]
         tensors = [tensor for *_, tensor in tensor_attributes(model.network)]
         traced_for = [model.optimizer, *modes, *model.trainable_variables, *tensors]
-        traced_for += all_units(model.network)
+        traced_for += [layer.input_units for layer in variational_layers(model.network)]
+        traced_for += self.state.memory.plain_units.values()
         if list(map(id, traced_for)) != list(map(id, self._traced_for)):
             self.loops.clear()
         self._traced_for = traced_for
@@ -66,11 +66,11 @@ class Trainer:
                 model.optimizer.build(model.trainable_weights)
         # Decay pulls a raw scale toward 0, which is a standard deviation of 0.7 or 1.
         scales = [layer.kernel_rho for layer in variational_layers(model.network) if layer.built]
-        likelihoods = self.objective.inspector.likelihoods.values()
+        likelihoods = self.inspector.likelihoods.values()
         noise = [weight for each in likelihoods for weight in each.weights]
         private_keras.exclude_from_weight_decay(model.optimizer, [*scales, *noise])
 
-    def state(self) -> list[keras.Variable]:
+    def variables(self) -> list[keras.Variable]:
         """All that a training step changes, but for the metrics."""
         return [*self.model.variables, *self.model.optimizer.variables]
 
@@ -101,7 +101,7 @@ class Trainer:
             return False  # its exchange lies in the middle of what XLA would compile
         if self.xla != "auto":
             return bool(self.xla if self.is_replicated else self.model.jit_compile)
-        structure = self.objective.inspector.structure(signature)
+        structure = self.inspector.structure(signature)
         if structure.convolves and not tf.config.list_logical_devices("GPU"):
             return False  # XLA's convolutions train several times slower on a CPU
         if structure.loops:
@@ -111,9 +111,9 @@ class Trainer:
         return "auto" if private_keras.supports_xla(self.model) else False
 
     def _new_loop(self, signature: Signature, block: Block, *, training: bool) -> CompiledLoop:
-        model, heads = self.model, self.objective.inspector.heads(signature)
+        model, heads = self.model, self.inspector.heads(signature)
         # Outside any replica.
-        structure = self.objective.inspector.structure(signature, training=training)
+        structure = self.inspector.structure(signature, training=training)
         weights = sum(math.prod(x.shape) for x in model.weights) // 2  # a mean and a scale each
         specs = Batch.from_flat(signature, [each[0] for each in block.arrays]).specs(
             signature, heads
@@ -145,7 +145,7 @@ class Trainer:
             shared_out if self.is_replicated else step,
             self.steps.metric_results,
             specs,
-            guarded=self.state() if training else [],
+            guarded=self.variables() if training else [],
             eager=model.run_eagerly or tf.config.functions_run_eagerly(),
             xla=self.xla_for(signature),
             values=lambda rows: weights + rows * structure.values_per_row,

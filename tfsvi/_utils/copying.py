@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from tfsvi._compat import private_keras
+from tfsvi._utils.named_weights import own_entries
 
 _OPTIONS = ("activation", "regularizer", "initializer", "constraint")
 
@@ -42,11 +43,9 @@ def copy_state(source: keras.Layer, twin: keras.Layer) -> None:
     with _copying(source):
         for old, new in zip(*map(private_keras.lookups_in, (source, twin)), strict=True):
             private_keras.preload_vocabulary(new, old.get_vocabulary(include_special_tokens=False))
-            vars(new).pop("load_assets", None)  # since no file follows
+            private_keras.expect_no_file(new)
         for old, new in zip(*map(private_keras.all_layers, (source, twin)), strict=True):
-            store: dict[str, Any] = {}
-            old.save_own_variables(store)
-            new.load_own_variables(store)
+            new.load_own_variables(own_entries(old))
             new.trainable = old.trainable
 
 

@@ -10,7 +10,6 @@ from tfsvi._compat import private_keras
 from tfsvi._network.signature import Signature
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
-from tfsvi._saving.format_3.refinement import Refinement as Format3Refinement
 from tfsvi._tables.layer import TableFeatures
 from tfsvi._tables.limits import SoftLimits
 from tfsvi._tables.ramps import Ramps
@@ -45,7 +44,7 @@ def _refuse_rows_in(snapshot: Snapshot) -> None:
             f"{start} values of single training rows, which a file would give away. Fit the "
             "estimator again, and export that."
         )
-    if isinstance(snapshot.refinement, Format3Refinement):
+    if snapshot.refinement and not snapshot.refinement.is_exportable:
         raise ValueError(
             f"{start} training rows, which a file would give away. Call `model.refine(x, y)` "
             "again, or fit an estimator again, and export that."

@@ -1,6 +1,7 @@
 """What a variational layer keeps about the data that reaches it."""
 
 import dataclasses
+import weakref
 from typing import Any
 
 import keras
@@ -41,13 +42,13 @@ class InputAwareLayer(NamedWeightsLayer):
 
     Attributes:
         input_units: What it applies to its first argument, if anything.
-        memories: By a network's name, the `Memory` that all models of that network share.
+        memories: For each network that it is in, the `Memory` that the network's models share.
     """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.input_units: InputUnits | None = None
-        self.memories: dict[str, Any] = {}
+        self.memories = weakref.WeakKeyDictionary[keras.Layer, Any]()
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, is_standardized: bool = False, **kwargs: Any) -> Any:

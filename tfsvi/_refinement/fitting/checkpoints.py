@@ -5,21 +5,23 @@ import shutil
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import h5py
+import numpy as np
 
-from tfsvi._refinement import state
 from tfsvi._refinement.refinement import Refinement
-from tfsvi._utils.arguments import Array
+from tfsvi._saving.state import KEY, ModelState
 from tfsvi._utils.files import replacing
 
 _MOST_WAITING = 4
 _WEIGHTS = "model.weights.h5"  # inside a `.keras` file
 
+Solve: TypeAlias = Callable[[], Refinement | None]
+
 
 class Saved(NamedTuple):
-    solve: Callable[[], Refinement | None]
+    solve: Solve
     checksum: int  # of the weights
     step: int
 
@@ -43,23 +45,25 @@ class Checkpoints:
         while len(self._waiting) > but:
             solve, checksum, _ = self._waiting.pop(path := next(iter(self._waiting)))
             if path.is_file() and (refinement := solve()):
-                _add_to_file(path, state.as_array(refinement, checksum))
+                _add_to_file(path, refinement, checksum)
 
 
-def _add_to_file(path: Path, refinement: Array) -> None:
+def _add_to_file(path: Path, refinement: Refinement, checksum: int) -> None:
     with replacing(path) as staged:
         if path.suffix != ".keras":
-            _add_to_weights(shutil.copy(path, staged), refinement)
+            _add_to_weights(shutil.copy(path, staged), refinement, checksum)
             return
         with zipfile.ZipFile(path) as old, zipfile.ZipFile(staged, "w") as new:
             for name in old.namelist():
                 part = old.extract(name, staged.parent / "parts")
                 if name == _WEIGHTS:
-                    _add_to_weights(part, refinement)
+                    _add_to_weights(part, refinement, checksum)
                 new.write(part, name)
 
 
-def _add_to_weights(path: str | Path, refinement: Array) -> None:
+def _add_to_weights(path: str | Path, refinement: Refinement, checksum: int) -> None:
     with h5py.File(path, "r+") as file:
-        file["vars"].pop(state.KEY, None)
-        file["vars"][state.KEY] = refinement
+        state = ModelState.from_array(np.array(file["vars"][KEY]))
+        state.refinement, state.refined_weights = refinement, checksum
+        del file["vars"][KEY]
+        file["vars"][KEY] = state.to_array()

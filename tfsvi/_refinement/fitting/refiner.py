@@ -1,44 +1,98 @@
 """A model's `refine` and `update`, and the refinement with which its `fit` ends."""
 
 import contextlib
+import dataclasses
 import functools
 import os
+import threading
 import warnings
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import keras
 import numpy as np
-import tensorflow as tf
 
 from tfsvi._data.batch import Batch
 from tfsvi._data.sample import Sample, sample_of
 from tfsvi._data.sources import Data
-from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
 from tfsvi._prediction.snapshot import Snapshot
-from tfsvi._refinement.fitting.checkpoints import Checkpoints, Saved
+from tfsvi._refinement.fitting.checkpoints import Checkpoints, Saved, Solve
 from tfsvi._refinement.fitting.embeddings import assign_embeddings
 from tfsvi._refinement.fitting.refine import refine
 from tfsvi._refinement.fitting.report import Report
 from tfsvi._refinement.fitting.rows import Reader, explaining_failure
 from tfsvi._refinement.fitting.update import update
-from tfsvi._refinement.refinement import AnyRefinement, Refinement
-from tfsvi._refinement.state import checksum, state_of
-from tfsvi._saving.format_3 import update as format_3
-from tfsvi._saving.format_3.mean_pass import StagedPass
-from tfsvi._training.steering.steering import Steering
+from tfsvi._refinement.interface import AnyRefinement
+from tfsvi._refinement.refinement import Refinement
+from tfsvi._saving.state import ModelState
+from tfsvi._training.trainer import Trainer
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi.likelihoods._standardized import Standardized
 
 
 class Refiner:
-    """Not a Keras object, so that none of this is tracked or saved."""
+    """Keeps the refinement in the model's state, and knows whether it still holds.
 
-    def __init__(self, model: Any, inspector: Inspector, steering: Steering) -> None:
-        self._model, self._inspector, self._steering = model, inspector, steering
-        self._checkpoints = Checkpoints()
+    `fit` leaves only a way to solve, so a loop of short fits pays for one solve.
+    """
+
+    def __init__(self, trainer: Trainer, *, is_wanted: bool) -> None:
+        self.is_wanted = is_wanted  # at the end of every `fit`
+        self._trainer, self._model = trainer, trainer.model
+        self._inspector, self._state = trainer.inspector, trainer.state
+        self._pending: Solve | None = None
+        self._solving = threading.RLock()
         self._fitting: tuple[Signature, Callable[[], Sample]] | None = None
+        self._checkpoints = Checkpoints()
+
+    def current(self) -> AnyRefinement | None:
+        """The refinement of the model's present weights, if there is one."""
+        with self._solving:
+            state = self._state
+            is_refined = state.refinement or self._pending
+            if not is_refined or state.refined_weights != checksum(self._model):
+                return None
+            if self._pending:
+                state.refinement, self._pending = self._pending(), None
+                state.expects_refinement = bool(state.refinement)
+            return state.refinement
+
+    def for_prediction(self) -> AnyRefinement | None:
+        """`current`, with a warning if the model has lost it."""
+        refinement = self.current()
+        if self._state.expects_refinement and not (refinement or self._fitting):
+            warnings.warn(
+                "The model's weights have changed since it was refined, so it predicts without the "
+                "refinement, and without `novelty`. Call `model.refine(x, y)` again.",
+                stacklevel=4,
+            )
+        return refinement
+
+    def adopt(self, refinement: AnyRefinement, rank: int | None) -> None:
+        """Takes it as that of the present weights. `rank` is as the user gave it."""
+        self._expect(None)
+        self._state.refinement, self._state.rank = refinement, rank
+
+    def version(self) -> tuple[object, ...]:
+        """Objects of which one is replaced whenever the answers may change."""
+        return self._state.refinement, self._pending, self._fitting is None
+
+    def state_to_save(self) -> ModelState:
+        """A checkpoint from the middle of a fit holds only that a refinement is expected."""
+        refinement = self.current()
+        expects = self._state.expects_refinement or (self.is_wanted and bool(self._fitting))
+        return dataclasses.replace(self._state, refinement=refinement, expects_refinement=expects)
+
+    def after_loading(self, before: ModelState) -> None:
+        """Follows a state that has just replaced `before`."""
+        self._pending = None
+        if self._state.expects_refinement:
+            self.is_wanted = True
+        else:
+            self._state.rank = before.rank
 
     def refine(self, data: Data, rank: int | None, num_examples: Any, verbose: Any) -> Report:
         for head in data.heads:
@@ -51,12 +105,12 @@ class Refiner:
                 )
         self._inspector.prepare_to_predict()
         _count(data, num_examples)
-        sample = sample_of(data, self._steering.held_out_among(data))
+        sample = sample_of(data, self._trainer.steering.held_out_among(data))
         reader = Reader(Snapshot(self._inspector), data.signature)
         refinement, report = refine(reader, sample, rank, verbose=verbose)
         _lift_floors(data, (batch.targets for batch in sample.batches))
-        self._inspector.memory.columns = data.signature.columns
-        state_of(self._model).adopt(self._model, refinement, rank)
+        self._state.memory.columns = data.signature.columns
+        self.adopt(refinement, rank)
         return report
 
     def update(self, data: Data, refinement: AnyRefinement, num_examples: Any) -> None:
@@ -67,24 +121,25 @@ class Refiner:
                 lowest.append([y.min(axis=0, keepdims=True) for y in batch.targets])
                 yield batch.scaled(np.full(batch.size, weight, np.float32))
 
-        snapshot, refinement = updated(Snapshot(self._inspector), data, refinement, batches())
+        before = Snapshot(self._inspector)
+        with explaining_failure():
+            after, refinement = update(refinement, before, data.signature, batches())
         if not lowest:
             raise ValueError("`x` is a generator that has run out of rows. Make a new one.")
-        if isinstance(refinement, Refinement):
-            assign_embeddings(snapshot, self._inspector.layers)
+        if after is not before:
+            assign_embeddings(after, self._inspector.layers)
         _lift_floors(data, lowest)
-        state = state_of(self._model)
-        state.adopt(self._model, refinement, state.rank)
+        self.adopt(refinement, self._state.rank)
 
     @contextlib.contextmanager
     def during_fit(self, signature: Signature, sample: Callable[[], Sample]) -> Iterator[None]:
         """Leaves the model refined, also after Ctrl-C."""
-        state, sample = state_of(self._model), functools.cache(sample)
-        state.is_training, self._fitting = True, (signature, sample)
+        sample = functools.cache(sample)
+        self._fitting = signature, sample
 
         def finish() -> None:
-            if state.is_wanted:
-                state.defer(self._model, functools.partial(self._solved, signature, sample()))
+            if self.is_wanted:
+                self._expect(functools.partial(self._solved, signature, sample()))
                 self._checkpoints.complete()
 
         try:
@@ -95,13 +150,12 @@ class Refiner:
         else:
             finish()
         finally:
-            state.is_training, self._fitting, self._checkpoints = False, None, Checkpoints()
+            self._fitting, self._checkpoints = None, Checkpoints()
 
     @contextlib.contextmanager
     def saving(self, path: str | os.PathLike[str] | None) -> Iterator[None]:
         """Refines what is saved during a fit. `path` is given if that is one local file."""
-        state = state_of(self._model)
-        if not (self._fitting and state.is_wanted):
+        if not (self._fitting and self.is_wanted):
             yield
             return
         self._inspector.prepare_to_predict()
@@ -112,7 +166,7 @@ class Refiner:
             return self._solved(signature, sample(), snapshot)
 
         if path is None:
-            state.defer(self._model, solve)
+            self._expect(solve)
         yield
         if path is not None:
             self._checkpoints.note(path, Saved(solve, checksum(self._model), self._step()))
@@ -122,6 +176,12 @@ class Refiner:
         for path in self._checkpoints.saved_at(self._step()):
             (self._model.save if path.suffix == ".keras" else self._model.save_weights)(path)
 
+    def _expect(self, solve: Solve | None) -> None:
+        """Drops any refinement, for one of the present weights that is yet to come."""
+        self.is_wanted, self._pending = True, solve
+        self._state.refinement, self._state.refined_weights = None, checksum(self._model)
+        self._state.expects_refinement = True
+
     def _step(self) -> int:
         return int(self._model.optimizer.iterations.numpy())
 
@@ -130,7 +190,7 @@ class Refiner:
     ) -> Refinement | None:
         try:
             reader = Reader(snapshot or Snapshot(self._inspector), signature)
-            return refine(reader, sample, state_of(self._model).rank)[0]
+            return refine(reader, sample, self._state.rank)[0]
         except Exception as error:  # the training is sound, and must be kept
             warnings.warn(
                 f"`fit` has trained the model, but could not refine it. {error} Then call "
@@ -140,16 +200,10 @@ class Refiner:
             return None
 
 
-def updated(
-    snapshot: Snapshot, data: Data, refinement: AnyRefinement, batches: Iterable[Batch]
-) -> tuple[Snapshot, AnyRefinement]:
-    """The snapshot has any embedding's new posterior."""
-    with explaining_failure():
-        if isinstance(refinement, Refinement):
-            return update(refinement, snapshot, data.signature, batches)
-        chunks = Reader(snapshot, data.signature).chunks(batches)
-        mean_pass = StagedPass(snapshot, data.signature, tf.float64)
-        return snapshot, format_3.update(refinement, mean_pass, chunks)
+def checksum(model: keras.Model) -> int:
+    """Of the network's and the likelihoods' weights, in any order."""
+    owners = model.network, *keras.tree.flatten(model.likelihood)
+    return sum(zlib.crc32(x.numpy().tobytes()) for owner in owners for x in owner.weights)
 
 
 def _count(data: Data, num_examples: Any) -> float:

@@ -20,8 +20,8 @@ from tfsvi._refinement.exact import ExactCorrection
 from tfsvi._refinement.fitting.embeddings import with_items_learned
 from tfsvi._refinement.fitting.evidence import Evidence, Examiner
 from tfsvi._refinement.fitting.exact import with_rows
+from tfsvi._refinement.interface import AnyRefinement
 from tfsvi._refinement.patch import JITTER, Patch, matern
-from tfsvi._refinement.refinement import Refinement
 from tfsvi._utils.anonymity import FEWEST_ROWS, on_grid
 from tfsvi._utils.arguments import Array
 
@@ -33,7 +33,7 @@ _STEPS, _HALVINGS = 30, 20
 
 class Updated(NamedTuple):
     snapshot: Snapshot  # with the embeddings' new posteriors
-    refinement: Refinement
+    refinement: AnyRefinement
 
 
 @functools.singledispatch

@@ -9,7 +9,6 @@ import keras
 import tensorflow as tf
 
 from tfsvi._compat import private_keras
-from tfsvi._heads import Head
 from tfsvi._prediction import activations
 from tfsvi._refinement.mean_pass import MeanPass, Trace, channel_means
 from tfsvi._saving.format_3.readings import Readings, Stage, View
@@ -18,10 +17,15 @@ _FEW_INPUTS = 64
 _STEP = 0.05  # of the differences that give slopes, which also rounds off a ReLU's kink
 
 
-class StagedPass(MeanPass):
-    @property
-    def head(self) -> Head:
-        return self.heads[0]
+class StagedPass:
+    def __init__(self, mean_pass: MeanPass) -> None:
+        self.snapshot, self.dtype, self.head = (
+            mean_pass.snapshot,
+            mean_pass.dtype,
+            mean_pass.heads[0],
+        )
+        self.graph, self.structure = mean_pass.graph, mean_pass.structure
+        self.trace, self.as_rows = mean_pass.trace, mean_pass.as_rows
 
     def read(self, trace: Trace, stages: Sequence[Stage]) -> tuple[Readings, list[View]]:
         dense, positions = (

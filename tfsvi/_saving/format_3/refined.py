@@ -9,8 +9,11 @@ import tensorflow as tf
 
 from tfsvi._prediction.method import Draws, Method, Sampling
 from tfsvi._prediction.noise import added_noise, independent_noise, rescaled
+from tfsvi._refinement.mean_pass import MeanPass
+from tfsvi._refinement.refined import refined_method
 from tfsvi._saving.format_3.mean_pass import StagedPass
 from tfsvi._saving.format_3.readings import Readings
+from tfsvi._saving.format_3.refinement import Refinement
 from tfsvi._saving.format_3.term import Change
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant, safe_sqrt
@@ -27,6 +30,7 @@ class Refined:
 
     def __init__(
         self,
+        refinement: Refinement,
         mean_pass: StagedPass,
         rest: Method | None,
         sampling: Sampling,
@@ -34,9 +38,7 @@ class Refined:
         draws_functions: bool,
     ) -> None:
         self._pass, self._rest, self._draws_functions = mean_pass, rest, draws_functions
-        self._refinement: Any = mean_pass.snapshot.refinement
-        self._sampling = sampling
-        self._head: Any = mean_pass.head
+        self._refinement, self._sampling, self._head = refinement, sampling, mean_pass.head
         self._tables: dict[Any, Any] = {}
         self.structure = mean_pass.structure
 
@@ -86,8 +88,8 @@ class Refined:
         terms, opinion = self._refinement.terms, self._refinement.opinion
         kernels = [each.kernel for each in (*terms, opinion) if each and each.kernel]
         widest = max([2 * each.sources for each in terms] + [each.points.size for each in kernels])
-        positions = math.prod(n or 1 for n in self._head.output_shape[1:-1])
-        own = positions * max(widest, 4 * self._count(for_summary) * self._head.output_shape[-1])
+        *sizes, width = (n or 1 for n in self._head.output_shape[1:])
+        own = math.prod(sizes) * max(widest, 4 * self._count(for_summary) * width)
         rest = self._rest.copies(for_summary=for_summary) if self._rest else 1
         return max(rest, math.ceil(own / self.structure.values_per_row))
 
@@ -113,7 +115,9 @@ class Refined:
         changes = []
         for index, term in enumerate(self._refinement.terms):
             seed, shape = [*self._sampling.seed, 0, 0, index], (term.sources, len(term.columns))
-            noise = functions and self._table(independent_noise, functions, shape, (*seed, 0))
+            noise = None
+            if functions:
+                noise = self._table(independent_noise, functions, shape, (*seed, 0))
             change = term.change(readings, noise, [*seed, 1])
             if functions and self._sampling.balanced:  # then they have just the outputs' moments
                 change = change._replace(deviations=rescaled(change.deviations, change.variance, 0))
@@ -145,8 +149,9 @@ class Refined:
     def _new_noise(self, count: int, width: int) -> Array:
         seed = [*self._sampling.seed, 0, 1]
         with tf.init_scope(), self._pass.snapshot.frozen():
-            options: Any = {"balanced": self._sampling.balanced, "stddev": _FAR_STDDEV}
-            return added_noise(self._head, count, width, seed, **options)
+            return added_noise(
+                self._head, count, width, seed, balanced=self._sampling.balanced, stddev=_FAR_STDDEV
+            )
 
     def _table(self, make: Any, *arguments: Any) -> Array:
         if (key := (make.__name__, *arguments)) not in self._tables:
@@ -159,3 +164,19 @@ class Refined:
             return values
         by_row = tf.reshape(latent[:, :1], [tf.shape(values)[0], -1])
         return tf.reshape(values * tf.ones_like(by_row), [-1, 1])
+
+
+@refined_method.register
+def _refined_method(
+    refinement: Refinement,
+    mean_pass: MeanPass,
+    method: Method,
+    sampling: Sampling,
+    *,
+    draws_functions: bool,
+    balanced: Method | None,
+) -> Any:
+    rest = method if len(refinement.held) < len(method.structure.layers) else None
+    return Refined(
+        refinement, StagedPass(mean_pass), rest, sampling, draws_functions=draws_functions
+    )

@@ -2,15 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import ClassVar
 
 from tfsvi._saving import records
-from tfsvi._saving.format_3.kernel import Kernel
-from tfsvi._saving.format_3.linearization import Linearization
-from tfsvi._saving.format_3.novelty import Distance, Novelty
+from tfsvi._saving.format_3.novelty import Novelty
 from tfsvi._saving.format_3.opinion import Opinion
 from tfsvi._saving.format_3.readings import Stage
-from tfsvi._saving.format_3.term import NoisePattern, Term
+from tfsvi._saving.format_3.term import Term
 from tfsvi._utils.arguments import Array
 
 
@@ -27,6 +25,12 @@ class Refinement:
     checksum: int = 0  # of the weights that it belongs to
     spread: float = 1.0  # scales the deviations of the other layers' draws
     opinion: Opinion | None = None  # of a classifier
+
+    is_exportable: ClassVar[bool] = False
+
+    @property
+    def replaced_layers(self) -> Sequence[int]:
+        return self.held
 
     @property
     def noise_factors(self) -> dict[str, Array]:
@@ -48,13 +52,3 @@ class Refinement:
 
     def to_bytes(self) -> bytes:
         return records.to_bytes(self)
-
-    @staticmethod
-    def from_bytes(content: bytes) -> "Refinement":
-        return records.from_bytes(content, _PARTS)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Refinement.from_bytes, (self.to_bytes(),)
-
-
-_PARTS = Refinement, Stage, Term, NoisePattern, Linearization, Kernel, Novelty, Distance, Opinion

@@ -11,7 +11,12 @@ import scipy.linalg
 import tensorflow as tf
 
 from tfsvi._data.batch import Batch
+from tfsvi._network.signature import Signature
+from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.fitting.observations import Observations, Observer, targets_and_weights
+from tfsvi._refinement.fitting.rows import Reader
+from tfsvi._refinement.fitting.update import Updated, update
+from tfsvi._refinement.mean_pass import MeanPass
 from tfsvi._saving.format_3.mean_pass import StagedPass
 from tfsvi._saving.format_3.novelty import Novelty
 from tfsvi._saving.format_3.readings import Readings, View
@@ -36,11 +41,15 @@ class _Rows(NamedTuple):
         return tf.nest.map_structure(lambda each: each[self.weights > 0], self)
 
 
-def update(refinement: Refinement, mean_pass: StagedPass, chunks: Iterable[Batch]) -> Refinement:
+@update.register
+def _update(
+    refinement: Refinement, snapshot: Snapshot, signature: Signature, batches: Iterable[Batch]
+) -> Updated:
+    mean_pass = StagedPass(MeanPass(snapshot, signature, tf.float64))
     terms, novelty, is_full = list(refinement.terms), refinement.novelty, False
     stages, head = refinement.stages, mean_pass.head
     activate = functools.partial(mean_pass.activate, stages[0]) if stages else None
-    for batch in chunks:
+    for batch in Reader(snapshot, signature).chunks(batches):
         trace = mean_pass.trace(list(map(tf.constant, batch.inputs)))
         readings, views = mean_pass.read(trace, stages)
         if refinement.opinion:
@@ -71,7 +80,7 @@ def update(refinement: Refinement, mean_pass: StagedPass, chunks: Iterable[Batch
             "rows still count as unfamiliar. Call `refine` or `fit` on all the rows.",
             stacklevel=4,
         )
-    return dataclasses.replace(refinement, terms=terms, novelty=novelty)
+    return Updated(snapshot, dataclasses.replace(refinement, terms=terms, novelty=novelty))
 
 
 def _of_term(rows: _Rows, places: Array) -> _Rows:

@@ -1,6 +1,6 @@
 """Which rows the network has been trained on, as far as is known."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -67,17 +67,10 @@ class History(NamedTuple):
         held_out = chosen[self.is_unseen(chosen)]
         return History(held_out, trained, self.bound, 0, survey.checksum, chosen)
 
-    def save(self, store: Any) -> None:
-        store["held_out_bound"] = np.array(min([self.bound, *self.trained[:1]]) & ~_UNSAVED_BITS)
-        store["held_out_checksum"] = np.array(self.saved_checksum or _checksum(self.held_out))
-
-    @classmethod
-    def load(cls, store: Any) -> "History":
-        names = set(store.keys())
-        if "held_out" in names:  # format 3
-            return cls(held_out=np.sort(np.array(store["held_out"])))
-        checksum = np.array(store["held_out_checksum"]) if "held_out_checksum" in names else 0
-        return cls(bound=int(np.array(store["held_out_bound"])), saved_checksum=int(checksum))
+    def without_identities(self) -> "History":
+        """What a file may keep: enough to find the held-out rows again among the same rows."""
+        bound = int(min([self.bound, *self.trained[:1]])) & ~_UNSAVED_BITS
+        return History(bound=bound, saved_checksum=self.saved_checksum or _checksum(self.held_out))
 
 
 def _checksum(chosen: Array) -> int:

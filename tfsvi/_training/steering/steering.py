@@ -9,6 +9,7 @@ import numpy as np
 from tfsvi import priors
 from tfsvi._data.held_out import Survey
 from tfsvi._data.sources import Data
+from tfsvi._saving.state import ModelState
 from tfsvi._training.distributed.cluster import Solo
 from tfsvi._training.objective import Objective
 from tfsvi._training.steering.best import BestWeights
@@ -20,53 +21,42 @@ from tfsvi._utils.arguments import Array
 
 
 class Steering:
-    """All that `alpha="auto"` keeps. What it has learned of a fit is saved with the weights."""
+    """Runs `alpha="auto"`, and keeps what it learns in the model's state."""
 
-    def __init__(self, objective: Objective, cluster: Solo, traces: dict[Any, Any]) -> None:
+    def __init__(
+        self, objective: Objective, state: ModelState, cluster: Solo, traces: dict[Any, Any]
+    ) -> None:
         """`traces` is emptied whenever something that was traced has changed."""
-        self._objective, self._cluster, self._traces = objective, cluster, traces
+        self._objective, self._state = objective, state
+        self._cluster, self._traces = cluster, traces
         self.is_on = False
-        self.controller: Controller | None = None  # until a fit has been steered
-        self._history = History()
-        self._judges = 0  # a checksum of the rows that the controller's losses are of
-        self._variance = 0.0  # as last measured
         self._split: Split | None = None  # while a fit has judges
         self._best: BestWeights | None = None
         self._measurements = 0  # in this fit
         self._is_fitting = False
 
     @property
+    def controller(self) -> Controller | None:
+        return self._state.controller
+
+    @property
     def held_out(self) -> Array:
         """The identities of rows that training left out, and is known never to have seen."""
-        return self._history.held_out
-
-    @held_out.setter
-    def held_out(self, chosen: Array) -> None:
-        self._history = History(held_out=np.sort(chosen))
+        return self._state.history.held_out
 
     def held_out_among(self, data: Data) -> Array:
         """`held_out`, which a loaded model finds again among these rows. It uses none up."""
-        if not self._history.is_loaded:
+        if not self._state.history.is_loaded:
             return self.held_out
         data.read_ahead()
         survey = Survey.of(data)
         chosen = survey.choose()
-        return chosen[self._history.recognizing(survey).is_unseen(chosen)]
-
-    @property
-    def progress(self) -> tuple[Any, ...]:
-        """All that a fit changes."""
-        return self.controller, self._history, self._judges, self._variance
-
-    @progress.setter
-    def progress(self, values: tuple[Any, ...]) -> None:
-        self.controller, self._history, self._judges, self._variance = values
-        self._set_alpha()
+        return chosen[self._state.history.recognizing(survey).is_unseen(chosen)]
 
     def turn_on(self) -> None:
         """Alpha is what a fit last reached, or else 1, until a fit has judges."""
         self.is_on = True
-        self._set_alpha()
+        self.set_alpha()
 
     def split(
         self, data: Data, validation: Data | None, count: int, *, uses_weights: bool
@@ -74,19 +64,20 @@ class Steering:
         """The rows of a fit, if it is to be steered."""
         if not self.is_on:
             return None
-        history = History.of_new_network() if self._is_new() else self._history
+        history = History.of_new_network() if self._is_new() else self._state.history
         return Split(data, validation, count, history, uses_weights=uses_weights)
 
     @contextlib.contextmanager
     def during_fit(self, split: Split | None) -> Iterator[None]:
-        self._history = split.history if split else History()
+        state = self._state
+        state.history = split.history if split else History()
         self._split = split if split and split.can_steer else None
         if self._split:
             self._scale_priors()
-            self.controller = self.controller or Controller()
-            if self._split.monitored.checksum != self._judges:
-                self.controller = self.controller.for_other_rows()
-                self._judges = self._split.monitored.checksum
+            state.controller = state.controller or Controller()
+            if self._split.monitored.checksum != state.judges:
+                state.controller = state.controller.for_other_rows()
+                state.judges = self._split.monitored.checksum
         else:
             self._best = None
         self._is_fitting, self._measurements = True, 0
@@ -98,7 +89,7 @@ class Steering:
     def begin(self) -> None:
         """Follows the loading of any backup, which only the chief reads."""
         if self._split and self.controller and self.is_on:
-            self._adopt(self.controller, self._variance)
+            self._adopt(self.controller, self._state.error_variance)
             self._watch_for_best(self._split)
             if not self.controller.measurements:
                 self._steer(self._split, self.controller)
@@ -127,32 +118,28 @@ class Steering:
         self._best = None
         return False
 
-    def save(self, store: Any) -> None:
-        if self.controller:
-            store["steering"] = np.array([*self.controller, self._judges])
-            store["steering_variance"] = np.array(self._variance)
-            self._history.save(store)
+    def after_loading(self, before: ModelState) -> None:
+        """Follows a state that has just replaced `before`."""
+        self._best = None
+        if self._is_fitting:  # a fit under way has found its rows itself
+            self._state.history = before.history
+        if self._split and not self.controller:  # and goes on from the loaded weights
+            self._state.controller, self._state.judges = Controller(), before.judges
+        if self.controller and self.is_on:
+            self._scale_priors()
+        self.set_alpha()
 
-    def load(self, store: Any) -> None:
-        names, self._best = set(store.keys()), None
-        if "steering" in names:
-            *fields, judges = np.array(store["steering"]).tolist()
-            self.controller, self._judges = Controller(*fields), int(judges)
-            if "steering_variance" in names:
-                self._variance = float(np.array(store["steering_variance"]))
-            if not self._is_fitting:  # a fit under way has found its rows itself
-                self._history = History.load(store)
-            if self.is_on:
-                self._scale_priors()
-        elif self._split:  # the fit under way goes on from these weights
-            self.controller = Controller()
-        else:
-            self.forget()
-        self._set_alpha()
+    def set_alpha(self) -> None:
+        """Gives the objective the controller's, if steering is on.
 
-    def forget(self) -> None:
-        self.controller, self._history, self._variance, self._best = None, History(), 0.0, None
-        self._set_alpha()
+        The ELBO of a squared error has an alpha of twice the noise variance. A variance above 1 is
+        of targets in larger units than the priors are for, and counts as 1.
+        """
+        if self.is_on:
+            is_squared = all(map(is_squared_error, self._objective.inspector.likelihoods.values()))
+            variance = self._state.error_variance
+            unit = 2 * min(variance, 1.0) if is_squared and variance else 1.0
+            self._objective.set_alpha(unit * self.controller.alpha if self.controller else 1.0)
 
     def _is_new(self) -> bool:
         """Only a layer that was neither trained nor converted has one scale for all its weights."""
@@ -163,10 +150,10 @@ class Steering:
         """From then on the fit is as one without judges."""
         if not (self._split and self._split.has_leaked()):
             return False
-        self._split, self._history, self._best = None, History(), None
+        self._split, self._state.history, self._best = None, History(), None
         if self.controller:
-            self.controller = Controller(log_base=0.0, alpha=1.0)
-        self._set_alpha()
+            self._state.controller = Controller(log_base=0.0, alpha=1.0)
+        self.set_alpha()
         return True
 
     def _watch_for_best(self, split: Split) -> None:
@@ -185,7 +172,7 @@ class Steering:
     def _steer(self, split: Split, controller: Controller) -> Measurement:
         likelihoods = self._objective.inspector.likelihoods.values()
         if not controller.measurements and any(map(is_squared_error, likelihoods)):
-            self._variance = self._measure(split).variance
+            self._state.error_variance = self._measure(split).variance
         held_out, _, trained, kl, variance = measured = self._measure(split)
         self._adopt(controller.after(held_out, trained, kl / split.count), variance)
         return measured
@@ -193,24 +180,12 @@ class Steering:
     def _measure(self, split: Split) -> Measurement:
         if (key := (HeldOutLoss, split.data.signature)) not in self._traces:
             self._traces[key] = HeldOutLoss(self._objective, split.data.signature)
-        return self._traces[key](split.monitored, self._variance)
+        return self._traces[key](split.monitored, self._state.error_variance)
 
     def _adopt(self, controller: Controller, variance: float) -> None:
-        *fields, self._variance = self._cluster.from_chief(
-            np.array([*controller, variance])
-        ).tolist()
-        self.controller = Controller(*fields)
-        self._set_alpha()
-
-    def _set_alpha(self) -> None:
-        """The ELBO of a squared error has an alpha of twice the noise variance.
-
-        A variance above 1 is of targets in larger units than the priors are for, and counts as 1.
-        """
-        if self.is_on:
-            is_squared = all(map(is_squared_error, self._objective.inspector.likelihoods.values()))
-            unit = 2 * min(self._variance, 1.0) if is_squared and self._variance else 1.0
-            self._objective.set_alpha(unit * self.controller.alpha if self.controller else 1.0)
+        *fields, variance = self._cluster.from_chief(np.array([*controller, variance])).tolist()
+        self._state.controller, self._state.error_variance = Controller(*fields), variance
+        self.set_alpha()
 
     def _scale_priors(self) -> None:
         for layer in self._objective.inspector.layers:

@@ -1,0 +1,36 @@
+"""What the data has told about a network's inputs."""
+
+import dataclasses
+from typing import Any
+
+import keras
+
+from tfsvi._network.signature import Signature
+from tfsvi.layers._base import variational_layers
+from tfsvi.layers._inputs import InputUnits
+
+
+@dataclasses.dataclass
+class Memory:
+    """All models of one network share it, so the network's variational layers carry it."""
+
+    signature: Signature | None = None  # the last one, for a network that declares none
+    columns: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    # An estimator's "classes", "targets", and its columns' labels and "ranges".
+    facts: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+    # Of plain first layers, which cannot keep their own, by their places in `affine_weights`.
+    plain_units: dict[int, InputUnits] = dataclasses.field(default_factory=dict)
+
+
+def memory_of(network: keras.Layer) -> Memory:
+    """The one that its layers carry, or else a new one."""
+    carried = (layer.memories.get(network) for layer in variational_layers(network))
+    memory = next(filter(None, carried), Memory())
+    share_memory(network, memory)
+    return memory
+
+
+def share_memory(network: keras.Layer, memory: Memory) -> None:
+    """Leaves it with the layers, which a subclassed network may have made only in `build`."""
+    for layer in variational_layers(network):
+        layer.memories[network] = memory
