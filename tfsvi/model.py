@@ -1,5 +1,6 @@
 """A network and a likelihood, as one Keras model."""
 
+import functools
 import os
 import random
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from tfsvi import priors
 from tfsvi._compat import private_keras
 from tfsvi._data.sources import Batching, Data, read_data
 from tfsvi._data.streams import stream_of
+from tfsvi._network.behind_columns import behind_columns, learning_levels
 from tfsvi._network.inspector import Inspector, by_head_name
 from tfsvi._network.signature import Signature
 from tfsvi._prediction import chunks
@@ -77,10 +79,11 @@ class BayesianModel(TrainableModel):
         **kwargs: Any,
     ) -> None:
         arguments.choice("refine", refine, [True, False])
-        super().__init__(Inspector(network, by_head_name(likelihood)), bool(refine), **kwargs)
+        body, signature = behind_columns(network)
+        inspector = Inspector(body, by_head_name(likelihood), signature)
+        super().__init__(inspector, bool(refine), **kwargs)
         self.network = network
         self.likelihood = dict(likelihood) if isinstance(likelihood, Mapping) else likelihood
-        self._kept = KeptEnsemble(self._inspector)
         self.alpha = alpha
         self._refuse_second_kl()
         if self._inspector.signature:
@@ -196,7 +199,12 @@ class BayesianModel(TrainableModel):
                 f"`update` needs a refined model, but {cause}. Call `model.refine(x, y)` on the "
                 "training rows first."
             )
-        self.refiner.update(self._rows(x, y, sample_weight), refinement, num_examples)
+        with learning_levels(self._inspector.signature, x) as is_usable:
+            data = self._rows(x, y, sample_weight)
+            if not is_usable.all():
+                data.first = data.first.scaled(is_usable.astype(np.float32))
+            if is_usable.any():
+                self.refiner.update(data, refinement, num_examples)
 
     def predict(
         self,
@@ -350,8 +358,19 @@ class BayesianModel(TrainableModel):
             self._inspector.adopt(Signature.from_config(config["signature"]))
         self._finish_building()
 
+    @functools.cached_property
+    def _whole(self) -> Inspector:
+        """What predicts. Training has only the part behind any `Columns`."""
+        if self._inspector.network is self.network:
+            return self._inspector
+        return Inspector(self.network, self._inspector.likelihoods)
+
+    @functools.cached_property
+    def _kept(self) -> KeptEnsemble:
+        return KeptEnsemble(self._whole)
+
     def _snapshot(self) -> Snapshot:
-        return Snapshot(self._inspector).refined(self.refiner.for_prediction())
+        return Snapshot(self._whole).refined(self.refiner.for_prediction())
 
     def _rows(
         self, x: DataLike, y: Any, sample_weight: Any, groups: DataLike | None = None

@@ -1,14 +1,10 @@
 """scikit-learn estimators that take raw tables and need no tuning. Needs the `sklearn` extra."""
 
-import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
-import scipy.special
-import scipy.stats
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets, is_multilabel
 from sklearn.utils.validation import check_array, column_or_1d
@@ -16,21 +12,23 @@ from sklearn.utils.validation import check_array, column_or_1d
 from tfsvi import likelihoods
 from tfsvi._heads import attach
 from tfsvi._heads.quantiles import checked_levels
-from tfsvi._tables import choosing, raw, recipe, table
+from tfsvi._tables import noise_choice, raw
+from tfsvi._tables.adapting import normal_scores
 from tfsvi._tables.blueprint import Blueprint
-from tfsvi._tables.estimator import Estimator, all_or_nothing, facts_of, mean_and_spread
-from tfsvi._tables.fitted import Fitted
+from tfsvi._tables.estimator import Estimator, all_or_nothing
+from tfsvi._tables.fitting import Candidate, target_units
 from tfsvi._tables.levels import trimmed
+from tfsvi._tables.precise import PrecisePredictor
 from tfsvi._tables.rows import Rows
-from tfsvi._tables.table import Table
+from tfsvi._tables.surprise import raise_surprises
+from tfsvi._tables.target_shift import TargetShift
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi.likelihoods import Likelihood
+from tfsvi.likelihoods._standardization import require_float32
 from tfsvi.likelihoods._standardized import Standardized, floor_under
 
 __all__ = ["BayesianClassifier", "BayesianRegressor"]
-
-_CHECKED_ROWS = 20_000
 
 
 class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
@@ -92,36 +90,43 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         """
         self._require_likelihood()
         is_censored = isinstance(self.likelihood, likelihoods.Censored)
-        options: Any = {"ensure_2d": False, "allow_nd": is_censored, "input_name": "y"}
-        X, given = raw.in_pandas(X), _given(y)
-        y = check_array(given, dtype=np.float64, ensure_all_finite=not is_censored, **options)
-        shape = y.shape[1 : -1 if is_censored else None]
-        targets, values = self._targets(y, math.prod(shape))
-        outline, rows = self._read(X, targets, sample_weight, groups)
-        facts = facts_of(outline, rows, X, given)
-        outline, rows = table.fitted(outline, rows, lambda y: _ranks(values(y)))
-        likelihood = self.likelihood
-        sizes, trial = self._sizes(rows), functools.partial(self._fit_with, outline, is_trial=True)
-        if likelihood == "auto":
-            options = choosing.likelihoods_for(rows.y)
-            likelihood = choosing.chosen(options, rows, lambda some, x: trial(some, sizes[0], x))
-        size = choosing.chosen(sizes, rows, functools.partial(trial, likelihood=likelihood))
-        fitted = self._fit_with(outline, rows, size, likelihood)
-        if likelihood is None or isinstance(likelihood, Standardized):
-            fitted = dataclasses.replace(fitted, floor=floor_under(rows.y))
-        self._finish(fitted, rows, facts)
-        self._target_shape = shape
+        y = check_array(
+            given := _given(y),
+            dtype=np.float64,
+            ensure_all_finite=not is_censored,
+            ensure_2d=False,
+            allow_nd=is_censored,
+            input_name="y",
+        )
+        self._target_shape = y.shape[1 : -1 if is_censored else None]
+        width = math.prod(self._target_shape)
+        x, y, weights, groups = self._read(
+            X, self._checked_targets(y, width), sample_weight, groups
+        )
+        is_given = isinstance(self.likelihood, Likelihood)
+        self._shift = TargetShift() if is_given else TargetShift.of(*target_units(y, weights))
+        y = self._shift(y)
+        values = np.nanmean(np.where(np.isfinite(y), y, np.nan), axis=2) if is_censored else y
+        fit = self._table_fit(x, y, weights, groups, normal_scores(values), width)
+
+        noise = (
+            None if self.noise is None else _checked_noise(self.noise, width) / self._shift.scale
+        )
+        predictor = noise_choice.trained(fit, self._sizes(fit), self.likelihood, noise)
+        if isinstance(likelihood := predictor.model.likelihood, Standardized):
+            likelihood.floor = floor_under(y, self._shift.floor(0.0))
+        self._finish(predictor, rows := fit.rows(likelihood), given)
+        raise_surprises(predictor, rows)
         return self
 
-    @all_or_nothing
     def update(self, X: Any, y: Any) -> Self:
         """Takes in new rows with no training, as [`update`][tfsvi.BayesianModel.update] does."""
-        fitted: Any = self._refined("update")
+        self._require_refined("update")
         y = arguments.numeric("y", self._in_order(y)).astype(np.float64)
-        if not fitted.blueprint:
-            shape = None, len(fitted.y_mean)
+        if not isinstance(self.likelihood_, likelihoods.Censored):
+            shape = None, math.prod(self._target_shape)
             y = arguments.with_shape("y", y, shape, "Pass the targets of `fit`.")
-        self._update(X, y)
+        self._update(X, self._shift(y))
         return self
 
     def predict(
@@ -137,13 +142,11 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         Returns:
             One array or two, each `[rows]`, or `[rows, targets]` if `y` was.
         """
-        x = self._rows(X)
-        fitted: Any = self._posterior
-        outputs, shape = fitted.outputs(x), (len(x), *self._target_shape)
-        mean = (fitted.y_mean + fitted.y_scale * outputs["mean"]).reshape(shape)
+        outputs = self._outputs(X)
+        (offset, scale), shape = self._shift, (-1, *self._target_shape)
+        mean = (offset + scale * outputs["mean"]).reshape(shape)
         variance = outputs["variance" if include_noise else "epistemic_variance"]
-        stddev = (fitted.y_scale * np.sqrt(variance)).reshape(shape)
-        return (mean, stddev) if return_std else mean
+        return (mean, (scale * np.sqrt(variance)).reshape(shape)) if return_std else mean
 
     def predict_quantiles(self, X: Any, quantiles: Sequence[float]) -> Array:
         """Gives quantiles of each row's target, `[rows, levels]` or `[rows, targets, levels]`.
@@ -158,10 +161,11 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
             medians = regressor.predict_quantiles(x_test, [0.5])[:, 0]
             ```
         """
-        x, levels = self._rows(X), checked_levels("quantiles", quantiles)
-        if not levels:
+        if not (levels := checked_levels("quantiles", quantiles)):
             raise ValueError("`quantiles` is empty. Pass, for example, (0.05, 0.5, 0.95).")
-        return self._posterior.quantiles(x, levels).reshape(len(x), *self._target_shape, -1)
+        found, (offset, scale) = self._outputs(X, levels)["quantiles"], self._shift
+        found = offset[:, None] + scale[:, None] * found
+        return found.reshape(len(found), *self._target_shape, -1)
 
     def predict_interval(self, X: Any, level: float = 0.9) -> Array:
         """Gives the ends of each row's central interval, `[rows, 2]` or `[rows, targets, 2]`.
@@ -189,40 +193,17 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
                 "`noise` fixes the likelihood as normal. Leave it or `likelihood` out."
             )
 
-    def _targets(self, y: Array, count: int) -> tuple[Array, Any]:
-        """`y` as the likelihood takes it, and a function that gives one value for each target."""
+    def _checked_targets(self, y: Array, width: int) -> Array:
+        """As the likelihood takes them."""
         if not isinstance(self.likelihood, Likelihood):
-            return y.reshape(len(y), -1), np.asarray
+            return y.reshape(len(y), -1)
         likelihood = Blueprint.of(self.likelihood).build()
-        head = attach("", likelihood, (None, count * likelihood.outputs_per_target), "")
-        targets = head.checked_targets("y", head.shaped("y", y))
-        return targets, lambda each: np.nan_to_num(head.as_expectation(each))
+        head = attach("", likelihood, (None, width * likelihood.outputs_per_target), "")
+        return head.checked_targets("y", head.shaped("y", y))
 
-    def _fit_with(
-        self,
-        outline: Table,
-        rows: Rows,
-        size: recipe.Size,
-        likelihood: Any,
-        *,
-        is_trial: bool = False,
-    ) -> Fitted:
-        count = rows.y.shape[1]
-        train: Any = functools.partial(self._train, outline, rows, size, is_trial=is_trial)
-        if likelihood:
-            units = {"y_mean": np.zeros(count), "y_scale": np.ones(count)}
-            outputs = count * likelihood.outputs_per_target
-            return train(outputs, blueprint=Blueprint.of(likelihood), **units)
-        mean, spread = mean_and_spread("y", rows.y, rows.weights)
-        # A constant target gets about the smallest scale that float32 can hold beside it.
-        scale = np.where(spread > 0, spread, np.maximum(1e-5 * np.abs(mean), 1e-14))
-        noise = None if self.noise is None else _standard_noise(self.noise, scale)
-        fitted = train(2 * count, y_mean=mean, y_scale=scale)
-        some = fitted.standardized(rows).sample(_CHECKED_ROWS)
-        found = fitted.outputs(some.x)
-        if any(map(recipe.misses_the_mean, some.y.T, found["mean"].T, found["variance"].T)):
-            fitted = train(2 * count, y_mean=mean, y_scale=scale, df=math.inf)
-        return fitted if noise is None else fitted.with_fixed_noise(noise)
+    def _require_float32(self) -> None:
+        super()._require_float32()
+        require_float32("y", *self._shift)
 
 
 class BayesianClassifier(ClassifierMixin, Estimator):
@@ -245,8 +226,6 @@ class BayesianClassifier(ClassifierMixin, Estimator):
         ```
     """
 
-    _is_multilabel = False
-
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
@@ -255,47 +234,42 @@ class BayesianClassifier(ClassifierMixin, Estimator):
     @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """Trains on the labels `y`, `[rows]`. The rest is as for `BayesianRegressor.fit`."""
-        X, given = raw.in_pandas(X), _given(y)
-        _refuse_blank_labels(given)
+        _refuse_blank_labels(given := _given(y))
         y = check_array(given, dtype=None, ensure_2d=False, input_name="y")
-        fields: Any = {}
-        if has_several := is_multilabel(y):
-            classes, labels = np.arange(y.shape[1]), arguments.rows("y", y, np.int32)
-            fields["blueprint"] = Blueprint.of(likelihoods.Bernoulli())
+        self._is_multilabel = is_multilabel(y)
+        likelihood: Likelihood
+        if self._is_multilabel:
+            labels = arguments.rows("y", y, np.int32)
+            x, labels, weights, groups = self._read(X, labels, sample_weight, groups)
+            self.classes_, indicators = np.arange(y.shape[1]), labels
+            likelihood = likelihoods.Bernoulli()
         else:
             check_classification_targets(y := column_or_1d(y, warn=True))
             classes, labels = np.unique(y, return_inverse=True)
-        outline, rows = self._read(X, labels, sample_weight, groups)
-        if not has_several:
-            present, labels = np.unique(rows.y, return_inverse=True)
-            classes, rows = classes[present], rows._replace(y=labels)
-        if len(classes) < 2:
-            raise ValueError(f"`y` has only one class, {classes[0]}. Pass rows of at least two.")
-        facts = facts_of(outline, rows, X, given)
-        outline, rows = table.fitted(
-            outline, rows, lambda y: y if has_several else y[:, None] == np.arange(len(classes))
-        )
-        train: Any = functools.partial(
-            self._train, outline, outputs=len(classes), learns_prior=True, **fields
-        )
-        size = choosing.chosen(self._sizes(rows), rows, functools.partial(train, is_trial=True))
-        self._finish(train(rows, size), rows, facts)
-        self.classes_, self._is_multilabel = classes, has_several
+            x, labels, weights, groups = self._read(X, labels, sample_weight, groups)
+            present, labels = np.unique(labels, return_inverse=True)
+            self.classes_, indicators = classes[present], np.eye(len(present))[labels]
+            likelihood = likelihoods.Categorical()
+        if (width := len(self.classes_)) < 2:
+            raise ValueError(f"`y` has only one class, {self.classes_[0]}. Pass at least two.")
+
+        fit = self._table_fit(x, labels, weights, groups, indicators, width)
+        candidates = [Candidate(size, likelihood) for size in self._sizes(fit)]
+        predictor = fit.trained(fit.chosen(candidates, _log_losses))
+        names = () if self._is_multilabel else self.classes_
+        self._finish(predictor, fit.rows(likelihood), given, names)
         return self
 
-    @all_or_nothing
     def update(self, X: Any, y: Any) -> Self:
         """Takes in new rows with no training, as [`update`][tfsvi.BayesianModel.update] does."""
-        self._refined("update")
+        self._require_refined("update")
         y = self._in_order(y)
-        labels = np.asarray(y) if self._is_multilabel else self._numbered(column_or_1d(y))
-        self._update(X, labels)
+        self._update(X, np.asarray(y) if self._is_multilabel else self._known(column_or_1d(y)))
         return self
 
     def predict_proba(self, X: Any) -> Array:
         """Gives each class's probability, `[rows, classes]`, in the order of `classes_`."""
-        x = self._rows(X)
-        probabilities = self._posterior.outputs(x)["probabilities"]
+        probabilities = self._outputs(X)["probabilities"]
         return probabilities[..., 1] if self._is_multilabel else probabilities
 
     def predict(self, X: Any) -> Array:
@@ -309,14 +283,14 @@ class BayesianClassifier(ClassifierMixin, Estimator):
         """Gives the accuracy. A table of several labels is matched by its columns' names."""
         return super().score(X, self._in_order(y), sample_weight)
 
-    def _numbered(self, y: Array) -> Array:
+    def _known(self, y: Array) -> Array:
         is_class = y[:, None].astype(object) == self.classes_.astype(object)
         if not is_class.any(axis=1).all():
             raise ValueError(
                 f"`y` has the label {y[~is_class.any(axis=1)].tolist()[0]!r}, which `fit` never "
                 "saw. Call `fit` on all the rows to add a class."
             )
-        return is_class.argmax(axis=1)
+        return self.classes_[is_class.argmax(axis=1)]
 
 
 def _given(y: Any) -> Any:
@@ -340,16 +314,17 @@ def _refuse_blank_labels(y: Any) -> None:
     arguments.refuse_rows("y", quoted, is_twin, problem, "Remove them with `str.strip`.")
 
 
-def _ranks(y: Array) -> Array:
-    """Normal scores, so that a few large targets do not decide what a category's levels mean."""
-    return scipy.special.ndtri((scipy.stats.rankdata(y, axis=0) - 0.5) / len(y))
+def _log_losses(predictor: PrecisePredictor, rows: Rows) -> Array:
+    probabilities = predictor.predict(rows.features)["probabilities"]
+    own = np.take_along_axis(probabilities, rows.y[..., None], axis=-1)
+    return -np.log(own + 1e-30).reshape(len(own), -1).mean(axis=1)
 
 
-def _standard_noise(noise: Any, scale: Array) -> Array:
+def _checked_noise(noise: Any, targets: int) -> Array:
     stddev = arguments.parameter("noise", noise)
-    if stddev.shape not in ((), scale.shape) or (stddev < 0).any():
+    if stddev.shape not in ((), (targets,)) or (stddev < 0).any():
         raise ValueError(
-            f"`noise` must be a standard deviation, or one for each of the {len(scale)} target(s). "
+            f"`noise` must be a standard deviation, or one for each of the {targets} target(s). "
             f"Received: {noise}. Pass 0 for exact values, or `None` to learn it."
         )
-    return stddev / scale
+    return np.broadcast_to(stddev, targets)

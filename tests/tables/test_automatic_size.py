@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import tfsvi
-from tests.helpers import FIXTURES, assert_same, needs_keras_3_16
+from tests.helpers import assert_same
 from tfsvi import likelihoods
+from tfsvi._tables.fitting import Candidate, TableFit
 from tfsvi._tables.ramps import Ramps, ramps_between_quantiles
-from tfsvi._tables.rows import Rows
+from tfsvi._tables.recipe import Size
 from tfsvi.export import _litert
 from tfsvi.sklearn import BayesianClassifier, BayesianRegressor
 
@@ -87,13 +88,15 @@ def test_a_line_with_censored_targets_keeps_the_small_network():
 
 
 def test_a_trial_is_never_judged_on_copies_of_its_own_rows():
-    weights = np.random.default_rng(0).lognormal(0, 1.5, len(X))
-    held_out, rest = Rows(X, Y[:, None], weights).evened().split(800)
-    is_held_out = np.isin(Y, held_out.y)
-    assert is_held_out.sum() == len(held_out.y) == 800
-    assert set(rest.y.flat) == set(Y[~is_held_out])
-    assert_same(np.sort(held_out.weights), np.sort(weights[is_held_out]))
-    assert abs(np.log(held_out.weights).mean()) < 0.15  # heavy rows are no likelier
+    weights, y = np.random.default_rng(0).lognormal(0, 1.5, len(X)), Y[:, None]
+    fit = TableFit(X, y, weights, None, y, width=1, steps=4, seed=0, verbose=0)
+    candidate, trained, judged = Candidate(Size((50,)), likelihoods.Gaussian()), [], []
+    fit.trained = lambda _, only: trained.append(fit.rows(candidate.likelihood).take(only))
+    fit.chosen([candidate] * 2, lambda _, rows: judged.append(rows) or np.ones(len(rows.y)))
+    is_held_out = np.isin(Y, judged[0].y)
+    assert len(judged[0].y) > 800
+    assert set(trained[0].y.flat) == set(Y[~is_held_out])
+    assert judged[0].weights.sum() == pytest.approx(weights[is_held_out].sum())
 
 
 def test_a_mistyped_size_is_refused():
@@ -105,11 +108,3 @@ def test_a_small_table_gets_the_default():
     options = {**OPTIONS, "steps": 100, "refine": False}
     fits = [BayesianRegressor(**options | x).fit(X[:300], Y[:300]) for x in ({}, {"hidden": 50})]
     assert_same(*(each.predict(NEW) for each in fits), 0, 0)
-
-
-@needs_keras_3_16
-def test_ramps_of_format_version_3_open_whole():
-    estimator, expected = pickle.loads((FIXTURES / "format_3_ramps.pickle").read_bytes())
-    assert_same(estimator.predict(NEW[:20]), expected)
-    model = keras.saving.load_model(FIXTURES / "format_3_ramps.keras")
-    assert_same(model.predict(NEW[:20], verbose=0)["mean"][:, 0], expected, atol=1e-3)

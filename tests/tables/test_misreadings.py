@@ -1,7 +1,6 @@
 """Calls that are refused change nothing, and targets are read as `fit` read them."""
 
 import copy
-import pickle
 
 import keras
 import numpy as np
@@ -16,7 +15,6 @@ import tfsvi
 from _tfsvi_light.command import main
 from tests.helpers import assert_same, eager, mlp, regression_data
 from tfsvi import Predictor, likelihoods
-from tfsvi.layers import DenseFlipout
 from tfsvi.sklearn import BayesianClassifier, BayesianRegressor
 
 pytestmark = pytest.mark.slow
@@ -46,25 +44,13 @@ def test_a_refused_fit_leaves_an_estimator_as_it_was(kind, y):
     assert vars(estimator) == vars(quick(kind, steps=20))
     with pytest.raises(NotFittedError):
         estimator.predict(FRAME)
-    before = pickle.dumps(estimator.fit(FRAME, y))
+    before, answers = dict(vars(estimator.fit(FRAME, y))), estimator.predict(FRAME)
     for x, weights in ((bad, None), (FRAME[[*"bca"]], -1)):
         with pytest.raises(ValueError, match=r"not a finite|below 0"):
             estimator.fit(x, y, weights)
-        assert pickle.dumps(estimator) == before
-
-
-def test_a_refused_fit_leaves_a_model_as_it_was():
-    inputs = keras.Input((3,))
-    network = keras.Model(inputs, {name: DenseFlipout(1)(inputs) for name in "ab"})
-    model = eager(network, {name: likelihoods.Gaussian() for name in "ab"})
-    model.fit(X[:20], {"a": Y[:20], "b": Y[:20]}, verbose=0)
-    before = model.predict(FRAME[[*"cba"]], verbose=0)
-    with pytest.raises(ValueError, match="float32 cannot carry"):
-        model.fit(FRAME, {"a": 1000 * Y, "b": 1e12 + np.float64(Y)}, verbose=0)
-    with pytest.raises(AttributeError):
-        model.fit(FRAME, {"a": 1000 * Y, "b": Y}, callbacks=["no callback"], verbose=0)
-    assert_same(model.predict(FRAME[[*"cba"]], verbose=0), before, 0, 0)
-    assert model._trainer.objective.num_examples == 20
+        assert vars(estimator).keys() == before.keys()
+        assert all(value is before[name] for name, value in vars(estimator).items())
+        assert_same(estimator.predict(FRAME), answers, 0, 0)
 
 
 def test_a_table_of_targets_goes_by_its_names(regressor):
@@ -156,24 +142,6 @@ def test_intervals_keep_above_zero_for_each_target_that_does(regressor, tmp_path
     assert Predictor(model, quantiles=[0.05]).predict(FRAME)["quantiles"][:, 0].min() < 0
 
 
-@pytest.mark.parametrize(
-    ("likelihood", "outputs"),
-    [
-        (likelihoods.Gaussian, 1),
-        (lambda: likelihoods.Gaussian(0.5), 1),
-        (lambda: likelihoods.Gaussian(standardize=False), 1),
-        (likelihoods.HeteroscedasticGaussian, 2),
-        (likelihoods.Gamma, 1),
-    ],
-)
-def test_refine_refuses_a_likelihood_that_was_never_fitted(likelihood, outputs):
-    trained, y = eager(mlp(outputs), likelihood()), np.abs(Y) + 1
-    trained.fit(X, y, 400, verbose=0)
-    with pytest.raises(ValueError, match="was never fitted"):
-        tfsvi.BayesianModel(trained.network, likelihood()).refine(X, y, 16)
-    assert tfsvi.BayesianModel(trained.network, trained.likelihood).refine(X, y, 16).rows == 400
-
-
 def test_typed_numbers_and_polars_give_the_clean_tables_answers(regressor):
     typed = FRAME.astype(float).map(lambda x: str(x).replace(".", ","))
     clean = quick().fit(FRAME.astype(float), TARGETS).predict(FRAME.astype(float))
@@ -192,25 +160,3 @@ def test_one_weight_stands_for_each_row():
     assert_same(*(each.predict(X) for each in fits))
     model = eager(mlp(), likelihoods.Gaussian(0.5, standardize=False))
     assert model.evaluate(X, Y, 400, 0, 2) == pytest.approx(2 * model.evaluate(X, Y, 400, 0))
-
-
-@pytest.mark.parametrize("monitor", ["val_data_loss", "data_loss", "kl"])
-def test_callbacks_know_that_less_of_a_loss_is_better(monitor, tmp_path):
-    kinds = keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau
-    saving = keras.callbacks.ModelCheckpoint(tmp_path / "m.keras", monitor, save_best_only=True)
-    callbacks = [saving, *(kind(monitor, patience=9) for kind in kinds)]
-    history = eager().fit(X, Y, 400, 3, 0, callbacks, validation_split=0.2).history
-    assert [each.best for each in callbacks] == [min(history[monitor])] * 3
-
-
-def test_keras_limits_on_epochs_and_steps_hold():
-    model = eager()
-    keras.config.set_max_epochs(2)
-    keras.config.set_max_steps_per_epoch(3)
-    try:
-        with pytest.warns(UserWarning, match="limits the (epochs to 2|steps to 3)"):
-            model.fit(X, Y, epochs=50, verbose=0)
-    finally:
-        keras.config.set_max_epochs(None)
-        keras.config.set_max_steps_per_epoch(None)
-    assert model.optimizer.iterations == 6

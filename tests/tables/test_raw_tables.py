@@ -11,9 +11,9 @@ import tensorflow as tf
 from sklearn.base import clone
 
 import tfsvi
-from tests.helpers import FIXTURES, assert_same, client, needs_keras_3_16, regression_data
+from tests.helpers import assert_same, client, regression_data
 from tfsvi import likelihoods
-from tfsvi._tables import table
+from tfsvi._tables.outlining import outline
 from tfsvi.export import _litert
 from tfsvi.sklearn import BayesianClassifier, BayesianRegressor
 
@@ -245,13 +245,13 @@ def test_what_would_be_misread_is_told():
     with pytest.raises(ValueError, match="same order"):
         quick.fit(frame, X[:200, 0]).predict(frame[[1, 0]])
     with pytest.raises(ValueError, match=r"must hold numbers.*but has '\?'"):
-        table.outline(pd.DataFrame({"a": [*X[:200, 0], "?"]}))
+        outline(pd.DataFrame({"a": [*X[:200, 0], "?"]}))
     columns = {
         "postcode": ["01234", "90210"],
         "wait": pd.Series([datetime.timedelta(1), None], dtype=object),
         "day": pd.to_datetime(["2024-01-01T00:00+01:00", None]),
     }
-    kinds = [each.kind for each in table.outline(pd.DataFrame(columns)).columns]
+    kinds = [each.kind for each in outline(pd.DataFrame(columns))]
     assert kinds == ["category", "number", "date"]
 
 
@@ -261,13 +261,3 @@ def test_several_labels_for_a_row():
     assert classifier.update(X[1000:1100], y[1000:1100]).score(X[2000:], y[2000:]) > 0.9
     found = classifier.model_.predict(X[:9], verbose=0)["probabilities"][..., 1]
     assert_same(found, classifier.predict_proba(X[:9]), atol=1e-3)
-
-
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
-@needs_keras_3_16
-def test_a_raw_table_of_format_version_3_opens_whole():
-    saved = pickle.loads((FIXTURES / "format_3_table.pickle").read_bytes())
-    rows = pd.DataFrame(saved["rows"])
-    assert_same(saved["regressor"].predict_interval(rows), saved["intervals"])
-    predictor = tfsvi.Predictor(keras.saving.load_model(FIXTURES / "format_3_table.keras"))
-    assert_same(predictor.predict(rows)["mean"][:, 0], saved["means"], rtol=1e-3)

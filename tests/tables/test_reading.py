@@ -11,8 +11,9 @@ import pytest
 import tensorflow as tf
 
 from tests.helpers import assert_same
-from tfsvi._tables import clock, levels, raw, table
+from tfsvi._tables import clock, levels, raw
 from tfsvi._tables.kinds import Category, Date, numbers_of
+from tfsvi._tables.outlining import outline
 
 RANDOM = np.random.default_rng(0)
 DAYS = pd.Series(pd.Timestamp("2022-01-01") + pd.to_timedelta(RANDOM.integers(0, 900, 200), "D"))
@@ -23,7 +24,7 @@ IS_HOLE = np.arange(200) == 3
 
 
 def column(values):
-    (found,) = table.outline(pd.DataFrame({"c": values})).columns
+    (found,) = outline(pd.DataFrame({"c": values}))
     return found
 
 
@@ -187,12 +188,10 @@ def test_arrow_and_polars_give_the_columns_of_pandas():
     arrays = {name: pa.array(values) for name, values in frame.items()}
     arrays["day"], arrays["count"] = arrays["day"].cast(pa.date32()), arrays["count"].cast("int64")
     arrays["cost"] = pa.array(map(decimal.Decimal, frame["cost"]))
-    arrow, expected = pa.table(arrays), table.outline(frame)
+    arrow, expected = pa.table(arrays), outline(frame)
     assert isinstance(arrow["day"][0].as_py(), datetime.date)
     polars = pl.from_arrow(arrow).with_columns(pl.col("floor").cast(pl.String).cast(pl.Categorical))
     for other in (arrow.to_pandas(types_mapper=pd.ArrowDtype), arrow, polars):
-        found = table.outline(x := raw.in_pandas(other))
-        assert [(x.name, x.kind) for x in found.columns] == [
-            (x.name, x.kind) for x in expected.columns
-        ]
-        assert_same(numbers_of(expected.columns, x), numbers_of(expected.columns, frame))
+        found = outline(x := raw.in_pandas(other))
+        assert [(x.name, x.kind) for x in found] == [(x.name, x.kind) for x in expected]
+        assert_same(numbers_of(expected, x), numbers_of(expected, frame))

@@ -51,7 +51,12 @@ class Inspector:
     `likelihoods` has one for each output, by its head's name. A lone head's name is empty.
     """
 
-    def __init__(self, network: keras.Layer, likelihoods: dict[str, Likelihood]) -> None:
+    def __init__(
+        self,
+        network: keras.Layer,
+        likelihoods: dict[str, Likelihood],
+        signature: Signature | None = None,
+    ) -> None:
         require_keras_3(network)
         _refuse_stateful(network)
         for likelihood in likelihoods.values():
@@ -63,7 +68,7 @@ class Inspector:
         self.network, self.likelihoods = network, likelihoods
         self.memory = memory_of(network)
         self.strategy = current_strategy()
-        self._declared = Signature.declared_by(network)
+        self._declared = signature or Signature.declared_by(network)
         self.structures: dict[tuple[Signature, bool], Structure] = {}
         self._heads: dict[Signature, list[Head]] = {}
         if self._declared:

@@ -12,8 +12,7 @@ import tensorflow as tf
 from tfsvi._compat import private_keras
 from tfsvi._network import column_names
 from tfsvi._network.graph import Graph
-from tfsvi._tables.kinds import with_text_read
-from tfsvi._tables.layer import TableFeatures
+from tfsvi._tables.layer import Columns
 from tfsvi._tables.raw import in_pandas
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
@@ -30,13 +29,19 @@ class Signature:
     layout: Any = dataclasses.field(hash=False)
     # The names that `fit` saw, under each input's index and under "y".
     columns: dict[str, list[str]] = dataclasses.field(default_factory=dict, compare=False)
-    table: TableFeatures | None = dataclasses.field(default=None, compare=False)  # which reads them
+    table: Columns | None = dataclasses.field(default=None, compare=False)  # which reads them
+    table_inputs: tuple[int, ...] = ()  # the index of each of its columns, or of their one matrix
     facts: dict[str, list[Any]] = dataclasses.field(default_factory=dict, compare=False)
 
     @property
     def classes(self) -> Sequence[str]:
         """An estimator's."""
         return self.facts.get("classes", ())
+
+    @property
+    def takes_columns(self) -> bool:
+        """Whether it has a table, with an input for each column."""
+        return bool(self.table) and self.specs[self.table_inputs[0]].shape.rank == 1
 
     @classmethod
     def declared_by(cls, network: keras.Layer) -> "Signature | None":
@@ -49,10 +54,13 @@ class Signature:
             inputs = inputs[0]
         shapes_and_types = [(each.shape, each.dtype) for each in keras.tree.flatten(inputs)]
         names = [each.name for each in keras.tree.flatten(inputs)]
-        table = next((x for x in graph.layers if isinstance(x, TableFeatures)), None)
-        if table and len(shapes_and_types[0][0]) == 1:  # Keras would refuse some columns' names
-            inputs, names = keras.tree.flatten(inputs), [each.name for each in table.columns]
-        return dataclasses.replace(cls._of(inputs, names, shapes_and_types), table=table)
+        signature = cls._of(inputs, names, shapes_and_types)
+        table, places = _table_in(graph)
+        specs = list(signature.specs)
+        if table and specs[places[0]].shape.rank == 1:  # Keras would refuse some columns' names
+            for at, column in zip(places, table.encoding.columns, strict=True):
+                specs[at] = tf.TensorSpec(specs[at].shape, specs[at].dtype, column.name)
+        return cls(tuple(specs), signature.layout, table=table, table_inputs=places)
 
     @classmethod
     def guesses(cls, name: str, x: Any) -> list["Signature"]:
@@ -113,14 +121,28 @@ class Signature:
 
     def arrays(self, name: str, x: Any) -> list[Array]:
         """`x` as one checked array for each input."""
-        parts = [
+        parts = self.parts(name, x)
+        return of_one_length(parts, [self.array(at, *part) for at, part in enumerate(parts)])
+
+    def parts(self, name: str, x: Any) -> list[tuple[str, Any]]:
+        """For each input, what to call it in a message, and its data with its columns in order."""
+        return [
             (label, column_names.in_order(label, value, self.columns.get(str(index))))
             for index, (label, value) in enumerate(self._split(name, x))
         ]
-        arrays = [self._array(*part, spec) for part, spec in zip(parts, self.specs, strict=True)]
-        for (label, _), array in zip(parts, arrays, strict=True):
-            require_same_length(label, array, parts[0][0], arrays[0])
-        return arrays
+
+    def array(self, index: int, name: str, value: Any) -> Array:
+        """Checks the data of one input."""
+        spec = self.specs[index]
+        if not (self.table and index in self.table_inputs):
+            array = _checked(name, value, spec)
+        elif not self.takes_columns:
+            array = self.table.encoding.matrix(name, value)
+        else:
+            column = self.table.encoding.columns[self.table_inputs.index(index)]
+            array = self.table.encoding.require_no_holes(name, column.read(name, value))
+        arguments.require_rows(name, array)
+        return arguments.with_shape(name, array, tuple(spec.shape), _SHAPE_REMEDY)
 
     def with_columns_of(self, name: str, x: Any, y: Any) -> "Signature":
         """Adds the column names of any table for which none are known yet."""
@@ -152,18 +174,10 @@ class Signature:
                 arrays.append(random.uniform(0, high, shape).astype(spec.dtype.as_numpy_dtype))
         return arrays
 
-    def _array(self, name: str, value: Any, spec: tf.TensorSpec) -> Array:
-        if self.facts and not self.table:
-            value = with_text_read(value, self.facts)
-        array = self.table.read(spec, name, value) if self.table else _checked(name, value, spec)
-        arguments.require_rows(name, array)
-        return arguments.with_shape(name, array, tuple(spec.shape), _SHAPE_REMEDY)
-
     def _split(self, name: str, x: Any) -> list[tuple[str, Any]]:
-        """For each input, what to call it in a message, and its data."""
-        names, x = [spec.name for spec in self.specs], in_pandas(x) if self.facts else x
+        names, x = [spec.name for spec in self.specs], in_pandas(x) if self.table else x
         keys = list(x) if isinstance(x, Mapping) else list(getattr(x, "columns", ()))
-        by_column = bool(keys) and not isinstance(self.layout, int)
+        by_column = bool(keys) and (not isinstance(self.layout, int) or self.takes_columns)
         if len(names) == 1 and isinstance(x, list | tuple) and len(x) == 1:
             wrapped = len(getattr(x[0], "shape", ())) == self.specs[0].shape.rank
             return [(name, x[0] if wrapped else x)]
@@ -183,12 +197,34 @@ class Signature:
         )
 
 
+def of_one_length(parts: list[tuple[str, Any]], arrays: list[Array]) -> list[Array]:
+    for (label, _), array in zip(parts, arrays, strict=True):
+        require_same_length(label, array, parts[0][0], arrays[0])
+    return arrays
+
+
 def require_same_length(name: str, array: Array, other_name: str, other: Array) -> None:
     if len(array) != len(other):
         raise ValueError(
             f"`{name}` has {len(array)} rows, but `{other_name}` has {len(other)}. Pass one row "
             "of each for every example."
         )
+
+
+def _table_in(graph: keras.Model) -> tuple[Columns | None, tuple[int, ...]]:
+    """Any `Columns` layer, and the indices of the inputs that it takes, in its columns' order."""
+    if not (tables := [x for x in private_keras.all_layers(graph) if isinstance(x, Columns)]):
+        return None, ()
+    calls = [each for each in private_keras.calls_in_order(graph) if each.operation is tables[0]]
+    places = {id(each): at for at, each in enumerate(graph.inputs)}
+    if len(tables) == len(calls) == 1:
+        taken = tables[0].in_order((calls[0].args or [calls[0].kwargs["inputs"]])[0])
+        if all(id(each) in places for each in taken):
+            return tables[0], tuple(places[id(each)] for each in taken)
+    raise ValueError(
+        "`network` must call one `Columns` layer once, on its own inputs, and not inside another "
+        "model. Adapt one to the whole table, and start with `columns(columns.inputs)`."
+    )
 
 
 def _same_nesting(layout: Any, x: Any) -> bool:

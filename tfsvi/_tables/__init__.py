@@ -1,1 +1,1 @@
-"""The one-call recipe behind `tfsvi.sklearn`."""
+"""Raw tables: how columns are read, how they become features, and the estimators that fit them."""

@@ -21,9 +21,12 @@ class Blueprint(NamedTuple):
         config = _anonymous(keras.saving.serialize_keras_object(likelihood))
         return cls(json.dumps(config), tuple(own))
 
-    def build(self) -> Any:
-        classes = {keras.saving.get_registered_name(each): each for each in self.classes}
-        return keras.saving.deserialize_keras_object(json.loads(self.config), classes)
+    @property
+    def custom_objects(self) -> dict[str, type]:
+        return {keras.saving.get_registered_name(each): each for each in self.classes}
+
+    def build(self) -> Likelihood:
+        return keras.saving.deserialize_keras_object(json.loads(self.config), self.custom_objects)
 
 
 def _anonymous(config: Any) -> Any:

@@ -2,23 +2,30 @@
 
 A raw value first becomes one number: itself, a level's code, or days. Python does that in `numbers`
 and a graph in `parse`. The fields of these classes are a saved format.
+
+A new kind is a class here, listed in `KINDS`, which `outlining.column_of` must recognise.
 """
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+import scipy
 import tensorflow as tf
 
+from tfsvi._network.column_names import range_of
 from tfsvi._tables import clock, levels, raw, spelling
+from tfsvi._utils.anonymity import rounded_quantile
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant
 
 SURPRISE = 0.5  # at a value that `fit` never saw, in standard deviations of a feature
 MISSING_LEVEL = float(np.finfo(np.float32).min)  # among levels that are numbers
+_SKEWED = 2.0
 _WEEK = 7.0
+_PERIODS = {1.0: 3, _WEEK: 3, 365.2425: 2}  # in days, with their harmonics
 _SURPRISE_STEP = 1 / 32
 
 
@@ -32,9 +39,37 @@ class Number:
     knee: tuple[float, float] | None = None  # where the inverse sinh is centred, and its unit
     decimal: str | None = None  # the mark, if `fit` got text
     surprise: float = dataclasses.field(default=SURPRISE, kw_only=True)  # at a first hole
+    # For a file's description: the rounded range, and any unit.
+    about: dict[str, Any] = dataclasses.field(default_factory=dict, kw_only=True)
 
     kind: ClassVar[str] = "number"
     is_text: ClassVar[bool] = False
+    code_dtype: ClassVar[type] = np.float32  # in which TFLite takes its numbers
+
+    def adapted(self, values: Array, distinct: Array) -> "Number":
+        """With what it learns from its numbers in all the rows, and in the distinct ones."""
+        known = distinct[~np.isnan(distinct)]
+        about, has_holes = self.about | range_of(values), len(known) < len(distinct)
+        column = dataclasses.replace(self, about=about, has_holes=has_holes)
+        if not len(known):
+            return column
+        return dataclasses.replace(column, fill=rounded_quantile(known, 0.5), **self._shape(known))
+
+    def _shape(self, values: Array) -> dict[str, Any]:
+        """A skewed column's knee: its short end, and a typical distance from there."""
+        if len(np.unique(values)) < 8:
+            return {}
+        skew = scipy.stats.skew((values - np.median(values)) / np.ptp(values))
+        if not abs(skew) > _SKEWED:
+            return {}
+        end = rounded_quantile(values, 0.01 if skew > 0 else 0.99)
+        distances = np.abs(values - end)
+        return {"knee": (end, rounded_quantile(distances[distances > 0], 0.25))}
+
+    def described(self) -> dict[str, Any]:
+        """Its entry in a file's description."""
+        mark = {"decimal": self.decimal} if self.decimal else {}
+        return {"label": self.name, **self.about, **mark}
 
     def read(self, name: str, values: Any) -> Array:
         """Users' values as a graph takes them."""
@@ -49,7 +84,7 @@ class Number:
     @property
     def indicators(self) -> list[bool]:
         """For each feature, whether it is 0 or 1, and so is not to be scaled."""
-        return [False] * (1 + bool(self.knee)) + [True] * self.has_holes
+        return ([False, False] if self.knee else [False]) + ([True] if self.has_holes else [])
 
     def features(self, x: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
         """From `[rows, 1]` to blocks `[rows, n]`, and a surprise at what `fit` never saw."""
@@ -81,6 +116,21 @@ class Date(Number):
     kind: ClassVar[str] = "date"
     is_text: ClassVar[bool] = True
 
+    def _shape(self, values: Array) -> dict[str, Any]:
+        """The periods that the dates cover more than once, and at more than one phase."""
+        periods = (
+            period / harmonic
+            for period, harmonics in _PERIODS.items()
+            if np.ptp(values) > 1.5 * period and np.ptp(values % period) > 1e-6
+            for harmonic in range(1, harmonics + 1)
+        )
+        return {"periods": tuple(periods)}
+
+    def described(self) -> dict[str, Any]:
+        origin = str(np.datetime64(self.origin, "D"))
+        spelled = {} if self.format == spelling.ISO else {"date_format": self.format}
+        return super().described() | {"days_since": origin, "time_zone": self.zone} | spelled
+
     def read(self, name: str, values: Any) -> Array:
         times = raw.times(name, values, self.zone, self.format)
         return np.where(np.isnat(times), "", np.datetime_as_string(times)).astype(object)
@@ -95,14 +145,14 @@ class Date(Number):
 
     @property
     def indicators(self) -> list[bool]:
-        return [False] + [True] * (2 * len(self.periods) + self.has_holes)
+        return [False] + [True, True] * len(self.periods) + ([True] if self.has_holes else [])
 
     def _of_filled(self, x: tf.Tensor, missing: tf.Tensor) -> list[tf.Tensor]:
         if not self.periods:
             return [x]
         # Whole weeks go first, or float32 would round a short period's thousands of turns.
-        divides = [_WEEK * math.isclose(_WEEK / each, round(_WEEK / each)) for each in self.periods]
-        rest = x - tf.floor(x / _WEEK) * tf.constant(divides, x.dtype)
+        divides = [math.isclose(_WEEK / each, round(_WEEK / each)) for each in self.periods]
+        rest = x - tf.floor(x / _WEEK) * tf.constant(np.where(divides, _WEEK, 0), x.dtype)
         turns = rest / tf.constant(self.periods, x.dtype)
         angles = 2 * math.pi * (turns - tf.floor(turns))
         return [x, (1 - missing) * tf.sin(angles), (1 - missing) * tf.cos(angles)]
@@ -120,10 +170,15 @@ class Category:
     added: int = 0  # the last levels, from `update`: unseen ones, each with a surprise of its own
 
     kind: ClassVar[str] = "category"
+    code_dtype: ClassVar[type] = np.int32
 
     @property
     def is_text(self) -> bool:
         return isinstance(self.levels[0], str)
+
+    def described(self) -> dict[str, Any]:
+        levels = [None if each == MISSING_LEVEL else each for each in self.levels]
+        return {"label": self.name, "levels": levels}
 
     def read(self, name: str, values: Any) -> Array:
         return raw.text(values) if self.is_text else raw.numbers(name, values, np.float32)
@@ -163,15 +218,7 @@ class Category:
 
 
 Column = Number | Date | Category
-
-
-def features_of(columns: list[Column], numbers: list[tf.Tensor]) -> tf.Tensor:
-    """The last is 0 in training, so its weights keep their prior, and it adds uncertainty."""
-    blocks, surprises = zip(
-        *(x.features(n) for x, n in zip(columns, numbers, strict=True)), strict=True
-    )
-    surprise = sum((each * each for each in surprises), tf.zeros_like(numbers[0]))
-    return tf.concat([*(block for each in blocks for block in each), tf.sqrt(surprise)], axis=1)
+KINDS: dict[str, type[Column]] = {"number": Number, "date": Date, "category": Category}
 
 
 def numbers_of(columns: Sequence[Column], x: Any) -> Array:
@@ -180,19 +227,10 @@ def numbers_of(columns: Sequence[Column], x: Any) -> Array:
     return np.column_stack([each.numbers(f"X[{each.name!r}]", values) for each, values in pairs])
 
 
-def with_text_read(x: Any, facts: Mapping[str, list[Any]]) -> Any:
-    """For a table of plain numbers, whose estimator's `facts` have each column's decimal mark."""
-    if not raw.is_frame(x) or all(each.kind in "biuf" for each in x.dtypes):
-        return x
-    if len(marks := [each.get("decimal") for each in facts.get("ranges", ())]) != x.shape[1]:
-        marks = [None] * x.shape[1]
-    return numbers_of([Number(str(k), decimal=v) for k, v in zip(x.columns, marks, strict=True)], x)
-
-
 def config_of(column: Column) -> dict[str, Any]:
-    return {"kind": column.kind, **vars(column)}
+    fields = {each.name: getattr(column, each.name) for each in dataclasses.fields(column)}
+    return {"kind": column.kind, **fields}
 
 
 def from_config(config: dict[str, Any]) -> Column:
-    kinds: Any = {kind.kind: kind for kind in (Number, Date, Category)}
-    return kinds[config["kind"]](**{k: v for k, v in config.items() if k != "kind"})
+    return KINDS[config["kind"]](**{key: value for key, value in config.items() if key != "kind"})

@@ -3,25 +3,25 @@
 import collections
 import dataclasses
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tfsvi._tables import raw
+from tfsvi._tables.encoding import Encoding
 from tfsvi._tables.kinds import MISSING_LEVEL, Category
 from tfsvi._tables.levels import folded, trimmed
-from tfsvi._tables.table import Table
 from tfsvi._utils.anonymity import FEWEST_ROWS
 from tfsvi._utils.arguments import Array
 
 
-def with_new_levels(table: Table, x: Any) -> tuple[Table, Array]:
-    """With those that enough rows of `x` share. Also gives which rows can be learned from.
+def with_new_levels(encoding: Encoding, parts: Sequence[Any]) -> tuple[Encoding, Array]:
+    """With those that enough rows of these columns share, and which rows can be learned from.
 
     The others have a level that is too rare to store, so they would speak for every unseen one.
     """
-    columns, is_usable = [], np.ones(len(x), bool)
-    for column, values in zip(table.columns, raw.columns_of(x), strict=True):
+    columns, is_usable = [], np.ones(len(parts[0]), bool)
+    for column, values in zip(encoding.columns, parts, strict=True):
         if isinstance(column, Category):
             name = f"X[{column.name!r}]"
             new = _shared(column.read(name, values)[column.numbers(name, values) < 0])
@@ -33,10 +33,10 @@ def with_new_levels(table: Table, x: Any) -> tuple[Table, Array]:
                     f"`update` leaves out {is_rare.sum():,} row(s), whose level of `{name}` is new "
                     f"and in under {FEWEST_ROWS} of them. Pass them again with more of their "
                     "level, or call `fit` on all the rows.",
-                    stacklevel=4,
+                    stacklevel=5,
                 )
         columns.append(column)
-    return table._replace(columns=columns), is_usable
+    return dataclasses.replace(encoding, columns=columns), is_usable
 
 
 def _shared(values: Array) -> list[Any]:

@@ -12,17 +12,23 @@ from tfsvi._utils.anonymity import FEWEST_ROWS, rounded_quantile
 MOST_INDICATORS = 32  # so many levels lose nothing as a category
 
 
+def outline(x: Any) -> list[Column]:
+    """The columns of a table or a matrix, with their kinds and all their levels."""
+    if not raw.is_frame(x):
+        return [Number(f"x{at}") for at in range(x.shape[1])]
+    return list(map(column_of, map(str, x.columns), raw.columns_of(x)))
+
+
 def column_of(name: str, values: Any) -> Column:
-    """With its kind and all its levels, which is enough for `numbers`."""
     label, is_category = f"X[{name!r}]", values.dtype.name == "category"
     if values.dtype.kind == "M":  # zoneinfo and pytz name their zones; any other is kept as UTC
         zone = values.dt.tz
         zone = zone and (getattr(zone, "key", getattr(zone, "zone", None)) or "UTC")
         return _date(name, values, zone)
     if values.dtype.kind in "biufcm" and not is_category:
-        return Number(name)
+        return Number(name, about={"unit": "days"} if values.dtype.kind == "m" else {})
     try:
-        places, words = raw.words(values)
+        _, words = raw.words(values)
     except TypeError as error:
         raise TypeError(
             f"`{label}` must hold a number, a string or a date in each row, but has an {error}. "
@@ -37,9 +43,8 @@ def column_of(name: str, values: Any) -> Column:
         zone = spelling.as_times(label, words[:1], known).dt.tz and "UTC"
         return _date(name, values, zone, known)
     elif not (is_category or _are_codes(words)):
-        has_holes = bool((places < 0).any())
         is_any = len(words) or values.isna().all()  # "NA" and "None" alone are levels
-        if is_any and (number := _number(name, values, words, has_holes=has_holes)):
+        if is_any and (number := _number(name, values, words)):
             return number
     return Category(name, _levels(raw.text(values)))
 
@@ -54,7 +59,7 @@ def _are_codes(words: Any) -> bool:
     return bool(words.str.fullmatch(r"0\d+").any() and not words.str.contains("[.,]").any())
 
 
-def _number(name: str, values: Any, words: Any, *, has_holes: bool) -> Number | None:
+def _number(name: str, values: Any, words: Any) -> Number | None:
     label, is_text = f"X[{name!r}]", np.array([isinstance(x, str | bytes) for x in values], bool)
     try:
         values[~is_text].dropna().to_numpy(float)
@@ -62,7 +67,7 @@ def _number(name: str, values: Any, words: Any, *, has_holes: bool) -> Number | 
         return None
     _, written = raw.words(values[is_text])
     if mark := spelling.decimal_mark(label, written):
-        return Number(name, has_holes=has_holes, decimal=mark if len(written) else None)
+        return Number(name, decimal=mark if len(written) else None)
     spelling.refuse_near_numbers(label, words, are_few=len(words) <= MOST_INDICATORS)
     return None
 

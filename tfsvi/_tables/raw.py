@@ -35,6 +35,11 @@ def columns_of(x: Any) -> list[Any]:
     return [in_pandas(x.iloc[:, at]).infer_objects() for at in range(x.shape[1])]
 
 
+def require_distinct_names(name: str, frame: Any) -> None:
+    if len(set(names := list(map(str, frame.columns)))) < len(names):
+        raise ValueError(f"`{name}` has columns with the same name, among {names}. Rename them.")
+
+
 def numbers(name: str, values: Any, dtype: DTypeLike, mark: str | None = None) -> Array:
     """With NaN for a missing one. `mark` is the decimal one that any text had in `fit`."""
     values = in_pandas(values)

@@ -5,10 +5,11 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._tables.fitted import Fitted
-from tfsvi._tables.kinds import Category, Number
+from tfsvi._tables.kinds import Category, Column, Number
+from tfsvi._tables.precise import PrecisePredictor
 from tfsvi._tables.rows import Rows
 from tfsvi._utils.arguments import Array
+from tfsvi.layers._base import variational_layers
 
 _ROWS = 128
 _MOST_NUMBERS = 12  # columns that are tried, since each takes a prediction or more
@@ -18,35 +19,40 @@ _FROM_NONE = [0.0, *np.geomspace(1 / 128, 2, 17).tolist()]
 _MOST_SHORTFALL = 1.1  # of a variance, with which a normal 90% interval covers 88%
 
 
-def with_enough_surprise(fitted: Fitted, rows: Rows) -> Fitted:
+def raise_surprises(predictor: PrecisePredictor, rows: Rows) -> None:
     """Raises each column's surprise until the variance pays for not knowing its value.
 
     What a surprise adds depends on the trained weights, so it is tried on training rows.
     """
-    if not fitted.table:
-        return fitted
-    columns, spans, kernel = list(fitted.table.columns), fitted.table.spans, fitted.weights[0][0]
+    if (encoding := predictor.columns.encoding).is_plain:
+        return
+    columns, spans = list(encoding.columns), encoding.spans
+    kernel = variational_layers(predictor.model.network)[0].posterior().mean.numpy()
     whole = [at for at, x in enumerate(columns) if isinstance(x, Number) and not x.has_holes]
     strongest = sorted(whole, key=lambda at: -np.linalg.norm(kernel[spans[at]]))[:_MOST_NUMBERS]
-    known = fitted.outputs(x := rows.sample(_ROWS).x)
+    features = rows.sample(_ROWS).features
+    known = predictor.predict(features)
     for at, column in enumerate(columns):
         if isinstance(column, Category) or at in strongest:
-            columns[at] = _raised(column, spans[at], fitted, x, known)
-    return fitted.changed(table=fitted.table._replace(columns=columns))
+            unseen = tf.constant([[-1 if isinstance(column, Category) else np.nan]], tf.float64)
+            unscaled = np.zeros((1, encoding.width))
+            unscaled[:, spans[at]] = np.hstack(column.features(unseen)[0])
+            hidden = features.copy()
+            hidden[:, spans[at]] = encoding.scaling(tf.constant(unscaled))[:, spans[at]]
+            columns[at] = _raised(column, predictor, hidden, known)
+    predictor.columns.encoding = dataclasses.replace(encoding, columns=columns)
 
 
 def _raised(
-    column: Category | Number, span: slice, fitted: Fitted, x: Array, known: dict[str, Array]
-) -> Category | Number:
-    """`known` is the prediction for `x`, with each row's own value."""
-    hidden, unseen = x.copy(), -1.0 if isinstance(column, Category) else np.nan
-    hidden[:, span] = np.hstack(column.features(tf.constant([[unseen]], tf.float64))[0])
+    column: Column, predictor: PrecisePredictor, hidden: Array, known: dict[str, Array]
+) -> Column:
+    """`hidden` are features without the column's value, and `known` is the prediction with it."""
     surprises, variance = [x * column.surprise for x in _FACTORS], known["variance"]
     if not column.surprise:  # the rare levels have taught it a mean, so only the noise is in doubt
         surprises, variance = _FROM_NONE, known["aleatoric_variance"]
     for surprise in surprises:
         hidden[:, -1] = surprise
-        found = fitted.outputs(hidden)
+        found = predictor.predict(hidden)
         squared_errors = variance + _MARGIN * (known["mean"] - found["mean"]) ** 2
         if np.mean(squared_errors / (found["variance"] + 1e-30), axis=0).max() <= _MOST_SHORTFALL:
             break

@@ -68,8 +68,6 @@ def follow_chiefs_units(trainer: Trainer) -> None:
 
 def _measured(trainer: Trainer, data: Data, rows: int) -> dict[keras.Layer, InputUnits]:
     """Nothing is run unless some of the data's own columns are far from unit size."""
-    if data.signature.table:  # whose layer scales its features
-        return {}
     values_per_row = max(1, sum(each[:1].size for each in data.first.inputs))
     most = int(np.clip(_MOST_VALUES // values_per_row, _FEWEST_SAMPLED, _MOST_SAMPLED))
     batches = [each.inputs for each in even_sample(data, most, rows)]

@@ -10,8 +10,6 @@ from _tfsvi_light import __version__
 from _tfsvi_light.description import Description
 from tfsvi._heads import CategoricalHead, Head
 from tfsvi._network.column_names import range_of
-from tfsvi._tables.kinds import MISSING_LEVEL, Category, Date
-from tfsvi._tables.spelling import ISO
 from tfsvi._utils.anonymity import FEWEST_ROWS
 from tfsvi._utils.arguments import Shape
 from tfsvi.export._graph import ServingGraph, Specs
@@ -52,9 +50,7 @@ def checked_labels(graph: ServingGraph, given: Any) -> Labels:
 def describe(graph: ServingGraph, labels: Labels, inputs: Specs, outputs: Specs) -> Description:
     """`inputs` and `outputs` are the file's, in its order."""
     ensemble, calibration = graph.ensemble, graph.ensemble.calibration
-    facts = iter(ensemble.inspector.memory.facts.get("ranges", ()))
-    columns = iter(graph.signature.table.columns if graph.signature.table else ())
-    about = {name: _input(graph, name, labels, facts, columns) for name in graph.rows}
+    about = {name: _input(graph, at, name, labels) for at, name in enumerate(graph.rows)}
     return {
         "version": __version__,
         "method": ensemble.method,
@@ -79,29 +75,24 @@ def _head(head: Head, labels: Labels) -> dict[str, Any]:
     return {"name": head.name, "likelihood": type(head.likelihood).__name__, **names}
 
 
-def _input(graph: ServingGraph, name: str, labels: Labels, facts: Any, columns: Any) -> Any:
-    """Takes this input's share of an estimator's `facts` and of its table's `columns`."""
-    rows, shape = graph.all_rows[name], graph.inputs()[name][0]
+def _input(graph: ServingGraph, index: int, name: str, labels: Labels) -> Description:
+    """A table describes its own columns. Other values get the ranges of the sample rows."""
+    rows, shape, table = graph.all_rows[name], graph.inputs()[name][0], graph.signature.table
     is_measured = graph.real_rows >= FEWEST_ROWS and rows.dtype.kind in "fiub"
-    width = math.prod(rows.shape[1:])
-    has_names = name in labels or graph.signature.table or graph.ensemble.inspector.memory.facts
-    if len(shape) > 2 or None in shape[1:] or (width > _MOST_VALUES and not has_names):
+    width, takes_missing = math.prod(rows.shape[1:]), False
+    if table and index in graph.signature.table_inputs:
+        columns, takes_missing = table.encoding.columns, not table.encoding.is_plain
+        if graph.signature.takes_columns:
+            columns = [columns[graph.signature.table_inputs.index(index)]]
+        values = [column.described() for column in columns]
+    elif len(shape) > 2 or None in shape[1:] or (width > _MOST_VALUES and name not in labels):
         return range_of(rows) if is_measured else {}
-    values = []
-    for at, own in enumerate(rows.reshape(len(rows), -1).T):
-        value: Description = {"label": name if width == 1 else f"{name}[{at}]"}
-        value |= next(facts, None) or (range_of(own) if is_measured else {})
-        value |= {"label": labels[name][at]} if name in labels else {}
-        values.append(_with_kind(value, next(columns, None)))
-    return {"takes_missing": bool(graph.signature.table), "values": values}
-
-
-def _with_kind(value: dict[str, Any], column: Any) -> dict[str, Any]:
-    if isinstance(column, Category):
-        levels = [None if each == MISSING_LEVEL else each for each in column.levels]
-        return {"label": value["label"], "levels": levels}
-    if isinstance(column, Date):
-        spelled = {} if column.format == ISO else {"date_format": column.format}
-        origin = str(np.datetime64(column.origin, "D"))
-        return value | {"days_since": origin, "time_zone": column.zone} | spelled
-    return value
+    else:
+        values = [
+            {"label": name if width == 1 else f"{name}[{at}]"}
+            | (range_of(own) if is_measured else {})
+            for at, own in enumerate(rows.reshape(len(rows), -1).T)
+        ]
+    for value, label in zip(values, labels.get(name, ()), strict=False):
+        value["label"] = label
+    return {"takes_missing": takes_missing, "values": values}

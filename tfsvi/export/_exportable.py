@@ -10,8 +10,8 @@ from tfsvi._compat import private_keras
 from tfsvi._network.signature import Signature
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
-from tfsvi._tables.layer import TableFeatures
-from tfsvi._tables.limits import SoftLimits
+from tfsvi._saving.old_layers import SoftLimits
+from tfsvi._tables.layer import Columns
 from tfsvi._tables.ramps import Ramps
 from tfsvi.predictor import Predictor
 
@@ -38,7 +38,7 @@ def _refuse_rows_in(snapshot: Snapshot) -> None:
     """What format 3 saved of its rows cannot be taken out without them."""
     start = "`predictor` comes from tfsvi 0.2.0, and holds"
     layers = private_keras.all_layers(snapshot.inspector.network)
-    is_encoded = any(isinstance(each, TableFeatures | SoftLimits | Ramps) for each in layers)
+    is_encoded = any(isinstance(each, Columns | SoftLimits | Ramps) for each in layers)
     if is_encoded and "columns" in snapshot.inspector.memory.facts:
         raise ValueError(
             f"{start} values of single training rows, which a file would give away. Fit the "

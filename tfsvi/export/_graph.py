@@ -20,6 +20,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 from tfsvi._compat import private_keras, private_tfp
 from tfsvi._prediction import chunks, guard
 from tfsvi._prediction.ensemble import Ensemble
+from tfsvi._tables.layer import Columns
 from tfsvi._utils.arguments import Array, Shape
 from tfsvi.export._exportable import refuse_oversized, refuse_unservable
 from tfsvi.layers._each_sample import unrolled
@@ -138,7 +139,8 @@ class SavedModelGraph(ServingGraph):
         return super().serve(*checked)
 
     def _lookup_tables(self) -> list[tf.lookup.StaticHashTable]:
-        of_columns = (getattr(each, "lookup_tables", {}).values() for each in self.layers())
+        tables = (each for each in self.layers() if isinstance(each, Columns))
+        of_columns = (x.encoding.lookup_tables.values() for x in tables)
         return [*super()._lookup_tables(), *itertools.chain(*of_columns)]
 
 
@@ -151,7 +153,7 @@ class TFLiteGraph(ServingGraph):
 
     def rows_of(self, x: Any) -> Tensors:
         rows, table = super().rows_of(x), self.signature.table
-        return table.coded(rows) if table else rows
+        return table.encoding.coded(rows) if table else rows
 
 
 @contextlib.contextmanager

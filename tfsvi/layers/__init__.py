@@ -1,5 +1,6 @@
 """Keras layers with a posterior over their kernel."""
 
+from tfsvi._tables.layer import Columns
 from tfsvi.layers._conv import (
     Conv1DFlipout,
     Conv1DReparameterization,
@@ -10,6 +11,7 @@ from tfsvi.layers._dense import DenseFlipout, DenseLocalReparameterization, Dens
 from tfsvi.layers._wrapper import Variational
 
 __all__ = [
+    "Columns",
     "Conv1DFlipout",
     "Conv1DReparameterization",
     "Conv2DFlipout",

@@ -30,6 +30,7 @@ class Steering:
         self._objective, self._state = objective, state
         self._cluster, self._traces = cluster, traces
         self.is_on = False
+        self.least_interval = 1  # in steps; a fit that is known to be long can measure less often
         self._split: Split | None = None  # while a fit has judges
         self._best: BestWeights | None = None
         self._measurements = 0  # in this fit
@@ -98,7 +99,8 @@ class Steering:
         """Until the next measurement, which falls on the same steps however a fit is cut up."""
         if not (self._split and self.controller and self.is_on):
             return 2**31
-        interval = self._split.interval(self._objective.steps_per_update) * self.controller.slowness
+        interval = max(self._split.interval(self._objective.steps_per_update), self.least_interval)
+        interval *= self.controller.slowness
         return interval - step % interval
 
     def steer(self) -> None:

@@ -1,0 +1,113 @@
+"""Which likelihood a regressor ends with: the default, its stand-in for skew, or the best tried."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import scipy.stats
+
+from tfsvi import likelihoods
+from tfsvi._tables.fitting import Candidate, TableFit, target_units
+from tfsvi._tables.precise import PrecisePredictor
+from tfsvi._tables.recipe import Size
+from tfsvi._tables.rows import Rows
+from tfsvi._tables.workers import copy_training
+from tfsvi._utils.arguments import Array
+from tfsvi.likelihoods import Likelihood
+from tfsvi.likelihoods._for_tables import Exact, MeanSeekingGaussian
+from tfsvi.model import BayesianModel
+
+_DEGREES_OF_FREEDOM = 7.0
+_LEAST_NOISE = 1e-4  # of the targets' spread
+_LEVELS = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
+_SMALL_COUNT = 100  # whole numbers that are all larger are as good as amounts
+_FEWEST_FOR_MODES = 1_000
+_CHECKED_ROWS = 20_000
+_LEAST_BIAS = {1: 0.1, 4: 0.15}  # of the residuals' spread, by the number of groups of rows
+_LEAST_SHARE = 0.02  # of the targets' spread
+_CHANCE = 0.02
+
+
+def trained(
+    fit: TableFit,
+    sizes: Sequence[Size],
+    given: Likelihood | Literal["auto"] | None,
+    noise: Array | None,
+) -> PrecisePredictor:
+    """A regressor's model, for its arguments `likelihood` and `noise`."""
+    default = likelihoods.HeteroscedasticStudentT(_DEGREES_OF_FREEDOM)
+    likelihood: Likelihood = default if noise is None else likelihoods.Gaussian()
+    if isinstance(given, Likelihood):
+        likelihood = given
+    elif given == "auto":
+        candidates = [Candidate(sizes[0], each) for each in _suitable(fit.y, default)]
+        likelihood = fit.chosen(candidates, _pinball_losses).likelihood
+    candidate = fit.chosen([Candidate(size, likelihood) for size in sizes], _pinball_losses)
+    predictor = fit.trained(candidate)
+    if noise is not None:
+        return _with_fixed_noise(predictor.model, noise, *target_units(fit.y, fit.weights))
+    if likelihood is default:
+        rows = fit.rows(default).sample(_CHECKED_ROWS)
+        found = predictor.predict(rows.features)
+        if any(map(_misses_the_mean, rows.y.T, found["mean"].T, found["variance"].T)):
+            return fit.trained(candidate._replace(likelihood=MeanSeekingGaussian()))
+    return predictor
+
+
+def _suitable(y: Array, default: Likelihood) -> list[Likelihood]:
+    """Those that keep intervals in the targets' support come first."""
+    if not np.ptp(y, axis=0).all():
+        return [default]
+    options: list[Likelihood] = []
+    if (y == np.round(y)).all() and 0 <= y.min() < _SMALL_COUNT:
+        options.append(likelihoods.NegativeBinomial())
+    elif y.min() > 0:
+        options.append(likelihoods.Gamma())
+    if y.min() > 0:
+        options.append(likelihoods.LogNormal())
+    options.append(default)
+    if len(y) >= _FEWEST_FOR_MODES:
+        options.append(likelihoods.GaussianMixture())
+    return options
+
+
+def _pinball_losses(predictor: PrecisePredictor, rows: Rows) -> Array:
+    """A censored target counts by the distance to its bounds."""
+    quantiles = predictor.predict(rows.features, tuple(_LEVELS))["quantiles"]
+    y = rows.y.reshape(*quantiles.shape[:2], -1)
+    errors = np.clip(quantiles, y[..., :1], y[..., -1:]) - quantiles
+    losses = np.maximum(_LEVELS * errors, (_LEVELS - 1) * errors).mean(axis=-1)
+    return np.mean(losses / (y.std(axis=(0, 2), where=np.isfinite(y)) + 1e-30), axis=1)
+
+
+def _with_fixed_noise(
+    model: BayesianModel, noise: Array, mean: Array, spread: Array
+) -> PrecisePredictor:
+    """Training has learned a noise all the same, since a tiny one would stall it."""
+    kind = likelihoods.Gaussian if noise.all() else Exact
+    likelihood = kind(np.maximum(noise, _LEAST_NOISE * spread))
+    fixed = BayesianModel(model.network, likelihood, refine=False)
+    likelihood.set_units(mean, spread)
+    copy_training(model, fixed)
+    return PrecisePredictor(fixed)
+
+
+def _misses_the_mean(y: Array, fitted: Array, variance: Array) -> bool:
+    """Whether skewed noise has drawn a fit with Student's t away from one target's mean.
+
+    The residuals' average, over all rows or by quarters of the fitted values, must be both large
+    and beyond chance. Chance is judged on the part of each residual that the fit discounted.
+    """
+    residuals = y - fitted
+    squares = residuals**2 / variance / (_DEGREES_OF_FREEDOM - 2)
+    slope = np.mean((1 - squares) / (1 + squares) ** 2)
+    discounted = residuals - residuals / (1 + squares) / slope
+    for count, share in _LEAST_BIAS.items():
+        groups = np.array_split(np.argsort(fitted), min(count, len(y)))
+        bias = np.sqrt(np.mean([residuals[rows].mean() ** 2 for rows in groups]))
+        scores = [discounted[x].sum() ** 2 / ((discounted[x] ** 2).sum() or 1) for x in groups]
+        is_beyond_chance = scipy.stats.chi2.sf(sum(scores), count) < _CHANCE
+        is_large = bias > max(share * residuals.std(), _LEAST_SHARE * y.std())
+        if is_beyond_chance and is_large and np.ptp(y):
+            return True
+    return False
