@@ -153,7 +153,7 @@ def _add_export(commands: Any) -> None:
     add("output", metavar="OUTPUT", help="NAME.tflite, or a SavedModel's folder: NAME or NAME/")
     add("--samples", type=_count, help="posterior samples (default: 64)")
     add("--seed", type=int, help="fixes the noise (default: 0)")
-    add("--method", choices=["local", "weights", "moments"], help="default: local")
+    add("--method", choices=["auto", "local", "weights", "moments"], help="default: auto")
     add("--quantiles", type=_share, nargs="+", metavar="LEVEL", help="adds these to the outputs")
     add("--sample-inputs", type=Path, metavar="X", help="real rows on which to check the export")
     add("--calibration-data", nargs=2, type=Path, metavar=("X", "Y"), help="held-out rows and "

@@ -36,10 +36,11 @@ class Predictor:
         samples: The number of posterior samples, up to 2**20. A mixture rounds it up to share them
             equally.
         seed: Fixes the noise.
-        method: `"local"` draws a layer's outputs where that equals drawing its kernel, and for a
-            regression on dense layers integrates much of the noise. `"weights"` draws whole
-            kernels. `"moments"` passes means and variances through a dense network, which is
-            approximate; `samples` and `seed` then affect only `draws`.
+        method: `"local"` draws a layer's outputs where that equals drawing its kernel, and
+            `"weights"` draws whole kernels. `"moments"` passes means and variances through a dense
+            network, which is approximate; `samples` and `seed` then affect only `draws`. `"auto"`
+            takes moments for a regression on dense layers, unless there are over 256 samples, and
+            else is `"local"`.
         quantiles: Levels from 0.001 to 0.999. A regression then also outputs `quantiles`,
             `[batch, outputs, levels]`, of a new target, and so do its exports.
 
@@ -59,7 +60,7 @@ class Predictor:
         *,
         samples: int = 64,
         seed: int = 0,
-        method: str = "local",
+        method: str = "auto",
         quantiles: Sequence[float] = (),
     ) -> None:
         models = model if isinstance(model, list | tuple) and model else [model]
@@ -130,7 +131,7 @@ class Predictor:
 
     @property
     def method(self) -> str:
-        """`"local"`, `"weights"` or `"moments"`."""
+        """`"auto"`, `"local"`, `"weights"` or `"moments"`."""
         return self.ensemble.method
 
     @property

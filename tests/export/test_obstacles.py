@@ -33,7 +33,6 @@ def test_the_report_says_what_keeps_a_file_off_a_device(tmp_path):
         "gpu_delegate": [
             open_shape,
             "it has no ZEROS_LIKE",
-            "its OpenGL backend has no TRANSPOSE",
             samples_first,
         ],
         "tflite_micro": [open_shape],

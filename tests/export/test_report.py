@@ -25,7 +25,7 @@ def test_the_report_says_that_it_leaves_out_the_approximation_of_moments(method,
 def test_the_monte_carlo_error_is_the_distance_from_many_samples(tmp_path):
     model = untrained(deep_mlp(init_stddev=0.3))
     exact = Predictor(model, samples=8192).predict(X)["epistemic_variance"]
-    predictors = [Predictor(model, samples=16, seed=10 * seed) for seed in range(8)]
+    predictors = [Predictor(model, samples=16, seed=10 * i, method="local") for i in range(8)]
     true = [np.sqrt(each.predict(X)["epistemic_variance"] / exact) - 1 for each in predictors]
     model.network.set_weights([9 + each for each in model.network.get_weights()])  # not theirs
     reported = [monte_carlo_errors(ServingGraph(each.ensemble, X, None)) for each in predictors]

@@ -12,7 +12,7 @@ from tests.helpers import assert_same, eager, mlp, regression_data, untrained
 from tfsvi import likelihoods
 from tfsvi._heads import quantiles
 from tfsvi._heads.support import Support
-from tfsvi._prediction import ensemble
+from tfsvi._prediction import mixture
 from tfsvi.layers import DenseFlipout
 
 X, Y = regression_data(40)
@@ -113,7 +113,7 @@ def test_many_levels_make_chunks_smaller():
     levels = np.linspace(0.01, 0.99, 99)
     own = tfsvi.Predictor(untrained(mlp(4)), quantiles=levels).ensemble
     rows = own.chunk_rows(own.inspector.signature_for("x", X), [X])
-    assert 0.5 < rows * quantiles.GRID_POINTS * 99 * 64 * 4 / ensemble._VALUES_PER_CHUNK < 1.1
+    assert 0.5 < rows * quantiles.GRID_POINTS * 99 * 64 * 4 / mixture.VALUES_PER_CHUNK < 1.1
 
 
 def fitted(likelihood):

@@ -4,6 +4,7 @@ from scipy import special, stats
 
 import tfsvi
 from tests.helpers import assert_same, eager, mlp, regression_data, untrained
+from tests.prediction.helpers import outputs_of
 from tfsvi import Predictor
 from tfsvi.likelihoods import Categorical, HeteroscedasticGaussian, StudentT
 
@@ -47,7 +48,7 @@ def test_members_of_different_shapes_export_as_one(method, tmp_path):
 def test_constant_and_varying_noise_mix():
     varying = tfsvi.BayesianModel(mlp(2), HeteroscedasticGaussian())
     mixed = Predictor([untrained(mlp(), 2.0), varying], samples=128)(X)["aleatoric_variance"]
-    assert_same(mixed, (4 + Predictor(varying)(X)["aleatoric_variance"]) / 2, rtol=0.02)
+    assert_same(mixed, (4 + outputs_of(varying, X)["aleatoric_variance"]) / 2, rtol=0.02)
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from scipy import integrate, stats
 
 import tfsvi
 from tests.helpers import Subclassed, assert_same, mlp, regression_data, untrained
+from tests.prediction.helpers import network, outputs_of
 from tfsvi import Predictor
-from tfsvi._prediction.moments.rules import activate
-from tfsvi._prediction.moments.uncertain import Uncertain
 from tfsvi.layers import DenseFlipout
 from tfsvi.layers._base import variational_layers
 from tfsvi.layers._sampling import sampling
@@ -27,27 +25,11 @@ def functional(body, shape=(3,)):
     return keras.Model(inputs, body(inputs))
 
 
-@pytest.mark.parametrize("name", ["relu", "tanh", "silu", "gelu", "leaky_relu", "elu", "sigmoid"])
-def test_an_activations_moments_equal_their_integrals(name):
-    function = keras.activations.get(name)
-    means, stddevs = np.meshgrid([-3, -1, 0, 0.5, 2, 50], [0.01, 0.5, 2])
-    mean, stddev = (tf.constant(each.reshape(1, -1), tf.float32) for each in (means, stddevs))
-    x = Uncertain(mean, stddev**2, None, [], True)
-    result = activate(function, x)
-
-    z = np.linspace(-9, 9, 20_001)[:, None]
-    values = function(means.ravel() + stddevs.ravel() * z).numpy()
-    exact_mean = integrate.simpson(stats.norm.pdf(z) * values, x=z, axis=0)
-    exact = integrate.simpson(stats.norm.pdf(z) * (values - exact_mean) ** 2, x=z, axis=0)
-    assert np.abs((result.mean - exact_mean) / stddev).max() < 0.005
-    assert np.abs((result.variance - exact) / stddev**2).max() < 0.005
-
-
 def test_a_linear_model_is_exact_whatever_the_samples():
     layer, mean, stddev = DenseFlipout(1), np.array([[1.0], [-2], [3]]), np.array([[1], [0.1], [2]])
     model = untrained(keras.Sequential([keras.Input((3,)), layer]))
     layer.set_kernel_posterior(mean, stddev)
-    outputs = Predictor(model, samples=1, method="moments")(X)
+    outputs = outputs_of(model, X, samples=1, method="moments")
     assert_same(outputs["mean"], X @ mean, atol=1e-5)
     assert_same(outputs["epistemic_variance"], X**2 @ stddev**2)
 
@@ -108,13 +90,13 @@ def test_with_small_scales_the_covariance_is_that_of_the_linearised_network(name
 )
 def test_wide_posteriors_agree_with_many_samples(likelihood, width):
     model = tfsvi.BayesianModel(mlp(width, init_stddev=0.15), likelihood())
-    expected = Predictor(model, samples=20_000)(X)
-    assert_same(Predictor(model, method="moments")(X), expected, rtol=0.05, atol=0.004)
+    expected = outputs_of(model, X, samples=20_000)
+    assert_same(outputs_of(model, X, method="moments"), expected, rtol=0.05, atol=0.004)
 
 
 def test_a_plain_last_layer_may_make_the_covariance_singular():
     model = untrained(functional(lambda x: layers.Dense(5)(random(2, stddev=0.3)(x))))
-    assert_same(Predictor(model, method="moments")(X), Predictor(model)(X), rtol=1e-3, atol=1e-5)
+    assert_same(outputs_of(model, X, method="moments"), outputs_of(model, X), rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("width", [1, 3])
@@ -153,6 +135,36 @@ def test_what_it_cannot_handle_is_refused_by_name(body):
 
 def test_many_outputs_need_independent_units():
     last_only = untrained(functional(lambda x: random(100)(layers.Dense(4)(x))))
-    assert Predictor(last_only, method="moments")(X)["mean"].shape == (12, 100)
+    assert outputs_of(last_only, X, method="moments")["mean"].shape == (12, 100)
     with pytest.raises(ValueError, match="has 100 outputs"):
         Predictor(untrained(mlp(100)), method="moments")
+
+
+ACTIVATIONS = sorted(
+    name
+    for name in vars(keras.activations)
+    if name[0] != "_" and name not in ("get", "serialize", "deserialize", "threshold")
+)
+REFUSED = {"exponential", "glu", "hard_shrink", "log_softmax", "softmax", "sparsemax"}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_moments_of_every_activation_are_those_of_weight_draws_or_refused(name):
+    first, last = DenseFlipout(4, name, init_stddev=1.8), DenseFlipout(1, init_stddev=0.1)
+    model = untrained(network(first) if name == "glu" else network(first, last))
+    if name in REFUSED:
+        with pytest.raises(ValueError, match=f"has the activation `{name}`"):
+            Predictor(model, method="moments")
+        return
+    first.set_kernel_posterior(4 * first.kernel_posterior.mean(), 1.8)
+    x = np.vstack([size * X[:3] for size in (0.3, 1, 5, 30)])
+    draws = model.draws(x, 100_000, seed=0).numpy()
+    outputs = Predictor(model, method="moments").distribution(x).components_distribution.mean()
+    assert np.abs((np.mean(outputs, 1) - draws.mean(axis=0)) / draws.std(axis=0)).max() < 0.04
+    assert_same(np.std(outputs, 1), draws.std(axis=0), rtol=0.04)
+
+
+def test_moments_refuse_a_relu_that_jumps():
+    body = [DenseFlipout(4), layers.ReLU(threshold=1.0, name="jump"), DenseFlipout(1)]
+    with pytest.raises(ValueError, match="cannot handle 'jump'"):
+        Predictor(untrained(network(*body)), method="moments")

@@ -17,12 +17,13 @@ from tests.helpers import (
     regression_data,
     untrained,
 )
+from tests.prediction.helpers import outputs_of
 from tfsvi import Predictor
 from tfsvi.layers import DenseFlipout
 from tfsvi.likelihoods import Categorical, Gaussian
 
 X, Y = regression_data(12)
-METHODS = ["weights", "local"]
+METHODS = ["weights", "local", "auto"]
 
 
 def test_regression_outputs_are_the_formulas_on_the_draws():
@@ -54,7 +55,7 @@ def test_classification_outputs_are_the_formulas_on_the_draws():
     assert_same(predictor.distribution(X).log_prob(labels), np.log(mean[np.arange(12), labels]))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["weights", "local"])
 def test_a_linear_model_has_its_closed_form(method):
     layer, mean, stddev = DenseFlipout(1), np.array([[1.0], [-2], [3]]), np.array([[1], [0.1], [2]])
     model = untrained(keras.Sequential([keras.Input((3,)), layer]))
@@ -66,7 +67,7 @@ def test_a_linear_model_has_its_closed_form(method):
 
 def test_local_noise_has_the_distribution_of_weight_draws():
     model = untrained(mlp(init_stddev=0.5))
-    local, weights = (Predictor(model, samples=20_000, method=each)(X) for each in METHODS[::-1])
+    local, weights = (outputs_of(model, X, samples=20_000, method=x) for x in ("local", "weights"))
     assert_same(local["epistemic_variance"], weights["epistemic_variance"], rtol=0.08)
     assert (np.abs(local["mean"] - weights["mean"]) < 0.04 * np.sqrt(weights["variance"])).all()
 
@@ -85,18 +86,17 @@ def test_the_distribution_agrees_with_the_outputs_and_never_broadcasts(method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("is_stack", [True, False])
 @pytest.mark.slow
-def test_an_answer_depends_on_the_seed_and_not_on_the_batch(method, is_stack):
-    last = [] if is_stack else [keras.layers.Dense(1)]  # after which `local` runs every sample
-    model = untrained(keras.Sequential([keras.Input((3,)), *deep_mlp().layers, *last]))
+def test_an_answer_depends_on_the_seed_and_not_on_the_batch(method):
+    model = untrained(deep_mlp())
     whole = Predictor(model, method=method).predict(X)
     again = Predictor(model, method=method)
     assert_same(again.predict(X, batch_size=5), whole)
     assert_same(again(X[7:8]), {name: value[7:8] for name, value in whole.items()})
     assert_same(again.predict(tf.data.Dataset.from_tensor_slices((X, Y)).batch(5)), whole)
     other = Predictor(model, method=method, seed=1).predict(X)
-    assert not np.allclose(other["epistemic_variance"], whole["epistemic_variance"], rtol=1e-3)
+    is_same = np.allclose(other["epistemic_variance"], whole["epistemic_variance"], rtol=1e-3)
+    assert is_same == (method == "auto")  # whose moments have no sampling error
 
 
 def test_a_large_mean_does_not_swamp_the_variance():
@@ -174,7 +174,7 @@ def test_predict_keeps_no_more_than_its_outputs_and_one_chunk():
     model = untrained(
         keras.Sequential([keras.Input((3,)), DenseFlipout(50), Watcher(), DenseFlipout(1)])
     )
-    x, predictor = np.zeros((20_000, 3), "float32"), Predictor(model, samples=100)
+    x, predictor = np.zeros((20_000, 3), "float32"), Predictor(model, samples=100, method="local")
     predictor(X)
     tracemalloc.start()
     predictor.predict(x)

@@ -14,6 +14,7 @@ from keras import layers
 
 import tfsvi
 from tests.helpers import ESTIMATORS, assert_same
+from tests.prediction.helpers import outputs_of
 from tfsvi import Predictor
 from tfsvi.layers._sampling import sampling
 from tfsvi.likelihoods import Categorical, Gaussian
@@ -122,8 +123,11 @@ def test_methods_files_and_exports_agree(seed, tmp_path):
             Predictor(model, method="moments")
     else:
         methods.append("moments")
+    default = Predictor(model).ensemble
+    if default.method_name(default.inspector.signature) == "moments":
+        methods.append("auto")
     for method in methods:
-        outputs = Predictor(model, samples=4000, method=method).predict(x)
+        outputs = outputs_of(model, x, samples=64 if method == "auto" else 4000, method=method)
         if classifies:
             ours = outputs["probabilities"], outputs["mutual_information"] ** 0.5
             exact = np.sum(draws * np.log(draws / mean), axis=-1).mean(axis=0) ** 0.5
@@ -134,7 +138,7 @@ def test_methods_files_and_exports_agree(seed, tmp_path):
 
     options = {"samples": 8, "method": build.pick(*methods)}
     predictor = Predictor(model, **options)
-    assert_same(Predictor(loaded, **options).predict(x), predictor.predict(x), 0, 0)
+    assert_same(outputs_of(loaded, x, **options), outputs_of(model, x, **options), 0, 0)
     tfsvi.export.tflite(predictor, tmp_path / "model.tflite")
     run = Interpreter(str(tmp_path / "model.tflite")).get_signature_runner()
-    assert_same(run(**x), predictor.predict(x), 1e-3, 1e-6)
+    assert_same(run(**x), outputs_of(model, x, **options), 1e-3, 1e-6)

@@ -6,8 +6,7 @@ import pytest
 import scipy.special
 
 import tfsvi
-from tests.helpers import method_of
-from tfsvi._prediction import redrawn
+from tests.prediction.helpers import outputs_of
 from tfsvi.layers import DenseFlipout
 
 X = 3 * np.random.default_rng(0).normal(size=(24, 3)).astype("float32")
@@ -19,19 +18,20 @@ def classifier(*last, likelihood=tfsvi.likelihoods.Categorical):
 
 
 @pytest.mark.slow
-def test_they_are_unbiased_and_have_less_error_than_one_draw_a_sample(monkeypatch):
-    model = classifier(DenseFlipout(3, init_stddev=0.3, seed=2))
+def test_they_are_unbiased_and_have_less_error_than_one_draw_a_sample():
+    last = DenseFlipout(3, init_stddev=0.3, seed=2)
+    model = classifier(last)
+    drawn_once = classifier(last, keras.layers.Identity())  # whose last layer is not the logits'
     draws = np.float64(model.draws(X, 20_000, seed=0))
     truth = scipy.special.rel_entr(draws, draws.mean(axis=0)).sum(axis=-1).mean(axis=0)
 
-    def errors():
-        found = [tfsvi.Predictor(model, samples=32, seed=seed).predict(X) for seed in range(8)]
+    def errors(model):
+        found = [outputs_of(model, X, samples=32, seed=seed) for seed in range(8)]
         return np.array([each["mutual_information"] for each in found]) / truth - 1
 
-    ours = errors()
-    monkeypatch.setattr(redrawn, "_MOST_ROUNDS", 1)
+    ours = errors(model)
     assert abs(ours.mean()) < 0.02
-    assert ours.std() < 0.5 * errors().std()
+    assert ours.std() < 0.5 * errors(drawn_once).std()
 
 
 @pytest.mark.parametrize(
@@ -47,8 +47,7 @@ def test_they_are_unbiased_and_have_less_error_than_one_draw_a_sample(monkeypatc
 )
 def test_only_a_few_plain_logits_are_redrawn(last, samples, draws):
     predictor = tfsvi.Predictor(classifier(*last()), samples=samples)
-    assert isinstance(method_of(predictor), redrawn.RedrawnLogits) == bool(draws)
-    assert predictor.ensemble.draws(X)[0].shape[:2] == (draws or samples, len(X))
+    assert predictor.ensemble.members(X)[0].draws.shape[:2] == (draws or samples, len(X))
 
 
 def test_a_class_that_is_ruled_out_has_no_doubt():

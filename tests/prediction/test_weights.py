@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 from tests.helpers import Subclassed, assert_same, baked_kernels, mlp, untrained, without_spread
+from tests.prediction.helpers import outputs_of
 from tfsvi import Predictor
 from tfsvi.layers import DenseFlipout
 from tfsvi.layers._sampling import sampling
@@ -101,7 +102,7 @@ def test_folded_samples_equal_one_pass_for_each(make):
 def test_local_draws_weights_where_local_noise_is_not_exact(make):
     network, x = make()
     model = untrained(network)
-    assert_same(Predictor(model)(x), Predictor(model, method="weights")(x))
+    assert_same(outputs_of(model, x), outputs_of(model, x, method="weights"))
 
 
 @pytest.mark.parametrize("method", ["local", "weights"])

@@ -64,9 +64,13 @@ def test_weights_of_format_version_1_predict_and_train_as_they_did():
     model, expected = eager(deep_mlp()), expected_of("format_1_weights")
     model.optimizer.build(model.trainable_weights)
     model.load_weights(FIXTURES / "format_1.weights.h5")
-    for method in ("local", "weights", "moments"):
+    for method in ("weights", "moments"):
         outputs = tfsvi.Predictor(model, method=method).predict(X[:4])
         assert_same(outputs, arrays(expected[method]), rtol=1e-4)
+    outputs, sampled = model.predict(X[:4], verbose=0), arrays(expected["local"])
+    stddev = np.sqrt(sampled["epistemic_variance"])  # these have the old default's sampling error
+    assert (np.abs(outputs["mean"] - sampled["mean"]) < 0.05 * stddev).all()
+    assert_same(np.sqrt(outputs["epistemic_variance"]), stddev, rtol=0.1)
     losses = model.fit(X, Y, verbose=0).history["loss"]
     assert losses == pytest.approx([expected["next_loss"]], rel=1e-5)
 

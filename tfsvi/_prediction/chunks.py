@@ -11,11 +11,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._data.streams import Stream, in_chunks, is_stream
+from tfsvi._data.batch import in_chunks
+from tfsvi._data.streams import Stream, stream_of
+from tfsvi._network.signature import Signature
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
+
+_KERAS_BATCH_SIZE = 32  # by which `steps` count, if none is given
+_Chunks = tuple[Signature, Iterator[list[Array]], int | None]  # and how many steps they make
 
 
 def predict(
@@ -33,25 +38,10 @@ def predict(
     """
     batch_size = arguments.optional_integer("batch_size", batch_size, minimum=1)
     steps = arguments.optional_integer("steps", steps, minimum=1)
-    stream = Stream("x", x) if is_stream(x) else None
-    signature = ensemble.inspector.signature_for("x", stream.example_inputs() if stream else x)
-
-    def chunks_of(inputs: list[Array]) -> Iterator[list[Array]]:
-        return in_chunks(inputs, batch_size or ensemble.chunk_rows(signature, inputs))
-
-    chunks: Iterator[list[Array]]
-    if stream:
-        if stream.is_endless and steps is None:
-            raise ValueError("`x` is an endless data set. Pass a finite one, such as `x.take(n)`.")
-        batches = (signature.arrays("x", each[0]) for each in itertools.islice(stream, steps))
-        chunks = itertools.chain.from_iterable(map(chunks_of, batches))
-        total = steps or stream.steps
+    if stream := stream_of("x", x):
+        signature, chunks, total = _stream_chunks(ensemble, stream, batch_size, steps)
     else:
-        inputs = signature.arrays("x", x)
-        size = batch_size or (32 if steps else ensemble.chunk_rows(signature, inputs))
-        inputs = [each[: steps and steps * size] for each in inputs]
-        chunks, total = in_chunks(inputs, size), math.ceil(len(inputs[0]) / size)
-
+        signature, chunks, total = _array_chunks(ensemble, x, batch_size, steps)
     callbacks = keras.callbacks.CallbackList(
         add_progbar=progress.get("verbose", 0) != 0, epochs=1, steps=total, **progress
     )
@@ -69,3 +59,27 @@ def predict(
     summary = {name: np.concatenate(parts.pop(name)) for name in list(parts)}  # one at a time
     ensemble.check(signature, summary, chunk)
     return summary
+
+
+def _array_chunks(ensemble: Ensemble, x: Any, batch_size: int | None, steps: int | None) -> _Chunks:
+    signature = ensemble.inspector.signature_for("x", x)
+    inputs = signature.arrays("x", x)
+    size = batch_size or (_KERAS_BATCH_SIZE if steps else ensemble.chunk_rows(signature, inputs))
+    if steps:
+        inputs = [each[: steps * size] for each in inputs]
+    return signature, in_chunks(inputs, size), math.ceil(len(inputs[0]) / size)
+
+
+def _stream_chunks(
+    ensemble: Ensemble, stream: Stream, batch_size: int | None, steps: int | None
+) -> _Chunks:
+    signature = ensemble.inspector.signature_for("x", stream.example_inputs())
+    if stream.is_endless and steps is None:
+        raise ValueError("`x` is an endless data set. Pass a finite one, such as `x.take(n)`.")
+
+    def chunks() -> Iterator[list[Array]]:
+        for batch in itertools.islice(stream, steps):
+            inputs = signature.arrays("x", batch[0])
+            yield from in_chunks(inputs, batch_size or ensemble.chunk_rows(signature, inputs))
+
+    return signature, chunks(), steps or stream.steps

@@ -3,13 +3,14 @@
 import abc
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import tensorflow as tf
 
 from tfsvi._network.graph import Call, is_variational, run, symbols_after
 from tfsvi._network.signature import Signature
+from tfsvi._network.structure import Structure
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi.layers._base import VariationalLayer
 
@@ -18,13 +19,26 @@ class Sampling(NamedTuple):
     samples: int
     seed: Sequence[int]
     balanced: bool  # whether the noise is arranged to cut the error, or independent
-    redraws: bool = True  # whether a classifier's logits may be drawn several times for a sample
 
 
 class Draws(NamedTuple):
     outputs: list[tf.Tensor]  # each `[draws, batch, ...]`
     features: list[tf.Tensor]  # what the first variational dense layers took, for the guard
     novelty: tf.Tensor | None = None  # `[batch]`, of a refined model
+
+
+class AnyMethod(Protocol):
+    """What an ensemble asks of a `Method`, or of a refinement that wraps one."""
+
+    structure: Structure
+
+    def draws(self, inputs: Sequence[tf.Tensor], *, for_summary: bool) -> Draws: ...
+
+    def copies(self, *, for_summary: bool) -> int: ...
+
+    def row_bytes(self, *, for_summary: bool) -> int: ...
+
+    def constant_bytes(self) -> int: ...
 
 
 class Method(abc.ABC):
@@ -35,7 +49,7 @@ class Method(abc.ABC):
 
     def __init__(self, snapshot: Snapshot, signature: Signature, sampling: Sampling) -> None:
         self.snapshot, self.posteriors = snapshot, snapshot.posteriors
-        self.samples, self.seed, self.balanced, self.redraws = sampling
+        self.samples, self.seed, self.balanced = sampling
         self.graph = snapshot.inspector.graph(signature)
         self.structure = snapshot.inspector.structure(signature).with_layers(snapshot.own)
         self.heads = snapshot.inspector.heads(signature)
@@ -47,7 +61,10 @@ class Method(abc.ABC):
 
     @abc.abstractmethod
     def apply(self, call: Call, args: Any, kwargs: Any, features: list[tf.Tensor]) -> Any:
-        """The outputs of a call that is variational or has an uncertain input."""
+        """The outputs of a call that is variational or has an uncertain input.
+
+        If the call hides the first variational dense layer, it adds its inputs to `features`.
+        """
 
     @abc.abstractmethod
     def finish(self, output: Any) -> tf.Tensor:
@@ -63,17 +80,26 @@ class Method(abc.ABC):
 
     def draws(self, inputs: Sequence[tf.Tensor], *, for_summary: bool) -> Draws:
         """Runs a batch. `for_summary` says that the draws serve only the predictor's outputs."""
+        outputs, features = self.walk(inputs)
+        return Draws(list(map(self.finish, outputs)), features)
+
+    def walk(self, inputs: Sequence[tf.Tensor]) -> tuple[list[Any], list[tf.Tensor]]:
+        """The values of the network's outputs, as `apply` gives them, and the guard's features."""
         features = []
 
         def visit(call: Call, args: Any, kwargs: Any) -> Any:
-            if id(call.outputs[0]) not in self.uncertain:
+            if not self.is_uncertain(call):
                 return run(call, args, kwargs)
             if call.operation in self.structure.once_per_row and not self.takes_uncertain(call):
                 features.extend(keras.tree.flatten(args or kwargs["inputs"]))
             return self.apply(call, args, kwargs, features)
 
         with self.snapshot.frozen():
-            return Draws(list(map(self.finish, self.graph.walk(inputs, visit))), features)
+            return self.graph.walk(inputs, visit), features
+
+    def is_uncertain(self, call: Call) -> bool:
+        """Whether any kernel's noise reaches its outputs."""
+        return id(call.outputs[0]) in self.uncertain
 
     def takes_uncertain(self, call: Call) -> bool:
         return any(id(x) in self.uncertain for x in keras.tree.flatten((call.args, call.kwargs)))

@@ -7,11 +7,11 @@ import numpy as np
 import scipy.stats
 import tensorflow as tf
 
-from tfsvi._heads import Head
+from tfsvi._heads import CategoricalHead, Head
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import safe_sqrt
 
-_ROUNDS = 4
+_ROUNDS, _SHIFTS = 4, 8  # of two iterations, which have then converged
 _MOST_WORK = 2**28  # in one decomposition; with so many samples there is little to gain
 
 
@@ -27,7 +27,8 @@ def baked_noise(samples: int, importances: Sequence[Array], seed: Sequence[int])
     if samples > 1:
         noise -= noise.mean(axis=0)
         noise *= math.sqrt(samples / (samples - 1))
-        if (major := (weights > weights.sum() / (8 * samples)) | (len(weights) < samples)).any():
+        major = (weights > weights.sum() / (8 * samples)) | (len(weights) < samples)
+        if major.any():
             noise[:, major] = _decorrelated(noise[:, major], weights[major])
         _standardize(noise[:, -importances[-1].size :])
     parts = np.split(noise, np.cumsum([each.size for each in importances[:-1]], dtype=int), axis=1)
@@ -46,10 +47,15 @@ def added_noise(
     if count <= 2:
         return np.resize(np.linspace(1 - count, count - 1, count), (width, 1, count)).T
     (noise,) = baked_noise(count, [np.ones((1, width))], seed)
-    for _ in range(8 if head.classifies else 0):
-        logits = np.reshape(stddev * noise, (count, -1, head.output_shape[-1] or 0))
+    return _favouring_no_class(head, noise, stddev) if isinstance(head, CategoricalHead) else noise
+
+
+def _favouring_no_class(head: CategoricalHead, noise: Array, stddev: float) -> Array:
+    """Shifts each logit's noise until the probabilities average to what logits of 0 give."""
+    for _ in range(_SHIFTS):
+        logits = np.reshape(stddev * noise, (len(noise), -1, head.output_shape[-1] or 0))
         found, even = (head.expectation(each) for each in (logits, 0 * logits))
-        noise -= np.log(np.mean(found / even, axis=0)).reshape(1, width) / stddev
+        noise -= np.log(np.mean(found / even, axis=0)).reshape(1, -1) / stddev
     return noise
 
 
@@ -76,10 +82,9 @@ def even_noise(count: int, width: int, seed: Sequence[int]) -> Array:
     return _standardize(scipy.stats.norm.ppf((ranks - 0.5) / count)).astype(np.float32)
 
 
-def stratified_noise(samples: int, sources: int, seed: Sequence[int]) -> Array:
-    """Each source has one value in each of `samples` equally likely intervals."""
-    shares = scipy.stats.qmc.LatinHypercube(sources, seed=np.random.default_rng(seed))
-    return scipy.stats.norm.ppf(shares.random(samples)).astype(np.float32)
+def white_points(count: int, width: int, seed: Sequence[int]) -> Array:
+    """`even_noise` with a covariance of exactly the identity, if `count` exceeds `width`."""
+    return _decorrelated(even_noise(count, width, seed), np.ones(width, np.float32))
 
 
 def independent_noise(samples: int, shape: tuple[int, ...], seed: Sequence[int]) -> Array:

@@ -1,6 +1,5 @@
 """`method="weights"`: each sample is a pass through the network with kernels of its own."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +10,11 @@ import tensorflow as tf
 
 from tfsvi._compat import private_keras
 from tfsvi._network.graph import Call, run
-from tfsvi._prediction.method import Draws, Method
+from tfsvi._network.signature import Signature
+from tfsvi._prediction.method import Draws, Method, Sampling
 from tfsvi._prediction.noise import baked_noise, independent_noise
+from tfsvi._prediction.snapshot import Snapshot
+from tfsvi._utils.arguments import Array
 from tfsvi.layers import Variational
 from tfsvi.layers._base import VariationalLayer
 from tfsvi.layers._each_sample import for_each
@@ -26,6 +28,10 @@ class WeightDraws(Method):
     a deterministic trunk runs once.
     """
 
+    def __init__(self, snapshot: Snapshot, signature: Signature, sampling: Sampling) -> None:
+        super().__init__(snapshot, signature, sampling)
+        self._kernels: dict[VariationalLayer, tf.Tensor] = {}
+
     def suits(self) -> bool:
         return self.structure.batch_first  # or folding would hand rows to the wrong sample
 
@@ -36,17 +42,8 @@ class WeightDraws(Method):
     def kernels(self, layer: VariationalLayer) -> tf.Tensor:
         """`[samples, *kernel shape]`. Every row shares them, so answers repeat."""
         if layer not in self._kernels:
-            posterior, seed = self.posteriors[layer], self.seed_of(layer)
             with tf.init_scope():
-                if self._starts_at_the_mean(layer):
-                    (rest,) = baked_noise(self.samples - 1, [posterior.importance()], seed)
-                    rest *= math.sqrt(self.samples / (self.samples - 1))
-                    noise = np.concatenate([np.zeros_like(rest[:1]), rest])
-                elif self.balanced:
-                    (noise,) = baked_noise(self.samples, [posterior.importance()], seed)
-                else:
-                    noise = independent_noise(self.samples, posterior.mean.shape, seed)
-                self._kernels[layer] = posterior.draw(noise)
+                self._kernels[layer] = self.posteriors[layer].draw(self._kernel_noise(layer))
         return self._kernels[layer]
 
     def apply(self, call: Call, args: Any, kwargs: Any, features: list[tf.Tensor]) -> Any:
@@ -74,14 +71,16 @@ class WeightDraws(Method):
     def extra_values(self, layer: VariationalLayer) -> int:
         return (self.samples - 2) * math.prod(self.posteriors[layer].mean.shape)
 
-    @functools.cached_property
-    def _kernels(self) -> dict[VariationalLayer, tf.Tensor]:
-        return {}
-
-    def _starts_at_the_mean(self, layer: VariationalLayer) -> bool:
-        """A refinement reads the network at its means, which a file then need not hold besides."""
-        is_refined = self.snapshot.refinement is not None
-        return is_refined and isinstance(layer, Variational) and self.balanced and self.samples > 2
+    def _kernel_noise(self, layer: VariationalLayer) -> Array:
+        posterior, seed = self.posteriors[layer], self.seed_of(layer)
+        if not self.balanced:
+            return independent_noise(self.samples, posterior.mean.shape, seed)
+        if not (self.snapshot.refinement and isinstance(layer, Variational) and self.samples > 2):
+            return baked_noise(self.samples, [posterior.importance()], seed)[0]
+        # A refinement reads the network at its means. As a sample, a file holds them just once.
+        (rest,) = baked_noise(self.samples - 1, [posterior.importance()], seed)
+        rest *= math.sqrt(self.samples / (self.samples - 1))
+        return np.concatenate([np.zeros_like(rest[:1]), rest])
 
     def _for_each_sample(self, symbol: Any, value: Any) -> Any:
         if not isinstance(symbol, keras.KerasTensor) or id(symbol) in self.uncertain:

@@ -152,7 +152,8 @@ def _keep_the_units(weights: Saved) -> None:
 def _unpack_ensemble(predictor: Saved) -> None:
     """The `Ensemble` was pickled whole. In format 2 it had one level and one threshold."""
     old = vars(predictor.pop("ensemble"))
-    predictor |= {name: old[name] for name in ("samples", "seed", "method")}
+    predictor |= {name: old[name] for name in ("samples", "seed")}
+    predictor["method"] = "auto" if old["method"] == "local" else old["method"]  # the old default
     predictor |= {"quantiles": old.get("quantiles", ()), "only": old.get("only")}
     predictor["snapshots"] = [_unpacked_snapshot(dict(vars(each))) for each in old["snapshots"]]
     predictor["calibration"] = old["calibration"]._asdict() if old.get("calibration") else None

@@ -111,7 +111,7 @@ def checked_report(comparison: Comparison, call: Callable[[], object], **fields:
         moment_errors=comparison.moments,
         average_errors=comparison.averages,
         monte_carlo_errors=monte_carlo_errors(graph),
-        method=graph.ensemble.method,
+        method=graph.ensemble.method_name(graph.signature),
         **fields,
     )
 

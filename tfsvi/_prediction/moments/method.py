@@ -10,16 +10,22 @@ import tensorflow as tf
 from keras import layers
 
 from tfsvi._network.graph import Call, UnsupportedNetworkError
-from tfsvi._prediction.method import Method
-from tfsvi._prediction.moments.rules import RULES, dense
-from tfsvi._prediction.moments.uncertain import Uncertain, values_at
+from tfsvi._prediction.method import Method, Sampling
+from tfsvi._prediction.moments import activations
+from tfsvi._prediction.moments.rules import RULES, Value, dense
+from tfsvi._prediction.moments.uncertain import Uncertain
 from tfsvi._prediction.noise import baked_noise
+from tfsvi._utils.numerics import constant
 from tfsvi.layers._base import VariationalLayer
 from tfsvi.layers._conv import CONVOLUTIONS
 from tfsvi.layers._dense import DENSE_LAYERS
+from tfsvi.posteriors import MeanField
 
-_MOST_POINTS = 256  # at which the likelihood is integrated over the outputs' normal
-_MOST_CORRELATED_OUTPUTS = 32  # each costs a backward pass, so beyond that sampling is cheaper
+FIXED_POINTS = Sampling(64, [0], balanced=True)  # in place of the predictor's samples and seed
+MOST_CORRELATED_OUTPUTS = 32  # each costs a backward pass, so beyond that sampling is cheaper
+_MOST_POINTS = 256
+_RELU_TEMPORARIES = 4  # alive at once in `rectified`
+_OPTIONS = "mask", "training", "is_standardized"  # of a call, which no rule takes
 # An uncertain 1x1 map is held as a vector, which suits only these.
 _BLIND_TO_RANK = (
     *(*CONVOLUTIONS, layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU),
@@ -35,17 +41,11 @@ class Moments(Method):
         for symbol in keras.tree.flatten((call.args, call.kwargs)):
             if id(symbol) in self.uncertain and not _takes_as_vector(call, symbol.shape):
                 _refuse(operation, "has no rule for uncertain values of this shape")
-        args = args or [value for name, value in kwargs.items() if name not in ("mask", "training")]
+        args = args or [value for name, value in kwargs.items() if name not in _OPTIONS]
         if type(operation) in (*DENSE_LAYERS, *CONVOLUTIONS):
-            if operation not in self.structure.once_per_row:
-                _refuse(operation, "is shared, or takes a sequence or an image")
-            posterior, (x,) = self._in_float32[operation], args
-            if not isinstance(x, Uncertain) and x.shape.rank > 2:  # a 1x1 map
-                x = tf.reshape(x, [-1, posterior.mean_matrix.shape[0]])
-            with keras.name_scope(operation.name):  # by which an export's report knows the kernels
-                result = dense(operation, x, posterior.mean_matrix, posterior.output_variance)
-        elif rule := RULES.get(type(operation)):
-            result = rule(operation, *args)
+            result = self._variational(operation, *args)
+        elif type(operation) in RULES:
+            result = RULES[type(operation)](operation, *args)
         else:
             _refuse(operation, "is of a kind that has no rule for uncertain values")
         if result is None:
@@ -60,12 +60,15 @@ class Moments(Method):
         network, width = self.snapshot.inspector.network, output.mean.shape[-1]
         if any(each.ndim > 2 for each in self.graph.outputs):
             _refuse(network, "outputs a map, not a vector for each row")
-        if width > _MOST_CORRELATED_OUTPUTS and not output.has_independent_units:
-            limit = f"past {_MOST_CORRELATED_OUTPUTS} only the last layer may be variational"
+        if width > MOST_CORRELATED_OUTPUTS and not output.has_independent_units:
+            limit = f"past {MOST_CORRELATED_OUTPUTS} only the last layer may be variational"
             _refuse(network, f"has {width} outputs, and {limit}")
-        count = _MOST_POINTS if 2 < width <= _MOST_CORRELATED_OUTPUTS else 64
-        (points,) = baked_noise(count, [np.ones((1, width))], seed=[0])
-        return values_at(output, tf.constant(points))
+        (points,) = baked_noise(self.points(width), [np.ones((1, width))], FIXED_POINTS.seed)
+        return output.joint_values(constant(points, output.mean.dtype))
+
+    def points(self, width: int) -> int:
+        """At how many the likelihood is integrated over the normal of so many outputs."""
+        return _MOST_POINTS if 2 < width <= MOST_CORRELATED_OUTPUTS else FIXED_POINTS.samples
 
     def extra_values(self, layer: VariationalLayer) -> int:
         """After the first layer, the means' squares and their transpose."""
@@ -73,11 +76,48 @@ class Moments(Method):
         return 0 if is_first else 2 * math.prod(self.posteriors[layer].mean.shape)
 
     def copies(self, *, for_summary: bool) -> int:
-        return _MOST_POINTS
+        """A unit holds its quadrature's nodes or the outputs' slopes, and an output its points."""
+        widths = [head.output_shape[-1] or 1 for head in self.heads]
+        slopes = min(max(widths), MOST_CORRELATED_OUTPUTS)
+        points = sum(self.points(width) * width for width in widths) / self.structure.values_per_row
+        nodes = activations.NODES if self.needs_quadrature else _RELU_TEMPORARIES
+        return max(nodes, slopes, math.ceil(points))
 
     @functools.cached_property
-    def _in_float32(self) -> dict[VariationalLayer, Any]:
+    def needs_quadrature(self) -> bool:
+        """Whether any uncertain value meets an activation that has no closed form."""
+        functions = map(activation_in, filter(self.is_uncertain, self.graph.calls))
+        return any(each not in (None, keras.activations.relu) for each in functions)
+
+    def _variational(self, layer: VariationalLayer, x: Value) -> Uncertain | None:
+        if layer not in self.structure.once_per_row:
+            _refuse(layer, "is shared, or takes a sequence or an image")
+        posterior = self._in_one_dtype[layer]
+        if not isinstance(x, Uncertain) and x.shape.rank > 2:  # a 1x1 map
+            x = tf.reshape(x, [-1, posterior.mean_matrix.shape[0]])
+        with keras.name_scope(layer.name):  # by which an export's report knows the kernels
+            return dense(layer, x, posterior.mean_matrix, posterior.output_variance)
+
+    @functools.cached_property
+    def _in_one_dtype(self) -> dict[VariationalLayer, MeanField]:
+        """The posteriors in float32, unless they are all in float64."""
+        dtypes = {each.mean.dtype for each in self.posteriors.values()}
+        if dtypes in ({tf.float32}, {tf.float64}):
+            return self.posteriors
         return {layer: each.frozen(tf.float32) for layer, each in self.posteriors.items()}
+
+
+def activation_in(call: Call) -> activations.Function | None:
+    """The function with which a call ends, unless that is linear."""
+    if type(call.operation) not in (
+        *DENSE_LAYERS,
+        *CONVOLUTIONS,
+        layers.Dense,
+        *activations.LAYERS,
+    ):
+        return None
+    function = activations.function_of(call.operation)
+    return None if function is keras.activations.linear else function
 
 
 def _takes_as_vector(call: Call, input_shape: Any) -> bool:

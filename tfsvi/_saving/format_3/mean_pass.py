@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from tfsvi._compat import private_keras
-from tfsvi._prediction import activations
+from tfsvi._prediction.moments import activations
 from tfsvi._refinement.mean_pass import MeanPass, Trace, channel_means
 from tfsvi._saving.format_3.readings import Readings, Stage, View
 

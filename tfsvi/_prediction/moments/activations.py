@@ -9,8 +9,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from tfsvi._utils.arguments import Array
-from tfsvi._utils.numerics import safe_sqrt
+from tfsvi._utils.numerics import constant, safe_sqrt
 from tfsvi.layers._activations import sharp_silu
 
 Function = Callable[[tf.Tensor], tf.Tensor]
@@ -24,7 +23,7 @@ _FUNCTIONS = [sharp_silu] + [
     for name, function in vars(keras.activations).items()
     if name not in _ACROSS_UNITS | _NOT_INTEGRABLE and not name.startswith("_")
 ]
-_QUADRATURE_WIDTH = 9.6  # in standard deviations
+NODES, _QUADRATURE_WIDTH = 48, 9.6  # and the standard deviations that they span
 _FARTHEST = 9.0  # standard deviations from the kink; past that, float32 sees a straight line
 
 
@@ -72,18 +71,19 @@ def rectified(mean: tf.Tensor, variance: tf.Tensor) -> Activated:
     )
 
 
-def even_nodes(count: int) -> Array:
-    """Evenly spaced standard normal values, which resolve a kink better than Gauss-Hermite's."""
-    return ((np.arange(count, dtype=np.float32) + 0.5) / count - 0.5) * _QUADRATURE_WIDTH
+def by_quadrature(function: Function, mean: tf.Tensor, variance: tf.Tensor) -> Activated:
+    """Any function's moments, from `[batch, units]`, by a sum over evenly spaced nodes.
 
-
-def by_quadrature(
-    function: Function, mean: tf.Tensor, variance: tf.Tensor, nodes: Array | tf.Tensor
-) -> Activated:
-    """Any function's moments. `nodes` are evenly spaced along the first axis, and broadcast."""
+    Those resolve a kink better than Gauss-Hermite's. They are shifted to lie evenly about the
+    function's 0, where a wide normal sees a step in tanh and its like.
+    """
+    stddev, spacing = safe_sqrt(variance), _QUADRATURE_WIDTH / NODES
+    grid = spacing * (np.arange(NODES) - (NODES - 1) / 2)
+    cells = tf.clip_by_value(-mean / stddev, -5.0, 5.0) / spacing
+    shift = spacing * tf.stop_gradient(cells - tf.floor(cells + 0.5))
+    nodes = constant(grid[:, None, None], mean.dtype) + shift
     density = tf.exp(-0.5 * tf.square(nodes))
     weights = density / tf.reduce_sum(density, axis=0)
-    stddev = safe_sqrt(variance)
     values = function(mean + stddev * nodes)
     average = tf.reduce_sum(weights * values, axis=0)
     deviations = values - average

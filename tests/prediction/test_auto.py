@@ -1,4 +1,4 @@
-"""`method="local"` on regressions through dense stacks, against closed forms and plain draws."""
+"""`method="auto"`: which regressions get moments, against closed forms and plain draws."""
 
 import keras
 import numpy as np
@@ -9,26 +9,22 @@ from scipy import stats
 
 import tfsvi
 from tests.helpers import Subclassed, assert_same, regression_data, untrained
+from tests.prediction.helpers import network, outputs_of, relu_moments
 from tfsvi import Predictor
-from tfsvi._network.graph import Graph
-from tfsvi._prediction.activations import rectified
-from tfsvi._prediction.guided import dense_stack as stacks
+from tfsvi._prediction.ensemble import Ensemble
 from tfsvi.layers import DenseFlipout
-from tfsvi.likelihoods import Gaussian, HeteroscedasticGaussian
+from tfsvi.likelihoods import Categorical, Gaussian, HeteroscedasticGaussian
 
 X, _ = regression_data(6)
 
 
-def dense_stack(network):
-    return stacks.dense_stack(Graph.flattened(network, tf.TensorSpec((None, 3))).by_depth())
+def method_name(model, **options):
+    ensemble = Predictor(model, **options).ensemble
+    return ensemble.method_name(ensemble.inspector.signature_for("x", X))
 
 
 def dense(units=6, activation="relu"):
     return DenseFlipout(units, activation, init_stddev=0.2)
-
-
-def network(*body):
-    return keras.Sequential([keras.Input((3,)), *body])
 
 
 def stack(hidden, outputs=1, activation="relu"):
@@ -52,25 +48,11 @@ def assert_distributed_as_weight_draws(model, rows):
     assert stats.ks_2samp(ours, draws).statistic.max() < 0.03
 
 
-def relu_moments(mean, variance):
-    """The textbook's mean and variance, in float64."""
-    stddev = np.sqrt(variance)
-    cdf, pdf = stats.norm.cdf(mean / stddev), stats.norm.pdf(mean / stddev)
-    first = mean * cdf + stddev * pdf
-    return first, (mean**2 + variance) * cdf + mean * stddev * pdf - first**2
-
-
-@pytest.mark.parametrize("stddev", [1e-4, 1.0, 300.0])
-def test_a_relus_moments_keep_their_relative_accuracy_in_the_tails(stddev):
-    scores = np.linspace(-4, 30, 341)
-    result = rectified(tf.constant(scores * stddev, tf.float32), tf.constant(stddev**2))
-    expected = [*relu_moments(scores * stddev, stddev**2), stats.norm.cdf(scores)]
-    assert_same(list(result), expected, rtol=1e-3, atol=0)
-
-
-def test_without_variance_a_relu_is_itself():
-    result = rectified(tf.constant([-2.0, 0.0, 3.0]), tf.zeros(3))
-    assert_same([result.mean, result.variance], [[0, 0, 3], [0, 0, 0]])
+def assert_moments_of_weight_draws(model):
+    assert method_name(model) == "moments"
+    draws, outputs = model.draws(X, 10_000, seed=0).numpy(), outputs_of(model, X)
+    assert np.abs((outputs["mean"] - draws.mean(axis=0)) / draws.std(axis=0)).max() < 0.04
+    assert_same(outputs["epistemic_variance"], draws.var(axis=0), rtol=0.1)
 
 
 @pytest.mark.parametrize(
@@ -79,23 +61,18 @@ def test_without_variance_a_relu_is_itself():
         lambda: [dense(), dense(), dense(1, None)],
         lambda: [layers.Dense(4, "tanh"), layers.BatchNormalization(), dense(), dense(1, None)],
         lambda: [dense(6, None), layers.ReLU(), layers.Dropout(0.5), dense(1, None)],
-        lambda: [dense(6, None), layers.Activation("relu"), dense(1, None), layers.Dropout(0.5)],
-        lambda: [dense(6, "gelu"), dense(), layers.Activation("tanh"), dense(1, None)],
+        lambda: [dense(6, None), layers.Activation("relu"), dense(1, None)],
+        lambda: [dense(), layers.Dense(4, "relu"), dense(1, None)],
+        lambda: [dense(6, "gelu"), dense(6, None), layers.Activation("tanh"), dense(1, None)],
         lambda: [dense(6, None), dense(6, None), layers.ReLU(max_value=0.5), dense(1, None)],
+        lambda: [DenseFlipout(6, "relu", dtype="float64"), dense(1, None)],
         lambda: [dense(6, None), layers.PReLU("ones"), dense(6, "elu"), dense(1, None)],
         lambda: [dense(6, None), normalization(), layers.ReLU(), dense(), dense(1, None)],
         lambda: [dense(), dense(6, None), layers.LeakyReLU(), normalization(), dense(1, None)],
     ],
 )
-def test_a_stack_is_found_however_it_is_spelled_and_gives_the_networks_moments(make):
-    keras.utils.set_random_seed(0)
-    body = make()
-    model = untrained(network(*body))
-    found = [stage.layer for stage in dense_stack(model.network)]
-    assert found == [each for each in body if type(each) is DenseFlipout]
-    draws, outputs = model.draws(X, 10_000, seed=0).numpy(), Predictor(model, samples=256)(X)
-    assert np.abs((outputs["mean"] - draws.mean(axis=0)) / draws.std(axis=0)).max() < 0.04
-    assert_same(outputs["epistemic_variance"], draws.var(axis=0), rtol=0.1)
+def test_a_dense_network_has_its_moments_however_it_is_spelled(make):
+    assert_moments_of_weight_draws(untrained(network(*make())))
 
 
 def around(block, last=None):
@@ -120,10 +97,10 @@ def from_the_inputs():
     ],
 )
 @pytest.mark.slow
-def test_skip_connections_keep_the_distribution_of_weight_draws(make):
+def test_many_samples_through_skip_connections_have_the_distribution_of_weight_draws(make):
     model = untrained(make())
-    assert any(stage.skips for stage in dense_stack(model.network))
     assert_distributed_as_weight_draws(model, X)
+    assert method_name(model) == "moments"
 
 
 def with_shared_layer():
@@ -135,43 +112,78 @@ def with_shared_layer():
     "make",
     [
         lambda: network(dense(1, None)),
+        lambda: network(dense(6, "tanh"), dense(1, None)),
         lambda: network(dense(6, "softmax"), dense(), dense(1, None)),
         lambda: network(dense(6, "exponential"), dense(), dense(1, None)),
         lambda: network(dense(6, tf.math.cumsum), dense(), dense(1, None)),
         lambda: network(dense(), layers.LayerNormalization(), dense(), dense(1, None)),
         lambda: network(dense(), dense(1)),
-        lambda: network(dense(), layers.Dense(4, "relu"), dense(1, None)),
         lambda: network(dense(), dense(4, None), layers.Dense(1)),
+        lambda: network(dense(), dense(33, None)),
         lambda: network(dense(6, None), layers.PReLU(dtype="float16"), dense(), dense(1, None)),
-        lambda: network(DenseFlipout(6, "relu", dtype="float64"), dense(1, None)),
-        lambda: around(lambda h: dense()(h) + dense()(h)),
-        lambda: around(lambda h: h + dense()(layers.Activation("tanh")(h))),
         lambda: around(lambda h: h + dense(1)(h)),
-        lambda: around(lambda h: dense()(h) + 1.0),
-        lambda: around(lambda h: h + h),
-        lambda: around(lambda h: layers.Add()([h, h, dense()(h)])),
+        lambda: around(lambda h: h * dense()(h)),
         lambda: around(lambda h: h, last=lambda h: h + dense(6, None)(h)),
+        with_shared_layer,
         Subclassed,
     ],
 )
-def test_no_other_network_is_taken_for_a_stack(make):
-    assert dense_stack(make()) == []
+def test_other_networks_are_sampled(make):
+    model = untrained(make())
+    model(X)
+    assert method_name(model) == "local"
+
+
+def test_an_activation_of_an_activation_is_sampled():
+    model = untrained(network(dense(6, "gelu"), dense(), layers.Activation("tanh"), dense(1, None)))
+    assert method_name(model) == "local"
+    exact = model.draws(X, 10_000, seed=0).numpy().var(axis=0)
+    assert_same(outputs_of(model, X, samples=256)["epistemic_variance"], exact, rtol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "likelihood", "samples", "expected"),
+    [
+        ([6, 6], Gaussian, 256, "moments"),
+        ([6, 6], Gaussian, 257, "local"),
+        ([6, 6], Gaussian, 2, "local"),  # which cannot carry the covariance of two outputs
+        ([6], HeteroscedasticGaussian, 64, "moments"),
+        ([6, 6], HeteroscedasticGaussian, 64, "local"),
+        ([6], Categorical, 64, "local"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*has not seen any data")
+def test_many_samples_and_what_depends_on_tails_are_sampled(hidden, likelihood, samples, expected):
+    model = tfsvi.BayesianModel(stack(hidden, outputs=2), likelihood())
+    assert method_name(model, samples=samples) == expected
+
+
+def test_a_float64_network_keeps_its_digits():
+    def wide(units, activation):
+        return DenseFlipout(units, activation, init_stddev=1e-7, dtype="float64")
+
+    body = [wide(6, "silu"), wide(6, "relu"), wide(1, None)]
+    model = untrained(keras.Sequential([keras.Input((3,), dtype="float64"), *body]))
+    ensemble = Ensemble(Predictor(model).ensemble.snapshots, dtype=tf.float64)
+    assert ensemble.method_name(ensemble.inspector.signature) == "moments"
+    mean = ensemble.summarize(ensemble.inspector.signature, tf.constant(X, tf.float64))["mean"]
+    assert_same(mean, tfsvi.mean_network(model.network)(X), rtol=1e-10, atol=1e-12)
 
 
 def test_a_shared_layer_keeps_one_kernel_for_both_calls():
     keras.utils.set_random_seed(0)
     model = untrained(with_shared_layer())
     exact = model.draws(X, 20_000, seed=0).numpy().var(axis=0)
-    assert_same(Predictor(model, samples=20_000)(X)["epistemic_variance"], exact, rtol=0.1)
+    assert_same(outputs_of(model, X, samples=20_000)["epistemic_variance"], exact, rtol=0.1)
 
 
-@pytest.mark.parametrize("samples", [2, 32])
+@pytest.mark.parametrize("samples", [3, 32])
 def test_one_hidden_layer_has_its_closed_form_whatever_the_samples(samples):
     model = untrained(stack([6], outputs=2))
     first, last = (layer.kernel_posterior for layer in model.network.layers)
     mean, variance = relu_moments(X @ first.mean().numpy(), X**2 @ first.variance().numpy())
     weights, doubts = last.mean().numpy(), last.variance().numpy()
-    outputs = Predictor(model, samples=samples)(X)
+    outputs = outputs_of(model, X, samples=samples)
     assert_same(outputs["mean"], mean @ weights, atol=1e-3)
     expected = variance @ weights**2 + (mean**2 + variance) @ doubts
     assert_same(outputs["epistemic_variance"], expected, rtol=1e-3)
@@ -189,18 +201,18 @@ def test_a_nearly_certain_layer_passes_on_the_doubt_before_it():
     certain = DenseFlipout(6, "tanh", init_stddev=1e-9, bias_initializer="ones")
     model = untrained(network(dense(6, "tanh"), certain, dense(1, None)))
     exact = model.draws(X, 20_000, seed=0).numpy().var(axis=0)
-    assert_same(Predictor(model, samples=256)(X)["epistemic_variance"], exact, rtol=0.1)
+    assert_same(outputs_of(model, X, samples=256)["epistemic_variance"], exact, rtol=0.1)
 
 
 @pytest.mark.slow
 def test_noise_that_varies_has_the_moments_of_weight_draws():
     likelihood = HeteroscedasticGaussian(standardize=False)
     model = tfsvi.BayesianModel(stack([8, 8], outputs=2), likelihood)
-    exact = Predictor(model, samples=40_000, method="weights")(X)
-    assert_same(Predictor(model, samples=4000)(X), exact, rtol=0.06, atol=0.01)
+    exact = outputs_of(model, X, samples=40_000, method="weights")
+    assert_same(outputs_of(model, X, samples=4000), exact, rtol=0.06, atol=0.01)
 
 
-@pytest.mark.parametrize("samples", [2, 7, 33])
+@pytest.mark.parametrize("samples", [3, 7, 33])
 @pytest.mark.slow
 def test_the_distribution_has_the_outputs_moments_and_a_component_for_each_sample(samples):
     models = [untrained(stack(hidden, outputs=2)) for hidden in ([6, 6], [6, 6, 6])]
@@ -234,23 +246,23 @@ def test_the_doubt_of_one_early_unit_that_rarely_fires_is_never_lost(width, bias
     first.bias.assign(biases[0] * gate)
     second.bias.assign(biases[1:])
     row, exact = [[0.7, 0, 0]], relu_moments(-1, 0.7**2)[1]
-    for seed in range(8):
-        means = Predictor(model, samples=32, seed=seed).distribution(row).components_distribution
-        assert np.var(means.mean()) > 0.1 * exact
+    means = Predictor(model, samples=32).distribution(row).components_distribution
+    assert np.var(means.mean()) > 0.1 * exact
 
 
 @pytest.mark.parametrize(
-    ("activation", "outputs"), [("tanh", 1), ("relu", 1), ("relu", 32), ("relu", 512)]
+    ("activation", "outputs", "alive"),  # a ReLU's formula holds four tensors at once
+    [("tanh", 1, 1), ("relu", 1, 4), ("relu", 32, 1), ("relu", 512, 1)],
 )
 @pytest.mark.slow
-def test_a_chunk_leaves_room_for_nodes_and_slopes(activation, outputs):
-    predictor = Predictor(untrained(stack([1024, 8], outputs, activation)), samples=8)
+def test_a_chunk_leaves_room_for_nodes_and_slopes(activation, outputs, alive):
+    predictor = Predictor(untrained(stack([1024, 8], outputs, activation)), samples=33)
     signature = predictor.ensemble.inspector.signature
     chunk = predictor.ensemble.chunk_rows(signature, [X])
     traced = tf.function(lambda x: predictor.ensemble.summarize(signature, x), autograph=False)
     graph = traced.get_concrete_function(tf.TensorSpec((chunk, 3))).graph
     largest = max(t.shape.num_elements() or 0 for op in graph.get_operations() for t in op.outputs)
-    assert 2**20 < largest <= 2**21
+    assert 2**20 < alive * largest <= 2**21
 
 
 @pytest.mark.parametrize("activation", ["relu", "silu"])
@@ -259,12 +271,13 @@ def test_a_chunk_leaves_room_for_nodes_and_slopes(activation, outputs):
 def test_dead_layers_and_rows_of_zeros_have_finite_outputs_and_gradients(stddev, activation):
     varying = HeteroscedasticGaussian(standardize=False)
     likelihood = Gaussian(stddev, standardize=False) if stddev else varying
-    model = tfsvi.BayesianModel(stack([6, 6, 6], 2, activation), likelihood)
+    model = tfsvi.BayesianModel(stack([6, 6, 6] if stddev else [6], 2, activation), likelihood)
     rows = tf.constant([[0, 0, 0], [1e-3, 0, 0], [1e4, -1e4, 1e4]], tf.float32)
     for bias in (0.0, -5.0):
         model.network.layers[0].bias.assign(np.full(6, bias))
+        ensemble = Predictor(model, samples=32).ensemble
         with tf.GradientTape() as tape:
             tape.watch(rows)
-            variance = Predictor(model, samples=32)(rows)["variance"]
+            variance = ensemble.summarize(ensemble.inspector.signature, rows)["variance"]
         assert np.isfinite(variance).all()
         assert np.isfinite(tape.gradient(variance, rows)).all()

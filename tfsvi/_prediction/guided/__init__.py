@@ -1,1 +1,0 @@
-"""Sampling that integrates most of the noise of a stack of dense layers."""
