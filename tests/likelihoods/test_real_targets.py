@@ -67,7 +67,7 @@ def test_a_likelihood_from_fit_to_a_file(name, tmp_path):
     for is_refined in (False, True):
         if is_refined:
             model.refine(X[TRAIN], y[TRAIN])
-        predictor = tfsvi.Predictor(model, quantiles=(0.05, 0.95))
+        predictor = tfsvi.Predictor(model, samples=16, quantiles=(0.05, 0.95))
         outputs = predictor.predict(X[TEST])
         assert np.mean(np.abs(outputs["mean"] / means[TEST] - 1)) < 0.03
         assert 0.03 < np.mean(values[TEST] < outputs["quantiles"][..., 0]) < 0.07
@@ -101,7 +101,7 @@ def test_rare_counts_with_an_exposure(tmp_path):
     inputs = [X, np.log(years)]
     model = fitted(likelihoods.Poisson(), y, x=inputs, body=body)
     model.refine(inputs, y)
-    predictor = tfsvi.Predictor(model, quantiles=(0.5, 0.95)).calibrate(inputs, y)
+    predictor = tfsvi.Predictor(model, samples=16, quantiles=(0.5, 0.95)).calibrate(inputs, y)
     outputs = predictor.predict(inputs)
     assert np.mean(np.abs(outputs["mean"] / means - 1)) < 0.08
     assert np.mean(outputs["quantiles"][..., 1] == stats.poisson(means).ppf(0.95)) > 0.9
