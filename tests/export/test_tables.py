@@ -5,11 +5,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tests.export.files import answers
 from tests.helpers import assert_same, client, regression_data, untrained
 from tests.session_loader import RefusedError, Served
 from tfsvi import Predictor, export
-from tfsvi.export import _litert
-from tfsvi.layers import DenseFlipout
+from tfsvi.layers import Columns, DenseFlipout
 from tfsvi.sklearn import BayesianRegressor
 
 pytestmark = pytest.mark.slow
@@ -32,10 +32,18 @@ def test_times_with_offsets_and_a_sharp_daily_cycle(tmp_path):
         assert_same(outputs["mean"][:, 0], fitted.predict(frame), atol=0.05)
 
 
-@pytest.mark.parametrize("names", [["x", "X", "self", ""], ["tfsvi_input_1", "é", "class", "mean"]])
-def test_any_column_name(names, tmp_path):
-    frame = pd.DataFrame(X, columns=names[1:]).assign(**{"town": ["a", "b"] * 150})
-    frame.columns = [*names[1:], names[0]]
+def on_columns(frame):
+    """An untrained network that reads this table."""
+    columns = Columns()
+    columns.adapt(frame, Y)
+    outputs = DenseFlipout(1, init_stddev=0.1)(columns(columns.inputs))
+    return Predictor(untrained(keras.Model(columns.inputs, outputs)))
+
+
+def test_any_column_name(tmp_path):
+    names = ["X", "self", "", "é", "class", "mean"]
+    frame = pd.DataFrame(np.c_[X, X**2], columns=names)
+    frame = frame.assign(x=["a", "b"] * 150, tfsvi_input_1=["c", "d", "e"] * 100)
     fitted, rows = quick().fit(frame, Y), frame.to_dict("list")
     served = Served(export.saved_model(fitted, tmp_path / "1", warmup=True).path)
     lite = client("litert_client").Model(export.tflite(fitted, tmp_path / "m").path)
@@ -43,35 +51,38 @@ def test_any_column_name(names, tmp_path):
         assert_same(outputs["mean"], fitted.predict(frame), atol=1e-3)
 
 
-def test_many_targets(tmp_path):
+@pytest.fixture(scope="module")
+def of_many_targets():
     y = np.sin(X @ np.random.default_rng(0).normal(size=(3, 40)))
-    fitted = quick(refine=True, rank=32).fit(X, y)
-    content = export.tflite(fitted, tmp_path / "m").path.read_bytes()
-    assert_same(_litert.run(content, {"features": X}, None)["mean"], fitted.predict(X), atol=1e-3)
+    return quick(refine=True, rank=32).fit(X, y)
+
+
+def test_many_targets(of_many_targets, tmp_path):
+    outputs = answers(export.tflite(of_many_targets, tmp_path / "m").path, features=X)
+    assert_same(outputs["mean"], of_many_targets.predict(X), atol=1e-3)
 
 
 def test_many_levels_that_are_numbers(tmp_path):
-    frame = pd.DataFrame(
-        {"shop": pd.Categorical(np.arange(300) % 50 * 3), "town": ["a", "b"] * 150}
-    )
-    fitted = quick().fit(frame, Y)
+    shops = pd.Categorical(np.arange(300) % 50 * 3)
+    frame = pd.DataFrame({"shop": shops, "town": ["a", "b"] * 150})
+    predictor = on_columns(frame)
     for batch_size in (None, 1):
-        report = export.tflite(fitted, tmp_path / "m", batch_size=batch_size)
+        report = export.tflite(predictor, tmp_path / "m", batch_size=batch_size)
         outputs = client("litert_client").Model(report.path).predict(frame.to_dict("list"))
-        assert_same(outputs["mean"], fitted.predict(frame), atol=1e-3)
+        assert_same(outputs["mean"], predictor.predict(frame)["mean"], atol=1e-3)
     assert report.obstacles["tflite_micro"] == []
 
 
-def test_the_servers_session_refuses_every_wrong_shape(tmp_path):
+def test_the_servers_session_refuses_every_wrong_shape(of_many_targets, tmp_path):
     frame = pd.DataFrame({"a": X[:, 0], "b": np.exp(3 * X[:, 1]), "c": X[:, 2]})
     sequences = keras.Sequential([keras.Input((None, 2), name="features"), DenseFlipout(1)])
     row, ones = {"a": [1.0], "b": [1.0], "c": [1.0], "town": ["x"]}, np.ones
     others = [{"a": [1.0, 2.0]}, {"b": [[1.0]]}, {"b": [[1.0, 2.0]]}, {"town": "x"}, {"c": []}]
     matrices = [{"features": ones(x)} for x in [(2, 3), (1, 1), (1, 4), 3, (1, 1, 3), ()]]
     cases = [
-        (quick().fit(X, Y), *matrices),
+        (of_many_targets, *matrices),
         (quick().fit(frame, Y), *matrices),
-        (quick().fit(frame.assign(town=["x", "y"] * 150), Y), row, *(row | x for x in others)),
+        (on_columns(frame.assign(town=["x", "y"] * 150)), row, *(row | x for x in others)),
         (
             Predictor(untrained(sequences)),
             *({"features": ones(x)} for x in [(2, 5, 2), (1, 2, 1), (1, 2)]),

@@ -25,6 +25,7 @@ class Case:
 
 
 DEEP = ((16, "relu"), (16, "relu"))
+LOCAL = {"method": "local"}
 CASES = {
     "gaussian": Case(Gaussian),
     "heteroscedastic": Case(HeteroscedasticGaussian),
@@ -34,9 +35,9 @@ CASES = {
     "bernoulli": Case(Bernoulli),
     "weights": Case(Gaussian, predictor={"method": "weights"}),
     "moments": Case(Gaussian, DEEP, predictor={"method": "moments"}),
-    "deep": Case(Gaussian, DEEP),
+    "deep": Case(Gaussian, DEEP, predictor=LOCAL),
     "deep_heteroscedastic": Case(HeteroscedasticGaussian, DEEP),
-    "skips": Case(Gaussian, DEEP, skips=True),
+    "skips": Case(Gaussian, DEEP, skips=True, predictor=LOCAL),
     "deep_tanh": Case(Gaussian, ((16, "tanh"), (16, "tanh"))),
     # A refinement's sums cancel, so each runtime rounds them in its own way.
     "refined": Case(HeteroscedasticGaussian, is_default=True, rtol=1e-3, atol=1e-3),
