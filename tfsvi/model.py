@@ -22,7 +22,7 @@ from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.kept import KeptEnsemble
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.fitting.refine import checked_rank
-from tfsvi._refinement.fitting.report import Report
+from tfsvi._refinement.fitting.report import RefinementReport
 from tfsvi._saving import migrations, state
 from tfsvi._saving.network import network_config, pop_network, require_loadable
 from tfsvi._saving.state import ModelState
@@ -137,7 +137,7 @@ class BayesianModel(TrainableModel):
         num_examples: int | None = None,
         groups: DataLike | None = None,
         verbose: Verbosity = "auto",
-    ) -> Report:
+    ) -> RefinementReport:
         """Makes a trained model unsure away from its data, and adds `novelty` to its outputs.
 
         `fit` ends with this by default, and always once it has been called. It stacks the network

@@ -4,10 +4,13 @@ import abc
 import dataclasses
 from typing import ClassVar, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant, squared_length
+
+_KEPT_MARGIN = 0.01  # of the distance from the network's own output to its bound
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,6 +86,16 @@ class Correction(abc.ABC):
     def function_draws(self, coordinates: tf.Tensor) -> tf.Tensor | None:
         """`[rows, n]`: functions that correlate between rows as the added variance does."""
         return None
+
+    def within_bounds(self, values: tf.Tensor, own: tf.Tensor) -> tf.Tensor:
+        """Inside the bounds of the network's outputs, strictly so wherever its `own` are."""
+        if self.bounds is None:
+            return values
+        for ends, limit in zip(self.bounds, (tf.maximum, tf.minimum), strict=True):
+            if np.isfinite(ends).any():
+                ends = constant(np.clip(ends, -1e30, 1e30), own.dtype)
+                values = limit(values, ends + _KEPT_MARGIN * (own - ends))
+        return values
 
     @property
     @abc.abstractmethod

@@ -1,69 +1,30 @@
-"""One pass with every kernel at its mean, and the activations that a refinement reads from it."""
+"""One pass with every kernel at its mean, and where it says that a row lies."""
 
-import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import keras
 import tensorflow as tf
 
 from tfsvi._compat import private_keras
-from tfsvi._network.graph import Call, run
 from tfsvi._network.signature import Signature
 from tfsvi._prediction.snapshot import Snapshot
-from tfsvi._refinement.novelty import View
-from tfsvi._utils.numerics import spread_over
+from tfsvi._refinement.trace import Recorder, Trace, channel_means, layers_in
 from tfsvi.layers._affine import AffineLayer
 from tfsvi.layers._sampling import sampling
 
-_FEW_INPUTS = 64  # among which distances still mean something
-_MOST_INPUTS = 4096  # that are viewed one by one, not as channels
-
-
-class Activation(NamedTuple):
-    """Floats for each row. `shape` is the symbol's, without the batch, and so the same for any."""
-
-    values: tf.Tensor
-    shape: tuple[int | None, ...]
-
-    @property
-    def fits_in_a_vector(self) -> bool:
-        shape: Any = self.shape
-        return len(shape) <= 1 or (None not in shape and math.prod(shape) <= _MOST_INPUTS)
-
-    def as_vector(self) -> tf.Tensor:
-        if len(self.shape) == 1 or not self.fits_in_a_vector:
-            return channel_means(self.values)
-        return tf.reshape(self.values, [-1, math.prod(n or 1 for n in self.shape)])
-
-
-@dataclasses.dataclass
-class Trace:
-    outputs: list[tf.Tensor] = dataclasses.field(default_factory=list)
-    # By symbol, the floats that the first learned layers take, once they are preprocessed.
-    entrance: dict[int, Activation] = dataclasses.field(default_factory=dict)
-    is_entrance_whole: bool = True  # or else it leaves out some of what the network is told
-    tokens: dict[int, tf.Tensor] = dataclasses.field(default_factory=dict)  # that embeddings take
-    last_inputs: tf.Tensor | None = None  # of the last learned layer
-    last_positions: Any = None  # their shape between the batch and the last axis
-    last_map: tf.Tensor | None = None  # the last learned tensor before it that has positions
-    # By dense layer that no input bypasses, its inputs and its outputs before the activation.
-    dense: dict[int, tuple[tf.Tensor, tf.Tensor]] = dataclasses.field(default_factory=dict)
-
-    @property
-    def has_few_inputs(self) -> bool:
-        return sum(each.as_vector().shape[-1] for each in self.entrance.values()) <= _FEW_INPUTS
-
 
 class Location(NamedTuple):
-    """Where a head's Gaussian process sees each row, or each position of a sequence."""
+    """The inputs of a head's Gaussian process, for each row or each position of a sequence."""
 
     sources: list[tf.Tensor]
-    join: Callable[[Sequence[tf.Tensor]], tf.Tensor]  # those, or slopes along them, as a matrix
+    join: Callable[[Sequence[tf.Tensor]], tf.Tensor]  # those, or gradients along them, as a matrix
 
 
 class MeanPass:
+    """Gives its results in `dtype`, whatever the network's."""
+
     def __init__(self, snapshot: Snapshot, signature: Signature, dtype: tf.DType) -> None:
         self.snapshot, self.dtype = snapshot, dtype
         self.graph = snapshot.inspector.graph(signature)
@@ -72,8 +33,7 @@ class MeanPass:
 
     def trace(self, inputs: Sequence[Any], watch: Callable[[Any], Any] = id) -> Trace:
         """`watch` is told of each float tensor before a layer takes it."""
-        trace, maps = Trace(), [None]
-        learned: set[int] = set()  # the symbols that depend on learned weights
+        recorder = Recorder(self.graph, watch)
 
         def product(layer: Any, x: Any) -> Any:
             layer = self.snapshot.own(layer)
@@ -82,70 +42,35 @@ class MeanPass:
             result = layer.apply_kernel(x, self.snapshot.posteriors[layer].mean)
             if is_dense:
                 affine = result if layer.bias is None else result + layer.bias
-                trace.dense[self.structure.layers.index(layer)] = x, affine
+                recorder.trace.dense[self.structure.layers.index(layer)] = x, affine
             return result
 
-        def visit(call: Call, args: Any, kwargs: Any) -> Any:
-            symbols, parts = (call.args, call.kwargs), _parts(call.operation)
-            learns = bool(parts and private_keras.learned_variables(call.operation))
-            if not (learns or learned & set(map(id, keras.tree.flatten(symbols)))):
-                return run(call, args, kwargs)
-            args, kwargs = keras.tree.map_structure(_as_declared, symbols, (args, kwargs))
-            taken = self._floats(symbols, (args, kwargs))
-            watch([each.values for each in taken.values()])
-            given = self._floats(call.outputs, outputs := run(call, args, kwargs))
-            entering = {key: each for key, each in taken.items() if key not in learned}
-            codes = _codes(symbols, (args, kwargs))
-            if learns and not taken and call is not self.graph.calls[-1]:  # as an embedding
-                entering = given
-            elif codes.keys() - learned:
-                trace.is_entrance_whole = False
-            trace.is_entrance_whole &= all(each.fits_in_a_vector for each in entering.values())
-            trace.entrance |= entering
-            if any(isinstance(each, keras.layers.Embedding) for each in parts):
-                trace.tokens |= {key: x for key, x in codes.items() if x.dtype.is_integer}
-                if is_embedding(call.operation):  # whose indices may be floats
-                    trace.tokens |= {key: each.values for key, each in taken.items()}
-            if learns and taken:
-                first, trace.last_map = next(iter(taken.values())), maps[-1]
-                trace.last_inputs, trace.last_positions = first.values, first.shape[:-1]
-            maps.extend(each.values for each in given.values() if len(each.shape) > 1)
-            del maps[:-1]
-            learned.update(map(id, call.outputs))
-            return outputs
-
         with self.snapshot.frozen(), sampling(product):
-            trace.outputs = self.graph.walk(inputs, visit)
-        return trace
+            recorder.trace.outputs = self.graph.walk(inputs, recorder)
+        return recorder.trace
 
-    def views(self, trace: Trace) -> list[View]:
-        """Those in which `novelty` measures distances."""
-        entrance = [self.as_rows(each.as_vector()) for each in trace.entrance.values()]
-        views, hidden = [], self.as_rows(channel_means(self._hidden(trace)))
-        is_few = trace.has_few_inputs
-        if entrance and (is_few or trace.last_map is None):
-            views.append(View(tf.concat(entrance, axis=-1), "inputs"))
-        if trace.last_map is not None:
-            views.append(View(self.as_rows(channel_means(trace.last_map)), "channels"))
-        if not (views and is_few and trace.is_entrance_whole and trace.last_map is None):
-            variables = private_keras.learned_variables(self.snapshot.inspector.network)
-            if sum(each.ndim > 1 for each in variables) > 2:  # more than a kernel and its scales
-                views.append(View(hidden, "hidden"))
-        views = views or [View(hidden, "channels")]
-        return views + [View(tf.cast(x, self.dtype), "tokens") for x in trace.tokens.values()]
+    @functools.cached_property
+    def is_deep(self) -> bool:
+        """Whether the network has more than one kernel and its scales."""
+        variables = private_keras.learned_variables(self.snapshot.inspector.network)
+        return sum(each.ndim > 1 for each in variables) > 2
+
+    def hidden(self, trace: Trace) -> tf.Tensor:
+        """The last hidden layer."""
+        if dense := self._last_dense(trace):
+            return dense[0]
+        return trace.outputs[0] if trace.last_inputs is None else trace.last_inputs
 
     def location(self, trace: Trace, index: int) -> Location:
         """For the head at `index`: a few inputs, the last hidden layer, or of a wide table both."""
-        shape, hidden = self.heads[index].output_shape[1:-1], self._hidden(trace)
+        shape, hidden = self.heads[index].output_shape[1:-1], self.hidden(trace)
         if self.has_positions(trace, index):
             matches = hidden.shape.rank == len(shape) + 2 and self._hidden_positions(trace, shape)
             source = hidden if matches else trace.outputs[index]
             return Location([source], lambda parts: self.as_rows(parts[0]))
-        entrance = list(trace.entrance.values())
-        is_few = trace.has_few_inputs
-        if not (trace.is_entrance_whole and (is_few or trace.last_map is None)):
-            entrance = []
-        learned = [] if entrance and is_few else [hidden]
+        sees_inputs = trace.is_entrance_whole and trace.has_telling_inputs
+        entrance = list(trace.entrance.values()) if sees_inputs else []
+        learned = [] if sees_inputs and trace.has_few_inputs else [hidden]
 
         def join(parts: Sequence[tf.Tensor]) -> tf.Tensor:
             pairs = zip(entrance, parts, strict=False)
@@ -164,10 +89,13 @@ class MeanPass:
         rows = values if values.shape.rank == 2 else tf.reshape(values, [-1, values.shape[-1]])
         return tf.cast(rows, self.dtype)
 
-    def _hidden(self, trace: Trace) -> tf.Tensor:
-        if dense := self._last_dense(trace):
-            return dense[0]
-        return trace.outputs[0] if trace.last_inputs is None else trace.last_inputs
+    def draws_as_rows(self, trace: Trace, index: int, draws: tf.Tensor) -> tf.Tensor:
+        """Those of the head at `index` as `[draws, rows, width]`."""
+        shape, draws = self.heads[index].output_shape, tf.cast(draws, self.dtype)
+        if len(shape) == 2:
+            return draws
+        columns = shape[-1:] if self.has_positions(trace, index) else shape[1:]
+        return tf.reshape(draws, [draws.shape[0], -1, math.prod(n or 1 for n in columns)])
 
     def _hidden_positions(self, trace: Trace, positions: Any) -> bool:
         """Whether the last hidden layer has these."""
@@ -177,50 +105,5 @@ class MeanPass:
 
     def _last_dense(self, trace: Trace) -> tuple[tf.Tensor, tf.Tensor] | None:
         """Only this shows the last hidden layer of a subclassed network."""
-        is_opaque = len(_parts(self.graph.calls[-1].operation)) > 1 and len(self.heads) == 1
+        is_opaque = len(layers_in(self.graph.calls[-1].operation)) > 1 and len(self.heads) == 1
         return trace.dense.get(len(self.structure.layers) - 1) if is_opaque else None
-
-    def _floats(self, symbols: Any, values: Any) -> dict[int, Activation]:
-        """By symbol, those that hold floats for each row."""
-        batch = None, self.graph.outputs[0].shape[0]
-        return {
-            id(symbol): Activation(value, tuple(symbol.shape[1:]))
-            for symbol, value in _tensors(symbols, values)
-            if "float" in symbol.dtype and symbol.ndim and symbol.shape[0] in batch
-        }
-
-
-def is_embedding(layer: Any) -> bool:
-    """Plain or variational."""
-    return isinstance(getattr(layer, "layer", layer), keras.layers.Embedding)
-
-
-def channel_means(values: tf.Tensor) -> tf.Tensor:
-    """Over the positions that are not masked."""
-    if not (axes := list(range(1, values.shape.rank - 1))):
-        return values
-    if (mask := private_keras.get_mask(values)) is None:
-        return tf.reduce_mean(values, axes)
-    weights = spread_over(tf.cast(mask, values.dtype), values.shape.rank)
-    return tf.reduce_mean(values * weights, axes) / (tf.reduce_mean(weights, axes) + 1e-7)
-
-
-def _as_declared(symbol: Any, value: Any) -> Any:
-    """Keras' encoders of text and categories promise floats, and give integers."""
-    is_float = isinstance(symbol, keras.KerasTensor) and "float" in symbol.dtype
-    return tf.cast(value, symbol.dtype) if is_float and value.dtype.is_integer else value
-
-
-def _parts(operation: Any) -> list[keras.Layer]:
-    return private_keras.all_layers(operation) if isinstance(operation, keras.Layer) else []
-
-
-def _tensors(symbols: Any, values: Any) -> list[tuple[Any, tf.Tensor]]:
-    pairs = zip(*map(keras.tree.flatten, [symbols, values]), strict=True)
-    return [(symbol, value) for symbol, value in pairs if isinstance(symbol, keras.KerasTensor)]
-
-
-def _codes(symbols: Any, values: Any) -> dict[int, tf.Tensor]:
-    """By symbol, those that hold integers or text."""
-    pairs = _tensors(symbols, values)
-    return {id(key): value for key, value in pairs if "int" in key.dtype or key.dtype == "string"}

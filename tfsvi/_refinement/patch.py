@@ -1,6 +1,8 @@
 """What `update` leaves: a sparse Gaussian process of the errors that new rows have shown.
 
 Its prior variance at a row is the refinement's own, so it moves what was unsure and little else.
+In units of that prior, the error is φᵀβ with β ~ N(mean, precision⁻¹), where φ are a row's whitened
+correlations with the inducing points. What those miss, 1 - |φ|², stays as it was (FITC).
 """
 
 import dataclasses
@@ -28,7 +30,7 @@ class Effect(NamedTuple):
 
     shift: tf.Tensor
     kept_variance: tf.Tensor
-    added_variance: tf.Tensor  # where the shifts nearby were beyond what the prior allowed
+    added_variance: tf.Tensor
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,6 +40,11 @@ class Patch:
     precisions: Array  # of those, `[columns or 1, points, points]`
 
     def effect(self, place: tf.Tensor) -> Effect:
+        """A shift past the prior's deviation adds its excess square to the variance nearby.
+
+        So a surprise does not leave the model sure between the points.
+        """
+
         def known(values: Array) -> tf.Tensor:
             return constant(values, place.dtype)
 

@@ -1,4 +1,4 @@
-"""Summaries of rows that give no single row away. `docs/privacy.md` says what a file reveals."""
+"""Rounds what is stored, so it gives no row away. `docs/privacy.md` says what a file reveals."""
 
 import decimal
 import itertools
@@ -6,12 +6,10 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
 
 from tfsvi._utils.arguments import Array
 
 FEWEST_ROWS = 5  # that must share whatever is stored
-_ROUNDS = 5  # of k-means
 _REACH = 0.25  # that an end may move outward, as a share of its distance from the median
 _MANY_TIMES = 10  # as many rows as those few
 _MIDDLE = 0.05  # the share of the rows on each side of the median that count as typical
@@ -73,30 +71,6 @@ def differ_in_few_rows(rows: Array) -> Array:
     return _are_few(rows != usual)
 
 
-def group_moments(rows: Array, most: int) -> tuple[Array, Array, Array]:
-    """The means, deviations and sizes of up to `most` groups of neighbouring, distinct rows.
-
-    The groups are those of k-means from the first rows. Then the smallest is shared out among the
-    others, until each has `FEWEST_ROWS` or one is left.
-    """
-    _, firsts = np.unique(np.round(rows @ np.cos(np.arange(rows.shape[1])), 9), return_index=True)
-    rows = rows[np.sort(firsts)]
-    centers = rows[:most]
-    for _ in range(_ROUNDS):
-        closeness = rows @ centers.T - np.sum(centers**2, axis=-1) / 2
-        groups = closeness.argmax(axis=1)
-        centers = _means(rows, groups)
-    while np.ptp(groups):
-        found, sizes = np.unique(groups, return_counts=True)
-        if sizes.min() >= FEWEST_ROWS:
-            break
-        others, is_moving = np.delete(found, sizes.argmin()), groups == found[sizes.argmin()]
-        groups[is_moving] = others[closeness[is_moving][:, others].argmax(axis=1)]
-    _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    means = _means(rows, groups)
-    return means, np.sqrt(_means((rows - means[groups]) ** 2, groups)), sizes
-
-
 def on_grid(rows: Array, step: float | Array) -> Array:
     """The middle of the cell that each row lies in."""
     return (np.floor(rows / step) + 0.5) * step
@@ -105,9 +79,3 @@ def on_grid(rows: Array, step: float | Array) -> Array:
 def _are_few(is_marked: Array) -> Array:
     counts = is_marked.sum(axis=0)
     return (counts > 0) & (counts < min(FEWEST_ROWS, len(is_marked) / _MANY_TIMES))
-
-
-def _means(rows: Array, groups: Array) -> Array:
-    members = scipy.sparse.coo_array((np.ones(len(rows)), (groups, np.arange(len(rows)))))
-    sizes = members.sum(axis=1)
-    return (members @ rows)[sizes > 0] / sizes[sizes > 0, None]

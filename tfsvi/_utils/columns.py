@@ -1,10 +1,12 @@
 """The scales and the principal axes of a matrix's columns."""
 
 import numpy as np
-import scipy.linalg
+import scipy.sparse.linalg
 
 from tfsvi._utils.anonymity import differ_in_few_rows
 from tfsvi._utils.arguments import Array
+
+_WIDEST_DENSE = 256
 
 
 def principal_axes(centered: Array, count: int) -> tuple[Array, Array]:
@@ -16,20 +18,23 @@ def principal_axes(centered: Array, count: int) -> tuple[Array, Array]:
     rows, width = centered.shape
     is_lone = differ_in_few_rows(centered)
     shared = centered * ~is_lone if is_lone.any() else centered
-    lone_variances = np.zeros((width, 1))
-    lone_variances[is_lone, 0] = np.mean(centered[:, is_lone] ** 2, axis=0)
+    diagonal = np.zeros(width)
+    diagonal[is_lone] = np.mean(centered[:, is_lone] ** 2, axis=0)
+    generic = np.cos(np.arange(width))  # a direction that no data singles out
 
-    def covariance_times(basis: Array) -> Array:
-        return shared.T @ (shared @ basis) / rows + lone_variances * basis
-
-    if width <= 4 * count:
-        basis = np.eye(width)
-    else:  # a few rounds of subspace iteration are then much quicker
-        basis = np.random.default_rng(0).normal(size=(width, 2 * count))
-        for _ in range(3):
-            basis = scipy.linalg.qr(covariance_times(basis), mode="economic")[0]
-    variances, axes = np.linalg.eigh(basis.T @ covariance_times(basis))
-    return np.maximum(variances[::-1][:count], 0), basis @ axes[:, ::-1][:, :count]
+    if width <= max(4 * count, _WIDEST_DENSE):
+        variances, axes = np.linalg.eigh(shared.T @ shared / rows + np.diag(diagonal))
+    else:  # Lanczos' method never forms the covariance. It fails on one of all zeros
+        covariance = scipy.sparse.linalg.LinearOperator(
+            (width, width),
+            lambda x: x @ shared.T @ shared / rows + (diagonal + 1e-100) * x,
+            dtype=float,
+        )
+        variances, axes = scipy.sparse.linalg.eigsh(covariance, count, v0=generic, tol=0.05)
+    leading = np.argsort(variances)[::-1][:count]
+    axes = axes[:, leading]
+    # Rounding can flip an eigenvector, so its sign is chosen here.
+    return np.maximum(variances[leading], 0), np.where(generic @ axes < 0, -axes, axes)
 
 
 def are_constant(values: Array) -> Array:

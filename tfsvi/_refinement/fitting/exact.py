@@ -10,9 +10,10 @@ import tensorflow as tf
 
 from tfsvi._refinement.correction import Metric
 from tfsvi._refinement.exact import ExactCorrection, ExactProcess, matern_5_2
-from tfsvi._refinement.fitting.observations import Observer
-from tfsvi._refinement.fitting.process import fitted_features
-from tfsvi._refinement.fitting.rows import Rows
+from tfsvi._refinement.fitting.extraction import HeadData
+from tfsvi._refinement.fitting.features import fit_metric
+from tfsvi._refinement.fitting.new_rows import NewRows
+from tfsvi._refinement.fitting.observations import WorkingResponse
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.columns import column_scales
 
@@ -25,37 +26,33 @@ _PRIOR_STDDEV = 1.5  # of the logarithms of the amplitude and the lengths
 
 
 def fit_exact(
-    name: str, observer: Observer, rows: Rows, rank: int, bounds: Array | None
+    response: WorkingResponse, rows: HeadData, rank: int, bounds: Array | None
 ) -> ExactCorrection:
-    """From the rows of the head of this `name`."""
     if len(rows.location) > _MOST_ROWS:
         rows = rows.take(np.random.default_rng(0).permutation(len(rows.location)))
     metric = _metric(rows, rank)
     points = metric.coordinates(tf.constant(rows.location)).numpy()
-    residuals, _, noises = observer(rows.mean, rows.targets)
+    residuals, _, noises = response(rows.mean, rows.targets)
     targets, processes = rows.mean + residuals, []
     for y, is_known, noise in zip(targets.T, rows.weights.T > 0, noises[0], strict=True):
         given = 0.0 if noise < _EXACT * _spread(y[is_known]) ** 2 else float(noise)
         processes.append(_fit_process(points[is_known], y[is_known], given))
     widest = np.array([(1 + each.amplitude) * each.scale**2 for each in processes])
-    return ExactCorrection(name, observer.columns, metric, widest, bounds, processes)
+    return ExactCorrection(response.head.name, response.columns, metric, widest, bounds, processes)
 
 
-def with_rows(
-    correction: ExactCorrection, points: Array, targets: Array, weights: Array
-) -> ExactCorrection:
-    """`targets` are in the units of the network's outputs, `[rows, columns]`."""
-    processes = []
-    for old, y, is_known in zip(correction.processes, targets.T, weights.T > 0, strict=True):
-        rows = np.r_[old.points, points[is_known]], np.r_[old.targets, y[is_known]]
-        processes.append(_fit_process(*rows, old.noise))
+def with_rows(correction: ExactCorrection, rows: NewRows) -> ExactCorrection:
+    targets, processes = rows.prior_mean + rows.observe(rows.prior_mean).residuals, []
+    for old, y, is_known in zip(correction.processes, targets.T, rows.weights.T > 0, strict=True):
+        points = np.r_[old.points, rows.coordinates[is_known]]
+        processes.append(_fit_process(points, np.r_[old.targets, y[is_known]], old.noise))
     return dataclasses.replace(correction, processes=processes)
 
 
-def _metric(rows: Rows, rank: int) -> Metric:
+def _metric(rows: HeadData, rank: int) -> Metric:
     if rows.location.shape[1] <= _MOST_COLUMNS:
         return Metric(1, rows.location.mean(axis=0), np.diag(1 / column_scales(rows.location)))
-    learned = fitted_features(rows.location, rows.slopes, rank, rows.mean.shape[1])
+    learned = fit_metric(rows.location, rows.gradients, rank, rows.mean.shape[1])
     unit = math.sqrt(learned.projection.shape[1])  # so that a coordinate has a spread of about 1
     return Metric(learned.stride, learned.center, unit * learned.projection)
 

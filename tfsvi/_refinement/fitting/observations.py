@@ -1,5 +1,6 @@
 """Any likelihood, seen as normal observations of the network's outputs near given values."""
 
+import abc
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfsvi._data.batch import Batch
-from tfsvi._heads import Head
+from tfsvi._heads import CategoricalHead, Head, RegressionHead
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._utils.arguments import Array
 
@@ -16,56 +17,95 @@ _MOST_WEIGHT = 4.0  # of a row, beside its variance's inverse; Laplace noise wou
 _STEP, _FARTHEST = 0.2, 3.0  # deviations of the noise
 _LEAST_KEPT = 1e-3
 
+Activation = Callable[[tf.Tensor], tf.Tensor]
+
 
 class Observations(NamedTuple):
-    """Each is `[rows, columns]`, for the columns that are refined."""
+    """Each is `[rows, columns]`. residuals * precisions is the log-likelihood's gradient."""
 
     residuals: Array
     precisions: Array  # low for an outlier of a heavy-tailed likelihood
     variances: Array  # of the noise
 
 
-class Observer:
-    """The working response of iteratively reweighted least squares, for the model's likelihood."""
+class WorkingResponse(abc.ABC):
+    """That of iteratively reweighted least squares, for a head's likelihood."""
 
     def __init__(
-        self,
-        snapshot: Snapshot,
-        head: Head,
-        width: int,
-        activate: Callable[[tf.Tensor], tf.Tensor] | None = None,
+        self, snapshot: Snapshot, head: Head, width: int, activate: Activation | None = None
     ) -> None:
-        """Its rows have `width` outputs, which `activate` turns into the network's."""
-        self._frozen, self._width, self._activate = snapshot.frozen, width, activate
-        self._head: Any = head
-        self._dtype = tf.float64 if head.likelihood.accepts_float64 else tf.float32
+        """Its rows have `width` latent outputs, which `activate` turns into the network's."""
+        self.head, self._frozen, self._activate = head, snapshot.frozen, activate
+        self._width, self._dtype = width, tf.float32
+        if head.likelihood.accepts_float64:
+            self._dtype = tf.float64
+
+    @abc.abstractmethod
+    def __call__(self, latent: Array, targets: Array) -> Observations: ...
 
     @functools.cached_property
     def columns(self) -> Array:
-        """The latent outputs to refine: for each target, the one that most moves its mean."""
-        width, likelihood = self._head.output_shape[-1], self._head.likelihood
-        if self._head.classifies or likelihood.outputs_per_target == 1:
+        """The latent outputs to refine."""
+        return np.arange(self._width)
+
+    def log_likelihood(self, latent: Any, targets: Array) -> tf.Tensor:
+        """`[rows, n]`."""
+        outputs = self._outputs(latent)
+        y = targets.reshape(*self.head.target_shape(outputs.shape), *targets.shape[2:])
+        with self._frozen():
+            logs = self.head.log_likelihoods(tf.constant(y), outputs)
+        return tf.reshape(logs, targets.shape[:2])
+
+    def _score(self, latent: Array, targets: Array) -> Array:
+        """The log-likelihood's gradient along the columns."""
+        values = tf.constant(latent, self._dtype)
+        with tf.GradientTape() as tape:
+            tape.watch(values)
+            log_likelihood = self.log_likelihood(values, targets)
+        return np.asarray(tape.gradient(log_likelihood, values), float)[:, self.columns]
+
+    def _outputs(self, latent: Any) -> tf.Tensor:
+        latent = tf.cast(latent, self._dtype)
+        outputs = self._activate(latent) if self._activate else latent
+        return tf.reshape(outputs, [-1, self.head.output_shape[-1]])
+
+
+class ClassResponse(WorkingResponse):
+    """A row's logits share one precision, the mean of the log-likelihood's curvatures."""
+
+    head: CategoricalHead
+
+    def __call__(self, latent: Array, targets: Array) -> Observations:
+        with self._frozen():
+            probabilities = np.asarray(self.head.expectation(self._outputs(latent)), float)
+        curvature = self.head.curvature(probabilities).reshape(len(latent), -1).mean(axis=1)
+        precisions = np.broadcast_to(np.maximum(curvature, 1e-6)[:, None], latent.shape)
+        return Observations(self._score(latent, targets) / precisions, precisions, 1 / precisions)
+
+    def labels(self, targets: Array) -> Array:
+        """As the probability of each logit's class, `[rows, width]`."""
+        labels = targets if targets.ndim > 2 else self.head.as_expectation(targets.ravel())
+        return labels.reshape(len(targets), -1)
+
+
+class RegressionResponse(WorkingResponse):
+    """Fisher's scoring if the likelihood gives its information, and else a secant to the target."""
+
+    head: RegressionHead
+
+    @functools.cached_property
+    def columns(self) -> Array:
+        """For each target, the output that most moves its mean."""
+        width, likelihood = self.head.output_shape[-1], self.head.likelihood
+        if likelihood.outputs_per_target == 1:
             return np.arange(self._width)
         with self._frozen():
             moved, same = (likelihood.moments(1 + step * tf.eye(width))[0] for step in (0.1, 0))
         own = np.abs(moved - same).argmax(axis=0)
         return (np.arange(0, self._width, width)[:, None] + own).ravel()
 
-    def log_likelihood(self, latent: Any, targets: Array) -> tf.Tensor:
-        """`[rows, n]`."""
-        outputs = self._outputs(latent)
-        y = targets.reshape(*self._head.target_shape(outputs.shape), *targets.shape[2:])
-        with self._frozen():
-            logs = self._head.log_likelihoods(tf.constant(y), outputs)
-        return tf.reshape(logs, targets.shape[:2])
-
     def __call__(self, latent: Array, targets: Array) -> Observations:
-        values, likelihood = tf.constant(latent, self._dtype), self._head.likelihood
-        if self._head.classifies:
-            score, probabilities = self._score(latent, targets), self._probabilities(latent)
-            curvature = self._head.curvature(probabilities).reshape(len(latent), -1).mean(axis=1)
-            precisions = np.broadcast_to(np.maximum(curvature, 1e-6)[:, None], score.shape)
-            return Observations(score / precisions, precisions, 1 / precisions)
+        values, likelihood = tf.constant(latent, self._dtype), self.head.likelihood
         with tf.GradientTape() as tape, self._frozen():
             tape.watch(values)
             mean, variance, offset = likelihood.moments(outputs := self._outputs(values))
@@ -73,40 +113,22 @@ class Observer:
         slope = np.asarray(tape.gradient(mean, values), float)[:, self.columns]
         slope = np.where(np.abs(slope) > 1e-30, slope, 1e-30)
 
-        def by_column(each: Any) -> Array:
+        def shaped(each: Any) -> Array:
             return np.broadcast_to(np.asarray(each, float), mean.shape).reshape(slope.shape)
 
-        variances = by_column(variance) / slope**2
-        if information is not None or targets.ndim > 2:
-            score = self._score(latent, targets)
-            precisions = 1 / variances if information is None else by_column(information)
-            if targets.ndim > 2:
+        variances, score = shaped(variance) / slope**2, self._score(latent, targets)
+        is_censored = targets.ndim > 2
+        if information is not None or is_censored:
+            precisions = 1 / variances if information is None else shaped(information)
+            if is_censored:
                 precisions = precisions * self._kept_by_bounds(latent, targets, score, precisions)
             return Observations(score / precisions, precisions, 1 / precisions)
-        residuals = (targets.reshape(slope.shape) - by_column(offset) - by_column(mean)) / slope
+        residuals = (targets.reshape(slope.shape) - shaped(offset) - shaped(mean)) / slope
         # Skewed noise can pull the other way than the residual; then it is Fisher's scoring.
-        score = self._score(latent, targets)
         agrees = (score * residuals > 0) & (residuals**2 > 1e-8 * variances)
         secant = np.minimum(score / np.where(agrees, residuals, 1), _MOST_WEIGHT / variances)
         precisions = np.where(agrees, secant, 1 / variances)
         return Observations(np.where(agrees, residuals, score * variances), precisions, variances)
-
-    def labels(self, targets: Array) -> Array:
-        """A classifier's, as the probability of each logit's class, `[rows, width]`."""
-        labels = targets if targets.ndim > 2 else self._head.as_expectation(targets.ravel())
-        return labels.reshape(len(targets), -1)
-
-    def _probabilities(self, latent: Array) -> Array:
-        with self._frozen():
-            return np.asarray(self._head.expectation(self._outputs(latent)), float)
-
-    def _score(self, latent: Array, targets: Array) -> Array:
-        """The log-likelihood's slope along each of the columns."""
-        values = tf.constant(latent, self._dtype)
-        with tf.GradientTape() as tape:
-            tape.watch(values)
-            log_likelihood = self.log_likelihood(values, targets)
-        return np.asarray(tape.gradient(log_likelihood, values), float)[:, self.columns]
 
     def _kept_by_bounds(
         self, latent: Array, bounds: Array, score: Array, precisions: Array
@@ -120,10 +142,12 @@ class Observer:
         shares = np.minimum(np.maximum(curvatures / precisions, least), 1)
         return np.where(bounds[..., 0] == bounds[..., 1], 1, shares)
 
-    def _outputs(self, latent: Any) -> tf.Tensor:
-        latent = tf.cast(latent, self._dtype)
-        outputs = self._activate(latent) if self._activate else latent
-        return tf.reshape(outputs, [-1, self._head.output_shape[-1]])
+
+def working_response(
+    snapshot: Snapshot, head: Head, width: int, activate: Activation | None = None
+) -> ClassResponse | RegressionResponse:
+    kind = ClassResponse if isinstance(head, CategoricalHead) else RegressionResponse
+    return kind(snapshot, head, width, activate)
 
 
 def targets_and_weights(
@@ -137,3 +161,8 @@ def targets_and_weights(
     weights = np.asarray(head.weighted(ones, outputs, batch.weights[index]), float)
     y = batch.targets[index]
     return y.reshape(rows, -1, *y.shape[weights.ndim :]), weights.reshape(rows, -1)
+
+
+def by_column(weights: Array, columns: int) -> Array:
+    """The targets' weights `[rows, n]` for each of their columns, since a label has many logits."""
+    return weights.repeat(columns // weights.shape[1], axis=1)

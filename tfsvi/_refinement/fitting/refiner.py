@@ -20,9 +20,9 @@ from tfsvi._network.signature import Signature
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.fitting.checkpoints import Checkpoints, Saved, Solve
 from tfsvi._refinement.fitting.embeddings import assign_embeddings
-from tfsvi._refinement.fitting.refine import refine
-from tfsvi._refinement.fitting.report import Report
-from tfsvi._refinement.fitting.rows import Reader, explaining_failure
+from tfsvi._refinement.fitting.extraction import FeatureExtractor
+from tfsvi._refinement.fitting.refine import explaining_failure, refine
+from tfsvi._refinement.fitting.report import RefinementReport
 from tfsvi._refinement.fitting.update import update
 from tfsvi._refinement.interface import AnyRefinement
 from tfsvi._refinement.refinement import Refinement
@@ -94,7 +94,9 @@ class Refiner:
         else:
             self._state.rank = before.rank
 
-    def refine(self, data: Data, rank: int | None, num_examples: Any, verbose: Any) -> Report:
+    def refine(
+        self, data: Data, rank: int | None, num_examples: Any, verbose: Any
+    ) -> RefinementReport:
         for head in data.heads:
             if not head.likelihood.is_fitted():
                 raise ValueError(
@@ -106,8 +108,8 @@ class Refiner:
         self._inspector.prepare_to_predict()
         _count(data, num_examples)
         sample = sample_of(data, self._trainer.steering.held_out_among(data))
-        reader = Reader(Snapshot(self._inspector), data.signature)
-        refinement, report = refine(reader, sample, rank, verbose=verbose)
+        extractor = FeatureExtractor(Snapshot(self._inspector), data.signature)
+        refinement, report = refine(extractor, sample, rank, verbose=verbose)
         _lift_floors(data, (batch.targets for batch in sample.batches))
         self._state.memory.columns = data.signature.columns
         self.adopt(refinement, rank)
@@ -189,8 +191,8 @@ class Refiner:
         self, signature: Signature, sample: Sample, snapshot: Snapshot | None = None
     ) -> Refinement | None:
         try:
-            reader = Reader(snapshot or Snapshot(self._inspector), signature)
-            return refine(reader, sample, self._state.rank)[0]
+            extractor = FeatureExtractor(snapshot or Snapshot(self._inspector), signature)
+            return refine(extractor, sample, self._state.rank)[0]
         except Exception as error:  # the training is sound, and must be kept
             warnings.warn(
                 f"`fit` has trained the model, but could not refine it. {error} Then call "

@@ -1,213 +1,234 @@
-"""Stacks a regression's network with a process of its residuals, and one of its targets."""
+"""Stacks a regression's network with a process of its residuals, and one of its targets.
+
+With m and v the moments of the network's draws and σ² its noise, g and h the two processes, q a
+third of the residuals' sizes, s their variance, and A its amplitude:
+
+    mean     = m + trust (w₁ g + w₂ (h - m))
+    noise    = c₁ σ² exp(trust k q)
+    variance = c₂ v + A (c₃ s + c₄ max(s - s₀, 0))
+
+The w, c and k of each column maximise the posterior given the left-out errors.
+"""
 
 import dataclasses
-import math
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import scipy.stats
 import tensorflow as tf
 
-from tfsvi._heads.regression import RegressionHead
 from tfsvi._refinement.correction import Linear, NoisePattern, RegressionCorrection
-from tfsvi._refinement.fitting.problem import FAMILIAR, Problem, combined
-from tfsvi._refinement.fitting.stacking import Parameter, fixed, most_probable
+from tfsvi._refinement.fitting import optimism
+from tfsvi._refinement.fitting.cross_validation import CrossValidation, familiar_level
+from tfsvi._refinement.fitting.extraction import HeadData
+from tfsvi._refinement.fitting.folds import Folds
+from tfsvi._refinement.fitting.observations import RegressionResponse
+from tfsvi._refinement.fitting.stacking import Prior, most_probable
 from tfsvi._utils.arguments import Array
 from tfsvi.likelihoods._for_tables import MeanSeekingGaussian
+from tfsvi.likelihoods._regression import LocationScale
 
+_DRAWS = 32  # of the process's coefficients
 _MOST_VARIANCE = 3.0  # that the process adds, beside the targets' own
 _NOISE_RANGE = 0.25, 9.0  # of the factor on a row's noise variance
 _LOG_AMPLITUDES = 0.1, 1.0  # beyond which a logarithm's variance would blow up the mean
-_HALVINGS = 6
-_EVERYWHERE = 1e6  # a variance that no row reaches
+_ROWS_OF_DOUBT = 4  # as many as the prior counts for, that a plane explains nothing
+_STEPS = np.array([*0.5 ** np.arange(6), 0])
+
+T = TypeVar("T")
 
 
-class Choice(NamedTuple):
-    """What the judges choose for each column. The logarithms are of factors on variances."""
-
-    residual_share: Any  # the weight of the residuals' process
-    target_share: Any  # and of the targets' process, in the network's place
-    log_noise: Any
-    log_network: Any
-    log_process: Any
-    log_far: Any  # on what the process's variance has beyond a familiar row's
-    steepness: Any  # with which the noise follows the size of the residuals nearby
+class Hyperparameters(NamedTuple, Generic[T]):
+    residual_share: T  # w₁
+    target_share: T  # w₂
+    log_noise: T  # of c₁
+    log_network: T  # of c₂
+    log_process: T  # of c₃
+    log_far: T  # of c₄
+    steepness: T  # k
 
 
-PRIORS = Choice(
-    residual_share=Parameter(0.4, 0.2, 0, 1),
-    target_share=Parameter(0.4, 0.2, 0, 1),
-    log_noise=Parameter(0, 0.5, -14, 5),
-    log_network=Parameter(0, 1, -14, 5),
-    log_process=Parameter(-1, 1, -14, 5),
-    log_far=Parameter(1.5, 1, -14, 5),
-    steepness=Parameter(2.8, 2, 0, 6),
+PRIORS = Hyperparameters(
+    residual_share=Prior(0.4, 0.2, 0, 1),
+    target_share=Prior(0.4, 0.2, 0, 1),
+    log_noise=Prior(0, 0.5, -14, 5),
+    log_network=Prior(0, 1, -14, 5),
+    log_process=Prior(-1, 1, -14, 5),
+    log_far=Prior(1.5, 1, -14, 5),
+    steepness=Prior(2.8, 2, 0, 6),
 )
 
 
-def fitted_regression(
-    problem: Problem, *, interpolates: bool
+def fit_regression(
+    response: RegressionResponse, data: HeadData, folds: Folds, rank: int, bounds: Array | None
 ) -> tuple[RegressionCorrection, float]:
-    """Also gives the coverage of the judges. With `interpolates` it passes through each row."""
-    stack, priors = _Stack(problem, interpolates=interpolates), PRIORS
-    if not stack.is_real:
+    """Also gives how often 90% intervals cover the left-out rows."""
+    stack, priors = _Stack(response, data, folds, rank, bounds), PRIORS
+    if not response.head.support.is_real:  # a wider logarithm would blow up the mean
         priors = priors._replace(log_network=priors.log_network._replace(high=0))
-    if interpolates:  # the targets' process alone
-        priors = priors._replace(
-            residual_share=fixed(0),
-            target_share=fixed(1),
-            log_noise=fixed(0),
-            log_network=fixed(-math.log(1e12)),
-        )
-    values = most_probable(stack.log_likelihood, priors, len(problem.columns))
-    if not problem.head.likelihood.has_location_and_scale:  # working residuals can overshoot
-        values[:2] *= stack.best_step(Choice(*values))
-    correction = stack.correction(Choice(*values))
-    if isinstance(problem.head.likelihood, MeanSeekingGaussian):
-        correction = _without_bias(correction, problem)
-    return correction, stack.coverage(Choice(*values))
-
-
-def _without_bias(correction: RegressionCorrection, problem: Problem) -> RegressionCorrection:
-    """With the intercepts at which the training rows' residuals have a weighted average of 0.
-
-    The process trusts quiet rows most, which draws the mean of skewed targets their way.
-    """
-    rows, columns = problem.rows, problem.columns
-    coordinates = problem.features.coordinates(tf.constant(rows.location))
-    mean, variance = rows.mean[:, columns], rows.variance[:, columns]
-    weights = rows.weights * ~problem.roles.is_validation[:, None]
-
-    def raised(step: Array | float) -> RegressionCorrection:
-        process = Linear(correction.process.slopes, correction.process.intercepts + step)
-        return dataclasses.replace(correction, process=process)
-
-    def bias(step: float) -> Array:
-        change = raised(step).change(coordinates, tf.constant(mean), variance, closeness=1)
-        errors = mean + problem.observations.residuals - change.mean.numpy()
-        return np.average(errors, axis=0, weights=weights)
-
-    before, after = bias(0), bias(1)  # it is linear in the step
-    return raised(before / (before - after))
+    values = most_probable(stack.log_likelihood, priors, len(response.columns))
+    if not response.head.likelihood.has_location_and_scale:  # working residuals can overshoot
+        values[:2] *= stack.best_step(Hyperparameters(*values))
+    chosen = Hyperparameters(*values)
+    correction = stack.correction(chosen)
+    if isinstance(response.head.likelihood, MeanSeekingGaussian):
+        correction = stack.without_bias(correction)
+    return correction, stack.coverage(chosen)
 
 
 class _Stack:
-    """What a `RegressionCorrection` would predict for each judge, had it not seen that one."""
+    """What a `RegressionCorrection` would predict for each scored row, had it not seen that one."""
 
-    def __init__(self, problem: Problem, *, interpolates: bool) -> None:
-        head, process, judges = problem.head, problem.process, problem.judges
-        assert isinstance(head, RegressionHead)
-        likelihood: Any = head.likelihood
-        self._problem, self._targets = problem, head.target_shape()[-1]
-        self.is_real = head.support.is_real
-        self._is_free = likelihood.has_location_and_scale and likelihood.noise_is_free
-        self._noise_varies = self._is_free and likelihood.has_additive_noise
-        self._df = min(likelihood.df if likelihood.has_location_and_scale else math.inf, 1e6)
-        self._judging_df = min(self._df, problem.voting_groups() + 2)
+    def __init__(
+        self,
+        response: RegressionResponse,
+        data: HeadData,
+        folds: Folds,
+        rank: int,
+        bounds: Array | None,
+    ) -> None:
+        self._head, self._bounds, likelihood = response.head, bounds, response.head.likelihood
+        self._df, self._noise_is_free = 1e6, False
+        if likelihood.has_location_and_scale and isinstance(likelihood, LocationScale):
+            self._df, self._noise_is_free = min(likelihood.df, 1e6), likelihood.noise_is_free
+        self._noise_varies = self._noise_is_free and likelihood.has_additive_noise
 
-        residuals, precisions, noise = problem.observations
-        network = problem.rows.mean[:, problem.columns]
+        self._observations = residuals, precisions, noise = response(data.mean, data.targets)
+        quietness = np.mean(precisions / np.median(precisions, axis=0), axis=1)
+        self._validation = validation = CrossValidation(response, data, folds, rank, quietness)
+        process, scored = validation.process, validation.scored
+
         # An outlier counts as far as a heavy-tailed likelihood lets it, and a missing target for 0.
-        pulls = residuals * np.minimum(2 * precisions * noise, 1) * problem.shares
-        targets, sizes = network + pulls, np.sqrt(np.abs(pulls))
-        spreads = targets.var(axis=0), problem.variance_off_a_plane(targets)
-        self._spread, self._amplitude = np.maximum(spreads, np.median(noise, axis=0))
-        if not self.is_real:
-            least, most = _LOG_AMPLITUDES
-            self._spread = self._amplitude = np.minimum(network.var(axis=0) + least, most)
-
-        ridge = max(float(np.median(noise / self._amplitude)), 1e-9)
-        self._of_residuals, self._of_targets = (
-            process.fit(each, np.array([ridge]))
-            if interpolates
-            else problem.without_optimism(process.fit(each))
-            for each in (pulls, targets)
-        )
+        damped = residuals * np.minimum(2 * precisions * noise, 1) * validation.shares
+        network = data.mean[:, response.columns]
+        targets, sizes = network + damped, np.sqrt(np.abs(damped))
+        cavity = optimism.Cavity(validation, self._observations)
+        self._of_residuals = cavity.applied_to(process.fit(damped))
+        self._of_targets = cavity.applied_to(process.fit(targets))
         self._of_sizes = process.fit(sizes / (sizes.mean(axis=0) + 1e-30) - 1)
         self._extreme_sizes = np.quantile(self._of_sizes.left_out, [0.02, 0.98], axis=0)
-        self._draws, own = process.draws(ridge)
-        self._familiar = max(float(np.quantile(own, FAMILIAR)), 1e-12)
-        if interpolates:  # which never falls back on the network
-            self._familiar = _EVERYWHERE
 
-        self._own, self._noise = own[:, None], noise[judges]
-        self._trust = RegressionCorrection.trust(self._own / self._familiar).numpy()
-        self._means = network[judges] + problem.cavity
-        self._errors = residuals[judges] - problem.cavity
-        self._variance = problem.rows.variance[judges][:, problem.columns]
-        self._luck = problem.luck(self._of_targets.left_out - targets[judges])
+        if self._head.support.is_real:
+            spreads = targets.var(axis=0), variance_off_a_plane(validation.coordinates, targets)
+            self._spread, self._amplitude = np.maximum(spreads, np.median(noise, axis=0))
+        else:
+            least, most = _LOG_AMPLITUDES
+            self._spread = self._amplitude = np.minimum(network.var(axis=0) + least, most)
+        ridge = max(float(np.median(noise / self._amplitude)), 1e-9)
+        self._draws, process_variance = process.draws(ridge, _DRAWS)
+        self._familiar = max(float(familiar_level(process_variance)), 1e-12)
+
+        # From here on, of the scored rows.
+        self._process_variance, self._noise = process_variance[:, None], noise[scored]
+        self._network_variance = data.variance[scored][:, response.columns]
+        self._trust = RegressionCorrection.trust(self._process_variance / self._familiar).numpy()
+        self._means, self._errors = network[scored] + cavity.shift, residuals[scored] - cavity.shift
+        self._ratio = optimism.error_ratio(validation, self._of_targets.left_out - targets[scored])
+        # Few groups give the objective heavy tails, so that one wild group does not set the width.
+        self._objective_df = min(self._df, optimism.effective_groups(validation) + 2)
 
     def log_likelihood(self, *values: Array) -> Array:
-        """Up to a constant. Few groups give it heavy tails, so that one wild one sets no width."""
-        (errors, variance), df = self._predictive(Choice(*values)), self._judging_df
+        """Student's t, up to a constant."""
+        (errors, variance), df = self._predictive(Hyperparameters(*values)), self._objective_df
         losses = np.log(variance) + (df + 1) * np.log1p(errors**2 / variance / (df - 2))
-        return -np.sum(self._problem.votes * losses, axis=0) / 2
+        return -np.sum(self._validation.score_weights * losses, axis=0) / 2
 
-    def best_step(self, choice: Choice) -> Array:
-        """For each column, the share of the shift that the likelihood itself finds best."""
-        steps, shift = np.array([*0.5 ** np.arange(_HALVINGS), 0]), self._shift(choice)
-        scores = [self._problem.log_likelihood(self._means + x * shift).sum(axis=0) for x in steps]
-        return steps[np.argmax(np.nan_to_num(scores, nan=-np.inf), axis=0)]
+    def best_step(self, chosen: Hyperparameters[Array]) -> Array:
+        """For each column, the share of the shift that the likelihood itself finds best.
 
-    def coverage(self, choice: Choice) -> float:
-        (errors, variance), df = self._predictive(choice), self._df
+        By backtracking, which serves all columns at once, and survives a step that overflows.
+        """
+        tried = (self._means + step * self._shift(chosen) for step in _STEPS)
+        scores = [self._validation.log_likelihood(each, self._bounds) for each in tried]
+        return _STEPS[np.argmax(np.nan_to_num(scores, nan=-np.inf), axis=0)]
+
+    def coverage(self, chosen: Hyperparameters[Array]) -> float:
+        (errors, variance), df = self._predictive(chosen), self._df
         is_covered = errors**2 <= scipy.stats.t.ppf(0.95, df) ** 2 * (df - 2) / df * variance
-        return float(np.average(is_covered, weights=self._problem.votes))
+        return float(np.average(is_covered, weights=self._validation.score_weights))
 
-    def correction(self, choice: Choice) -> RegressionCorrection:
-        features, process_factor = self._problem.features, np.exp(choice.log_process)
-        pattern = NoisePattern(
-            combined(features, (choice.steepness, self._of_sizes.function)),
-            self._noise_bounds(choice),
-        )
-        by_target = choice.log_noise.reshape(-1, self._targets).mean(axis=0)
-        widest = np.maximum(process_factor, _MOST_VARIANCE) if self.is_real else 1
-        fields = self._problem.shared_fields(self._variance)
-        if self._familiar == _EVERYWHERE:
-            fields["familiar_network_variance"] += _EVERYWHERE
-        process = combined(
-            features,
-            (choice.residual_share, self._of_residuals.function),
-            (choice.target_share, self._of_targets.function),
-        )
+    def correction(self, chosen: Hyperparameters[Array]) -> RegressionCorrection:
+        validation, process_factor = self._validation, np.exp(chosen.log_process)
+        pattern = validation.function(self._of_sizes, chosen.steepness)
+        log_noise = chosen.log_noise.reshape(-1, self._head.target_shape()[-1]).mean(axis=0)
+        widest = np.maximum(process_factor, _MOST_VARIANCE) if self._head.support.is_real else 1
+        g = validation.function(self._of_residuals, chosen.residual_share)
+        h = validation.function(self._of_targets, chosen.target_share, -self._jensen_gap(chosen))
         return RegressionCorrection(
-            **fields,
-            process=Linear(process.slopes, process.intercepts - self._jensen_gap(choice)),
-            network_share=1 - choice.target_share,
+            self._head.name,
+            validation.response.columns,
+            validation.features,
             most_variance=widest * self._spread,
-            draws=combined(features, (1, Linear(self._draws, np.zeros(1)))).slopes,
+            bounds=self._bounds,
+            process=Linear(g.slopes + h.slopes, g.intercepts + h.intercepts),
+            network_share=1 - chosen.target_share,
+            familiar_network_variance=familiar_level(self._network_variance),
+            draws=validation.amplitudes * self._draws,
             familiar_variance=self._familiar,
             process_factor=process_factor * self._amplitude,
-            far_factor=np.exp(choice.log_far) * self._amplitude,
-            network_factor=np.exp(choice.log_network),
-            noise=np.exp(by_target) if self._is_free else None,
-            noise_pattern=pattern if self._noise_varies else None,
+            far_factor=np.exp(chosen.log_far) * self._amplitude,
+            network_factor=np.exp(chosen.log_network),
+            noise=np.exp(log_noise) if self._noise_is_free else None,
+            noise_pattern=NoisePattern(pattern, self._noise_bounds(chosen))
+            if self._noise_varies
+            else None,
         )
 
-    def _predictive(self, choice: Choice) -> tuple[Array, Array]:
-        """The judges' errors, and their variance."""
-        noise = self._noise * (np.exp(choice.log_noise) if self._is_free else 1)
-        if self._noise_varies:
-            logs = np.clip(choice.steepness * self._of_sizes.left_out, *self._noise_bounds(choice))
-            noise = noise * np.exp(self._trust * logs)
-        excess = np.maximum(self._own - self._familiar, 0)
-        own = np.exp(choice.log_process) * self._own + np.exp(choice.log_far) * excess
-        variance = noise + np.exp(choice.log_network) * self._variance + self._amplitude * own
-        return self._luck * (self._errors - self._shift(choice)), variance
+    def without_bias(self, correction: RegressionCorrection) -> RegressionCorrection:
+        """With the intercepts at which the training rows' residuals have a weighted average of 0.
 
-    def _jensen_gap(self, choice: Choice) -> Any:
-        """By which the spread of the shifts of a logarithm would raise the mean."""
-        if self.is_real:
-            return 0
-        shift, problem = self._shift(choice), self._problem
-        added = np.exp(choice.log_process) * self._amplitude * self._own
-        weights = (problem.observations.precisions * problem.shares)[problem.judges] + 1e-30
+        The process trusts quiet rows most, which draws the mean of skewed targets their way.
+        """
+        validation, data = self._validation, self._validation.data
+        mean, variance = data.mean[:, correction.columns], data.variance[:, correction.columns]
+        weights = np.where(validation.folds.is_validation[:, None], 0, data.weights)
+
+        def raised(step: Array | float) -> RegressionCorrection:
+            process = Linear(correction.process.slopes, correction.process.intercepts + step)
+            return dataclasses.replace(correction, process=process)
+
+        def bias(step: float) -> Array:
+            change = raised(step).change(validation.coordinates, tf.constant(mean), variance, 1)
+            errors = mean + self._observations.residuals - change.mean.numpy()
+            return np.average(errors, axis=0, weights=weights)
+
+        before, after = bias(0), bias(1)  # it is linear in the step
+        return raised(before / (before - after))
+
+    def _predictive(self, chosen: Hyperparameters[Array]) -> tuple[Array, Array]:
+        """The scored rows' errors, and the variance that they are predicted to have."""
+        noise = self._noise * (np.exp(chosen.log_noise) if self._noise_is_free else 1)
+        if self._noise_varies:
+            logs = np.clip(chosen.steepness * self._of_sizes.left_out, *self._noise_bounds(chosen))
+            noise = noise * np.exp(self._trust * logs)
+        network = np.exp(chosen.log_network) * self._network_variance
+        near = np.exp(chosen.log_process) * self._process_variance
+        far = np.exp(chosen.log_far) * np.maximum(self._process_variance - self._familiar, 0)
+        errors = self._ratio * (self._errors - self._shift(chosen))
+        return errors, noise + network + self._amplitude * (near + far)
+
+    def _shift(self, chosen: Hyperparameters[Array]) -> Array:
+        in_its_place = chosen.target_share * (self._of_targets.left_out - self._means)
+        return self._trust * (chosen.residual_share * self._of_residuals.left_out + in_its_place)
+
+    def _jensen_gap(self, chosen: Hyperparameters[Array]) -> Array | float:
+        """log E exp(shift) - E shift: by how much the spread of a logarithm raises its mean."""
+        if self._head.support.is_real:
+            return 0.0
+        shift, validation = self._shift(chosen), self._validation
+        added = np.exp(chosen.log_process) * self._amplitude * self._process_variance
+        weights = (self._observations.precisions * validation.shares)[validation.scored] + 1e-30
         raised = np.log(np.average(np.exp(shift + added / 2), axis=0, weights=weights))
         return raised - np.average(shift, axis=0, weights=weights)
 
-    def _shift(self, choice: Choice) -> Array:
-        in_its_place = choice.target_share * (self._of_targets.left_out - self._means)
-        return self._trust * (choice.residual_share * self._of_residuals.left_out + in_its_place)
+    def _noise_bounds(self, chosen: Hyperparameters[Array]) -> Array:
+        return np.clip(chosen.steepness * self._extreme_sizes, *np.log(_NOISE_RANGE))
 
-    def _noise_bounds(self, choice: Choice) -> Array:
-        return np.clip(choice.steepness * self._extreme_sizes, *np.log(_NOISE_RANGE))
+
+def variance_off_a_plane(coordinates: tf.Tensor, targets: Array) -> Array:
+    """Of each column. Targets that are linear so far are likelier to go on so."""
+    plane = np.column_stack([coordinates, np.ones(len(targets))])
+    slopes, _, rank, _ = np.linalg.lstsq(plane, targets)
+    squares = np.sum((targets - plane @ slopes) ** 2, axis=0)
+    doubt = _ROWS_OF_DOUBT * targets.var(axis=0)
+    return (squares + doubt) / (len(targets) - rank + _ROWS_OF_DOUBT)

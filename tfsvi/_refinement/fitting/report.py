@@ -12,7 +12,7 @@ from tfsvi._refinement.refinement import Refinement
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Report:
+class RefinementReport:
     """What `BayesianModel.refine` returns. It prints as a table.
 
     Attributes:
@@ -23,7 +23,7 @@ class Report:
         sampled_layers: The variational layers, which a predictor samples as before.
         noise_scale: For each target, the factor on the standard deviation of the trained noise.
         noise_range: The least and the most factor that a row adds to that.
-        coverage: Of 90% intervals, on the rows that judged. None for a classifier.
+        coverage: Of 90% intervals, on the rows that were left out. None without a regression.
         may_hide_overfitting: Whether the network had seen all of those. If it has overfitted, new
             rows are covered less often.
         size: About the bytes that it adds to a float32 export.
@@ -66,7 +66,7 @@ def report_on(
     rows: int,
     coverages: Sequence[float],
     judges: int,
-) -> Report:
+) -> RefinementReport:
     regressions = [x for x in refinement.corrections if isinstance(x, RegressionCorrection)]
     patterns = [each.noise_pattern.bounds.ravel() for each in regressions if each.noise_pattern]
     logs = np.concatenate([[0.0], *patterns])
@@ -74,7 +74,7 @@ def report_on(
         x.network_share.mean() if isinstance(x, StackedCorrection) else 0
         for x in refinement.corrections
     ]
-    return Report(
+    return RefinementReport(
         rows,
         refinement.rank,
         int(judges),

@@ -1,4 +1,4 @@
-"""The one objective: the judges' log-likelihood, under a normal prior on a few parameters."""
+"""The one objective of refining: the left-out log-likelihood, under a prior on a few numbers."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -8,34 +8,34 @@ import scipy.optimize
 
 from tfsvi._utils.arguments import Array
 
+_STEP = 1e-5  # of the finite differences
 
-class Parameter(NamedTuple):
-    prior_mean: float
-    prior_stddev: float
+
+class Prior(NamedTuple):
+    """A normal distribution, cut off at two bounds."""
+
+    mean: float
+    stddev: float
     low: float
     high: float
 
 
-def fixed(value: float) -> Parameter:
-    return Parameter(value, 1, value, value)
-
-
 def most_probable(
-    log_likelihood: Callable[..., Array], parameters: Sequence[Parameter], columns: int
+    log_likelihood: Callable[..., Array], priors: Sequence[Prior], columns: int
 ) -> Array:
-    """`[parameters, columns]`. `log_likelihood` takes each as `[columns]`, and gives that shape.
+    """The MAP estimate, `[priors, columns]`. `log_likelihood` takes each row, and gives one such.
 
     The columns are separate problems, so one step of a parameter gives its slope in all of them.
     """
-    mean, stddev, low, high = np.transpose(parameters)[..., None]
-    steps = 1e-5 * np.eye(len(parameters))[..., None]
+    mean, stddev, low, high = np.transpose(priors)[..., None]
+    steps = _STEP * np.eye(len(priors))[..., None]
 
     def losses(values: Array) -> Array:
         return np.sum(((values - mean) / stddev) ** 2, axis=0) / 2 - log_likelihood(*values)
 
     def loss_and_slopes(flat: Array) -> tuple[float, Array]:
         here = losses(values := flat.reshape(-1, columns))
-        return here.sum(), np.ravel([(losses(values + each) - here) / each.sum() for each in steps])
+        return here.sum(), np.ravel([losses(values + each) - here for each in steps]) / _STEP
 
     start, *bounds = (np.repeat(each, columns) for each in (mean, low, high))
     found = scipy.optimize.minimize(

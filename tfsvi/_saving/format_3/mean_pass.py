@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from tfsvi._compat import private_keras
 from tfsvi._prediction.moments import activations
-from tfsvi._refinement.mean_pass import MeanPass, Trace, channel_means
+from tfsvi._refinement.mean_pass import MeanPass
+from tfsvi._refinement.trace import Trace, channel_means
 from tfsvi._saving.format_3.readings import Readings, Stage, View
 
 _FEW_INPUTS = 64

@@ -13,8 +13,13 @@ import tensorflow as tf
 from tfsvi._data.batch import Batch
 from tfsvi._network.signature import Signature
 from tfsvi._prediction.snapshot import Snapshot
-from tfsvi._refinement.fitting.observations import Observations, Observer, targets_and_weights
-from tfsvi._refinement.fitting.rows import Reader
+from tfsvi._refinement.fitting.extraction import FeatureExtractor
+from tfsvi._refinement.fitting.observations import (
+    Observations,
+    WorkingResponse,
+    targets_and_weights,
+    working_response,
+)
 from tfsvi._refinement.fitting.update import Updated, update
 from tfsvi._refinement.mean_pass import MeanPass
 from tfsvi._saving.format_3.mean_pass import StagedPass
@@ -49,7 +54,7 @@ def _update(
     terms, novelty, is_full = list(refinement.terms), refinement.novelty, False
     stages, head = refinement.stages, mean_pass.head
     activate = functools.partial(mean_pass.activate, stages[0]) if stages else None
-    for batch in Reader(snapshot, signature).chunks(batches):
+    for batch in FeatureExtractor(snapshot, signature).chunks(batches):
         trace = mean_pass.trace(list(map(tf.constant, batch.inputs)))
         readings, views = mean_pass.read(trace, stages)
         if refinement.opinion:
@@ -60,7 +65,7 @@ def _update(
         weights = by_target.mean(axis=1)
         shares = by_target / np.where(weights > 0, weights, 1)[:, None]
         rows = _Rows(readings, targets, weights, shares).counted()
-        observe = Observer(mean_pass.snapshot, head, width, activate)
+        observe = working_response(mean_pass.snapshot, head, width, activate)
         novelty, has_room = _with_familiar_rows(novelty, views, refinement.rank)
         is_full |= not has_room
         for index, term in enumerate(terms):
@@ -130,7 +135,7 @@ def _grown(term: Term, rows: _Rows, rank: int) -> Term:
     )
 
 
-def _conditioned(term: Term, rows: _Rows, observe: Observer) -> tuple[Term, float]:
+def _conditioned(term: Term, rows: _Rows, observe: WorkingResponse) -> tuple[Term, float]:
     """Newton's method on the rows' own latent values. Also gives the most that the points miss."""
     features, places = term.design(rows.readings), np.searchsorted(observe.columns, term.columns)
     spread = features @ term.factor

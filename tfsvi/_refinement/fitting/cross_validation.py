@@ -1,0 +1,63 @@
+"""What a regression and a classifier both start from: a process whose groups can be left out."""
+
+import numpy as np
+import tensorflow as tf
+
+from tfsvi._refinement.correction import Linear
+from tfsvi._refinement.fitting.extraction import HeadData
+from tfsvi._refinement.fitting.features import amplitudes_of, fit_metric, fourier_features
+from tfsvi._refinement.fitting.folds import Folds
+from tfsvi._refinement.fitting.observations import WorkingResponse, by_column
+from tfsvi._utils.arguments import Array
+from tfsvi._utils.ridge import LeaveOutRidge, RidgeFit
+
+
+class CrossValidation:
+    """One head's rows, with a Gaussian process on random features of them.
+
+    Attributes:
+        shares: Of each target's weight in its row's greatest, `[rows, columns]`.
+        scored: The numbers of the rows whose left-out errors are found.
+        score_weights: Of those errors in the objective, `[scored, n]`.
+    """
+
+    def __init__(
+        self,
+        response: WorkingResponse,
+        data: HeadData,
+        folds: Folds,
+        rank: int,
+        precisions: Array | float = 1.0,
+    ) -> None:
+        """`precisions` say how much each row tells, beside its weight."""
+        self.response, self.data, self.folds = response, data, folds
+        columns, weights, is_scored = len(response.columns), data.weights.max(1), folds.is_scored()
+        self.shares = by_column(data.weights / weights[:, None], columns)
+        self.scored = np.flatnonzero(is_scored)
+        self.score_weights = folds.take(is_scored).effective_weights(data.weights[is_scored])
+
+        teaching = np.where(folds.is_validation, 0, weights * precisions)
+        teachers = data.take(teaching > 0)
+        metric = fit_metric(teachers.location, teachers.gradients, rank, columns)
+        self.features = fourier_features(metric, rank)
+        self.coordinates = metric.coordinates(tf.constant(data.location))
+        self.amplitudes = amplitudes_of(self.features)[:, None]
+        design = self.features(self.coordinates).numpy() * self.amplitudes.T
+        teaching /= teaching[teaching > 0].mean()
+        self.process = LeaveOutRidge(design, teaching, folds.groups, weights * is_scored)
+
+    def function(self, fit: RidgeFit, factor: Array, offset: Array | float = 0.0) -> Linear:
+        """factor times a fit of the process, plus offset, as a function of the stored features."""
+        return Linear(self.amplitudes * (factor * fit.slopes), factor * fit.intercepts + offset)
+
+    def log_likelihood(self, means: Array, bounds: Array | None) -> Array:
+        """Of the scored rows, with these in the refined columns. Weighted and summed, `[n]`."""
+        outputs = self.data.mean[self.scored]
+        outputs[:, self.response.columns] = means if bounds is None else np.clip(means, *bounds)
+        logs = self.response.log_likelihood(outputs, self.data.targets[self.scored]).numpy()
+        return np.sum(np.where(self.score_weights > 0, logs, 0) * self.score_weights, axis=0)
+
+
+def familiar_level(variances: Array) -> Array:
+    """That which nine in ten of these rows stay below."""
+    return np.quantile(variances, 0.9, axis=0) + 1e-20

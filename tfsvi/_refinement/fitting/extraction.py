@@ -1,0 +1,137 @@
+"""Runs rows through a trained network: where they lie, and what it says of them."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfsvi._data.batch import Batch, in_chunks, joined
+from tfsvi._network.graph import UnsupportedNetworkError
+from tfsvi._network.output_range import output_range
+from tfsvi._network.signature import Signature
+from tfsvi._prediction.choosing import steady_method
+from tfsvi._prediction.snapshot import Snapshot
+from tfsvi._refinement.fitting.observations import targets_and_weights
+from tfsvi._refinement.mean_pass import MeanPass
+from tfsvi._refinement.trace import Trace
+from tfsvi._refinement.views import activation_views
+from tfsvi._utils.arguments import Array
+
+_CHUNK_ROWS, _CHUNK_VALUES = 1024, 2**22
+_MOST_POSITIONS = 8192  # of all the sequences together
+_LINEAR_OPS = "MatMul", "BatchMatMulV2", "AddV2", "BiasAdd"  # that do not bound an output
+
+
+class HeadData(NamedTuple):
+    """One head's rows. Where its outputs are a sequence, each position counts as a row."""
+
+    location: Array
+    gradients: Array  # along the location, of a random sum of the outputs
+    mean: Array  # these two are of the network's draws, `[rows, width]`
+    variance: Array
+    targets: Array  # `[rows, n]`, or `[rows, n, values]` for soft labels and bounds
+    weights: Array  # `[rows, n]`
+    numbers: Array  # of the rows of the sample that they belong to
+
+    def take(self, index: Array) -> "HeadData":
+        return HeadData(*(each[index] for each in self))
+
+
+class Extracted(NamedTuple):
+    views: dict[str, Array]  # those of activations
+    tokens: list[Array]  # for each input of them, `[rows, length]`
+    heads: list[HeadData]
+
+
+class FeatureExtractor:
+    def __init__(self, snapshot: Snapshot, signature: Signature) -> None:
+        self.snapshot, self.signature = snapshot, signature
+        self.mean_pass = MeanPass(snapshot, signature, tf.float64)
+        self.heads, self._method = self.mean_pass.heads, steady_method(snapshot, signature)
+
+    def chunks(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Without the rows of weight 0, in a size that suits the network."""
+        values = _CHUNK_VALUES // self._method.copies(for_summary=True)
+        for batch in batches:
+            size = self.mean_pass.structure.rows_within(values, batch.inputs, self.signature)
+            for flat in in_chunks(batch.flat(), min(size, _CHUNK_ROWS)):
+                chunk = Batch.from_flat(self.signature, flat)
+                if (counts := chunk.counts()).any():
+                    yield chunk.take(counts)
+
+    def extract(self, batches: Sequence[Batch], verbose: Any) -> Extracted:
+        """Of a sequence's positions, it keeps a random share."""
+        random, count = np.random.default_rng(0), sum(each.size for each in batches)
+        bar = keras.utils.Progbar(count, unit_name="row") if verbose and verbose != "auto" else None
+        parts, start = [], 0
+        for batch in self.chunks(batches):
+            views, tokens, heads = self._extract(batch, start, random)
+            most = batch.size * math.ceil(_MOST_POSITIONS / count)
+            for index, data in enumerate(heads):
+                counted = random.permutation(np.flatnonzero(data.weights.any(axis=1)))
+                heads[index] = data.take(np.sort(counted[:most]))
+            parts.append((views, tokens, heads))
+            start += batch.size
+            if bar:
+                bar.update(start)
+        all_views, all_tokens, all_heads = zip(*parts, strict=True)
+        views = {name: np.concatenate([each[name] for each in all_views]) for name in views}
+        tokens = [_joined_with_padding(each) for each in zip(*all_tokens, strict=True)]
+        return Extracted(views, tokens, joined(all_heads))
+
+    def moments(self, trace: Trace, inputs: Sequence[tf.Tensor]) -> list[tuple[Array, Array]]:
+        """For each head, the mean and the variance of the network's draws, `[rows, width]`."""
+        outputs = enumerate(self._method.draws(inputs, for_summary=True).outputs)
+        draws = (self.mean_pass.draws_as_rows(trace, *each).numpy() for each in outputs)
+        return [(each.mean(axis=0), each.var(axis=0)) for each in draws]
+
+    def output_bounds(self, index: int, width: int, columns: Array, example: Batch) -> Array | None:
+        """Of these `columns` of a head's rows of `width` outputs, `[2, columns]`, if it has any."""
+        if self.mean_pass.structure.outputs[index][1] in _LINEAR_OPS:
+            return None
+        network = self.snapshot.inspector.network
+        ends = np.array(output_range(network, self.signature, example.inputs, index))
+        ends = np.tile(ends, width // ends.shape[1])[:, columns]
+        return ends if np.isfinite(ends).any() else None
+
+    def _extract(self, batch: Batch, start: int, random: np.random.Generator) -> Extracted:
+        inputs = list(map(tf.constant, batch.inputs))
+        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            trace = self.mean_pass.trace(inputs, tape.watch)
+        views = {name: x.numpy() for name, x in activation_views(self.mean_pass, trace).items()}
+        tokens = [np.asarray(each, float) for each in trace.tokens.values()]
+        if any(len(each) != batch.size for each in (*views.values(), *tokens)):
+            raise UnsupportedNetworkError(
+                "`refine` needs the batch as the first axis of the last layers' inputs, but "
+                "`network` moves or merges it. Keep that axis: dense layers take sequences as they "
+                "are."
+            )
+        heads = []
+        for index, (mean, variance) in enumerate(self.moments(trace, inputs)):
+            (sources, join), outputs = self.mean_pass.location(trace, index), trace.outputs[index]
+            signs = tf.constant(random.choice([-1.0, 1.0], outputs.shape), outputs.dtype)
+            gradients = tape.gradient(outputs, sources, signs, unconnected_gradients="zero")
+            dense = [tf.convert_to_tensor(each) for each in gradients]
+            require_usable(found := [join(sources).numpy(), join(dense).numpy(), mean, variance])
+            known = targets_and_weights(self.heads[index], batch, index, outputs, len(mean))
+            numbers = start + np.arange(len(mean)) * batch.size // len(mean)
+            heads.append(HeadData._make([*found, *known, numbers]))
+        require_usable(views.values())
+        return Extracted(views, tokens, heads)
+
+
+def require_usable(arrays: Iterable[Array]) -> None:
+    if not all((np.abs(each) < 1e15).all() for each in arrays):
+        raise ValueError(
+            "`x` has rows that overflow the network. Drop those rows, or scale the inputs to about "
+            "unit size, as `Normalization` does."
+        )
+
+
+def _joined_with_padding(parts: Sequence[Array]) -> Array:
+    rows = [each.reshape(len(each), -1) for each in parts]
+    width = max(each.shape[1] for each in rows)
+    return np.concatenate([np.pad(each, [(0, 0), (0, width - each.shape[1])]) for each in rows])
