@@ -62,9 +62,6 @@ def read(folders, contender):
     return {name: json.loads(path.read_text()) for name, path in paths if path.exists()}
 
 
-write = write_json
-
-
 def is_first_of_family(name):
     half = next(half for half in sets.HALVES.values() if name in half)
     return name == next(other for other in half if half[other].family == half[name].family)

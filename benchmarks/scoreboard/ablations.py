@@ -15,62 +15,62 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from benchmarks.common.harness import print_table, write_json
 from benchmarks.scoreboard import contenders, sets
-from benchmarks.scoreboard.__main__ import path_of, read, write
+from benchmarks.scoreboard.__main__ import path_of, read
 from tfsvi._refinement.correction import RegressionCorrection
-from tfsvi._refinement.fitting import classification, problem, process, regression, stacking
+from tfsvi._refinement.fitting import classification, cross_validation, optimism, regression
+from tfsvi._refinement.fitting.features import fit_metric
+from tfsvi._refinement.fitting.stacking import Prior
 from tfsvi._refinement.novelty import Novelty
-from tfsvi._tables.estimator import Estimator
 
-Problem, NONE = problem.Problem, stacking.fixed(0)
+patch = mock.patch.object
+
+
+def fixed(value):
+    return Prior(value, 1, value, value)
 
 
 def without(**priors):
-    return mock.patch.object(regression, "PRIORS", regression.PRIORS._replace(**priors))
+    return patch(regression, "PRIORS", regression.PRIORS._replace(**priors))
 
 
-def prior_means(_, parameters, columns):
-    return np.repeat([[each.prior_mean] for each in parameters], columns, axis=1).astype(float)
+def prior_means(_, priors, columns):
+    return np.repeat([[each.mean] for each in priors], columns, axis=1).astype(float)
 
 
-def with_random_slopes(location, slopes, *rest):
-    random = np.random.default_rng(0).normal(size=slopes.shape)
-    return process.fitted_features(location, random / (location.std(axis=0) + 1e-9), *rest)
-
-
-def always_close(self, views, measure=Novelty.measure):
-    found = measure(self, views)
-    return found._replace(closeness=tf.ones_like(found.closeness))
+def with_random_gradients(location, gradients, *rest):
+    random = np.random.default_rng(0).normal(size=gradients.shape)
+    return fit_metric(location, random / (location.std(axis=0) + 1e-9), *rest)
 
 
 RULES = {
-    "The judges, so each choice stays at its prior": [
-        mock.patch.object(each, "most_probable", prior_means)
-        for each in (regression, classification)
+    "The held-out rows, so each choice stays at its prior": [
+        patch(each, "most_probable", prior_means) for each in (regression, classification)
     ],
-    "The process of the residuals": [without(residual_share=NONE)],
+    "The process of the residuals": [without(residual_share=fixed(0))],
     "The process of the targets or labels": [
-        without(target_share=NONE),
-        mock.patch.object(classification, "PRIORS", [classification.PRIORS[0], NONE]),
+        without(target_share=fixed(0)),
+        patch(classification, "PRIORS", [classification.PRIORS[0], fixed(0)]),
     ],
     "The metric from the network's slopes": [
-        mock.patch.object(problem, "fitted_features", with_random_slopes)
+        patch(cross_validation, "fit_metric", with_random_gradients)
     ],
-    "Noise that varies": [without(steepness=NONE)],
-    "More variance beyond a familiar row's": [without(log_far=stacking.fixed(-14))],
+    "Noise that varies": [without(steepness=fixed(0))],
+    "More variance beyond a familiar row's": [without(log_far=fixed(-14))],
     "The amplitude that a plane leaves": [
-        mock.patch.object(Problem, "variance_off_a_plane", lambda _, y: y.var(axis=0))
+        patch(regression, "variance_off_a_plane", lambda _, y: y.var(axis=0))
     ],
     "Less trust where the process is unsure": [
-        mock.patch.object(RegressionCorrection, "trust", staticmethod(tf.ones_like))
+        patch(RegressionCorrection, "trust", staticmethod(tf.ones_like))
     ],
-    "Fading past the edge of the data": [mock.patch.object(Novelty, "measure", always_close)],
-    "The cavity of trained rows": [mock.patch.object(problem, "_MOST_LEVERAGE", 0)],
-    "Its share in the process": [mock.patch.object(Problem, "without_optimism", lambda _, x: x)],
-    "The ratio estimator": [mock.patch.object(Problem, "luck", return_value=1)],
-    "Heavy tails for few groups": [
-        mock.patch.object(Problem, "voting_groups", return_value=math.inf)
+    "Fading past the edge of the data": [
+        patch(Novelty, "closeness", lambda _, measures: tf.ones_like(measures[0].distance))
     ],
+    "The cavity of trained rows": [patch(optimism, "_MOST_LEVERAGE", 0)],
+    "Its share in the process": [patch(optimism.Cavity, "applied_to", lambda _, fit: fit)],
+    "The ratio estimator": [patch(optimism, "error_ratio", return_value=1)],
+    "Heavy tails for few groups": [patch(optimism, "effective_groups", return_value=math.inf)],
 }
 
 
@@ -92,10 +92,10 @@ def of_network(task):
 
 
 def of_estimator(task):
-    last_step = vars(Estimator)["_finish"]
-    with mock.patch.object(Estimator, "_finish", autospec=True, side_effect=last_step) as spy:
-        estimator = contenders.fitted_estimator(task)
-    refine = functools.partial(last_step, *spy.call_args.args)
+    estimator = contenders.fitted_estimator(task)
+    refine = functools.partial(
+        estimator.model_.refine, task.frame, task.y, **contenders.groups_of(task)
+    )
     return scores_by_rule(refine, lambda: contenders.estimator_scores(task, estimator))
 
 
@@ -109,15 +109,13 @@ def table(results):
         for rule, own in rules.items()
     ]
     frame = pd.DataFrame(rows, columns=["label", "rule", "set", "ratio", "nats"])
-    header = [f"{label}: {each}" for label in results for each in ("loss", "nats")]
-    lines = [["Without", *header, "Worst set"], ["---"] * (len(header) + 2)]
     for rule in RULES:
-        own, cells = frame[frame.rule == rule], []
-        for part in (own[own.label == label] for label in results):
-            cells += [f"{np.expm1(np.log(part.ratio).mean()):+.1%}", f"{part.nats.mean():+.3f}"]
+        own, cells = frame[frame.rule == rule], {"Without": rule}
+        for label, part in own.groupby("label", sort=False):
+            cells[f"{label}: loss"] = f"{np.expm1(np.log(part.ratio).mean()):+.1%}"
+            cells[f"{label}: nats"] = f"{part.nats.mean():+.3f}"
         worst = own.loc[own.ratio.idxmax()]
-        lines.append([rule, *cells, f"{worst.set.split('/')[1]}, {worst.ratio - 1:+.0%}"])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        yield cells | {"Worst set": f"{worst.set.split('/')[1]}, {worst.ratio - 1:+.0%}"}
 
 
 def main():
@@ -134,10 +132,10 @@ def main():
         for label in list(runs)[: 1 + (task.frame is not None and not task.classes)]:
             if not (path := path_of(arguments.results, label, name)).exists():
                 keras.backend.clear_session()
-                write(path, runs[label](task))
+                write_json(path, runs[label](task))
                 print(name, label, file=sys.stderr, flush=True)
     results = {label: read([arguments.results], label) for label in runs}
-    print(table({x: {n: own[n] for n in names if n in own} for x, own in results.items()}))
+    print_table(table({x: {n: own[n] for n in names if n in own} for x, own in results.items()}))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,8 @@ from tests.helpers import (
 from tfsvi import Predictor, export, likelihoods
 from tfsvi._data.identities import identities
 from tfsvi._data.sources import Batching, read_data
-from tfsvi._refinement.fitting import familiarity, update
+from tfsvi._refinement.fitting import novelty
+from tfsvi._refinement.fitting.patch import CELL_RADIUS
 from tfsvi.export import _graph, _litert
 from tfsvi.export._converter import convert
 from tfsvi.export._flatbuffer import Flatbuffer
@@ -47,7 +48,7 @@ def constants_of(path):
 
 def stages_of(model, x):
     """The rows at each step of the model's graph, each `[rows, width]`."""
-    graph = _graph.ServingGraph(Predictor(model, samples=2).ensemble, x, None, for_tflite=True)
+    graph = _graph.TFLiteGraph(Predictor(model, samples=2).ensemble, x)
     content = convert(graph)
     indices = range(len(Flatbuffer(content).graph.tensors))
     (found,) = _litert.tensors(content, graph.rows_of(x), len(x), indices)
@@ -142,7 +143,6 @@ def random_table(random):
         (0, BayesianRegressor, lambda y: y),
         (1, lambda **x: BayesianRegressor(likelihood=likelihoods.Gamma(), **x), np.exp),
         (2, lambda **x: BayesianClassifier((60, 60), **x), lambda y: y > 0),
-        (3, lambda **x: BayesianRegressor(noise=0, **x), lambda y: y),
     ],
 )
 @pytest.mark.filterwarnings("ignore:`update` leaves out 4 row")
@@ -154,8 +154,7 @@ def test_no_file_of_an_estimator_holds_a_row_or_a_rare_level(seed, make, targets
     estimator.update(new, targets(y[-9:]))
     x = pd.concat([frame, new])
     files = list(files_of(estimator.model_, x, tmp_path))
-    if estimator.noise is None:
-        files.append(("pickle", content := pickle.dumps(estimator), arrays_in(content)))
+    files.append(("pickle", content := pickle.dumps(estimator), arrays_in(content)))
     held_out = estimator._posterior.held_out
     planted += [] if held_out is None else list(held_out)
     assert_nothing_in(files, stages_of(estimator.model_, x), planted)
@@ -188,10 +187,10 @@ def test_no_file_of_a_keras_model_holds_a_row(seed, tmp_path):
 def test_the_search_finds_rows_where_there_are_some(in_centers, expected, monkeypatch):
     (x, y), model = regression_data(60, WIDE), untrained(mlp(features=WIDE))
     if in_centers:
-        monkeypatch.setattr(familiarity, "group_moments", lambda rows, _: [rows])
+        monkeypatch.setattr(novelty, "group_means", lambda rows, _: rows)
         model.refine(x, y - 10)
     else:
-        monkeypatch.setattr(update, "on_grid", lambda rows, _: rows)
+        monkeypatch.setattr("tfsvi._refinement.fitting.patch.on_grid", lambda rows, _: rows)
         model.refine(x[3:], y[3:] - 10)
         x[:3] *= 4
         model.update(x[:3], y[:3] - 10)
@@ -226,10 +225,10 @@ def test_a_patch_knows_rows_only_by_the_middles_of_their_cells():
     assert (abs(model.predict(rows, verbose=0)["mean"] - targets) < 0.1 * stddev).all()
     refinement, rows = refinement_of(model), tf.constant(rows)
     (patch,), (correction,) = refinement.patches, refinement.corrections
-    views = refinement.novelty.distances[0](rows)[0], np.zeros((4, 1))
+    views = refinement.novelty.distances[0](rows).coordinates, np.zeros((4, 1))
     places = np.hstack([*views, correction.features.coordinates(rows)]) / refinement.length
     distances = cdist(places, patch.points).min(axis=1)
-    assert 0.02 < distances.min() <= distances.max() < 2 * update.CELL_RADIUS
+    assert 0.02 < distances.min() <= distances.max() < 2 * CELL_RADIUS
     # The precision holds one weight for each point, and no trace of where its row lay.
     inverse = np.linalg.inv(patch.features(patch.points))
     weights = inverse.T @ (patch.precisions[0] - np.eye(len(inverse))) @ inverse

@@ -82,6 +82,14 @@ def test_rows_in_any_form_give_the_same_refinement(model):
         assert_same(outputs(model), expected, rtol=2e-3, atol=2e-3)
 
 
+@pytest.mark.parametrize("groups", [None, np.arange(96) % 24])
+def test_the_order_of_the_rows_changes_nothing(model, groups):
+    model.refine(X, Y, groups=groups)
+    expected, order = outputs(model), np.random.default_rng(0).permutation(96)
+    model.refine(X[order], Y[order], groups=None if groups is None else groups[order])
+    assert_same(outputs(model), expected)
+
+
 def test_memory_does_not_grow_with_the_rows(monkeypatch, capsys):
     monkeypatch.setattr(sample, "_MOST_ROWS", 200)
     model, peaks = untrained(mlp()), []

@@ -10,8 +10,9 @@ import tfsvi
 from tests.helpers import assert_same, refinement_of, untrained
 from tfsvi._data.sources import Batching, read_data
 from tfsvi._prediction.snapshot import Snapshot
-from tfsvi._refinement.fitting.evidence import Examiner
-from tfsvi._refinement.fitting.update import in_cells
+from tfsvi._refinement.fitting.extraction import FeatureExtractor
+from tfsvi._refinement.fitting.new_rows import read_new_rows
+from tfsvi._refinement.fitting.patch import in_cells
 from tfsvi._refinement.patch import JITTER, matern
 from tfsvi.layers import DenseFlipout, Variational
 
@@ -29,14 +30,14 @@ def model():
     return model
 
 
-def evidence_of(model, x):
+def new_rows(model, x):
     data = read_data(model._inspector, (x, x, None), Batching(None))
-    examiner = Examiner(Snapshot(model._inspector), data.signature, refinement_of(model))
-    return examiner.evidence(data.first)[0]
+    extractor = FeatureExtractor(Snapshot(model._inspector), data.signature)
+    return read_new_rows(extractor, refinement_of(model), data.first)[0]
 
 
 def test_it_is_near_an_exact_gaussian_process_with_the_models_variance_as_its_prior(model):
-    new, grid, y = evidence_of(model, NEW), evidence_of(model, GRID), NEW + 0.4 * np.sin(4 * NEW)
+    new, grid, y = new_rows(model, NEW), new_rows(model, GRID), NEW + 0.4 * np.sin(4 * NEW)
 
     def kernel(one, other):
         return one.deviations * matern(cdist(one.places, other.places)) * other.deviations.T
@@ -45,7 +46,10 @@ def test_it_is_near_an_exact_gaussian_process_with_the_models_variance_as_its_pr
     stddev = np.sqrt(np.diag(kernel(grid, grid) - gain @ kernel(new, grid)))[:, None]
     model.update(NEW, y)
     outputs = model.predict(GRID, verbose=0)
-    assert np.abs((outputs["mean"] - grid.prior - gain @ (y - new.prior)) / stddev).max() < 0.15
+    assert (
+        np.abs((outputs["mean"] - grid.prior_mean - gain @ (y - new.prior_mean)) / stddev).max()
+        < 0.15
+    )
     ratios = np.sqrt(outputs["epistemic_variance"]) / stddev
     assert 0.85 < ratios.min() < ratios.max() < 1.6  # it knows each row only by its cell
     assert (stddev / grid.deviations).min() < 0.5
@@ -53,8 +57,8 @@ def test_it_is_near_an_exact_gaussian_process_with_the_models_variance_as_its_pr
 
 def test_its_variance_is_that_of_the_sparse_process_on_its_points(model):
     """The fully independent training conditional, FITC."""
-    new, grid = evidence_of(model, NEW), evidence_of(model, GRID)
-    model.update(NEW, new.prior)
+    new, grid = new_rows(model, NEW), new_rows(model, GRID)
+    model.update(NEW, new.prior_mean)
     new = in_cells(new)
     points = refinement_of(model).patches[0].points
     inverse = np.linalg.inv(matern(cdist(points, points)) + JITTER * np.eye(len(points)))

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from tests.helpers import assert_same
 from tfsvi._utils import anonymity
 
 
@@ -35,14 +34,3 @@ def test_a_range_holds_the_values_closely_and_is_none_of_them(seed):
 def test_a_whole_end_stays_only_if_enough_rows_share_it():
     assert anonymity.rounded_range(np.arange(60) % 12 + 1)[::2] == (1, 12)
     assert anonymity.rounded_range(np.r_[np.arange(18, 78), 93])[::2] == (15, 100)
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_each_group_has_five_distinct_rows_whatever_the_copies_and_outliers(seed):
-    random = np.random.default_rng(seed)
-    rows = random.standard_cauchy((random.integers(5, 300), random.integers(1, 20)))
-    means, deviations, sizes = anonymity.group_moments(np.tile(rows, (7, 1)), 128)
-    assert sizes.min() >= 5
-    assert sizes.sum() == len(rows)
-    assert_same(sizes @ means, rows.sum(axis=0))
-    assert_same(sizes @ (deviations**2 + means**2), np.sum(rows**2, axis=0))

@@ -24,11 +24,10 @@ def principal_axes(centered: Array, count: int) -> tuple[Array, Array]:
 
     if width <= max(4 * count, _WIDEST_DENSE):
         variances, axes = np.linalg.eigh(shared.T @ shared / rows + np.diag(diagonal))
-    else:  # Lanczos' method never forms the covariance. It fails on one of all zeros
+    else:  # by Lanczos' method, which on a singular matrix would fail, or restart at random
+        diagonal += (1e-10 * np.mean(centered**2) + 1e-100) * np.linspace(1, 2, width)
         covariance = scipy.sparse.linalg.LinearOperator(
-            (width, width),
-            lambda x: x @ shared.T @ shared / rows + (diagonal + 1e-100) * x,
-            dtype=float,
+            (width, width), lambda x: shared @ x @ shared / rows + diagonal * x, dtype=float
         )
         variances, axes = scipy.sparse.linalg.eigsh(covariance, count, v0=generic, tol=0.05)
     leading = np.argsort(variances)[::-1][:count]

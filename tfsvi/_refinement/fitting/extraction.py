@@ -60,7 +60,7 @@ class FeatureExtractor:
             for flat in in_chunks(batch.flat(), min(size, _CHUNK_ROWS)):
                 chunk = Batch.from_flat(self.signature, flat)
                 if (counts := chunk.counts()).any():
-                    yield chunk.take(counts)
+                    yield chunk.take(np.flatnonzero(counts))
 
     def extract(self, batches: Sequence[Batch], verbose: Any) -> Extracted:
         """Of a sequence's positions, it keeps a random share."""

@@ -91,7 +91,7 @@ def _sorted(sample: Sample) -> tuple[list[Batch], Folds]:
     starts = np.cumsum([0, *(each.size for each in sample.batches[:-1])])
     pairs = zip(sample.batches, starts, strict=True)
     batches, places = [], []
-    for batch, start in sorted(pairs, key=lambda pair: pair[0].row_shapes()):
+    for batch, start in sorted(pairs, key=lambda pair: pair[0].row_shapes):
         order = np.lexsort([identities(batch.targets), identities(batch.inputs)])
         batches.append(batch.take(order))
         places.append(start + order)
@@ -111,7 +111,7 @@ def _affordable(
         is_kept[order[: max(most, _FEWEST_ROWS)]] = True
     parts = np.split(is_kept, np.cumsum([each.size for each in batches[:-1]], dtype=int))
     pairs = zip(batches, parts, strict=True)
-    return [batch.take(own) for batch, own in pairs if own.any()], folds.take(is_kept)
+    return [x.take(np.flatnonzero(own)) for x, own in pairs if own.any()], folds.take(is_kept)
 
 
 def _fit_head(
