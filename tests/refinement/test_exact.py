@@ -44,7 +44,9 @@ def test_it_is_scikit_learns_process_at_the_most_probable_kernel():
     x, new = np.float32(np.random.default_rng(0).uniform(0, [1, 9], (2, 25, 2)))
     model = exact(x, y := wave(x[:, :1]) + x[:, 1:] / 9)
     (process,) = refinement_of(model).corrections[0].processes
-    matern = kernels.ConstantKernel(process.amplitude) * kernels.Matern(process.lengths, nu=2.5)
+    matern = kernels.ConstantKernel(process.kernel.amplitude) * kernels.Matern(
+        process.kernel.lengths, nu=2.5
+    )
     kernel = kernels.ConstantKernel(1, "fixed") + matern
     peer = GaussianProcessRegressor(kernel, alpha=5e-10, optimizer=None, normalize_y=True)
     x, standard = ((np.float64(each) - x.mean(0, float)) / x.std(0, float) for each in (x, new))
@@ -117,6 +119,17 @@ def test_it_outlasts_saving_and_export(tmp_path):
     found = Interpreter(str(report.path)).get_signature_runner()(features=GRID)
     assert (np.abs(found["mean"] - expected["mean"]) < np.sqrt(expected["variance"])).all()
     assert_same(np.sqrt(found["variance"]), np.sqrt(expected["variance"]), rtol=0.3)
+
+
+@pytest.mark.parametrize(("width", "rank"), [(1, 8), (2, 320), (6, 320), (20, 320)])
+def test_without_its_rows_it_is_no_surer_and_its_variance_covers_the_difference(width, rank):
+    x, new = np.float32(np.random.default_rng(0).random((2, 100, width)))
+    (process,) = refinement_of(exact(x, wave(x).prod(1, keepdims=True))).corrections[0].processes
+    points = tf.constant(np.r_[process.points, (new - x.mean(axis=0)) / x.std(axis=0)])
+    mean, variance = process.in_float32.moments(points)
+    sparse_mean, sparse_variance = process.projected(rank).moments(points)
+    assert np.all(sparse_variance > 0.99 * variance)
+    assert np.mean((sparse_mean - mean) ** 2 < 4 * sparse_variance) > 0.9
 
 
 def test_of_many_columns_it_sees_those_that_the_network_follows():

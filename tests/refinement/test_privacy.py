@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import re
 import zipfile
 
 import h5py
@@ -28,6 +29,7 @@ from tfsvi._data.identities import identities
 from tfsvi._data.sources import Batching, read_data
 from tfsvi._refinement.fitting import novelty
 from tfsvi._refinement.fitting.patch import CELL_RADIUS
+from tfsvi._tables.layer import columns_of
 from tfsvi.export import _graph, _litert
 from tfsvi.export._converter import convert
 from tfsvi.export._flatbuffer import Flatbuffer
@@ -80,14 +82,20 @@ def rows_among(arrays, stages):
 
 
 def arrays_in(content):
-    """Of each refinement in these bytes, which is an archive of NumPy's."""
-    start, arrays = 0, []
-    while (end := content.find(b"PK\x05\x06", start)) >= 0:
-        start = end + 22
-        with np.load(io.BytesIO(content[content.index(b"PK\x03\x04") : start])) as archive:
-            arrays += archive.values()
-        content, start = content[start:], 0
+    """Of each of NumPy's archives in these bytes, and of the archives that those hold."""
+    arrays, ends = [], [each.start() + 22 for each in re.finditer(b"PK\x05\x06", content)]
+    for end in ends:  # `zipfile` finds an archive's start from its end
+        with zipfile.ZipFile(io.BytesIO(content[:end])) as archive:
+            arrays += [np.load(io.BytesIO(archive.read(name))) for name in archive.namelist()]
     return arrays
+
+
+def contents_of(keras_file):
+    """Its unpacked bytes, and the arrays of the model's state."""
+    with zipfile.ZipFile(io.BytesIO(keras_file)) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    with h5py.File(io.BytesIO(parts["model.weights.h5"])) as weights:
+        return b"".join(parts.values()), arrays_in(weights["vars/state"][()].tobytes())
 
 
 def files_of(model, x, folder):
@@ -105,11 +113,7 @@ def files_of(model, x, folder):
     arrays = [tf.make_ndarray(node.attr["value"].tensor) for node in nodes if node.op == "Const"]
     yield "SavedModel", b"".join(x.read_bytes() for x in path.rglob("*") if x.is_file()), arrays
     model.save(folder / "m.keras")
-    with zipfile.ZipFile(folder / "m.keras") as archive:
-        parts = {name: archive.read(name) for name in archive.namelist()}
-    with h5py.File(io.BytesIO(parts["model.weights.h5"])) as weights:
-        arrays = arrays_in(weights["vars/refinement"][()].tobytes())
-    yield ".keras", b"".join(parts.values()), arrays
+    yield ".keras", *contents_of((folder / "m.keras").read_bytes())
     yield "pickled predictor", (content := pickle.dumps(predictor)), arrays_in(content)
 
 
@@ -143,6 +147,7 @@ def random_table(random):
         (0, BayesianRegressor, lambda y: y),
         (1, lambda **x: BayesianRegressor(likelihood=likelihoods.Gamma(), **x), np.exp),
         (2, lambda **x: BayesianClassifier((60, 60), **x), lambda y: y > 0),
+        (3, lambda **x: BayesianRegressor(noise=0, **x), lambda y: y),
     ],
 )
 @pytest.mark.filterwarnings("ignore:`update` leaves out 4 row")
@@ -154,10 +159,13 @@ def test_no_file_of_an_estimator_holds_a_row_or_a_rare_level(seed, make, targets
     estimator.update(new, targets(y[-9:]))
     x = pd.concat([frame, new])
     files = list(files_of(estimator.model_, x, tmp_path))
-    files.append(("pickle", content := pickle.dumps(estimator), arrays_in(content)))
-    held_out = estimator._posterior.held_out
-    planted += [] if held_out is None else list(held_out)
-    assert_nothing_in(files, stages_of(estimator.model_, x), planted)
+    files.append(("pickle", *contents_of(estimator.__getstate__()["_model"][0])))
+    files.append(("the rest of it", pickle.dumps(estimator), files[-1][-1]))
+    stages = stages_of(estimator.model_, x)
+    if estimator.noise == 0:  # whose saved files do hold its rows, and whose exports must not
+        assert rows_among(files[-1][-1], stages) == len(x) - 4
+        files = [each for each in files if each[0].startswith(("tflite", "SavedModel"))]
+    assert_nothing_in(files, stages, [*planted, *estimator.model_.state.history.held_out])
 
 
 @pytest.mark.parametrize("seed", [4, 5])
@@ -262,12 +270,13 @@ def test_no_heavy_row_and_no_lone_value_is_stored(tmp_path):
     )
     estimator = BayesianRegressor(steps=9, rank=8, likelihood=likelihoods.Poisson())
     estimator.fit(frame, np.where(is_first, 8317, 3), sample_weight=1 + 999 * is_first)
-    fitted, report = estimator._posterior, export.tflite(estimator, tmp_path / "m")
-    with np.errstate(invalid="ignore"):
-        limits = fitted.x_limits * fitted.x_scale + fitted.x_mean
-    fills = [each.fill for each in fitted.table.columns]
-    stored = [*limits.ravel(), *fills, *np.exp(np.hstack(fitted.likelihood_weights))]
-    stored += [*(fitted.x_mean * 1199 / 1000), *fitted.table.columns[0].knee]
+    encoding = columns_of(estimator.model_.network).encoding
+    report, (center, factor, limits) = export.tflite(estimator, tmp_path / "m"), encoding.scaling
+    with np.errstate(invalid="ignore", divide="ignore"):
+        limits = np.divide(limits, factor) + center
+    fills = [each.fill for each in encoding.columns]
+    stored = [*limits.ravel(), *fills, *np.exp(np.hstack(estimator.likelihood_.get_weights()))]
+    stored += [*(np.array(center) * 1199 / 1000), *encoding.columns[0].knee]
     assert not np.isclose(np.c_[stored], [1_234_567, 73_419.37, 4321.125, 8317], 1e-3).any()
     assert "2021" not in str(report.description)
 

@@ -76,6 +76,7 @@ class Correction(abc.ABC):
     bounds: Array | None  # of the network's outputs, `[2, columns]`, if it has any
 
     matches_moments: ClassVar[bool] = True  # or else the shape of the network's draws counts too
+    takes_patches: ClassVar[bool] = True  # or else a patch of its head serves only `novelty`
 
     @abc.abstractmethod
     def change(
@@ -86,6 +87,10 @@ class Correction(abc.ABC):
     def function_draws(self, coordinates: tf.Tensor) -> tf.Tensor | None:
         """`[rows, n]`: functions that correlate between rows as the added variance does."""
         return None
+
+    def without_rows(self, rank: int) -> "Correction":
+        """One that answers much alike, and holds no training row."""
+        return self
 
     def within_bounds(self, values: tf.Tensor, own: tf.Tensor) -> tf.Tensor:
         """Inside the bounds of the network's outputs, strictly so wherever its `own` are."""

@@ -1,15 +1,17 @@
-"""The exact Gaussian process that answers for targets without noise. It keeps its rows.
+"""The exact Gaussian process that answers for targets without noise, and its form for export.
 
 Random features and a network's metric are too coarse to close in on an optimum from a few rows.
 """
 
+import abc
 import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
+import scipy.stats
 import tensorflow as tf
 from scipy.spatial.distance import cdist
 
@@ -26,105 +28,163 @@ def matern_5_2(distance: Any, exp: Any = np.exp) -> Any:
     return (1 + distance + distance * distance / 3) * exp(-distance)
 
 
-class _Solution(NamedTuple):
-    """In standardised units, with K the rows' covariance and its nugget."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernel:
+    """1 + amplitude Matérn 5/2, for (target - level) / scale."""
 
-    coefficients: Array  # K⁻¹ y, `[rows, 1]`
-    whitening: Array  # W, with W Wᵀ = K⁻¹
+    level: float
+    scale: float
+    amplitude: float
+    lengths: Array
+
+    def matrix(self, one: Array, other: Array) -> Array:
+        distances = math.sqrt(5) * cdist(one / self.lengths, other / self.lengths)
+        return 1 + self.amplitude * matern_5_2(distances)
+
+    def __call__(self, coordinates: tf.Tensor, points: Array) -> tf.Tensor:
+        """The same in a graph."""
+        dtype, factors = coordinates.dtype, math.sqrt(5) / self.lengths
+        scaled = coordinates * constant(factors, dtype)
+        # Not |a|² - 2ab + |b|², which float32 would round by more than the nugget.
+        differences = scaled[:, None] - constant(points * factors, dtype)
+        distances = safe_sqrt(tf.reduce_sum(tf.square(differences), axis=-1))
+        return 1 + self.amplitude * matern_5_2(distances, tf.exp)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Posterior:
+    """One target's. With k a row's covariances with the points, and in the kernel's units:
+
+    mean     = kᵀ coefficients
+    variance = 1 + amplitude - |kᵀ whitening|² + unresolved
+    """
+
+    kernel: Kernel
+    points: Array
+    coefficients: Array  # `[points, 1]`
+    whitening: Array
     unresolved: float  # the variance that stands for rounding
+
+    def moments(self, coordinates: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each is `[rows, 1]`, in the units of the network's outputs."""
+        kernel, k = self.kernel, self.kernel(coordinates, self.points)
+        mean = tf.matmul(k, constant(self.coefficients, k.dtype), name="process")
+        whitened = tf.matmul(k, constant(self.whitening, k.dtype), name="whitening")
+        variance = tf.nn.relu(1 + kernel.amplitude - squared_length(whitened)) + self.unresolved
+        return kernel.level + kernel.scale * mean, kernel.scale**2 * variance
+
+    def function_draws(self, coordinates: tf.Tensor) -> tf.Tensor:
+        """Fourier features f of the prior, conditioned by Matheron's rule: f - kᵀ K⁻¹ f(points)."""
+        dtype, random, lengths = coordinates.dtype, np.random.default_rng(0), self.kernel.lengths
+        frequencies = random.normal(size=(len(lengths), _WAVES)) / lengths[:, None]
+        frequencies /= np.sqrt(random.chisquare(5, _WAVES) / 5)
+        at_points = np.hstack([f(self.points @ frequencies) for f in (np.cos, np.sin)])
+        coefficients = constant(self.whitening @ (self.whitening.T @ at_points), dtype)
+        angles = coordinates @ constant(frequencies, dtype)
+        prior = tf.concat([tf.cos(angles), tf.sin(angles)], axis=-1)
+        return prior - self.kernel(coordinates, self.points) @ coefficients
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ExactProcess:
-    """One target's, with the kernel k = 1 + amplitude Matérn 5/2, in standardised units.
+    """One target's rows, which it solves for when first asked.
 
-        mean = kᵀ K⁻¹ y        variance = k(z, z) - kᵀ K⁻¹ k
-
-    K's nugget is never below what the precision of the graph resolves. So float32 gets a slightly
+    The nugget is never below what the precision of the graph resolves. So float32 gets a slightly
     smoother process than float64, and adds that nugget and its largest residual to the variance.
     """
 
+    kernel: Kernel
     points: Array  # the rows' coordinates
-    targets: Array  # `[rows]`, in the units of the network's outputs, as are the next three
-    noise: float  # the variance, which is 0 for an exact target
-    level: float
-    scale: float
-    nugget: float
-    amplitude: float
-    lengths: Array
+    targets: Array  # `[rows]`, in the units of the network's outputs
+    noise: float  # the variance in those units, which is 0 for an exact target
+    nugget: float  # that in the kernel's units, and above 0
     rounding: float = 16.0  # the least nugget, in machine epsilons of the prior's variance
 
-    def moments(self, coordinates: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Each is `[rows, 1]`."""
-        dtype, covariances = coordinates.dtype, self._covariances(coordinates)
-        coefficients, whitening, unresolved = self._solution(dtype)
-        mean = tf.matmul(covariances, constant(coefficients, dtype), name="process")
-        whitened = tf.matmul(covariances, constant(whitening, dtype), name="whitening")
-        variance = tf.nn.relu(1 + self.amplitude - squared_length(whitened)) + unresolved
-        return self.level + self.scale * mean, self.scale**2 * variance
-
-    def function_draws(self, coordinates: tf.Tensor) -> tf.Tensor:
-        """Fourier features f of the prior, conditioned by Matheron's rule: f - kᵀ K⁻¹ f(points)."""
-        dtype, random = coordinates.dtype, np.random.default_rng(0)
-        frequencies = random.normal(size=(len(self.lengths), _WAVES)) / self.lengths[:, None]
-        frequencies /= np.sqrt(random.chisquare(5, _WAVES) / 5)
-
-        def prior(z: tf.Tensor) -> tf.Tensor:
-            angles = z @ constant(frequencies, z.dtype)
-            return tf.concat([tf.cos(angles), tf.sin(angles)], axis=-1)
-
-        with tf.init_scope():
-            at_points = prior(tf.constant(self.points)).numpy()
-        whitening = self._solution(dtype).whitening
-        coefficients = constant(whitening @ (whitening.T @ at_points), dtype)
-        return prior(coordinates) - self._covariances(coordinates) @ coefficients
-
-    def _covariances(self, coordinates: tf.Tensor) -> tf.Tensor:
-        dtype, factors = coordinates.dtype, math.sqrt(5) / self.lengths
-        scaled = coordinates * constant(factors, dtype)
-        # Not |a|² - 2ab + |b|², which float32 would round by more than the nugget.
-        differences = scaled[:, None] - constant(self.points * factors, dtype)
-        distances = safe_sqrt(tf.reduce_sum(tf.square(differences), axis=-1))
-        return 1 + self.amplitude * matern_5_2(distances, tf.exp)
-
-    def _solution(self, dtype: tf.DType) -> _Solution:
-        return self._double if dtype == tf.float64 else self._single
+    @functools.cached_property
+    def in_float32(self) -> Posterior:
+        return self._solved(self._least_nugget(np.float32))
 
     @functools.cached_property
-    def _single(self) -> _Solution:
-        return self._solved(float(np.finfo(np.float32).eps))
+    def in_float64(self) -> Posterior:
+        return self._solved(self._least_nugget(np.float64))
 
-    @functools.cached_property
-    def _double(self) -> _Solution:
-        return self._solved(float(np.finfo(np.float64).eps))
+    def projected(self, count: int) -> Posterior:
+        """A sparse process on `count` made-up points, which has only the rows' means and spreads.
 
-    def _solved(self, epsilon: float) -> _Solution:
-        least = self.rounding * epsilon * (1 + self.amplitude)
-        scaled = self.points * math.sqrt(5) / self.lengths
-        covariance = 1 + self.amplitude * matern_5_2(cdist(scaled, scaled))
-        whitening = inverse_root(covariance + max(self.nugget, least) * np.eye(len(scaled)))
-        coefficients = whitening @ (whitening.T @ (self.targets - self.level)) / self.scale
-        residual = least * float(np.abs(coefficients).max())
-        return _Solution(coefficients[:, None], whitening, least + residual**2)
+        It is the exact posterior at those points, and the prior's conditional between them. So its
+        variance includes whatever they miss.
+        """
+        exact, width = self.in_float32, self.points.shape[1]
+        normal = scipy.stats.norm.ppf(scipy.stats.qmc.Halton(width, seed=0).random(count))
+        points = self.points.mean(axis=0) + self.points.std(axis=0) * normal
+        nugget = self._least_nugget(np.float32) * np.eye(count)
+        whitening = inverse_root(self.kernel.matrix(points, points) + nugget)
+        projection = whitening.T @ self.kernel.matrix(points, self.points)
+        # In its principal axes, since each column of the plain product belongs to a row.
+        axes, shares, _ = np.linalg.svd(projection @ exact.whitening, full_matrices=False)
+        coefficients = whitening @ (projection @ exact.coefficients)
+        explained = whitening @ (axes * shares)
+        return Posterior(self.kernel, points, coefficients, explained, exact.unresolved)
+
+    def _least_nugget(self, dtype: type[np.floating]) -> float:
+        return self.rounding * float(np.finfo(dtype).eps) * (1 + self.kernel.amplitude)
+
+    def _solved(self, least_nugget: float) -> Posterior:
+        kernel, nugget = self.kernel, max(self.nugget, least_nugget) * np.eye(len(self.points))
+        whitening = inverse_root(kernel.matrix(self.points, self.points) + nugget)
+        coefficients = whitening @ (whitening.T @ (self.targets - kernel.level)) / kernel.scale
+        unresolved = least_nugget + (least_nugget * float(np.abs(coefficients).max())) ** 2
+        return Posterior(kernel, self.points, coefficients[:, None], whitening, unresolved)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class ExactCorrection(Correction):
+class _ProcessCorrection(Correction):
     """Answers in the network's place, with a process for each column."""
 
-    processes: Sequence[ExactProcess]
+    takes_patches: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def posteriors(self, dtype: tf.DType) -> Sequence[Posterior]: ...
 
     def change(
         self, coordinates: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor, closeness: tf.Tensor
     ) -> Change:
-        means, variances = zip(*(each.moments(coordinates) for each in self.processes), strict=True)
-        added = tf.concat(variances, axis=-1)
+        moments = [each.moments(coordinates) for each in self.posteriors(coordinates.dtype)]
+        means, added = (tf.concat(each, axis=-1) for each in zip(*moments, strict=True))
         nothing = constant(1e-20, added.dtype)  # not 0, which TFLite's converter folds wrongly
-        return Change(tf.concat(means, axis=-1), added, nothing, prior_variance=added)
+        return Change(means, added, network_factor=nothing, prior_variance=added)
 
     def function_draws(self, coordinates: tf.Tensor) -> tf.Tensor:
-        return self.processes[0].function_draws(coordinates)
+        return self.posteriors(coordinates.dtype)[0].function_draws(coordinates)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ExactCorrection(_ProcessCorrection):
+    """It keeps its rows, so `update` solves anew."""
+
+    processes: Sequence[ExactProcess]
+
+    def posteriors(self, dtype: tf.DType) -> Sequence[Posterior]:
+        return [x.in_float64 if dtype == tf.float64 else x.in_float32 for x in self.processes]
 
     @property
     def values_per_row(self) -> int:
         return max(each.points.size for each in self.processes)
+
+    def without_rows(self, rank: int) -> Correction:
+        sparse = [each.projected(rank) for each in self.processes]
+        shared = self.head, self.columns, self.features, self.most_variance, self.bounds
+        return ProjectedCorrection(*shared, sparse)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ProjectedCorrection(_ProcessCorrection):
+    """What an exported file holds in the place of an `ExactCorrection`."""
+
+    sparse: Sequence[Posterior]
+
+    def posteriors(self, dtype: tf.DType) -> Sequence[Posterior]:
+        return self.sparse
+
+    @property
+    def values_per_row(self) -> int:
+        return self.sparse[0].points.size

@@ -7,7 +7,6 @@ import numpy as np
 import tensorflow as tf
 
 from tfsvi._refinement.correction import Change
-from tfsvi._refinement.exact import ExactCorrection
 from tfsvi._refinement.mean_pass import MeanPass
 from tfsvi._refinement.novelty import distance_to_nearest
 from tfsvi._refinement.refinement import Refinement
@@ -57,7 +56,7 @@ class RefinedBatch:
     def posterior(self, index: int, mean: tf.Tensor, variance: tf.Tensor) -> Change:
         """The same, with what `update` has learned."""
         change, patch = self.prior(index, mean, variance), self._refinement.patches[index]
-        if patch is None or isinstance(self._refinement.corrections[index], ExactCorrection):
+        if patch is None or not self._refinement.corrections[index].takes_patches:
             return change
         shift, kept, added = patch.effect(self.places(index))
         # An embedding's own posterior has taken in the new rows already, item by item.

@@ -15,7 +15,7 @@ from tfsvi._refinement.correction import (
     NoisePattern,
     RegressionCorrection,
 )
-from tfsvi._refinement.exact import ExactCorrection, ExactProcess
+from tfsvi._refinement.exact import ExactCorrection, ExactProcess, Kernel
 from tfsvi._refinement.interface import AnyRefinement
 from tfsvi._refinement.novelty import Distance, Novelty, Scaling
 from tfsvi._refinement.patch import Patch
@@ -66,6 +66,11 @@ class Refinement:
         exact = (each for each in self.corrections if isinstance(each, ExactCorrection))
         return [process for each in exact for process in each.processes]
 
+    def without_rows(self) -> "Refinement":
+        """As an exported file may hold it."""
+        corrections = [each.without_rows(self.rank) for each in self.corrections]
+        return dataclasses.replace(self, corrections=corrections)
+
     def to_bytes(self) -> bytes:
         return records.to_bytes(self)
 
@@ -85,5 +90,5 @@ def _size(part: Any) -> int:
 
 _PARTS = (
     *(Refinement, RegressionCorrection, LogitCorrection, FourierFeatures, Linear, NoisePattern),
-    *(ExactCorrection, ExactProcess, Metric, Patch, Novelty, Distance, Scaling),
+    *(ExactCorrection, ExactProcess, Kernel, Metric, Patch, Novelty, Distance, Scaling),
 )

@@ -10,6 +10,7 @@ from tfsvi._compat import private_keras
 from tfsvi._network.signature import Signature
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
+from tfsvi._refinement.refinement import Refinement
 from tfsvi._saving.old_layers import SoftLimits
 from tfsvi._tables.layer import Columns
 from tfsvi._tables.ramps import Ramps
@@ -31,7 +32,15 @@ def ensemble_of(predictor: Any) -> Ensemble:
         )
     for snapshot in predictor.ensemble.snapshots:
         _refuse_rows_in(snapshot)
-    return dataclasses.replace(predictor.ensemble, is_kept=False)  # the export has its own trace
+    snapshots = list(map(_without_rows, predictor.ensemble.snapshots))
+    # The export has its own trace.
+    return dataclasses.replace(predictor.ensemble, snapshots=snapshots, is_kept=False)
+
+
+def _without_rows(snapshot: Snapshot) -> Snapshot:
+    if isinstance(snapshot.refinement, Refinement) and snapshot.refinement.holds_rows:
+        return snapshot.refined(snapshot.refinement.without_rows())
+    return snapshot
 
 
 def _refuse_rows_in(snapshot: Snapshot) -> None:

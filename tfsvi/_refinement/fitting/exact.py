@@ -9,7 +9,7 @@ import scipy.optimize
 import tensorflow as tf
 
 from tfsvi._refinement.correction import Metric
-from tfsvi._refinement.exact import ExactCorrection, ExactProcess, matern_5_2
+from tfsvi._refinement.exact import ExactCorrection, ExactProcess, Kernel, matern_5_2
 from tfsvi._refinement.fitting.extraction import HeadData
 from tfsvi._refinement.fitting.features import fit_metric
 from tfsvi._refinement.fitting.new_rows import NewRows
@@ -37,7 +37,7 @@ def fit_exact(
     for y, is_known, noise in zip(targets.T, rows.weights.T > 0, noises[0], strict=True):
         given = 0.0 if noise < _EXACT * _spread(y[is_known]) ** 2 else float(noise)
         processes.append(_fit_process(points[is_known], y[is_known], given))
-    widest = np.array([(1 + each.amplitude) * each.scale**2 for each in processes])
+    widest = np.array([(1 + x.kernel.amplitude) * x.kernel.scale**2 for x in processes])
     return ExactCorrection(response.head.name, response.columns, metric, widest, bounds, processes)
 
 
@@ -68,8 +68,8 @@ def _fit_process(points: Array, targets: Array, noise: float) -> ExactProcess:
     level, scale = float(targets.mean()), _spread(targets)
     nugget = max(noise / scale**2, _LEAST_NUGGET)
     some = np.random.default_rng(0).permutation(len(points))[:_TUNING_ROWS]
-    kernel = _most_probable_kernel(points[some], (targets[some] - level) / scale, nugget)
-    return ExactProcess(points, targets, noise, level, scale, nugget, *kernel)
+    shape = _most_probable_kernel(points[some], (targets[some] - level) / scale, nugget)
+    return ExactProcess(Kernel(level, scale, *shape), points, targets, noise, nugget)
 
 
 def _most_probable_kernel(points: Array, y: Array, nugget: float) -> tuple[float, Array]:

@@ -35,12 +35,7 @@ def checked_rank(rank: Any) -> int | None:
 
 
 def refine(
-    extractor: FeatureExtractor,
-    sample: Sample,
-    rank: int | None,
-    *,
-    interpolates: bool = False,
-    verbose: Any = 0,
+    extractor: FeatureExtractor, sample: Sample, rank: int | None, *, verbose: Any = 0
 ) -> tuple[Refinement, RefinementReport]:
     rank, batches, folds = rank or DEFAULT_RANK, *_affordable(extractor, *_sorted(sample))
     if len(folds.groups) < 2:
@@ -55,10 +50,7 @@ def refine(
     familiar = np.random.default_rng(0).permutation(familiar[Copies(ids[familiar]).originals()])
     views, tokens = {k: v[familiar] for k, v in views.items()}, [x[familiar] for x in tokens]
     with explaining_failure():
-        fits = [
-            _fit_head(extractor, i, x, folds, rank, batches[0], interpolates)
-            for i, x in enumerate(heads)
-        ]
+        fits = [_fit_head(extractor, *each, folds, rank, batches[0]) for each in enumerate(heads)]
         novelty = fit_novelty(views, tokens, folds.take(familiar), rank)
 
     refinement = Refinement(
@@ -115,13 +107,7 @@ def _affordable(
 
 
 def _fit_head(
-    extractor: FeatureExtractor,
-    index: int,
-    data: HeadData,
-    folds: Folds,
-    rank: int,
-    example: Batch,
-    interpolates: bool,
+    extractor: FeatureExtractor, index: int, data: HeadData, folds: Folds, rank: int, example: Batch
 ) -> tuple[Correction, float | None]:
     """The correction that suits its likelihood, and any coverage of the left-out rows."""
     head, folds, width = extractor.heads[index], folds.take(data.numbers), data.mean.shape[1]
@@ -132,7 +118,7 @@ def _fit_head(
         )
     response = working_response(extractor.snapshot, head, width)
     bounds = extractor.output_bounds(index, width, response.columns, example)
-    if interpolates or isinstance(head.likelihood, Exact):
+    if isinstance(head.likelihood, Exact):
         return fit_exact(response, data.take(~folds.is_validation), rank, bounds), None
 
     if not np.ptp(folds.groups):  # a lone group cannot be left out

@@ -40,7 +40,7 @@ def update(
             if not len(rows.numbers):
                 continue
             patch = grown(patches[index], rows, refinement.rank)
-            if isinstance(rows.correction, ExactCorrection):  # whose patch serves only `novelty`
+            if isinstance(rows.correction, ExactCorrection):
                 corrections[index], patches[index] = with_rows(rows.correction, rows), patch
             else:
                 patches[index] = conditioned(patch, rows)
