@@ -1,5 +1,7 @@
 """`update`, against the closed forms of a Gaussian process and of a conjugate embedding."""
 
+import dataclasses
+
 import keras
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from scipy.spatial.distance import cdist
 import tfsvi
 from tests.helpers import assert_same, refinement_of, untrained
 from tfsvi._data.sources import Batching, read_data
+from tfsvi._prediction import chunks
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.fitting.extraction import FeatureExtractor
 from tfsvi._refinement.fitting.new_rows import read_new_rows
@@ -84,6 +87,13 @@ def test_rows_one_by_one_give_what_they_give_together(model):
     stddev = np.sqrt(together["epistemic_variance"])
     assert np.abs((together["mean"] - in_turn["mean"]) / stddev).max() < 0.15
     assert_same(np.sqrt(in_turn["epistemic_variance"]), stddev, rtol=0.1)
+
+
+def test_float32_resolves_the_novelty_of_rows_that_were_taken_in_far_away(model):
+    model.update(far := NEW + 3000, far)
+    ensemble = tfsvi.Predictor(model).ensemble
+    precise = chunks.predict(dataclasses.replace(ensemble, is_precise=True, is_kept=False), far)
+    assert_same(model.predict(far, verbose=0)["novelty"], precise["novelty"], atol=0.005)
 
 
 def test_one_absurd_target_is_ignored_and_many_are_believed_without_certainty(model):

@@ -16,7 +16,7 @@ import tensorflow as tf
 from scipy.spatial.distance import cdist
 
 from tfsvi._refinement.correction import Change, Correction
-from tfsvi._refinement.patch import inverse_root
+from tfsvi._refinement.patch import inverse_root, squared_distances
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant, safe_sqrt, squared_length
 
@@ -43,11 +43,9 @@ class Kernel:
 
     def __call__(self, coordinates: tf.Tensor, points: Array) -> tf.Tensor:
         """The same in a graph."""
-        dtype, factors = coordinates.dtype, math.sqrt(5) / self.lengths
-        scaled = coordinates * constant(factors, dtype)
-        # Not |a|² - 2ab + |b|², which float32 would round by more than the nugget.
-        differences = scaled[:, None] - constant(points * factors, dtype)
-        distances = safe_sqrt(tf.reduce_sum(tf.square(differences), axis=-1))
+        factors = math.sqrt(5) / self.lengths
+        scaled = coordinates * constant(factors, coordinates.dtype)
+        distances = safe_sqrt(squared_distances(scaled, points * factors))
         return 1 + self.amplitude * matern_5_2(distances, tf.exp)
 
 

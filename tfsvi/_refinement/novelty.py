@@ -61,7 +61,9 @@ class Distance:
         if self.explained is not None:
             explained = tf.square(coordinates) @ constant(self.explained[:, None], dtype)
             length += self.rest * (squared_length(columns) - explained)
-        distance = distance_to_nearest(coordinates, length, self.centers) + self.floor
+        crossed = tf.matmul(coordinates, constant(2 * self.centers.T, dtype), name="centers")
+        crossed -= constant(np.sum(self.centers**2, axis=-1), dtype)
+        distance = tf.nn.relu(length - tf.reduce_max(crossed, axis=-1, keepdims=True)) + self.floor
         if self.ranges is None:
             return Measure(columns, coordinates, distance, distance)
         low, high = (constant(each, dtype) for each in self.ranges)
@@ -108,10 +110,3 @@ def score(distances: tf.Tensor, slopes: Array, intercepts: Array) -> tf.Tensor:
     """Σ max(slope log(distance) + intercept, 0)² over the views, so that any one can raise it."""
     standard = tf.math.log(distances) * constant(slopes, distances.dtype)
     return squared_length(tf.nn.relu(standard + constant(intercepts, distances.dtype)))
-
-
-def distance_to_nearest(coordinates: tf.Tensor, length: tf.Tensor, centers: Array) -> tf.Tensor:
-    """Squared, `[batch, 1]`, for rows of this squared `length`."""
-    crossed = tf.matmul(coordinates, constant(2 * centers.T, length.dtype), name="centers")
-    crossed -= constant(np.sum(centers**2, axis=-1), length.dtype)
-    return tf.nn.relu(length - tf.reduce_max(crossed, axis=-1, keepdims=True))

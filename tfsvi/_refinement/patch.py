@@ -48,9 +48,7 @@ class Patch:
         def known(values: Array) -> tf.Tensor:
             return constant(values, place.dtype)
 
-        # Not |a|² - 2ab + |b|², which float32 would round by more than the jitter.
-        squares = tf.reduce_sum(tf.square(place[:, None] - known(self.points)), axis=-1)
-        correlations = matern(safe_sqrt(squares), tf.exp)
+        correlations = matern(safe_sqrt(squared_distances(place, self.points)), tf.exp)
         features = tf.matmul(correlations, known(self.whitening), name="whitening")
         missed = tf.nn.relu(1 - squared_length(features))
         spreads = tf.square(tf.matmul(features, known(self._factors), name="covariance"))
@@ -76,6 +74,11 @@ class Patch:
     def _factors(self) -> Array:
         """Of each covariance, side by side, so that a variance is a sum of squares."""
         return np.hstack(list(map(inverse_root, self.precisions)))
+
+
+def squared_distances(rows: tf.Tensor, points: Array) -> tf.Tensor:
+    """`[rows, points]`. Not |a|² - 2ab + |b|², which float32 rounds badly far from the origin."""
+    return tf.reduce_sum(tf.square(rows[:, None] - constant(points, rows.dtype)), axis=-1)
 
 
 def inverse_root(matrix: Array) -> Array:

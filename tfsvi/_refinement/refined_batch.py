@@ -8,11 +8,11 @@ import tensorflow as tf
 
 from tfsvi._refinement.correction import Change
 from tfsvi._refinement.mean_pass import MeanPass
-from tfsvi._refinement.novelty import distance_to_nearest
+from tfsvi._refinement.patch import squared_distances
 from tfsvi._refinement.refinement import Refinement
 from tfsvi._refinement.trace import Trace, is_embedding
 from tfsvi._refinement.views import activation_views, token_views
-from tfsvi._utils.numerics import constant, safe_sqrt, squared_length
+from tfsvi._utils.numerics import constant, safe_sqrt
 
 
 class RefinedBatch:
@@ -77,8 +77,10 @@ class RefinedBatch:
         refinement, place, distances = self._refinement, self._place, self.distances
         if points := [each.points[:, : place.shape[-1]] for each in refinement.patches if each]:
             centers = np.concatenate(points) * refinement.length
-            away = distance_to_nearest(place, squared_length(place), centers) / refinement.reach
-            limits = (away + 0.5) * constant(refinement.novelty.typical, away.dtype)
+            away = tf.reduce_min(squared_distances(place, centers), axis=-1, keepdims=True)
+            limits = (away / refinement.reach + 0.5) * constant(
+                refinement.novelty.typical, away.dtype
+            )
             limits += constant(np.where(self._is_of_tokens, 1e30, 0), away.dtype)
             distances = tf.minimum(distances, limits)
         return refinement.novelty.rank(distances)
