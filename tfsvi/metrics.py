@@ -7,22 +7,13 @@ from typing import Any
 import numpy as np
 import scipy.stats
 
-from tfsvi._diagnostics.assessment import (
-    Assessment,
-    Columns,
-    known_rows,
-    novelty_of,
-    reliability,
-    risk_curve,
-)
+from tfsvi._diagnostics.assessment import assess, novelty_of
 from tfsvi._diagnostics.diagnosis import Diagnosis, diagnosis_of
 from tfsvi._utils import arguments
-from tfsvi._utils.arguments import Array
 from tfsvi.model import BayesianModel
 
 __all__ = ["Diagnosis", "Scores", "detection", "diagnose", "evaluate"]
 
-_BINS = 15
 _MEANINGS = {
     "rmse": "root mean square error of the mean",
     "accuracy": "share of rows whose likeliest class is right",
@@ -82,20 +73,20 @@ def evaluate(predictor: Any, x: Any, y: Any, *, level: float | None = None) -> S
             intervals or sets, and any other on the central intervals of its distribution.
 
     Returns:
-        Each score by name: a float, or `[outputs]` for several. It prints as a table.
+        Each score by name: a float, or `[outputs]` for several. It prints as a table. A regression
+        has `rmse`, `log_likelihood`, `crps`, and the `coverage` and `width` of its intervals. A
+        classifier has `accuracy`, `log_likelihood`, `brier_score`, `calibration_error` (over 15
+        bins), `risk_at_50` and `risk_at_80` (the error rates on that percentage of its surest
+        rows) and `risk_area`; and if it is calibrated, `coverage` and `set_size`.
 
     Example:
         ```python
         print(tfsvi.metrics.evaluate(predictor, x_test, y_test))
         ```
     """
-    assessment = Assessment(predictor, x, y, level)
-    columns = assessment.rows()
-    rows, outputs = columns["loss"].shape
-    score = _regression if assessment.is_regression else _classification
-    scores = [score(known_rows(columns, index)) for index in range(outputs)]
-    if assessment.is_censored:  # errors from values that the model made up would flatter it
-        scores = [{k: v for k, v in each.items() if k not in ("rmse", "crps")} for each in scores]
+    assessment = assess(predictor, x, y, level)
+    rows, outputs = assessment.is_known.shape
+    scores = [assessment.scores(output) for output in range(outputs)]
     return Scores(scores, assessment.level, rows)
 
 
@@ -145,40 +136,7 @@ def detection(predictor: Any, familiar: Any, unfamiliar: Any, *, recall: float =
     """
     recall = arguments.fraction("recall", recall)
     low, high = novelty_of(predictor, familiar=familiar, unfamiliar=unfamiliar)
-    return Scores([_detection(low, high, recall)], recall, len(low))
-
-
-def _detection(familiar: Array, unfamiliar: Array, recall: float) -> dict[str, float]:
-    wins = scipy.stats.mannwhitneyu(unfamiliar, familiar, method="asymptotic").statistic
-    threshold = -np.quantile(-unfamiliar, recall, method="inverted_cdf")
-    return {
-        "auroc": wins / (len(familiar) * len(unfamiliar)),
-        "false_alarms": float(np.mean(familiar >= threshold)),
-    }
-
-
-def _regression(rows: Columns) -> dict[str, float]:
-    return {
-        "rmse": math.sqrt(rows["loss"].mean()),
-        "log_likelihood": rows["log_likelihood"].mean(),
-        "crps": rows["crps"].mean(),
-        "coverage": rows["covered"].mean(),
-        "width": np.mean(rows["upper"] - rows["lower"]),
-    }
-
-
-def _classification(rows: Columns) -> dict[str, float]:
-    confidence, accuracy, counts = reliability(rows["loss"], rows["uncertainty"], _BINS)
-    risk = risk_curve(rows["loss"], rows["uncertainty"])
-    scores = {
-        "accuracy": 1 - rows["loss"].mean(),
-        "log_likelihood": rows["log_likelihood"].mean(),
-        "brier_score": rows["brier_score"].mean(),
-        "calibration_error": np.average(np.abs(confidence - accuracy), weights=counts),
-        "risk_at_50": risk[math.ceil(len(risk) / 2) - 1],
-        "risk_at_80": risk[math.ceil(len(risk) * 4 / 5) - 1],
-        "risk_area": risk.mean(),
-    }
-    if "covered" in rows:
-        scores |= {"coverage": rows["covered"].mean(), "set_size": rows["set_size"].mean()}
-    return scores
+    wins = scipy.stats.mannwhitneyu(high, low, method="asymptotic").statistic
+    threshold = -np.quantile(-high, recall, method="inverted_cdf")
+    scores = {"auroc": wins / (len(low) * len(high)), "false_alarms": np.mean(low >= threshold)}
+    return Scores([scores], recall, len(low))

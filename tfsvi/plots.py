@@ -9,14 +9,10 @@ import scipy.stats
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from tfsvi._diagnostics.assessment import (
-    Assessment,
-    known_rows,
-    novelty_of,
-    reliability,
-    risk_curve,
-)
+from tfsvi._diagnostics.assessment import Assessment, RegressionAssessment, assess, novelty_of
+from tfsvi._diagnostics.curves import reliability, risk_curve
 from tfsvi._utils import arguments
+from tfsvi._utils.arguments import Array
 
 __all__ = ["bands", "calibration", "history", "novelty", "risk_coverage"]
 
@@ -50,18 +46,15 @@ def bands(
         tfsvi.plots.bands(predictor, x_test, y_test)
         ```
     """
-    assessment = Assessment(predictor, x, y, level, needs_y=False)
-    if not assessment.is_regression:
+    assessment = assess(predictor, x, y, level, needs_y=False)
+    if not isinstance(assessment, RegressionAssessment):
         raise ValueError("`predictor` is a classifier, which has no bands. Use `calibration`.")
-    columns = assessment.rows()
-    is_known = columns.pop("is_known", None)
-    rows = known_rows(columns, output)
+    rows = assessment.rows(output, known_only=False)
     places, label = _places(assessment, along, rows["mean"])
     order = np.argsort(places)
-    half_width = (
-        scipy.stats.norm.ppf(0.5 + assessment.level / 2) * rows["epistemic_variance"] ** 0.5
-    )
-    lowest = np.broadcast_to(assessment.lowest, columns["mean"].shape[1:])[output]
+    _, deviations = scipy.stats.norm.interval(assessment.level)
+    half_width = deviations * np.sqrt(rows["epistemic_variance"])
+    lowest = np.broadcast_to(assessment.head.lowest, assessment.is_known.shape[1:])[output]
     inner_low = np.maximum(rows["mean"] - half_width, lowest)
     percent = f"{100 * assessment.level:g}%"
     ax = ax or _new_axes(8, 4.5)
@@ -73,9 +66,9 @@ def bands(
             places[order], low[order], high[order], color="C0", alpha=opacity, lw=0, label=name
         )
     ax.plot(places[order], rows["mean"][order], color="C0", label="predicted mean")
-    if is_known is not None:
-        known = is_known[:, output]
-        _scatter(ax, places[known], assessment.targets[0][known, output])
+    if assessment.batch.targets:
+        known = assessment.is_known[:, output]
+        _scatter(ax, places[known], assessment.batch.targets[0][known, output])
     ax.set(xlabel=label, ylabel="y")
     ax.legend()
     return ax
@@ -98,12 +91,12 @@ def calibration(predictor: Any, x: Any, y: Any, *, output: int = 0, ax: Axes | N
         tfsvi.plots.calibration(predictor, x_test, y_test)
         ```
     """
-    assessment = Assessment(predictor, x, y)
-    rows = known_rows(assessment.rows(), output)
+    assessment = assess(predictor, x, y)
+    rows = assessment.rows(output)
     ax = ax or _new_axes(5, 5)
     ax.plot([0, 1], [0, 1], **_REFERENCE, label="calibrated")
     chance = "within chance (95%)"
-    if assessment.is_regression:
+    if isinstance(assessment, RegressionAssessment):
         promised, count = np.linspace(0, 1, 101), len(rows["quantile"])
         observed = scipy.stats.ecdf(np.abs(2 * rows["quantile"] - 1)).cdf.evaluate(promised)
         low, high = np.divide(scipy.stats.binom.interval(0.95, count, promised), count)
@@ -139,18 +132,17 @@ def risk_coverage(
         tfsvi.plots.risk_coverage(predictor, x_test, y_test)
         ```
     """
-    assessment = Assessment(predictor, x, y)
-    rows = known_rows(assessment.rows(), output)
-    power = 0.5 if assessment.is_regression else 1
-    share = np.arange(1, len(rows["loss"]) + 1) / len(rows["loss"])
+    assessment = assess(predictor, x, y)
+    rows = assessment.rows(output)
+    loss, share = rows["loss"], np.arange(1, len(rows["loss"]) + 1) / len(rows["loss"])
+    ours, best = (assessment.risk(risk_curve(loss, by)) for by in (rows["uncertainty"], loss))
     ax = ax or _new_axes(6, 4.5)
-    ax.axhline(rows["loss"].mean() ** power, **_REFERENCE, label="chosen at random")
-    ax.plot(share, risk_curve(rows["loss"], rows["uncertainty"]) ** power, label="surest first")
-    best = risk_curve(rows["loss"], rows["loss"]) ** power
+    ax.axhline(ours[-1], **_REFERENCE, label="chosen at random")
+    ax.plot(share, ours, label="surest first")
     ax.plot(share, best, ":", color="grey", label="best possible")
-    ax.set(xlabel="Rows answered", ylabel="RMSE" if assessment.is_regression else "Error rate")
+    ax.set(xlabel="Rows answered", ylabel=assessment.risk_name)
     ax.xaxis.set_major_formatter(PercentFormatter(1))
-    if not assessment.is_regression:
+    if not isinstance(assessment, RegressionAssessment):
         ax.yaxis.set_major_formatter(PercentFormatter(1))
     ax.legend()
     return ax
@@ -223,7 +215,7 @@ def _new_axes(width: float, height: float) -> Axes:
     return plt.subplots(figsize=(width, height), layout="constrained")[1]
 
 
-def _scatter(ax: Axes, places: Any, targets: Any) -> None:
+def _scatter(ax: Axes, places: Array, targets: Array) -> None:
     """A censored target gets a triangle at each finite bound, which points to its value."""
     low, high = (targets, targets) if targets.ndim == 1 else targets.T
     ax.scatter(places[low == high], low[low == high], s=10, color="black", label="observed")
@@ -232,12 +224,12 @@ def _scatter(ax: Axes, places: Any, targets: Any) -> None:
             ax.scatter(places[shown], bound[shown], s=14, color="C1", marker=marker, label=label)
 
 
-def _places(assessment: Assessment, along: Any, mean: Any) -> tuple[Any, str]:
+def _places(assessment: Assessment, along: Any, mean: Array) -> tuple[Array, str]:
     """Where each row goes on the horizontal axis, and that axis' label."""
     if along is not None:
         remedy = "Pass one value for each row of `x`."
         return arguments.with_shape("along", np.asarray(along), mean.shape, remedy), ""
-    first, *others = assessment.inputs
+    first, *others = assessment.batch.inputs
     if not others and first.size == len(first):
         return first.reshape(-1), "x"
     return scipy.stats.rankdata(mean, "ordinal"), "Rows, by predicted mean"

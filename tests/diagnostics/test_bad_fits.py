@@ -8,8 +8,9 @@ from scipy.spatial.distance import cdist
 
 import tfsvi
 from tests.helpers import classification_data, compiled, mlp, regression_data, untrained
-from tfsvi._diagnostics import check
-from tfsvi._diagnostics.skill import Targets, reference_skill
+from tfsvi._diagnostics import reference
+from tfsvi._diagnostics.reference import reference_skill
+from tfsvi._diagnostics.skill import RegressionTargets, Targets
 from tfsvi.layers import DenseFlipout, Variational
 from tfsvi.likelihoods import Bernoulli, Categorical, StudentT
 from tfsvi.metrics import diagnose
@@ -70,7 +71,7 @@ def test_noise_that_outgrows_the_targets_gets_it_while_the_mean_is_still_good():
 def test_a_network_that_has_yet_to_learn_is_not_taken_to_have_collapsed():
     model = train(compiled(wide(init_stddev=0.3), alpha=0, rate=1e-6), X, Y, steps=200)
     found = diagnose(model, X, Y)
-    assert found.skill < check.KEPT_SKILL * found.reference_skill
+    assert found.skill < found.reference_skill / 2
 
 
 def test_refining_makes_up_for_underfitting():
@@ -85,7 +86,7 @@ def test_a_robust_fit_of_outliers_on_one_side_gets_no_warning(cluster):
     y = y + 30 * (x[:, 2:] > 1.3 if cluster else np.arange(400)[:, None] % 4 == 0)
     network = keras.Sequential([keras.Input((3,)), DenseFlipout(1)]) if cluster else mlp()
     found = diagnose(train(compiled(network, StudentT(df=2.1), rate=0.02), x, y), x, y)
-    assert max(found.skill, 0) < check.KEPT_SKILL * found.reference_skill
+    assert max(found.skill, 0) < found.reference_skill / 2
 
 
 def test_absolute_skill_is_beside_each_outputs_weighted_median():
@@ -93,7 +94,7 @@ def test_absolute_skill_is_beside_each_outputs_weighted_median():
         np.array([[0, 0, 7], [1, 10, 7], [9, 40, 7]]),
         np.array([[3, 1, 0], [1, 1, 0], [1, 1, 0]]),
     )
-    found = Targets(values, weights).absolute_skill(values + 1.0)
+    found = RegressionTargets(values, weights).absolute_skill(values + 1.0)
     assert found == pytest.approx(1 - (5 / 10 + 3 / 40) / 2)
 
 
@@ -122,9 +123,8 @@ def test_the_check_reads_little_of_a_stream_and_its_failure_keeps_the_fit(monkey
     def refuse(*_):
         raise ValueError("Too large.")
 
-    read, model = [], compiled(mlp(), untrained(mlp()).likelihood, rate=0.05)
-    monkeypatch.setattr(check, "_FAINT", np.inf)
-    monkeypatch.setattr(check, "Ensemble", refuse)
+    read, model = [], compiled(mlp(), untrained(mlp()).likelihood, alpha=1e8, rate=0.05)
+    monkeypatch.setattr("tfsvi._diagnostics.evidence.Ensemble", refuse)
     with pytest.warns(UserWarning, match="could not check it. Too large"):
         assert model.fit(Many(), steps_per_epoch=200, num_examples=10**6, verbose=0).epoch == [0]
     assert len(read) < 300
@@ -138,9 +138,9 @@ def test_pure_noise_and_a_constant_get_no_warning():
 
 
 def test_a_healthy_fit_does_not_pay_for_the_reference(monkeypatch):
-    monkeypatch.setattr(check, "reference_skill", None)
+    monkeypatch.setattr(reference, "reference_skill", None)
     model = train(compiled(rate=0.02), X, Y, steps=3000)
-    assert min(model._trainer.health_check._strengths()) < 0.5
+    assert min(model._trainer.health_check.signal_to_noise()) < 0.5
 
 
 def test_the_reference_equals_refitting_without_each_row():

@@ -10,7 +10,7 @@ from scipy import optimize, stats
 import tfsvi
 from tests.helpers import assert_same, eager, mlp, regression_data, untrained, without_spread
 from tfsvi import Predictor, metrics, plots
-from tfsvi._diagnostics.assessment import risk_curve
+from tfsvi._diagnostics.curves import risk_curve
 from tfsvi.likelihoods import Bernoulli, Categorical, HeteroscedasticStudentT
 
 X, _ = regression_data(300)

@@ -1,1 +1,1 @@
-"""The parts of `metrics.diagnose`."""
+"""How good a model is, and what is wrong with it. `findings.py` lists what can be."""

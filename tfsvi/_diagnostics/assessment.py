@@ -1,19 +1,21 @@
-"""How a predictor did on each held-out row: what `metrics` sums up and `plots` draws.
+"""How a predictor did on each held-out row: what `metrics` sums up and `plots` draws."""
 
-Every array is `[rows, outputs]`.
-"""
-
-from typing import Any
+import abc
+import dataclasses
+import functools
+import math
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
 import scipy.special
-import scipy.stats
 import scoringrules
 
-from tfsvi._data.batch import read_batch
-from tfsvi._data.streams import in_chunks
-from tfsvi._heads.censored import CensoredHead
+from tfsvi._data.batch import Batch, in_chunks, joined, read_batch
+from tfsvi._diagnostics.curves import reliability, risk_curve
+from tfsvi._heads import CategoricalHead, CensoredHead, Head, RegressionHead
+from tfsvi._heads.base import Summary
+from tfsvi._network.signature import Signature
 from tfsvi._prediction.points import POINTS, SEED, VALUES_PER_CHUNK, points_of, values_between
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
@@ -22,87 +24,199 @@ from tfsvi.predictor import Predictor
 
 Columns = dict[str, Array]
 
+_BINS = 15
 
-class Assessment:
+
+def assess(
+    predictor: Any, x: Any, y: Any, level: float | None = None, *, needs_y: bool = True
+) -> "Assessment":
+    """Checks the arguments of a metric or a plot. `predictor` may be a model to make one from."""
+    predictor = predictor if isinstance(predictor, Predictor) else Predictor(predictor)
+    level = arguments.fraction("level", (predictor.level or 0.9) if level is None else level)
+    if predictor.level not in (None, level):
+        raise ValueError(
+            f"`level` is {level}, but the predictor was calibrated for {predictor.level}. Leave it "
+            "out, or calibrate again."
+        )
+    signature = predictor.ensemble.inspector.signature_for("x", x)
+    head = predictor.ensemble.head(signature)
+    if len(head.output_shape) != 2:
+        raise ValueError(
+            f"Metrics and plots need outputs of shape (rows, width), but the network gives "
+            f"{head.output_shape}. For sequences, use `predictor.distribution(x).log_prob(y)`."
+        )
+    inputs = signature.arrays("x", x)
+    rows = Batch(inputs, [], [np.ones(len(inputs[0]))])
+    if needs_y or y is not None:
+        rows = read_batch(signature, [head], x, y)
+    kind = next(kind for heads, kind in _KINDS.items() if isinstance(head, heads))
+    return kind(predictor, level, signature, head, rows)
+
+
+@dataclasses.dataclass
+class Assessment(abc.ABC):
     """A predictor on some rows, with their targets if there are any."""
 
-    def __init__(
-        self, predictor: Any, x: Any, y: Any, level: float | None = None, *, needs_y: bool = True
-    ) -> None:
-        self.predictor = predictor if isinstance(predictor, Predictor) else Predictor(predictor)
-        calibrated, ensemble = self.predictor.level, self.predictor.ensemble
-        self.level = arguments.fraction("level", (calibrated or 0.9) if level is None else level)
-        if calibrated not in (None, self.level):
-            raise ValueError(
-                f"`level` is {level}, but the predictor was calibrated for {calibrated}. Leave it "
-                "out, or calibrate again."
-            )
-        self._signature = ensemble.inspector.signature_for("x", x)
-        head: Any = ensemble.head(self._signature)
-        self._head = head
-        self.is_regression = not self._head.classifies
-        if len(shape := self._head.output_shape) != 2:
-            raise ValueError(
-                f"Metrics and plots need outputs of shape (rows, width), but the network gives "
-                f"{shape}. For sequences, use `predictor.distribution(x).log_prob(y)`."
-            )
-        self.inputs = self._signature.arrays("x", x)
-        self.is_censored = isinstance(self._head, CensoredHead)
-        self.targets, self._random = list[Array](), np.random.default_rng(SEED)
-        if needs_y or y is not None:
-            _, (targets,), (weights,) = read_batch(self._signature, [self._head], x, y)
-            self.targets = [targets if self.is_regression else head.labels("y", targets)]
-            self.weights = weights
+    predictor: Predictor
+    level: float
+    signature: Signature
+    head: Head
+    batch: Batch
+
+    coverage_words: ClassVar[tuple[str, str]]  # for what `coverage` observes, and for the promise
+    risk_name: ClassVar[str]
+    _fewest_points: ClassVar[int] = 0  # that stand for a row's distribution
+
+    @functools.cached_property
+    def columns(self) -> Columns:
+        """Each row's outputs and scores, `[rows, outputs]`.
+
+        Given targets, they include its `loss`, and the `uncertainty` that should foretell that.
+        """
+        points = max(self.predictor.samples, self._fewest_points)
+        rows = max(1, VALUES_PER_CHUNK // (points * (self.head.output_shape[-1] or 1)))
+        inputs, targets, _ = self.batch
+        chunks = in_chunks([*inputs, *targets], rows)
+        return joined([self._columns(self.signature.pack(x), *x[len(inputs) :]) for x in chunks])
 
     @property
-    def lowest(self) -> Array:
-        """Of the values that each of a regression's targets can take, or that all can."""
-        return self._head.lowest
+    def is_known(self) -> Array:
+        """Which rows have a target, `[rows, outputs]`."""
+        (weights,), shape = self.batch.weights, self.columns["uncertainty"].shape
+        return np.broadcast_to(spread_over(weights > 0, 2), shape)
 
-    def rows(self) -> Columns:
-        """Each row's outputs and scores, with its `loss` and the `uncertainty` to rank by."""
-        score: Any = self._regression if self.is_regression else self._classification
-        points = max(self.predictor.samples, POINTS * self.is_regression)
-        rows = max(1, VALUES_PER_CHUNK // (points * self._head.output_shape[-1]))
-        chunks = [
-            score(self._signature.pack(chunk), *chunk[len(self.inputs) :])
-            for chunk in in_chunks([*self.inputs, *self.targets], rows)
-        ]
-        columns = {name: np.concatenate([each[name] for each in chunks]) for name in chunks[0]}
-        if self.targets:
-            columns["is_known"] = np.broadcast_to(
-                spread_over(self.weights > 0, 2), columns["loss"].shape
-            )
-        return columns
+    def rows(self, output: int, *, known_only: bool = True) -> Columns:
+        """The columns of one output, `[rows]`."""
+        arguments.choice("output", output, range(self.is_known.shape[1]))
+        kept = self.is_known[:, output] if known_only else np.ones(self.batch.size, bool)
+        if not kept.any():
+            raise ValueError(f"`y` has no target for output {output}. Pass rows that have one.")
+        return {name: values[kept, output] for name, values in self.columns.items()}
 
-    def _regression(self, x: Any, y: Array | None = None) -> Columns:
+    @abc.abstractmethod
+    def scores(self, output: int) -> dict[str, float]:
+        """Those of `metrics.evaluate`."""
+
+    @abc.abstractmethod
+    def coverage(self) -> tuple[float, float]:
+        """The share of all targets that the predictions got right, and the share they promised."""
+
+    @abc.abstractmethod
+    def epistemic(self, outputs: Summary, weights: Array) -> Array:
+        """The predictor's doubt about its weights. `weights` make the outputs count alike."""
+
+    def risk(self, mean_loss: Array) -> Array:
+        """In the units of `risk_name`."""
+        return mean_loss
+
+    @abc.abstractmethod
+    def _columns(self, x: Any, y: Array) -> Columns:
+        """Of one chunk."""
+
+
+@dataclasses.dataclass
+class RegressionAssessment(Assessment):
+    head: RegressionHead
+    coverage_words = "coverage", "the intervals promise"
+    risk_name = "RMSE"
+    _fewest_points = POINTS
+
+    def __post_init__(self) -> None:
+        self._random = np.random.default_rng(SEED)
+
+    def scores(self, output: int) -> dict[str, float]:
+        rows = self.rows(output)
+        return {
+            "rmse": math.sqrt(rows["loss"].mean()),
+            "log_likelihood": rows["log_likelihood"].mean(),
+            "crps": rows["crps"].mean(),
+            "coverage": rows["covered"].mean(),
+            "width": np.mean(rows["upper"] - rows["lower"]),
+        }
+
+    def coverage(self) -> tuple[float, float]:
+        return float(self.columns["covered"][self.is_known].mean()), self.level
+
+    def epistemic(self, outputs: Summary, weights: Array) -> Array:
+        return outputs["epistemic_variance"] * weights
+
+    def risk(self, mean_loss: Array) -> Array:
+        return np.sqrt(mean_loss)
+
+    def _columns(self, x: Any, y: Array | None = None) -> Columns:
         outputs = {k: v for k, v in self.predictor.predict(x).items() if v.ndim == 2}
         joint = self.predictor.ensemble.distributions(x, precise=True)
-        points = points_of(members := list(map(self._head.marginals, joint)))
+        members = [self.head.marginals(each) for each in joint]
+        points = points_of(members)
         tail = int(points.shape[-1] * (1 - self.level) / 2)
-        lower, upper = (np.maximum(points[..., at], self.lowest) for at in (tail, -1 - tail))
-        columns = {"lower": lower, "upper": upper, **outputs}
+        lower, upper = (np.maximum(points[..., at], self.head.lowest) for at in (tail, -1 - tail))
+        columns = {"lower": lower, "upper": upper, "uncertainty": outputs["variance"], **outputs}
         if y is None:
             return columns
-        densities = [self._head.log_probabilities(each, y[:, None]) for each in members]
-        if self.is_censored:
-            y = values_between(y, points, self._random)
-        below, up_to = (
-            np.mean(x, axis=-1) for x in (points < y[..., None], points <= y[..., None])
-        )
+        densities = [self.head.log_probabilities(each, y[:, None]) for each in members]
+        y = self._values(y, points)
+        below, up_to = (points < y[..., None]).mean(-1), (points <= y[..., None]).mean(-1)
         return columns | {
             "log_likelihood": _log_mean([_log_mean(each, axis=1) for each in densities], axis=0),
             "crps": scoringrules.crps_ensemble(y, points, sorted_ensemble=True),
             "quantile": below + (up_to - below) * self._random.random(y.shape),  # counts have ties
             "covered": (columns["lower"] <= y) & (y <= columns["upper"]),
             "loss": (y - outputs["mean"]) ** 2,
-            "uncertainty": outputs["variance"],
         }
 
-    def _classification(self, x: Any, y: Array) -> Columns:
+    def _values(self, y: Array, points: Array) -> Array:
+        return y
+
+
+class CensoredAssessment(RegressionAssessment):
+    """Each target is drawn from the model, between its bounds."""
+
+    def scores(self, output: int) -> dict[str, float]:
+        """Without the errors, since values that the model made up would flatter it."""
+        return {k: v for k, v in super().scores(output).items() if k not in ("rmse", "crps")}
+
+    def _values(self, y: Array, points: Array) -> Array:
+        return values_between(y, points, self._random)
+
+
+@dataclasses.dataclass
+class ClassificationAssessment(Assessment):
+    head: CategoricalHead
+    coverage_words = "accuracy", "its confidence is"
+    risk_name = "Error rate"
+
+    def __post_init__(self) -> None:
+        labels = [self.head.labels("y", each) for each in self.batch.targets]
+        self.batch = self.batch._replace(targets=labels)
+
+    def scores(self, output: int) -> dict[str, float]:
+        rows = self.rows(output)
+        confidence, accuracy, counts = reliability(rows["loss"], rows["uncertainty"], _BINS)
+        risk = risk_curve(rows["loss"], rows["uncertainty"])
+        scores = {
+            "accuracy": 1 - rows["loss"].mean(),
+            "log_likelihood": rows["log_likelihood"].mean(),
+            "brier_score": rows["brier_score"].mean(),
+            "calibration_error": np.average(np.abs(confidence - accuracy), weights=counts),
+            "risk_at_50": risk[math.ceil(len(risk) / 2) - 1],
+            "risk_at_80": risk[math.ceil(len(risk) * 4 / 5) - 1],
+            "risk_area": risk.mean(),
+        }
+        if "covered" in rows:
+            scores |= {"coverage": rows["covered"].mean(), "set_size": rows["set_size"].mean()}
+        return scores
+
+    def coverage(self) -> tuple[float, float]:
+        errors, doubt = (self.columns[x][self.is_known].mean() for x in ("loss", "uncertainty"))
+        return float(1 - errors), float(1 - doubt)
+
+    def epistemic(self, outputs: Summary, weights: Array) -> Array:
+        return outputs["mutual_information"]
+
+    def _columns(self, x: Any, y: Array) -> Columns:
         members = self.predictor.ensemble.distributions(x, precise=True)
-        labels, shape = y.reshape(len(y), -1, 1), (len(y), -1, self._head.classes)
-        log_probabilities = self._head.log_probabilities(members).numpy().reshape(shape)
+        labels, shape = y.reshape(len(y), -1, 1), (len(y), -1, self.head.classes)
+        log_probabilities = self.head.log_probabilities(members).numpy().reshape(shape)
         probabilities = np.exp(log_probabilities)
         is_label = labels == np.arange(probabilities.shape[-1])
         columns = {
@@ -117,13 +231,11 @@ class Assessment:
         return columns
 
 
-def known_rows(columns: Columns, output: int) -> Columns:
-    """Those of one output that have its target."""
-    arguments.choice("output", output, range(next(iter(columns.values())).shape[1]))
-    own = {name: values[:, output] for name, values in columns.items()}
-    if not (is_known := own.get("is_known", np.ones((), bool))).any():
-        raise ValueError(f"`y` has no target for output {output}. Pass rows that have one.")
-    return own if is_known.all() else {name: values[is_known] for name, values in own.items()}
+_KINDS: dict[type[Head], type[Assessment]] = {  # the first that fits
+    CensoredHead: CensoredAssessment,
+    RegressionHead: RegressionAssessment,
+    CategoricalHead: ClassificationAssessment,
+}
 
 
 def novelty_of(predictor: Any, **groups: Any) -> list[Array]:
@@ -153,20 +265,3 @@ def novelty_of(predictor: Any, **groups: Any) -> list[Array]:
 def _log_mean(logs: Any, axis: int) -> Array:
     logs = np.asarray(logs, float)
     return scipy.special.logsumexp(logs, axis) - np.log(logs.shape[axis])
-
-
-def risk_curve(loss: Array, uncertainty: Array) -> Array:
-    """The mean loss of the 1, 2, ... surest rows. Rows of equal uncertainty share their loss."""
-    _, group, sizes = np.unique(uncertainty, return_inverse=True, return_counts=True)
-    ordered = np.repeat(np.bincount(group, loss) / sizes, sizes)
-    return np.cumsum(ordered) / np.arange(1, len(loss) + 1)
-
-
-def reliability(loss: Array, uncertainty: Array, bins: int) -> tuple[Array, Array, Array]:
-    """For each filled bin of confidence: its mean confidence, its accuracy and its rows."""
-    means = scipy.stats.binned_statistic(
-        np.clip(1 - uncertainty, 0, 1), [1 - uncertainty, 1 - loss], bins=bins, range=(0, 1)
-    )
-    rows = np.bincount(means.binnumber - 1, minlength=bins)
-    confidence, accuracy = means.statistic[:, rows > 0]
-    return confidence, accuracy, rows[rows > 0]
