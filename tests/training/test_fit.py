@@ -18,6 +18,7 @@ from tests.helpers import (
     needs_keras_3_16,
     regression_data,
 )
+from tests.training.fits import start_a_long_fit
 from tfsvi._training.compiled_loop import CompiledLoop
 from tfsvi.layers import DenseFlipout
 from tfsvi.likelihoods import Categorical, Gaussian, SquaredError
@@ -243,7 +244,6 @@ def test_a_subclass_can_extend_the_step():
     assert_same(model.get_weights(), plain.get_weights())
 
 
-@pytest.mark.usefixtures("xla_at_once")
 def test_a_model_that_xla_cannot_compile_still_trains():
     class NeedsNumPy(keras.layers.Layer):
         def call(self, inputs):
@@ -251,7 +251,7 @@ def test_a_model_that_xla_cannot_compile_still_trains():
 
     model = compiled(keras.Sequential([keras.Input((3,)), NeedsNumPy(), mlp()]), jit_compile="auto")
     with pytest.warns(UserWarning, match="XLA cannot compile"):
-        model.fit(X, Y, **QUIET)
+        start_a_long_fit(model, X, Y)
     assert model.optimizer.iterations == 8
 
 

@@ -7,8 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfsvi._data.classes import numbered
-from tfsvi._heads import Head
-from tfsvi._heads.classification import CategoricalHead
+from tfsvi._heads import CategoricalHead, Head
 from tfsvi._network.column_names import in_order, names_of
 from tfsvi._network.signature import Signature, require_same_length
 from tfsvi._utils import arguments

@@ -16,8 +16,7 @@ from tfsvi._data.batch import Batch, Chunk
 from tfsvi._data.identities import Copies, are_among, identities
 from tfsvi._data.order import OrderProbe
 from tfsvi._data.subsets import MOST_ROWS, most_rows
-from tfsvi._heads import Head
-from tfsvi._heads.classification import CategoricalHead
+from tfsvi._heads import CategoricalHead, Head
 from tfsvi._utils.arguments import Array
 
 NO_ROWS = np.zeros(0, np.int64)

@@ -1,18 +1,16 @@
 """Small parts of the data, in memory: an even sample, a random one, and chosen rows."""
 
-import collections
 from collections.abc import Sequence
 
 import numpy as np
 
 from tfsvi._data.base import Data
-from tfsvi._data.batch import Batch, Chunk
+from tfsvi._data.batch import Batch, Chunk, joined
 from tfsvi._data.identities import are_among, scrambled
 from tfsvi._utils.arguments import Array
 
 MOST_ROWS, _FEWEST_ROWS, _MOST_BYTES = 512, 32, 2**26
 _EXTRA_ROWS = 3  # by which the last held-out input's copies may pass `most_rows`
-MOST_COPIES = 3
 
 Subset = Sequence[Batch]  # one for each shape of row
 
@@ -50,13 +48,10 @@ def rows_with(data: Data, chosen: Array) -> tuple[Subset, int]:
 
 def joined_by_shape(batches: Sequence[Batch]) -> tuple[Subset, Array]:
     """Joins batches whose rows have the same shapes. Also gives each row's place among them all."""
-    alike, places, start = collections.defaultdict(list), collections.defaultdict(list), 0
-    for batch in batches:
-        alike[batch.row_shapes].append(batch)
-        places[batch.row_shapes] += range(start, start + batch.size)
-        start += batch.size
-    order = np.array([place for each in places.values() for place in each], int)
-    return [_joined(each) for each in alike.values()], order
+    shapes = [batch.row_shapes for batch in batches]
+    kinds = np.array([shapes.index(each) for each in shapes], int)
+    subset = [joined([batches[at] for at in np.flatnonzero(kinds == x)]) for x in np.unique(kinds)]
+    return subset, np.argsort(kinds.repeat([batch.size for batch in batches]), stable=True)
 
 
 class Reservoir:
@@ -108,8 +103,3 @@ def _keys(numbers: Array) -> Array:
 def _row_bytes(batch: Batch) -> int:
     """Capped, so that a few rows fit however large they are."""
     return min(sum(each[:1].nbytes for each in batch.flat()), _MOST_BYTES // _FEWEST_ROWS)
-
-
-def _joined(batches: list[Batch]) -> Batch:
-    fields = zip(*batches, strict=True)
-    return Batch(*([*map(np.concatenate, zip(*each, strict=True))] for each in fields))

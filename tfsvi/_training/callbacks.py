@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from keras import callbacks as builtin
 
 from tfsvi._compat import private_keras
-from tfsvi._training.objective import HEAD_LOSS
+from tfsvi._training.logs import HEAD_LOSS
 
 _HOOKS = {
     "train": ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end"),
@@ -41,16 +41,19 @@ def terminates_on_nan(callbacks: builtin.CallbackList) -> bool:
 
 
 def need_every_batch(callbacks: builtin.CallbackList, mode: str) -> bool:
-    return any(_needs_every_batch(callback, _HOOKS[mode]) for callback in callbacks.callbacks)
+    """Whether any has a hook for batches that must not be called only once for a whole block."""
+    return any(_overrides(x, _HOOKS[mode], _harmless(x)) for x in callbacks.callbacks)
 
 
-def _needs_every_batch(callback: builtin.Callback, hooks: tuple[str, ...]) -> bool:
+def _harmless(callback: builtin.Callback) -> list[type]:
+    """The classes whose hooks for batches can miss some, given this callback's settings."""
     harmless = [builtin.Callback, builtin.ProgbarLogger, builtin.TerminateOnNaN]
     if getattr(callback, "save_freq", None) == "epoch":
         harmless += [builtin.ModelCheckpoint, builtin.BackupAndRestore]
-    if isinstance(callback, builtin.TensorBoard) and callback.update_freq == "epoch":
-        harmless += [] if private_keras.is_profiling(callback) else [builtin.TensorBoard]
-    return _overrides(callback, hooks, harmless)
+    is_board = isinstance(callback, builtin.TensorBoard) and callback.update_freq == "epoch"
+    if is_board and not private_keras.is_profiling(callback):
+        harmless.append(builtin.TensorBoard)
+    return harmless
 
 
 def _overrides(callback: builtin.Callback, hooks: tuple[str, ...], classes: list[type]) -> bool:

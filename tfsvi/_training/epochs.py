@@ -19,10 +19,11 @@ from tfsvi._training.callbacks import (
     terminates_on_nan,
     watch_batches,
 )
-from tfsvi._training.compiled_loop import Averages, Plan
 from tfsvi._training.input_units import follow_chiefs_units
+from tfsvi._training.logs import Averages
 from tfsvi._training.progress import Position, find_backup
 from tfsvi._training.trainer import Trainer
+from tfsvi._training.xla_policy import Plan
 
 
 def callback_list(trainer: Trainer, callbacks: Any, verbose: Any, **params: Any) -> CallbackList:

@@ -9,12 +9,11 @@ from tfsvi._compat import private_keras
 from tfsvi._data.batch import Batch, as_given
 from tfsvi._heads import Head
 from tfsvi._network.signature import Signature
-from tfsvi._training.objective import Objective
+from tfsvi._training.logs import Logs
+from tfsvi._training.objective import Objective, Row
 from tfsvi._training.plain_entrances import in_standard_units
 from tfsvi._training.precision import unless_stalled
 from tfsvi._utils.numerics import spread_over
-
-Logs = dict[str, tf.Tensor]
 
 
 class Steps:
@@ -24,10 +23,10 @@ class Steps:
     def train(self, signature: Signature, batch: Batch) -> Logs:
         """One step of stochastic variational inference."""
         with tf.GradientTape() as tape:
-            terms, outputs = self.objective.terms(signature, batch)
-            scaled_loss = self.model.optimizer.scale_loss(terms.loss)
+            logs, outputs = self.objective.terms(signature, batch)
+            scaled_loss = self.model.optimizer.scale_loss(logs["loss"])
         self.update_metrics(signature, batch, outputs)
-        return self.apply(terms.logs(), tape.gradient(scaled_loss, self.model.trainable_weights))
+        return self.apply(logs, tape.gradient(scaled_loss, self.model.trainable_weights))
 
     def apply(self, logs: Logs, gradients: list[Any]) -> Logs:
         """Ends a step, and returns its logs."""
@@ -37,7 +36,7 @@ class Steps:
         self.objective.step.assign_add(1)
         return {**logs, "loss": unless_stalled(logs["loss"], self.model.optimizer)}
 
-    def test(self, signature: Signature, batch: Batch, first_row: Any = 0) -> Logs:
+    def test(self, signature: Signature, batch: Batch, first_row: Row = 0) -> Logs:
         outputs = self.objective.draw(signature, batch.inputs, first_row, fixed=0)
         self.update_metrics(signature, batch, outputs)
         return self.objective.data_losses(signature, batch, outputs)

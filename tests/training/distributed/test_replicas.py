@@ -10,6 +10,7 @@ from keras import layers
 
 import tfsvi
 from tests.helpers import assert_same, compiled, mlp, needs_keras_3_16, regression_data
+from tests.training.fits import start_a_long_fit
 from tfsvi.layers import DenseFlipout, DenseLocalReparameterization
 from tfsvi.likelihoods import Gaussian, SquaredError
 
@@ -185,7 +186,6 @@ def test_divergence_is_undone_on_every_replica(strategy):
         assert np.isfinite(strategy.experimental_local_results(variable.value)).all()
 
 
-@pytest.mark.usefixtures("xla_at_once")
 def test_a_model_that_xla_cannot_compile_still_trains(strategy):
     class NeedsNumPy(keras.layers.Layer):
         def call(self, inputs):
@@ -195,7 +195,7 @@ def test_a_model_that_xla_cannot_compile_still_trains(strategy):
         network = keras.Sequential([keras.Input((3,)), NeedsNumPy(), DenseFlipout(1)])
         model = compiled(network, jit_compile="auto")
     with pytest.warns(UserWarning, match="XLA cannot compile"):
-        model.fit(X, Y, **QUIET)
+        start_a_long_fit(model, X, Y)
     assert model.optimizer.iterations.numpy() == 4
 
 

@@ -5,6 +5,7 @@ mean are global as they stand, and what is left to do is to prove that the batch
 """
 
 import functools
+import operator
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -55,11 +56,9 @@ class Cluster(Solo):
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         self._strategy = strategy
-        numbers = strategy.experimental_local_results(
-            strategy.experimental_distribute_values_from_function(
-                lambda context: context.replica_id_in_sync_group
-            )
-        )
+        number = operator.attrgetter("replica_id_in_sync_group")
+        numbered = strategy.experimental_distribute_values_from_function(number)
+        numbers = strategy.experimental_local_results(numbered)
         self._local_replicas = len(numbers)
         self._index = int(numbers[0]) // len(numbers)
         self._size = strategy.num_replicas_in_sync // len(numbers)
@@ -77,9 +76,8 @@ class Cluster(Solo):
         """Copies the chief's state. Only it reads a backup, so no folder need be shared."""
         values = [np.array(position), *(variable.numpy() for variable in variables)]
         flat = np.concatenate([np.ravel(each).astype(np.float64) for each in values])
-        first, *rest = np.split(
-            self.from_chief(flat), np.cumsum([np.size(each) for each in values])[:-1]
-        )
+        ends = np.cumsum([np.size(each) for each in values])
+        first, *rest = np.split(self.from_chief(flat), ends[:-1])
         for variable, old, new in zip(variables, values[1:], rest, strict=True):
             variable.assign(new.reshape(old.shape).astype(old.dtype))
         return Position(*map(int, first))
@@ -88,9 +86,11 @@ class Cluster(Solo):
         return self._sum(vector if self._index == 0 else np.zeros_like(vector))
 
     def checked(self, blocks: Iterator[Block], settings: Callable[[], Any]) -> Iterator[Block]:
+        """Refuses to go on where the workers' blocks or settings differ."""
         for block in blocks:
             self._require_same(_checksum(block))
-            if np.ptp(self._gather(zlib.crc32(repr(own := settings()).encode()))):
+            own = settings()
+            if np.ptp(self._gather(zlib.crc32(repr(own).encode()))):
                 raise ValueError(
                     f"The workers' settings differ. This one has {own}. Give every worker the "
                     "same data and arguments, and any callback that changes the model."
@@ -117,14 +117,13 @@ class Cluster(Solo):
         return self._sum_of_replicas(tf.constant(vector)).numpy() / self._local_replicas
 
     @functools.cached_property
-    def _sum_of_replicas(self) -> Any:
+    def _sum_of_replicas(self) -> Callable[[tf.Tensor], tf.Tensor]:
         def total(vector: tf.Tensor) -> tf.Tensor:
             return self._strategy.reduce("SUM", self._strategy.run(tf.identity, (vector,)), None)
 
         function = tf.function(total, autograph=False)
-        return outside_scope(
-            lambda: function.get_concrete_function(tf.TensorSpec([None], tf.float64))
-        )
+        spec = tf.TensorSpec([None], tf.float64)
+        return outside_scope(lambda: function.get_concrete_function(spec))
 
 
 class _SteadySizer(BlockSizer):

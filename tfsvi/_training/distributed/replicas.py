@@ -6,7 +6,7 @@ each share apart, skip an overflow on one replica only, and let moving averages 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -15,14 +15,17 @@ import tensorflow as tf
 from tfsvi._compat import private_keras
 from tfsvi._data.batch import Batch
 from tfsvi._network.signature import Signature
-from tfsvi._training.compiled_loop import CompiledLoop
-from tfsvi._training.objective import HEAD_LOSS, Terms
+from tfsvi._training.compiled_loop import CompiledLoop, Step
+from tfsvi._training.logs import HEAD_LOSS, TERMS, Logs
+from tfsvi._training.objective import total_of
 from tfsvi._training.progress import seed_states
 from tfsvi._training.steps import Steps
 from tfsvi._utils.strategies import current_strategy, outside_scope
 
 _SUPPORTED = (tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy)
 _SEED_STRIDE = 0x3C6EF35F  # far from any difference between seeds that a user would choose
+
+_Changes = dict[int, tf.Tensor]  # to add to variables, by their places in the state
 
 
 def is_replicated(strategy: tf.distribute.Strategy | None) -> bool:
@@ -66,17 +69,19 @@ def keep_local(metrics: Any) -> None:
 
 
 class ReplicatedStep:
+    """A `Step` of training or of evaluation, with one exchange among the replicas."""
+
     def __init__(
         self, steps: Steps, signature: Signature, *, training: bool, has_metrics: bool
     ) -> None:
         self._steps, self._model, self._objective = steps, steps.model, steps.objective
         self._signature, self._training, self._has_metrics = signature, training, has_metrics
+        self._strategy: tf.distribute.Strategy = self._objective.inspector.strategy
         names = [name + HEAD_LOSS for name in self._objective.inspector.likelihoods if name]
-        self.log_names = [*(Terms._fields[:-1] if training else ["loss"]), *names]
+        self.log_names = [*(TERMS if training else ["loss"]), *names]
 
-    def __call__(self, batch: list[tf.Tensor], first_row: tf.Tensor, *, xla: bool = False) -> Any:
-        strategy: Any = self._objective.inspector.strategy
-        layouts = []
+    def __call__(self, batch: list[tf.Tensor], first_row: tf.Tensor, *, xla: bool = False) -> Logs:
+        strategy, layouts = self._strategy, []
 
         def on_replica() -> tf.Tensor:
             sums, counters = self._share_of(batch, first_row, xla=xla)
@@ -98,7 +103,7 @@ class ReplicatedStep:
         with tf.control_dependencies([total]):
             return self._update(sums, counters)
 
-    def _update(self, sums: dict[str, Any], counters: dict[int, tf.Tensor]) -> Any:
+    def _update(self, sums: dict[str, Any], counters: _Changes) -> Logs:
         state = self._state()
         for index, change in (sums["changes"] | counters).items():
             state[index].assign_add(change)
@@ -115,7 +120,7 @@ class ReplicatedStep:
         # Few layers take an empty batch, so a replica without rows runs one that counts for 0.
         part = [array[start : tf.maximum(stop, start + 1)] for array in batch]
         share = tf.cast((stop - start) / rows, tf.float32)
-        compute: Any = self._compute
+        compute = self._compute
         if xla:
             compute = tf.function(compute, autograph=False, jit_compile=True)
         # Each row gets the noise that it would get on one device.
@@ -131,7 +136,7 @@ class ReplicatedStep:
 
     def _compute(
         self, part: list[tf.Tensor], first_row: tf.Tensor, share: tf.Tensor, replica: tf.Tensor
-    ) -> tuple[dict[str, Any], dict[int, tf.Tensor]]:
+    ) -> tuple[dict[str, Any], _Changes]:
         """What is to be summed over the replicas, and changes that are the same on all."""
         model, objective, signature = self._model, self._objective, self._signature
         batch = Batch.from_flat(signature, part)
@@ -140,8 +145,7 @@ class ReplicatedStep:
             before = self._values(replica)
             with keras.StatelessScope(before, collect_losses=True) as scope:
                 if self._training:
-                    terms, outputs = objective.terms(signature, batch, first_row)
-                    logs = terms.logs()
+                    logs, outputs = objective.terms(signature, batch, first_row)
                     logs["loss"] += self._mislaid_losses(scope)
                     scaled_loss = model.optimizer.scale_loss(share * logs["loss"])
                 else:
@@ -161,8 +165,8 @@ class ReplicatedStep:
 
     def _changes(
         self, before: list[tuple[Any, tf.Tensor]], scope: keras.StatelessScope, share: tf.Tensor
-    ) -> tuple[dict[int, tf.Tensor], dict[int, tf.Tensor]]:
-        """By place in the state: this replica's part of a change, and the counters' advance."""
+    ) -> tuple[_Changes, _Changes]:
+        """This replica's part of a change, and the counters' advance."""
         if len(scope.state_mapping) > len(before):
             raise NotImplementedError(
                 "`network` changes a variable that it does not own, such as Keras' global seed, "
@@ -198,7 +202,7 @@ class ReplicatedStep:
             values.append((variable, value))
         return values
 
-    def _mislaid_losses(self, scope: keras.StatelessScope) -> Any:
+    def _mislaid_losses(self, scope: keras.StatelessScope) -> tf.Tensor:
         """The `add_loss` terms that another replica cleared, at a synchronised layer."""
         counted = set(map(id, self._model.network.losses))
         mislaid = [each for each in scope.losses if id(each) not in counted]
@@ -207,24 +211,21 @@ class ReplicatedStep:
                 "`draws_per_step` must be 1 for a network that has both a synchronised layer and "
                 "`add_loss` or an activity regulariser, on several devices of one process."
             )
-        return sum(tf.cast(tf.reduce_sum(each), tf.float32) for each in mislaid)
+        return total_of(mislaid)
 
 
 class ReplicatedLoop(CompiledLoop):
     """XLA compiles a replica's work only: it cannot span devices."""
 
-    def _prepared(self, step: Any, specs: Sequence[tf.TensorSpec]) -> Any:
+    def _prepared(self, step: Step) -> tuple[Step, Callable[[], Logs]]:
+        """It is traced in place: as a function of its own, its exchange would have one shape."""
+        assert isinstance(step, ReplicatedStep)
         self._replicated = step
-        return step
+        return step, lambda: {name: tf.zeros(()) for name in step.log_names}
 
-    def _zero_logs(self) -> dict[str, tf.Tensor]:
-        return {name: tf.zeros(()) for name in self._replicated.log_names}
-
-    def _trace(self, *, xla: bool) -> Any:
-        # Traced in place: as a function of its own, its exchange would be held to one shape.
+    def _trace(self, *, xla: bool) -> Callable[..., Logs]:
         self._step = functools.partial(self._replicated, xla=xla)
-        trace: Callable[[], Any] = functools.partial(super()._trace, xla=False)
-        return outside_scope(trace)
+        return outside_scope(functools.partial(super()._trace, xla=False))
 
 
 def _unpacked(flat: tf.Tensor, layout: Any) -> Any:

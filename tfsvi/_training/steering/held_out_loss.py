@@ -9,7 +9,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfsvi import likelihoods
-from tfsvi._data.batch import Batch, in_chunks
+from tfsvi._data.batch import Batch, in_chunks, joined
 from tfsvi._data.subsets import Subset
 from tfsvi._network.signature import Signature
 from tfsvi._training.objective import Objective
@@ -75,9 +75,8 @@ class HeldOutLoss:
             for chunk in in_chunks(batch.flat(), rows):
                 tensors = map(tf.constant, chunk, [spec.dtype for spec in specs])
                 parts.append(self._function(specs)(tf.constant(variance, tf.float32), *tensors))
-        sums, weights, kls, squares = zip(*parts, strict=True)
-        sums, squares = (np.concatenate(each, dtype=float) for each in (sums, squares))
-        return RowLosses(sums, np.concatenate(weights), float(kls[0]), squares)
+        sums, weights, squares = joined([each[:-1] for each in parts])
+        return RowLosses(sums.astype(float), weights, float(parts[0][-1]), squares.astype(float))
 
     def _function(self, specs: tuple[tf.TensorSpec, ...]) -> Callable[..., list[tf.Tensor]]:
         if specs not in self._functions:
@@ -96,7 +95,7 @@ class HeldOutLoss:
         mixed = tf.math.multiply_no_nan(-tfp.math.reduce_logmeanexp(-losses, axis=0), weights[0])
         sums = (tf.reduce_sum(each, axis=1) for each in (mixed, weights[0]))
         kl = kl_divergence(self._objective.inspector.network)
-        return [*sums, kl, tf.reduce_mean(squares, axis=0)]
+        return [*sums, tf.reduce_mean(squares, axis=0), kl]
 
     def _one_draw(
         self, batch: Batch, number: tf.Tensor, variance: tf.Tensor
