@@ -288,7 +288,7 @@ def _require_alike(snapshots: list[Snapshot]) -> None:
         return {
             "inputs": signature.get_config()["inputs"],
             "columns": snapshot.inspector.memory.columns,
-            "classes": snapshot.inspector.memory.facts.get("classes"),
+            "classes": list(snapshot.inspector.memory.classes) or None,
             "heads": [head.name for head in heads],
             "likelihood": as_given(heads, [head.family for head in heads]),
             "output shape": as_given(heads, shapes),

@@ -189,6 +189,12 @@ def test_exclusions_from_weight_decay_reach_a_built_inner_optimizer():
     assert_same(variables, [[1.0], [0.5]])
 
 
+def test_moving_averages():
+    variable, optimizer = keras.Variable([1.0]), keras.optimizers.SGD(1.0, use_ema=True)
+    optimizer.apply([tf.ones(1) / 4], [variable])
+    assert_same(private_keras.moving_averages(optimizer)[id(variable)], [0.75])
+
+
 def test_a_preloaded_vocabulary_outlasts_keras_own(tmp_path):
     (lookup,) = private_keras.lookups_in(keras.layers.TextVectorization())
     (tmp_path / "vocabulary.txt").write_text("other")

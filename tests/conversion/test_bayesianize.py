@@ -1,7 +1,5 @@
 """Conversion of plain networks, and the way back."""
 
-import json
-
 import keras
 import numpy as np
 import pytest
@@ -10,13 +8,10 @@ from keras import layers, ops
 
 import tfsvi
 from tests.helpers import (
-    FIXTURES,
     Subclassed,
     assert_same,
     compiled,
     mlp,
-    needs_keras_3_16,
-    run_python,
     untrained,
 )
 from tfsvi import Predictor, bayesianize, mean_network
@@ -97,25 +92,6 @@ def test_every_kind_of_layer_trains_and_exports(tmp_path):
     assert not [op for op in report.ops if op.startswith("Flex") or "RANDOM" in op]
     assert report.inputs == {"image": ((2, 6, 6, 4), "float32"), "words": ((2, 3), "int32")}
     tfsvi.export.saved_model(predictor, tmp_path / "saved", sample_inputs=INPUTS)
-
-
-@pytest.mark.slow
-@needs_keras_3_16
-def test_format_version_1_opens_in_a_new_process():
-    code = """
-        import json, sys, keras, numpy as np, tfsvi
-        model = keras.saving.load_model(sys.argv[1] + ".keras")
-        x = {k: np.array(v) for k, v in json.load(open(sys.argv[1] + ".json"))["x"].items()}
-        found = {"kl": float(tfsvi.kl_divergence(model))}
-        for layer in tfsvi.layers._base.variational_layers(model):  # whatever noise is baked
-            q = layer.kernel_posterior
-            layer.set_kernel_posterior(q.mean() + q.stddev(), 1e-12)
-        found["probabilities"] = model.draws(x)[0].numpy().tolist()
-        print(json.dumps(found))
-    """
-    found = json.loads(run_python(code, FIXTURES / "format_1_layers"))
-    expected = json.loads((FIXTURES / "format_1_layers.json").read_text())
-    assert_same(found, {name: np.array(expected[name]) for name in ("kl", "probabilities")})
 
 
 @pytest.mark.parametrize(

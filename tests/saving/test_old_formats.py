@@ -21,6 +21,7 @@ from tests.helpers import (
     untrained,
 )
 from tfsvi.layers import DenseFlipout
+from tfsvi.layers._base import variational_layers
 
 pytestmark = [pytest.mark.slow, needs_keras_3_16]
 
@@ -42,7 +43,7 @@ def arrays(outputs):
 
 def loaded(name):
     model = keras.saving.load_model(FIXTURES / f"{name}.keras")
-    model.run_eagerly = True  # a few steps take less time than their trace
+    model.jit_compile, model.run_eagerly = False, True  # a few steps take less than their trace
     return model
 
 
@@ -73,6 +74,15 @@ def test_weights_of_format_version_1_predict_and_train_as_they_did():
     assert_same(np.sqrt(outputs["epistemic_variance"]), stddev, rtol=0.1)
     losses = model.fit(X, Y, verbose=0).history["loss"]
     assert losses == pytest.approx([expected["next_loss"]], rel=1e-5)
+
+
+def test_every_kind_of_layer_of_format_version_1_opens_whole():
+    model, expected = loaded("format_1_layers"), expected_of("format_1_layers")
+    assert float(tfsvi.kl_divergence(model)) == pytest.approx(expected["kl"], rel=1e-5)
+    for layer in variational_layers(model):  # so that this holds whichever noise is drawn
+        posterior = layer.kernel_posterior
+        layer.set_kernel_posterior(posterior.mean() + posterior.stddev(), 1e-12)
+    assert_same(model.draws(arrays(expected["x"]))[0], np.array(expected["probabilities"]))
 
 
 def test_adapted_lookups_of_format_version_1_open():

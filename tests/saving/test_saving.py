@@ -1,3 +1,6 @@
+"""What is saved comes back whole."""
+
+import copy
 import pickle
 import sys
 import textwrap
@@ -6,6 +9,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+from keras import layers
 
 import tfsvi
 from tests.helpers import (
@@ -20,7 +24,7 @@ from tests.helpers import (
     run_python,
     untrained,
 )
-from tfsvi.layers import DenseFlipout
+from tfsvi.layers import DenseFlipout, Variational
 from tfsvi.likelihoods import Categorical, SquaredError
 
 pytestmark = pytest.mark.slow
@@ -33,12 +37,14 @@ def test_a_new_process_gets_the_same_model_from_one_seed_and_from_the_file(
 ):
     train = """
         import sys, keras, tfsvi, numpy as np
-        from tests.helpers import regression_data
+        from tests.helpers import FIXTURES, IS_OLDER_KERAS, regression_data
+        if not IS_OLDER_KERAS:  # the import has registered every kind of layer
+            keras.saving.load_model(FIXTURES / "format_1_layers.keras")
         keras.utils.set_random_seed(7)
         x, y = regression_data()
         network = keras.Sequential([tfsvi.layers.DenseFlipout(4), tfsvi.layers.DenseFlipout(1)])
         model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian())
-        model.compile("adam")
+        model.compile("adam", jit_compile=False)
         model.fit(x, y, epochs=3, verbose=0)
         for each in (model, *map(keras.saving.load_model, sys.argv[2:])):
             print([each.predict(x, verbose=0)[name].tolist() for name in ("mean", "variance")])
@@ -62,7 +68,7 @@ def test_a_loaded_model_predicts_and_goes_on_training_as_if_never_saved(
     network, likelihood, y, tmp_path
 ):
     warm_up = keras.optimizers.schedules.PolynomialDecay(0.0, 20, 1.0)
-    model = compiled(network(), likelihood(), alpha=warm_up, metrics=["mae"] * (y is Y))
+    model = eager(network(), likelihood(), alpha=warm_up, metrics=["mae"] * (y is Y))
     model.fit(X, y, verbose=0)
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
@@ -81,7 +87,7 @@ def test_a_model_that_was_compiled_and_never_fitted_loads_and_trains(tmp_path):
 
 
 def test_weights_load_into_a_new_model(tmp_path):
-    model, fresh = compiled(), compiled()
+    model, fresh = eager(), eager()
     model.fit(X, Y, verbose=0)
     model.save_weights(tmp_path / "model.weights.h5")
     fresh.optimizer.build(fresh.trainable_weights)
@@ -142,3 +148,22 @@ def test_format_version_4_opens_whole_and_exports(tmp_path):
     steered = keras.saving.load_model(FIXTURES / "format_4_steered.keras")
     assert "novelty" in steered.predict(X, verbose=0)
     assert not steered.refine(X, Y, rank=8).may_hide_overfitting  # it finds its held-out rows
+
+
+def recurrent():
+    scale = layers.Normalization()
+    scale.adapt(X)
+    body = [layers.Reshape((3, 1)), Variational(layers.SimpleRNN(2)), DenseFlipout(1)]
+    return keras.Sequential([keras.Input((3,)), scale, *body])
+
+
+@pytest.mark.parametrize("make", [mlp, Subclassed, recurrent])
+def test_a_pickled_or_copied_predictor_gives_the_same_answers(make):
+    models, frame = [eager(make()), eager(make())], pd.DataFrame(X, columns=list("abc"))
+    for model in models:
+        model.train_on_batch(frame, Y, num_examples=len(X))
+    predictor = tfsvi.Predictor(models, samples=4, seed=3).calibrate(X, Y)
+    models[0].set_weights([each + 1 for each in models[0].get_weights()])
+    for other in (pickle.loads(pickle.dumps(predictor)), copy.deepcopy(predictor)):
+        assert_same(other.predict(frame[list("cab")]), predictor.predict(X), 0, 0)
+        assert (other.samples, other.seed, other.level) == (4, 3, 0.9)

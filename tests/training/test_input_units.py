@@ -28,7 +28,7 @@ def sequential(*first):
 def model_of(network, likelihood=None, alpha="auto", **options):
     likelihood = likelihood or tfsvi.likelihoods.Gaussian()
     model = tfsvi.BayesianModel(network, likelihood, alpha=alpha, refine=False)
-    model.compile(keras.optimizers.Adam(0.03), jit_compile=False, **options)
+    model.compile(**{"optimizer": keras.optimizers.Adam(0.03), "jit_compile": False, **options})
     return model
 
 
@@ -187,22 +187,24 @@ def as_sequence(layer):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "make",
+    ("make", "use_ema"),
     [
-        lambda: layers.Conv1D(2, 2),
-        lambda: layers.GRU(2, unroll=True),
-        lambda: layers.Bidirectional(layers.LSTM(2, unroll=True)),
+        (lambda: layers.Conv1D(2, 2), True),
+        (lambda: layers.Bidirectional(layers.GRU(2, unroll=True)), False),
     ],
 )
-def test_a_plain_layer_trains_as_it_would_on_standardised_inputs(make):
+def test_a_plain_layer_trains_as_it_would_on_standardised_inputs(make, use_ema):
     raw, y = X[:64].reshape(32, 2, 3), Y[:32]
     units, models = units_for(X[:64]), []
     for x in (raw, units(raw).numpy()):
         keras.utils.set_random_seed(0)
-        model = model_of(as_sequence(make()), run_eagerly=True)
-        begin_fit(model, x, y)
+        optimizer = keras.optimizers.Adam(0.03, use_ema=use_ema, ema_momentum=0.5)
+        model = begin_fit(
+            model_of(as_sequence(make()), optimizer=optimizer, run_eagerly=True), x, y
+        )
         for _ in range(3):
             model.train_on_batch(x, y, num_examples=32)
+        optimizer.finalize_variable_values(model.trainable_weights)
         models.append(model.draws(x, 2, seed=0))
     assert_same(*models, rtol=1e-3, atol=1e-3)
 

@@ -148,3 +148,15 @@ def preload_vocabulary(lookup: Any, tokens: list[Any] | None) -> None:
 def expect_no_file(lookup: Any) -> None:
     """Undoes `preload_vocabulary`'s wish to skip the next file, where none follows."""
     vars(lookup).pop("load_assets", None)
+
+
+def moving_averages(optimizer: keras.Optimizer) -> dict[int, keras.Variable]:
+    """By the id of each weight, what a built optimizer with `use_ema` keeps of it."""
+    return {
+        id(weight): average
+        for each in inner_optimizers(optimizer)
+        if each.use_ema
+        for weight, average in zip(
+            each._trainable_variables, each._model_variables_moving_average, strict=True
+        )
+    }

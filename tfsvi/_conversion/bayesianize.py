@@ -238,7 +238,7 @@ def _account(
             fate = f"Converted from {type(layer).__name__} to {type(twins[id(layer)]).__name__}"
         else:
             reason = obstacle_in(layer) or "was not selected"
-            fate = f"Skipped{' and frozen' * bool(freeze)}, as each {reason}"
+            fate = f"{'Skipped and frozen' if freeze else 'Skipped'}, as each {reason}"
         groups.setdefault(fate, []).append(layer)
     lines = [f"{fate}: {_names(members)}" for fate, members in groups.items()]
     if squash:

@@ -1,5 +1,6 @@
 """Reads the posterior and the prior out of a stock TFP layer's callbacks."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -68,7 +69,7 @@ def _probe(make: Any, shape: list[int]) -> tuple[Any, list[dict[str, Any]]]:
     """Runs a callback on variables of our own. Returns its distribution, and what it asked for."""
     asked = []
 
-    def add_variable(name: Any = None, shape: Any = (), **options: Any) -> tf.Variable:
+    def add_variable(name: str = "", shape: Sequence[int] = (), **options: Any) -> tf.Variable:
         asked.append({"name": name, **options})
         initializer = tf_keras.initializers.get(options.get("initializer") or "zeros")
         return tf.Variable(initializer(shape, tf.float32))

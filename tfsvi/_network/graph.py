@@ -28,7 +28,8 @@ class Graph(NamedTuple):
     @classmethod
     def of(cls, model: keras.Model) -> "Graph":
         """A Functional or Sequential model's own calls. A nested model is one of them."""
-        graph: Any = private_keras.graph_of(model)
+        graph = private_keras.graph_of(model)
+        assert graph
         return cls(graph.inputs, list(private_keras.calls_in_order(graph)), graph.outputs)
 
     @classmethod

@@ -183,9 +183,9 @@ class Inspector:
     def signature_for(self, name: str, x: Any) -> Signature:
         """The signature through which the network takes `x`, which may be data or specs."""
         signature, memory = self._declared or self._signature_for(name, x), self.memory
-        if not (memory.columns or memory.facts):
+        if not (memory.columns or memory.classes):
             return signature
-        return dataclasses.replace(signature, columns=memory.columns, facts=memory.facts)
+        return dataclasses.replace(signature, columns=memory.columns, classes=memory.classes)
 
     def _signature_for(self, name: str, x: Any) -> Signature:
         guesses = Signature.guesses(name, x)

@@ -1,7 +1,7 @@
-"""What the data has told about a network's inputs."""
+"""What the data has told about a network's inputs and targets."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
 
 import keras
 
@@ -12,12 +12,17 @@ from tfsvi.layers._inputs import InputUnits
 
 @dataclasses.dataclass
 class Memory:
-    """All models of one network share it, so the network's variational layers carry it."""
+    """All models of one network share it, so that a second one also orders a table's columns.
+
+    Nothing may be set on the user's network, so its variational layers carry it.
+    """
 
     signature: Signature | None = None  # the last one, for a network that declares none
+    # The names that `fit` saw, under each input's index and under "y".
     columns: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    # An estimator's "classes", "targets", and its columns' labels and "ranges".
-    facts: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+    classes: Sequence[str] = ()  # these two are names that an estimator saw
+    target_names: Sequence[str] = ()
+    encoder_holds_rows: bool = False  # as that of an estimator of 0.2.0 can
     # Of plain first layers, which cannot keep their own, by their places in `affine_weights`.
     plain_units: dict[int, InputUnits] = dataclasses.field(default_factory=dict)
 

@@ -31,12 +31,7 @@ class Signature:
     columns: dict[str, list[str]] = dataclasses.field(default_factory=dict, compare=False)
     table: Columns | None = dataclasses.field(default=None, compare=False)  # which reads them
     table_inputs: tuple[int, ...] = ()  # the index of each of its columns, or of their one matrix
-    facts: dict[str, list[Any]] = dataclasses.field(default_factory=dict, compare=False)
-
-    @property
-    def classes(self) -> Sequence[str]:
-        """An estimator's."""
-        return self.facts.get("classes", ())
+    classes: Sequence[str] = dataclasses.field(default=(), compare=False)  # an estimator's
 
     @property
     def takes_columns(self) -> bool:
@@ -168,7 +163,8 @@ class Signature:
         for spec in self.specs:
             shape = (rows, *(size or 32 for size in spec.shape[1:]))
             if spec.dtype == tf.string:
-                arrays.append(np.full(shape, "", object))
+                # A table's cell may be missing, but a text without words would leave no steps.
+                arrays.append(np.full(shape, "" if self.table else "1", object))
             else:  # floats may be indices too, so they stay in the range of any table
                 high = 1 if spec.dtype.is_floating else 2
                 arrays.append(random.uniform(0, high, shape).astype(spec.dtype.as_numpy_dtype))

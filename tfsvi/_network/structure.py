@@ -35,9 +35,12 @@ class Structure:
     loops: bool
 
     def with_layers(self, replace: Callable[[Any], Any]) -> "Structure":
-        names = "layers", "once_per_row", "bottlenecks"
-        changes: Any = {name: [*map(replace, getattr(self, name))] for name in names}
-        return dataclasses.replace(self, **changes)
+        return dataclasses.replace(
+            self,
+            layers=[*map(replace, self.layers)],
+            once_per_row=[*map(replace, self.once_per_row)],
+            bottlenecks=[*map(replace, self.bottlenecks)],
+        )
 
     def rows_within(self, values: int, inputs: Sequence[Any], signature: Signature) -> int:
         """How many rows like `inputs` keep the widest tensor within this many values."""

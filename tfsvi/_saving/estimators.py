@@ -47,13 +47,15 @@ def migrated_estimator(state: dict[str, Any], kind: type) -> dict[str, Any]:
     if isinstance(likelihood, Standardized) and saved.get("floor") is not None:
         likelihood.floor = shift.floor(saved["floor"])
 
-    if all(saved.get(key) is None for key in ("table", "x_limits", "ramps")):
-        facts.pop("columns", None)  # which marks values of single rows, of which it has none
+    memory = model.state.memory
+    is_encoded = any(saved.get(key) is not None for key in ("table", "x_limits", "ramps"))
+    memory.encoder_holds_rows = is_encoded and "columns" in facts
+    memory.target_names = facts.get("targets", [])
     if "classes_" in state and not state["_is_multilabel"]:
-        facts["classes"] = list(map(str, state["classes_"]))
+        memory.classes = list(map(str, state["classes_"]))
     inputs = names if model.network.inputs[0].ndim == 2 else []
-    memory, columns = model.state.memory, {"0": inputs, "y": facts.get("targets", [])}
-    memory.columns, memory.facts = {key: x for key, x in columns.items() if len(x) > 1}, facts
+    columns = {"0": inputs, "y": list(memory.target_names)}
+    memory.columns = {key: each for key, each in columns.items() if len(each) > 1}
     if content := saved.get("refinement"):
         model.refiner.adopt(Refinement.from_bytes(content), state["rank"])
     return state | {"_predictor": PrecisePredictor(model), "_shift": shift}

@@ -130,7 +130,13 @@ def _gather_state(weights: Saved) -> None:
 
 def _state_of_format_3(columns: Any, facts: Any, refinement: Any) -> Saved:
     """The fields of a `ModelState` that models and predictors both had."""
-    memory = {"class": "Memory", "columns": records.tree(columns), "facts": records.tree(facts)}
+    memory = {
+        "class": "Memory",
+        "columns": records.tree(columns),
+        "classes": facts.get("classes", []),
+        "target_names": facts.get("targets", []),
+        "encoder_holds_rows": "columns" in facts,
+    }
     state = {"class": "ModelState", "memory": memory, "refinement": refinement}
     if refinement is not None:
         state["refined_weights"] = records.read(refinement.tobytes())["checksum"]

@@ -174,8 +174,7 @@ class Estimator(BaseEstimator):
         inputs = [] if _takes_columns(model) else list(getattr(self, "feature_names_in_", ()))
         memory = model.state.memory
         memory.columns = {key: x for key, x in {"0": inputs, "y": targets}.items() if len(x) > 1}
-        facts = {"targets": targets, "classes": list(map(str, classes))}
-        memory.facts = {key: each for key, each in facts.items() if each}
+        memory.target_names, memory.classes = targets, list(map(str, classes))
         self._predictor = predictor
 
     def _outputs(self, X: Any, quantiles: tuple[float, ...] = ()) -> dict[str, Array]:
@@ -202,7 +201,7 @@ class Estimator(BaseEstimator):
     def _in_order(self, y: Any) -> Any:
         """A table of targets, with its columns as in `fit`."""
         check_is_fitted(self)
-        names = self._predictor.model.state.memory.facts.get("targets")
+        names = list(self._predictor.model.state.memory.target_names)
         return in_order("y", raw.in_pandas(y), names)
 
     def _checked(self, X: Any, *, reset: bool) -> Any:

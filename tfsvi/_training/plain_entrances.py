@@ -13,6 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfsvi._compat import private_keras
 from tfsvi._network.entrance import affine_weights
 from tfsvi._network.inspector import Inspector
 from tfsvi.layers._inputs import InputUnits
@@ -54,22 +55,24 @@ def plain_entrances(inspector: Inspector) -> list[PlainEntrance]:
 
 @contextlib.contextmanager
 def in_standard_units(
-    inspector: Inspector, gradients: Sequence[Any], variables: Sequence[keras.Variable]
+    inspector: Inspector,
+    optimizer: keras.Optimizer,
+    gradients: Sequence[Any],
+    variables: Sequence[keras.Variable],
 ) -> Iterator[list[Any]]:
     """Inside, the variables of plain first layers are W' and b'. Gives the gradients of those."""
-    by_id = dict(zip(map(id, variables), gradients, strict=True))
-    entrances = [
-        each
-        for each in plain_entrances(inspector)
-        if by_id.get(id(each.kernel)) is not None and by_id.get(id(each.bias)) is not None
-    ]
-    for each in entrances:
-        by_id[id(each.kernel)] = each.standard_gradient(
-            by_id[id(each.kernel)], by_id[id(each.bias)]
-        )
+    by_id, changed = dict(zip(map(id, variables), gradients, strict=True)), []
+    for each in plain_entrances(inspector):
+        kernel, bias = id(each.kernel), id(each.bias)
+        if by_id.get(kernel) is not None and by_id.get(bias) is not None:
+            by_id[kernel] = each.standard_gradient(by_id[kernel], by_id[bias])
+            changed.append(each)
+            if kernel in (averages := private_keras.moving_averages(optimizer)):
+                changed.append(PlainEntrance(averages[kernel], averages[bias], each.units))
+    for each in changed:
         each.to_standard()
     try:
         yield list(by_id.values())
     finally:
-        for each in entrances:
+        for each in changed:
             each.to_raw()

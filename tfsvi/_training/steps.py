@@ -31,7 +31,9 @@ class Steps:
     def apply(self, logs: Logs, gradients: list[Any]) -> Logs:
         """Ends a step, and returns its logs."""
         weights = self.model.trainable_weights
-        with in_standard_units(self.objective.inspector, gradients, weights) as gradients:
+        with in_standard_units(
+            self.objective.inspector, self.model.optimizer, gradients, weights
+        ) as gradients:
             self.model.optimizer.apply(gradients, weights)
         self.objective.step.assign_add(1)
         return {**logs, "loss": unless_stalled(logs["loss"], self.model.optimizer)}

@@ -219,7 +219,7 @@ class TrainableModel(keras.Model):
             return sample_of(data, split.fresh() if split else NO_ROWS, validation)
 
         with (
-            self.refiner.during_fit(data.signature, sample),
+            self.refiner.during_fit(data.signature, sample, will_save=_saves(callbacks)),
             self._training_on(data, rows, split) as trained,
         ):
             trainer.health_check.before_fit()
@@ -430,6 +430,11 @@ def _check_weights(data: Data) -> None:
             "divide them by their mean.",
             stacklevel=4,
         )
+
+
+def _saves(callbacks: keras.callbacks.CallbackList) -> bool:
+    savers = keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore
+    return any(isinstance(each, savers) for each in callbacks.callbacks)
 
 
 def _restores_weights(callbacks: keras.callbacks.CallbackList) -> bool:

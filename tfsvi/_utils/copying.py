@@ -24,11 +24,13 @@ def blank_copy(layer: keras.Layer, **changes: Any) -> keras.Layer:
     return copy
 
 
-def converted_copy(layer: keras.Layer, new_class: type, without: Any, **changes: Any) -> Any:
+def converted_copy(
+    layer: keras.Layer, new_class: type[keras.Layer], without: Any, **changes: Any
+) -> Any:
     """Like `blank_copy`, as another class, which has no use for the keys in `without`."""
     with _copying(layer):
         config = {key: value for key, value in config_of(layer).items() if key not in without}
-        return new_class.from_config({**config, **changes})  # type: ignore[attr-defined]
+        return new_class.from_config({**config, **changes})
 
 
 def config_of(layer: keras.Layer) -> dict[str, Any]:

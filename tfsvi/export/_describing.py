@@ -29,8 +29,8 @@ def checked_labels(graph: ServingGraph, given: Any) -> Labels:
             counts[head.label("classes")] = head.classes
         if len(head.target_shape()) == len(head.output_shape):  # and so has an axis of targets
             counts[head.label("targets")] = head.target_shape()[-1]
-        known[head.label("classes")] = memory.facts.get("classes")
-        known[head.label("targets")] = memory.facts.get("targets", memory.columns.get("y"))
+        known[head.label("classes")] = list(memory.classes) or None
+        known[head.label("targets")] = list(memory.target_names) or memory.columns.get("y")
     given = {} if given is None else given
     if not isinstance(given, Mapping) or given.keys() - counts:
         raise ValueError(

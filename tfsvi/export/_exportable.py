@@ -48,7 +48,7 @@ def _refuse_rows_in(snapshot: Snapshot) -> None:
     start = "`predictor` comes from tfsvi 0.2.0, and holds"
     layers = private_keras.all_layers(snapshot.inspector.network)
     is_encoded = any(isinstance(each, Columns | SoftLimits | Ramps) for each in layers)
-    if is_encoded and "columns" in snapshot.inspector.memory.facts:
+    if is_encoded and snapshot.inspector.memory.encoder_holds_rows:
         raise ValueError(
             f"{start} values of single training rows, which a file would give away. Fit the "
             "estimator again, and export that."

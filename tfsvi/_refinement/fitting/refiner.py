@@ -27,6 +27,7 @@ from tfsvi._refinement.fitting.update import update
 from tfsvi._refinement.interface import AnyRefinement
 from tfsvi._refinement.refinement import Refinement
 from tfsvi._saving.state import ModelState
+from tfsvi._training.distributed.cluster import Cluster
 from tfsvi._training.trainer import Trainer
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
@@ -134,10 +135,16 @@ class Refiner:
         self.adopt(refinement, self._state.rank)
 
     @contextlib.contextmanager
-    def during_fit(self, signature: Signature, sample: Callable[[], Sample]) -> Iterator[None]:
-        """Leaves the model refined, also after Ctrl-C."""
-        sample = functools.cache(sample)
+    def during_fit(
+        self, signature: Signature, take_sample: Callable[[], Sample], *, will_save: bool
+    ) -> Iterator[None]:
+        """Leaves the model refined, also after Ctrl-C. `will_save` is about its callbacks."""
+        sample, cluster = functools.cache(take_sample), self._trainer.cluster
         self._fitting = signature, sample
+        if isinstance(cluster, Cluster) and cluster.any(self.is_wanted and will_save):
+            # Only the chief saves, and a pass of its own would put its shuffling out of step.
+            early = take_sample()
+            self._fitting = signature, lambda: early
 
         def finish() -> None:
             if self.is_wanted:

@@ -2,27 +2,22 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 import scipy.special
 import tensorflow as tf
 from scipy.spatial.distance import cdist
 
+from tfsvi._refinement.patch import inverse_root
 from tfsvi._utils.arguments import Array
-from tfsvi._utils.numerics import constant, safe_sqrt
+from tfsvi._utils.numerics import safe_sqrt, squared_length
 
 WAVES = 512  # that stand in for what the inducing points miss, in a draw of a whole function
-_ROUNDING = 2e-8  # that each inducing point adds to a sum of correlations in float32
 
 
-def float32_jitter(points: int) -> float:
-    """The least with which float32 resolves the features of this many points."""
-    return _ROUNDING * max(points, 32)
-
-
-def matern(distance: Any, smoothness: float, exp: Any = np.exp) -> Any:
+def matern(distance: Any, smoothness: float, exp: Callable[[Any], Any] = np.exp) -> Any:
     """Matérn 3/2 at a `smoothness` of 0, Matérn 5/2 at 1, and their mixture between."""
     return (1 + distance + smoothness / 3 * distance * distance) * exp(-distance)
 
@@ -39,17 +34,11 @@ class Kernel:
 
     def features(self, location: tf.Tensor) -> tf.Tensor:
         """`[rows, points]`. A row's squares sum to the share of its variance that they hold."""
-        return self._weighted_correlations(location, self.whitening)
+        offsets = self.placed(location)[:, None] - self.points
+        distance = safe_sqrt(tf.reduce_sum(tf.square(offsets), axis=-1))
+        return matern(distance, self.smoothness, tf.exp) @ self.whitening
 
-    def function(self, location: tf.Tensor, coefficients: Array) -> tf.Tensor:
-        """`features(location) @ coefficients`, without a matrix of the points' number squared."""
-        return self._weighted_correlations(location, self.whitening @ coefficients)
-
-    def feature_array(self, location: Array) -> Array:
-        """The same in NumPy, which is quicker for many rows."""
-        return self._correlation(self.placed(location)) @ self.whitening
-
-    def placed(self, location: Array) -> Array:
+    def placed(self, location: Any) -> Any:
         """In the coordinates of the inducing points."""
         return (location - self.center) @ self.projection
 
@@ -74,53 +63,28 @@ class Kernel:
             chosen.append(row)
         return dataclasses.replace(self, points=np.concatenate([self.points, rows[chosen]]))
 
-    def coarsened(self, jitter: float) -> tuple["Kernel", Array, Array]:
-        """With more jitter; the map from these weights to its; and one from the noise it adds."""
-        coarse = dataclasses.replace(self, jitter=jitter)
-        mapping = scipy.linalg.solve_triangular(self.whitening, coarse.whitening).T
-        return coarse, mapping, np.sqrt(jitter - self.jitter) * coarse.whitening.T
-
     def missed_directions(self, location: tf.Tensor, features: tf.Tensor, seed: Any) -> tf.Tensor:
         """Unit vectors `[rows, WAVES]`, which correlate about as the part that `features` miss.
 
         They are random Fourier features, less their interpolation from the inducing points. What
         is left are the rare short waves, so those are drawn more often and weighted less.
         """
-        random, dtype = np.random.default_rng(seed), location.dtype
+        random = np.random.default_rng(seed)
         df = np.where(random.random(WAVES) < self.smoothness, 5, 3)
         frequencies = random.normal(size=(self.points.shape[1], WAVES))
         rarities = np.geomspace(self.jitter, 0.99, WAVES)
         frequencies /= np.sqrt(scipy.special.chdtri(df, 1 - rarities))
         phases = random.uniform(0, 2 * np.pi, WAVES)
         at_points = self.whitening.T @ np.cos(self.points @ frequencies + phases)
-        angles = self._coordinates(location) @ constant(frequencies, dtype)
-        rest = tf.cos(angles + constant(phases, dtype)) - features @ constant(at_points, dtype)
-        rest *= constant(np.sqrt(rarities), dtype)
-        return rest / safe_sqrt(tf.reduce_sum(tf.square(rest), axis=-1, keepdims=True))
-
-    def _weighted_correlations(self, location: tf.Tensor, weights: Array) -> tf.Tensor:
-        # Not |a|² - 2ab + |b|², which float32 would round by more than the jitter.
-        offsets = self._coordinates(location)[:, None] - constant(self.points, location.dtype)
-        distance = safe_sqrt(tf.reduce_sum(tf.square(offsets), axis=-1))
-        typical = self._typical_correlations  # less these, the sums cancel less
-        rest = matern(distance, self.smoothness, tf.exp) - constant(typical, location.dtype)
-        product = tf.matmul(rest, constant(weights, rest.dtype), name="kernel_term")
-        return product + constant(typical @ weights, rest.dtype)
-
-    def _coordinates(self, location: tf.Tensor) -> tf.Tensor:
-        centered = location - constant(self.center, location.dtype)
-        return centered @ constant(self.projection, location.dtype)
+        rest = tf.cos(self.placed(location) @ frequencies + phases) - features @ at_points
+        rest *= np.sqrt(rarities)
+        return rest / safe_sqrt(squared_length(rest))
 
     def _correlation(self, coordinates: Array) -> Array:
         return matern(cdist(coordinates, self.points), self.smoothness)
 
     @functools.cached_property
-    def _typical_correlations(self) -> Array:
-        return self._correlation(self.points).mean(axis=0).astype(np.float32)
-
-    @functools.cached_property
     def whitening(self) -> Array:
         """Upper triangular, so a further point leaves the earlier features as they are."""
-        identity = np.eye(len(self.points))
-        root = scipy.linalg.cholesky(self._correlation(self.points) + self.jitter * identity)
-        return scipy.linalg.solve_triangular(root, identity)
+        own = self._correlation(self.points)
+        return inverse_root(own + self.jitter * np.eye(len(own)))

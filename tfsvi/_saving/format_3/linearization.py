@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from tfsvi._saving.format_3.readings import Readings
 from tfsvi._utils.arguments import Array
-from tfsvi._utils.numerics import constant
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,12 +22,11 @@ class Linearization:
         """Blocks `[rows, n]`: the last kernel's, and then each hidden kernel's and its bias's."""
         hidden, *lower = readings.inputs
         if self.projection is not None:
-            hidden @= constant(self.projection, hidden.dtype)
+            hidden @= np.float64(self.projection)
         blocks = [hidden]
         for slopes, inputs, units in zip(self.slopes(readings), lower, self.units, strict=False):
             if len(units):
-                # A product, since not every device can gather.
-                chosen = slopes @ constant(np.eye(slopes.shape[-1])[:, units], slopes.dtype)
+                chosen = tf.gather(slopes, units, axis=-1)
                 products = inputs[:, :, None] * chosen[:, None]
                 blocks += [tf.reshape(products, [-1, inputs.shape[-1] * len(units)]), chosen]
         return blocks
@@ -37,6 +35,6 @@ class Linearization:
         """Of the output along each hidden stage's units, before their activation."""
         found: list[tf.Tensor] = []
         for kernel, slopes in zip(self.kernels, readings.slopes, strict=False):
-            backward = constant(kernel.T, slopes.dtype)
+            backward = np.float64(kernel.T)
             found.append(slopes * (found[-1] @ backward if found else backward))
         return found

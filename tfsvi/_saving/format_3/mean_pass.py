@@ -20,13 +20,9 @@ _STEP = 0.05  # of the differences that give slopes, which also rounds off a ReL
 
 class StagedPass:
     def __init__(self, mean_pass: MeanPass) -> None:
-        self.snapshot, self.dtype, self.head = (
-            mean_pass.snapshot,
-            mean_pass.dtype,
-            mean_pass.heads[0],
-        )
+        self.snapshot, self.head = mean_pass.snapshot, mean_pass.heads[0]
         self.graph, self.structure = mean_pass.graph, mean_pass.structure
-        self.trace, self.as_rows = mean_pass.trace, mean_pass.as_rows
+        self.trace = mean_pass.trace
 
     def read(self, trace: Trace, stages: Sequence[Stage]) -> tuple[Readings, list[View]]:
         dense, positions = (
@@ -49,7 +45,7 @@ class StagedPass:
             slopes.append((above - below) / (2 * _STEP))
         inputs = [hidden, *(inputs for inputs, _ in dense[1:])]
         readings = Readings(latent, inputs, slopes, first.values if is_few else hidden)
-        return tf.nest.map_structure(self.as_rows, readings), views
+        return tf.nest.map_structure(_as_rows, readings), views
 
     def activate(self, stage: Stage, values: tf.Tensor) -> tf.Tensor:
         for function in self._functions(stage):
@@ -71,13 +67,13 @@ class StagedPass:
         entrance = [each.as_vector() for each in trace.entrance.values()]
         views, width = [], sum(each.shape[-1] for each in entrance)
         if width and (trace.last_map is None or width <= _FEW_INPUTS):
-            views.append(View(tf.concat([*map(self.as_rows, entrance)], -1), "inputs"))
+            views.append(View(tf.concat([*map(_as_rows, entrance)], -1), "inputs"))
         if trace.last_map is not None or not views:
             channels = channel_means(hidden if trace.last_map is None else trace.last_map)
-            views.append(View(self.as_rows(channels), "channels"))
+            views.append(View(_as_rows(channels), "channels"))
         variables = private_keras.learned_variables(self.snapshot.inspector.network)
         if sum(each.ndim > 1 for each in variables) > 2:  # more than one kernel and its scales
-            views.append(View(self.as_rows(channel_means(hidden)), "hidden"))
+            views.append(View(_as_rows(channel_means(hidden)), "hidden"))
         return views
 
     def _functions(self, stage: Stage) -> list[Any]:
@@ -93,3 +89,7 @@ class StagedPass:
         layers = private_keras.all_layers(self.snapshot.inspector.network)
         called = (call.operation for call in self.graph.calls)  # in an order that saving keeps
         return [each for each in dict.fromkeys([*called, *layers]) if type(each) in kinds]
+
+
+def _as_rows(values: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.reshape(values, [-1, values.shape[-1]]), tf.float64)

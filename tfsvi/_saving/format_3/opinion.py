@@ -7,7 +7,6 @@ import tensorflow as tf
 from tfsvi._saving.format_3.kernel import Kernel
 from tfsvi._saving.format_3.readings import Readings
 from tfsvi._utils.arguments import Array
-from tfsvi._utils.numerics import constant
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,5 +21,5 @@ class Opinion:
     def logits(self, readings: Readings) -> tf.Tensor:
         latent, location = map(tf.convert_to_tensor, (readings.latent, readings.location))
         scaled = self.sharpness * (1 - self.network_share) * self.coefficients
-        own = self.kernel.function(location, scaled[1:]) + constant(scaled[0], latent.dtype)
+        own = self.kernel.features(location) @ scaled[1:] + scaled[0]
         return own + self.sharpness * self.network_share * latent

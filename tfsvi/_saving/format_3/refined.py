@@ -19,7 +19,6 @@ from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant, safe_sqrt
 
 _FAR_STDDEV = 2.0  # of a classifier's logits, far from the data
-_MOST_PLACED = 64  # outputs that a product puts in order, since not every device can gather
 
 
 class Refined:
@@ -47,7 +46,7 @@ class Refined:
         readings, views = self._pass.read(trace, stages)
         novelty, closeness = self._refinement.novelty(views)
         rest = self._rest and self._rest.draws(inputs, for_summary=for_summary)
-        others = tf.cast(rest.outputs[0], self._pass.dtype) if rest else None
+        others = tf.cast(rest.outputs[0], tf.float64) if rest else None
         count = self._count(for_summary) if others is None else others.shape[0]
         whole = self._draws_functions and not self._moments_suffice(for_summary)
         shape = tf.unstack(tf.shape(trace.outputs[0]))[1:]
@@ -98,7 +97,9 @@ class Refined:
 
     def constant_bytes(self) -> int:
         terms, samples = self._refinement.terms, self._sampling.samples
-        noise = sum(x.sources * len(x.columns) for x in terms) * samples * self._draws_functions
+        noise = (
+            sum(x.sources * len(x.columns) for x in terms) * samples if self._draws_functions else 0
+        )
         rest = self._rest.constant_bytes() if self._rest else self._pass.snapshot.state_bytes
         return rest + 4 * (noise + self._refinement.values)
 
@@ -133,18 +134,14 @@ class Refined:
                 return None
             pairs = zip(parts, changes, strict=True)
             filled = [tf.zeros_like(other.variance) if x is None else x for x, other in pairs]
-            joined = tf.concat(filled, axis=-1)
-            if len(places) > _MOST_PLACED:
-                padded = tf.pad(joined, [(0, 0)] * (joined.shape.rank - 1) + [(0, 1)])
-                return tf.gather(padded, places, axis=-1)
-            placement = np.arange(len(columns))[:, None] == places
-            return tf.tensordot(joined, constant(1.0 * placement, joined.dtype), axes=1)
+            padded = tf.concat([*filled, tf.zeros_like(filled[0][..., :1])], axis=-1)
+            return tf.gather(padded, places, axis=-1)
 
         return Change(*map(placed, *changes))
 
     def _noise(self, count: int, width: int) -> tf.Tensor:
         """`[count, 1, width]`."""
-        return constant(self._table(self._new_noise, count, width), self._pass.dtype)
+        return constant(self._table(self._new_noise, count, width), tf.float64)
 
     def _new_noise(self, count: int, width: int) -> Array:
         seed = [*self._sampling.seed, 0, 1]

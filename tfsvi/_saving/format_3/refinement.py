@@ -1,6 +1,7 @@
 """The whole of such a refinement."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -36,19 +37,10 @@ class Refinement:
     def noise_factors(self) -> dict[str, Array]:
         return {} if self.noise is None else {"": self.noise}
 
-    @property
+    @functools.cached_property
     def values(self) -> int:
-        """About how many numbers a predictor holds for it, and multiplies for each row."""
-        arrays = [x for each in self.novelty.distances for x in (each.axes, each.centers)]
-        for term in self.terms:
-            arrays += [term.precision, term.mean, *term.linearization.kernels]
-            arrays += [term.kernel.points] if term.kernel else []
-            arrays += [term.noise_pattern.coefficients] if term.noise_pattern else []
-            arrays += [x for x in [term.linearization.projection] if x is not None]
-        if self.opinion:
-            arrays += [self.opinion.kernel.points, self.opinion.coefficients]
-        whitenings = sum(len(term.kernel.points) ** 2 for term in self.terms if term.kernel)
-        return whitenings + sum(each.size for each in arrays)
+        """About how many numbers a predictor holds for it."""
+        return len(self.to_bytes()) // 8
 
     def to_bytes(self) -> bytes:
         return records.to_bytes(self)

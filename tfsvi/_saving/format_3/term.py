@@ -2,17 +2,17 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
 import tensorflow as tf
 
-from tfsvi._saving.format_3.kernel import WAVES, Kernel, float32_jitter
+from tfsvi._refinement.patch import inverse_root
+from tfsvi._saving.format_3.kernel import WAVES, Kernel
 from tfsvi._saving.format_3.linearization import Linearization
 from tfsvi._saving.format_3.readings import Readings
 from tfsvi._utils.arguments import Array
-from tfsvi._utils.numerics import constant, safe_sqrt
+from tfsvi._utils.numerics import safe_sqrt, squared_length
 
 _SPARSE, _FAR = 2.0, 10.0  # times the familiar variance
 
@@ -39,9 +39,6 @@ class NoisePattern:
         return dataclasses.replace(self, coefficients=mapping @ self.coefficients)
 
 
-_Parts = tuple[Kernel, Array, Array, NoisePattern | None]  # with a term's factor and its mean
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Term:
     """change = scales * ([1, features] @ coefficients + what the inducing points miss).
@@ -61,65 +58,52 @@ class Term:
     most_widening: float = 0.0  # by up to this much
     noise_pattern: NoisePattern | None = None
 
-    def change(self, readings: Readings, noise: Array | None = None, seed: Any = None) -> Change:
+    def change(self, readings: Readings, noise: Array | None, seed: list[int]) -> Change:
         """Given `noise`, `[samples, sources, columns]`, it also draws whole functions."""
-        dtype, blocks = readings.latent.dtype, self.linearization.features(readings)
-        exact = self.kernel, self.factor, self.mean, self.noise_pattern
-        usable = exact if dtype == tf.float64 else self._for_float32 or exact
-        kernel, factor, coefficients, pattern = usable
+        design, kernel = self.design(readings), self.kernel
+        spread = design @ self.factor
+        variance = modelled = squared_length(spread)
         if kernel:
-            blocks.append(kernel.features(readings.location))
-        features = tf.concat(blocks, axis=-1)
-
-        def product(matrix: Array, name: str) -> tf.Tensor:
-            rest, first = constant(matrix[1:], dtype), constant(matrix[0], dtype)
-            return tf.matmul(features, rest, name=name) + first
-
-        spread = product(factor, "covariance")
-        variance = modelled = _squared_length(spread)
-        if kernel:
-            missed = self.amplitude * tf.nn.relu(1 - _squared_length(blocks[-1]))
+            own = design[:, design.shape[1] - len(kernel.points) :]
+            missed = self.amplitude * tf.nn.relu(1 - squared_length(own))
             variance = modelled = variance + missed
-        mean = product(coefficients, "shift") if coefficients.any() else None
+        mean = design @ self.mean if self.mean.any() else None
         if self.most_widening:
             variance = self._widened(variance, mean)
         deviations = None
         if noise is not None:
             if kernel:
-                directions = kernel.missed_directions(readings.location, blocks[-1], seed)
+                directions = kernel.missed_directions(readings.location, own, seed)
                 spread = tf.concat([spread, safe_sqrt(missed) * directions], axis=-1)
-            table = np.moveaxis(noise * self.scales, 0, 1).reshape(self.sources, -1)
-            drawn = tf.reshape(spread @ constant(table, dtype), [-1, *noise.shape[::2]])
-            deviations = tf.transpose(drawn, [1, 0, 2]) * safe_sqrt(variance) / safe_sqrt(modelled)
+            drawn = tf.einsum("rs,nsc->nrc", spread, np.float64(noise * self.scales))
+            deviations = drawn * safe_sqrt(variance) / safe_sqrt(modelled)
         if kernel:
-            variance *= constant(self.scales**2, dtype)
-            mean = None if mean is None else mean * constant(self.scales, dtype)
+            variance *= self.scales**2
+            mean = None if mean is None else mean * self.scales
         log_noise = None
-        if pattern:
+        if pattern := self.noise_pattern:
             # Where rows are sparse, a trend toward less noise is not trusted.
-            sparsity = self._unfamiliarity(modelled / _SPARSE)
-            least = constant(pattern.least, dtype) / tf.square(sparsity)
-            log_noise = tf.maximum(product(pattern.coefficients, "noise_pattern"), least)
-            log_noise = tf.minimum(log_noise, constant(pattern.most, dtype))
+            least = pattern.least / tf.square(self._unfamiliarity(modelled / _SPARSE))
+            log_noise = tf.minimum(tf.maximum(design @ pattern.coefficients, least), pattern.most)
         return Change(mean, variance, deviations, log_noise)
 
-    def design(self, readings: Readings) -> Array:
-        """[1, features] of arrays, in float64."""
-        tensors = tf.nest.map_structure(lambda each: tf.constant(each, tf.float64), readings)
-        blocks = [each.numpy() for each in self.linearization.features(tensors)]
+    def design(self, readings: Readings) -> tf.Tensor:
+        """[1, features], for each row."""
+        readings = tf.nest.map_structure(tf.convert_to_tensor, readings)
+        blocks = [tf.ones_like(readings.latent[:, :1]), *self.linearization.features(readings)]
         if self.kernel:
-            blocks.append(self.kernel.feature_array(readings.location))
-        return np.concatenate([np.ones((len(readings.latent), 1)), *blocks], axis=-1)
+            blocks.append(self.kernel.features(readings.location))
+        return tf.concat(blocks, axis=-1)
 
     @property
     def sources(self) -> int:
         """How many normal numbers a draw of one column takes."""
-        return len(self.mean) + WAVES * bool(self.kernel)
+        return len(self.mean) + (WAVES if self.kernel else 0)
 
     @functools.cached_property
     def factor(self) -> Array:
         """F, with F @ F.T the covariance, so that a variance is a sum of squares."""
-        return scipy.linalg.lapack.dtrtri(scipy.linalg.cholesky(self.precision))[0]
+        return inverse_root(self.precision)
 
     def _widened(self, variance: tf.Tensor, mean: tf.Tensor | None) -> tf.Tensor:
         """Far from the data, the change of the mean is in doubt too."""
@@ -131,26 +115,3 @@ class Term:
 
     def _unfamiliarity(self, variance: tf.Tensor) -> tf.Tensor:
         return tf.maximum(variance / self.familiar_variance, 1)
-
-    @functools.cached_property
-    def _for_float32(self) -> _Parts | None:
-        """A kernel that is too fine for float32 made coarser, with what depends on its features.
-
-        The detail that this loses is counted in the variance.
-        """
-        if not self.kernel or self.kernel.jitter >= float32_jitter(len(self.kernel.points)) / 4:
-            return None
-        return self._moved(*self.kernel.coarsened(float32_jitter(len(self.kernel.points))))
-
-    def _moved(self, kernel: Kernel, mapping: Array, noise: Array) -> _Parts:
-        """To another kernel, whose weights are `mapping` of these plus `noise` of normal ones."""
-        others = len(self.mean) - mapping.shape[1]
-        mapping = scipy.linalg.block_diag(np.eye(others), mapping)
-        noise = np.pad(np.sqrt(self.amplitude) * noise, [(others, 0), (0, 0)])
-        root = np.linalg.qr(np.hstack([mapping @ self.factor, noise]).T, mode="r")
-        pattern = self.noise_pattern and self.noise_pattern.mapped(mapping)
-        return kernel, np.transpose(root), mapping @ self.mean, pattern
-
-
-def _squared_length(rows: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(tf.square(rows), axis=-1, keepdims=True)

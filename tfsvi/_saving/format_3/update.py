@@ -137,7 +137,10 @@ def _grown(term: Term, rows: _Rows, rank: int) -> Term:
 
 def _conditioned(term: Term, rows: _Rows, observe: WorkingResponse) -> tuple[Term, float]:
     """Newton's method on the rows' own latent values. Also gives the most that the points miss."""
-    features, places = term.design(rows.readings), np.searchsorted(observe.columns, term.columns)
+    features, places = (
+        term.design(rows.readings).numpy(),
+        np.searchsorted(observe.columns, term.columns),
+    )
     spread = features @ term.factor
     missed = term.amplitude * (term.kernel.missed(features)[:, None] if term.kernel else 0.0)
 
