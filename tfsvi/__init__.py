@@ -7,8 +7,8 @@ from _tfsvi_light import __version__ as __version__
 from tfsvi import export, layers, likelihoods, posteriors, priors, schedules
 from tfsvi._conversion.bayesianize import bayesianize, mean_network
 from tfsvi._conversion.from_tfp import from_tfp
-from tfsvi._saving import old_layers as _old_layers  # noqa: F401 (saved models may hold these)
-from tfsvi._saving.migrations import add_old_class_names as _add_old_class_names
+from tfsvi._saving.migrations import table_layers as _table_layers  # noqa: F401 (saved models may hold these)
+from tfsvi._saving.migrations.class_names import add_old_class_names as _add_old_class_names
 from tfsvi._tables import ramps as _ramps  # noqa: F401
 from tfsvi.layers._base import kl_divergence
 from tfsvi.likelihoods import _for_tables  # noqa: F401

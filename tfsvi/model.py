@@ -51,11 +51,11 @@ class BayesianModel(TrainableModel):
             `tfsvi.layers`.
         likelihood: An object from `tfsvi.likelihoods`. For a network with several outputs, a dict
             of them by the outputs' names: the keys of a dict that it returns, or its last layers'.
-        alpha: The KL term's weight: `"auto"`, a number, or a Keras schedule over the training
-            steps. With `"auto"`, `fit` steers it by validation rows, or by a few that it holds out,
-            gives `priors.FanIn()` to layers without a `prior`, and standardises inputs that are in
-            their own units. With a negative log-likelihood as the data loss, 1 gives the evidence
-            lower bound.
+        alpha: The KL term's weight: `"auto"`, a number, or a Keras schedule over the updates of
+            all fits. With `"auto"`, `fit` steers it by validation rows, or by a few that it holds
+            out, gives `priors.FanIn()` to layers without a `prior`, and standardises inputs that
+            are in their own units. With a negative log-likelihood as the data loss, 1 gives the
+            evidence lower bound.
         refine: Ends each `fit` with [`refine`][tfsvi.BayesianModel.refine], which makes the model
             unsure away from its data and adds `novelty` to its outputs.
 

@@ -161,6 +161,7 @@ def test_unchecked_calls():
     assert private_tfp.call_unchecked(function, [x]) == {"sum": 5.0}
 
 
+@pytest.mark.slow
 def test_a_twin_shares_variables_and_nothing_else():
     inputs, scale, inner = keras.Input((3,)), keras.layers.Rescaling(2.0), Subclassed()
     network = keras.Sequential([keras.Input((3,)), keras.Model(inputs, scale(inputs))])

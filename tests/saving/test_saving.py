@@ -2,8 +2,6 @@
 
 import copy
 import pickle
-import sys
-import textwrap
 
 import keras
 import numpy as np
@@ -21,7 +19,6 @@ from tests.helpers import (
     mlp,
     needs_keras_3_16,
     regression_data,
-    run_python,
     untrained,
 )
 from tfsvi.layers import DenseFlipout, Variational
@@ -30,31 +27,6 @@ from tfsvi.likelihoods import Categorical, SquaredError
 pytestmark = pytest.mark.slow
 
 X, Y = regression_data()
-
-
-def test_a_new_process_gets_the_same_model_from_one_seed_and_from_the_file(
-    tmp_path, monkeypatch, capsys
-):
-    train = """
-        import sys, keras, tfsvi, numpy as np
-        from tests.helpers import FIXTURES, IS_OLDER_KERAS, regression_data
-        if not IS_OLDER_KERAS:  # the import has registered every kind of layer
-            keras.saving.load_model(FIXTURES / "format_1_layers.keras")
-        keras.utils.set_random_seed(7)
-        x, y = regression_data()
-        network = keras.Sequential([tfsvi.layers.DenseFlipout(4), tfsvi.layers.DenseFlipout(1)])
-        model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian())
-        model.compile("adam", jit_compile=False)
-        model.fit(x, y, epochs=3, verbose=0)
-        for each in (model, *map(keras.saving.load_model, sys.argv[2:])):
-            print([each.predict(x, verbose=0)[name].tolist() for name in ("mean", "variance")])
-        model.save(sys.argv[1])
-    """
-    monkeypatch.setattr(sys, "argv", ["", tmp_path / "first.keras"])
-    exec(textwrap.dedent(train), {})
-    (first,) = capsys.readouterr().out.splitlines()
-    second = run_python(train, tmp_path / "second.keras", tmp_path / "first.keras").splitlines()
-    assert second == [first, first]
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ X, Y = regression_data(64)
 def test_a_state_comes_back_from_its_array():
     units = {2: InputUnits([1.5], [4.0])}
     memory = Memory(None, {"class": ["array", "items"]}, ["a", "b"], ["y"], True, units)
-    state = ModelState(memory, Position(3, 4), Controller(alpha=0.5), judges=2**40, rank=16)
+    state = ModelState(memory, Position(3, 4), Controller(alpha=0.5), monitored_rows=2**40, rank=16)
     loaded = ModelState.from_array(state.to_array())
     assert dataclasses.replace(loaded, history=None) == dataclasses.replace(state, history=None)
 

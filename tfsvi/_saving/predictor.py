@@ -11,7 +11,7 @@ from tfsvi._prediction.calibration import Calibration
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._saving import migrations, state
-from tfsvi._saving.migrations import Saved
+from tfsvi._saving.migrations.steps import Saved
 from tfsvi._saving.network import network_config, pop_network, require_loadable
 from tfsvi._saving.state import ModelState
 from tfsvi._utils.named_weights import own_entries

@@ -20,6 +20,10 @@ def to_bytes(record: Any) -> bytes:
 
 
 def from_bytes(content: bytes, classes: Iterable[type]) -> Any:
+    return from_tree(read(content), classes)
+
+
+def from_tree(root: Any, classes: Iterable[type]) -> Any:
     """`classes` are those of the record and its parts."""
     by_name = {each.__name__: each for each in classes}
 
@@ -32,7 +36,7 @@ def from_bytes(content: bytes, classes: Iterable[type]) -> Any:
             return dict(built(node["items"]))
         return by_name[node.pop("class")](**{name: built(each) for name, each in node.items()})
 
-    return built(read(content))
+    return built(root)
 
 
 def tree(value: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from tfsvi._network.memory import Memory
 from tfsvi._refinement.interface import AnyRefinement
 from tfsvi._refinement.refinement import Refinement
-from tfsvi._saving import records
+from tfsvi._saving import migrations, records
 from tfsvi._training.progress import Position
 from tfsvi._training.steering.controller import Controller
 from tfsvi._training.steering.history import History
@@ -21,8 +21,9 @@ class ModelState:
     """A `BayesianModel` owns one, and its trainer, its steering and its refiner write to it.
 
     `.keras` files, weights files, backups and pickles all hold it as `to_array` gives it. To save
-    something more, add a field here, and a step to `migrations.py` that gives old files its value.
-    A field may hold numbers, text, arrays, lists, dicts, and the records in `_RECORDS`.
+    something more, add a field here, and to `migrations/steps.py` a step of the kind "state" that
+    gives old files its value. A field may hold numbers, text, arrays, lists, dicts, and the
+    records in `_RECORDS`.
     """
 
     memory: Memory = dataclasses.field(default_factory=Memory)
@@ -31,7 +32,7 @@ class ModelState:
     # What `alpha="auto"` has learned.
     controller: Controller | None = None  # until a fit has been steered
     history: History = dataclasses.field(default_factory=History)
-    judges: int = 0  # a checksum of the held-out rows that the controller's losses are of
+    monitored_rows: int = 0  # a checksum of those that the controller's losses are of
     error_variance: float = 0.0  # of the trained rows, if a head has `SquaredError`
 
     # What refining has left. `Refiner.current` says whether it still holds.
@@ -58,11 +59,12 @@ class ModelState:
         )
         if self.refinement:  # which has a format of its own
             tree["refinement"] = records.as_array(self.refinement.to_bytes())
-        return records.as_array(records.write(tree))
+        return records.as_array(records.write(migrations.versioned(tree)))
 
     @staticmethod
     def from_array(array: Array) -> "ModelState":
-        state = records.from_bytes(array.tobytes(), _RECORDS)
+        tree = migrations.upgraded("state", records.read(array.tobytes()))
+        state = records.from_tree(tree, _RECORDS)
         if state.refinement is not None:
             state.refinement = Refinement.from_bytes(state.refinement.tobytes())
         return state

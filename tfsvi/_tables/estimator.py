@@ -16,8 +16,8 @@ from tfsvi._data.groups import read_groups, require_one_each
 from tfsvi._network.behind_columns import packed_features
 from tfsvi._network.column_names import in_order
 from tfsvi._refinement.fitting.refine import checked_rank
-from tfsvi._saving.estimators import migrated_estimator
 from tfsvi._saving.migrations import FORMAT_VERSION
+from tfsvi._saving.migrations.estimators import migrated_estimator
 from tfsvi._tables import raw, recipe
 from tfsvi._tables.blueprint import Blueprint
 from tfsvi._tables.fitting import TableFit

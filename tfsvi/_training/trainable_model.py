@@ -87,7 +87,8 @@ class TrainableModel(keras.Model):
 
         `jit_compile="auto"` uses XLA once a fit is long enough to repay the compiling; on a CPU
         too, unless the network convolves or recurs. Other arguments are as in Keras, and `loss`
-        must be left out.
+        must be left out. Under float16 the optimizer is wrapped in a `LossScaleOptimizer`, unless
+        `auto_scale_loss=False`. Weight decay leaves out the posterior's scales and the noise.
 
         Args:
             draws_per_step: A step averages the data loss over this many draws of the weights. That
@@ -167,6 +168,9 @@ class TrainableModel(keras.Model):
     ) -> keras.callbacks.History:
         """Minimises `data_loss + alpha * kl / N`, and logs each of those terms.
 
+        Callbacks may monitor `val_loss` as `val_data_loss` too. A loss that is not finite raises,
+        unless `TerminateOnNaN` is among them.
+
         Args:
             x: The network's inputs, `[rows, ...]`: arrays, lists, a DataFrame or a dict of those.
                 Or a `tf.data.Dataset`, a `PyDataset` or a generator of (x, y) batches.
@@ -174,11 +178,11 @@ class TrainableModel(keras.Model):
                 NumPy masked array masks are missing, as is a NaN whose weight is 0.
             sample_weight: How many rows each counts as, `[rows]`. It may have one for each target,
                 in the shape of `y`, and may be a dict by head.
-            num_examples: N, the number of distinct training rows. It is counted unless `x` is
-                endless or a generator.
-            groups: A label for each row, such as its patient, if new rows will come from new
-                groups. Whole groups are then held out. A data set must keep its order. The other
-                arguments are as in Keras.
+            num_examples: N, the number of distinct training rows. It is counted, after
+                `validation_split` and without weights, unless `x` is endless or a generator.
+            groups: Any hashable label for each row, such as its patient, if new rows will come from
+                new groups. Whole groups are then held out. A data set must keep its order. The
+                other arguments are as in Keras.
 
         Example:
             ```python

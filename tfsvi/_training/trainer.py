@@ -25,7 +25,7 @@ from tfsvi.layers._base import variational_layers
 
 
 class Trainer:
-    """Not a Keras object, so that none of this is tracked or saved."""
+    """Not a Keras object, so that Keras tracks none of this. Only what is in `state` is saved."""
 
     def __init__(self, model: keras.Model, objective: Objective, state: ModelState) -> None:
         self.model, self.objective, self.state = model, objective, state
@@ -112,12 +112,9 @@ class Trainer:
 
     def _new_loop(self, signature: Signature, block: Block, *, training: bool) -> CompiledLoop:
         model, heads = self.model, self.inspector.heads(signature)
-        # Outside any replica.
-        structure = self.inspector.structure(signature, training=training)
+        structure = self.inspector.structure(signature, training=training)  # outside any replica
         weights = sum(math.prod(x.shape) for x in model.weights) // 2  # a mean and a scale each
-        specs = Batch.from_flat(signature, [each[0] for each in block.arrays]).specs(
-            signature, heads
-        )
+        first = Batch.from_flat(signature, [each[0] for each in block.arrays])
         # A subclass's own step takes Keras' (x, y, sample_weight), and may return any logs.
         public = model.train_step if training else model.test_step
         is_custom = not is_standard(public)
@@ -144,7 +141,7 @@ class Trainer:
         return (replicas.ReplicatedLoop if self.is_replicated else CompiledLoop)(
             shared_out if self.is_replicated else step,
             self.steps.metric_results,
-            specs,
+            first.specs(signature, heads),
             guarded=self.variables() if training else [],
             eager=model.run_eagerly or tf.config.functions_run_eagerly(),
             xla=self.xla_for(signature),

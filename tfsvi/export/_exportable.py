@@ -11,7 +11,7 @@ from tfsvi._network.signature import Signature
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.refinement import Refinement
-from tfsvi._saving.old_layers import SoftLimits
+from tfsvi._saving.migrations.table_layers import SoftLimits
 from tfsvi._tables.layer import Columns
 from tfsvi._tables.ramps import Ramps
 from tfsvi.predictor import Predictor

@@ -31,7 +31,7 @@ class Steering:
         self._cluster, self._traces = cluster, traces
         self.is_on = False
         self.least_interval = 1  # in steps; a fit that is known to be long can measure less often
-        self._split: Split | None = None  # while a fit has judges
+        self._split: Split | None = None  # while a fit has held-out rows
         self._best: BestWeights | None = None
         self._measurements = 0  # in this fit
         self._is_fitting = False
@@ -55,7 +55,7 @@ class Steering:
         return chosen[self._state.history.recognizing(survey).is_unseen(chosen)]
 
     def turn_on(self) -> None:
-        """Alpha is what a fit last reached, or else 1, until a fit has judges."""
+        """Alpha is what a fit last reached, or else 1, until a fit has held-out rows."""
         self.is_on = True
         self.set_alpha()
 
@@ -76,9 +76,9 @@ class Steering:
         if self._split:
             self._scale_priors()
             state.controller = state.controller or Controller()
-            if self._split.monitored.checksum != state.judges:
+            if self._split.monitored.checksum != state.monitored_rows:
                 state.controller = state.controller.for_other_rows()
-                state.judges = self._split.monitored.checksum
+                state.monitored_rows = self._split.monitored.checksum
         else:
             self._best = None
         self._is_fitting, self._measurements = True, 0
@@ -126,7 +126,7 @@ class Steering:
         if self._is_fitting:  # a fit under way has found its rows itself
             self._state.history = before.history
         if self._split and not self.controller:  # and goes on from the loaded weights
-            self._state.controller, self._state.judges = Controller(), before.judges
+            self._state.controller, self._state.monitored_rows = Controller(), before.monitored_rows
         if self.controller and self.is_on:
             self._scale_priors()
         self.set_alpha()
@@ -149,7 +149,7 @@ class Steering:
         return not any(np.ptp(layer.kernel_rho.numpy()) for layer in layers)
 
     def _stops_at_a_leak(self) -> bool:
-        """From then on the fit is as one without judges."""
+        """From then on the fit is as one without held-out rows."""
         if not (self._split and self._split.has_leaked()):
             return False
         self._split, self._state.history, self._best = None, History(), None
@@ -159,7 +159,7 @@ class Steering:
         return True
 
     def _watch_for_best(self, split: Split) -> None:
-        if not split.is_fair:  # the best would be the weights that know the judges best
+        if not split.is_fair:  # the best would be the weights that know those rows best
             self._best = None
             return
         inspector = self._objective.inspector

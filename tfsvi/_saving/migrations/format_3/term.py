@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfsvi._refinement.patch import inverse_root
-from tfsvi._saving.format_3.kernel import WAVES, Kernel
-from tfsvi._saving.format_3.linearization import Linearization
-from tfsvi._saving.format_3.readings import Readings
+from tfsvi._saving.migrations.format_3.kernel import WAVES, Kernel
+from tfsvi._saving.migrations.format_3.linearization import Linearization
+from tfsvi._saving.migrations.format_3.readings import Readings
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import safe_sqrt, squared_length
 

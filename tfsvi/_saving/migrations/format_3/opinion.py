@@ -4,8 +4,8 @@ import dataclasses
 
 import tensorflow as tf
 
-from tfsvi._saving.format_3.kernel import Kernel
-from tfsvi._saving.format_3.readings import Readings
+from tfsvi._saving.migrations.format_3.kernel import Kernel
+from tfsvi._saving.migrations.format_3.readings import Readings
 from tfsvi._utils.arguments import Array
 
 

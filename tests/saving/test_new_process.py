@@ -1,6 +1,5 @@
-"""A saved model keeps what its preprocessing layers have adapted to."""
+"""A new process gets the same models: from a seed, and from files with any preprocessing."""
 
-import json
 import pickle
 
 import keras
@@ -9,7 +8,9 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+import tfsvi
 from tests.helpers import (
+    FIXTURES,
     IS_OLDER_KERAS,
     assert_same,
     regression_data,
@@ -128,26 +129,45 @@ def preprocessed():
     yield "FeatureSpace", keras.Model(space.get_inputs(), last), table
 
 
-def test_every_preprocessing_layer_loads_in_a_new_process(tmp_path):
+def trained():
+    keras.utils.set_random_seed(7)
+    network = keras.Sequential([DenseFlipout(4), DenseFlipout(1)])
+    model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian())
+    model.compile("adam", jit_compile=False)
+    model.fit(*regression_data(), epochs=3, verbose=0)
+    return model
+
+
+def answers_from(folder):
+    """What the new process runs."""
+    if not IS_OLDER_KERAS:  # importing tfsvi has registered each of its layers
+        keras.saving.load_model(FIXTURES / "format_1_layers.keras")
+    models = {"seed": trained(), "file": keras.saving.load_model(folder / "trained.keras")}
+    answers = {name: model.predict(X, verbose=0) for name, model in models.items()}
+    for name, x in pickle.loads((folder / "rows").read_bytes()).items():
+        model = keras.saving.load_model(folder / f"{name}.keras")
+        answers[name] = model.draws(x, 2, seed=0).numpy()
+    (folder / "answers").write_bytes(pickle.dumps(answers))
+
+
+def test_a_new_process_gets_the_same_models(tmp_path):
+    (first := trained()).save(tmp_path / "trained.keras")
     expected, rows = {}, {}
     for name, network, x in preprocessed():
         model, rows[name] = untrained(network), x
         expected[name] = model.draws(x, 2, seed=0).numpy()
         model.save(tmp_path / f"{name}.keras")
-    of_keras = [
-        name
-        for name, kind in vars(layers).items()
-        if "preprocessing" in getattr(kind, "__module__", "")
-    ]
-    assert set(of_keras) <= expected.keys() | (UNLOADABLE if IS_OLDER_KERAS else set())
+    modules = {name: getattr(kind, "__module__", "") for name, kind in vars(layers).items()}
+    of_keras = {name for name, module in modules.items() if "preprocessing" in module}
+    assert of_keras <= expected.keys() | (UNLOADABLE if IS_OLDER_KERAS else set())
     (tmp_path / "rows").write_bytes(pickle.dumps(rows))
     code = """
-        import json, keras, pathlib, pickle, sys, tests.saving.test_preprocessing
-        folder = pathlib.Path(sys.argv[1])
-        answers = {}
-        for name, x in pickle.loads((folder / "rows").read_bytes()).items():
-            model = keras.saving.load_model(folder / f"{name}.keras")
-            answers[name] = model.draws(x, 2, seed=0).numpy().tolist()
-        print(json.dumps(answers))
+        import pathlib, sys
+        from tests.saving.test_new_process import answers_from
+        answers_from(pathlib.Path(sys.argv[1]))
     """
-    assert_same(json.loads(run_python(code, tmp_path)), expected)
+    run_python(code, tmp_path)
+    answers = pickle.loads((tmp_path / "answers").read_bytes())
+    for source in ("seed", "file"):
+        assert_same(answers.pop(source), first.predict(X, verbose=0), 0, 0)
+    assert_same(answers, expected)

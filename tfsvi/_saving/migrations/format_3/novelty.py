@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._saving.format_3.readings import View
+from tfsvi._saving.migrations.format_3.readings import View
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import squared_length
 

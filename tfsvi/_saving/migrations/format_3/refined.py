@@ -11,10 +11,10 @@ from tfsvi._prediction.method import Draws, Method, Sampling
 from tfsvi._prediction.noise import added_noise, independent_noise, rescaled
 from tfsvi._refinement.mean_pass import MeanPass
 from tfsvi._refinement.refined import refined_method
-from tfsvi._saving.format_3.mean_pass import StagedPass
-from tfsvi._saving.format_3.readings import Readings
-from tfsvi._saving.format_3.refinement import Refinement
-from tfsvi._saving.format_3.term import Change
+from tfsvi._saving.migrations.format_3.mean_pass import StagedPass
+from tfsvi._saving.migrations.format_3.readings import Readings
+from tfsvi._saving.migrations.format_3.refinement import Refinement
+from tfsvi._saving.migrations.format_3.term import Change
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant, safe_sqrt
 

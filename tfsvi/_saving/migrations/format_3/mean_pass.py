@@ -12,7 +12,7 @@ from tfsvi._compat import private_keras
 from tfsvi._prediction.moments import activations
 from tfsvi._refinement.mean_pass import MeanPass
 from tfsvi._refinement.trace import Trace, channel_means
-from tfsvi._saving.format_3.readings import Readings, Stage, View
+from tfsvi._saving.migrations.format_3.readings import Readings, Stage, View
 
 _FEW_INPUTS = 64
 _STEP = 0.05  # of the differences that give slopes, which also rounds off a ReLU's kink

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from tfsvi._saving import records
-from tfsvi._saving.format_3.novelty import Novelty
-from tfsvi._saving.format_3.opinion import Opinion
-from tfsvi._saving.format_3.readings import Stage
-from tfsvi._saving.format_3.term import Term
+from tfsvi._saving.migrations.format_3.novelty import Novelty
+from tfsvi._saving.migrations.format_3.opinion import Opinion
+from tfsvi._saving.migrations.format_3.readings import Stage
+from tfsvi._saving.migrations.format_3.term import Term
 from tfsvi._utils.arguments import Array
 
 

@@ -22,11 +22,11 @@ from tfsvi._refinement.fitting.observations import (
 )
 from tfsvi._refinement.fitting.update import Updated, update
 from tfsvi._refinement.mean_pass import MeanPass
-from tfsvi._saving.format_3.mean_pass import StagedPass
-from tfsvi._saving.format_3.novelty import Novelty
-from tfsvi._saving.format_3.readings import Readings, View
-from tfsvi._saving.format_3.refinement import Refinement
-from tfsvi._saving.format_3.term import Term
+from tfsvi._saving.migrations.format_3.mean_pass import StagedPass
+from tfsvi._saving.migrations.format_3.novelty import Novelty
+from tfsvi._saving.migrations.format_3.readings import Readings, View
+from tfsvi._saving.migrations.format_3.refinement import Refinement
+from tfsvi._saving.migrations.format_3.term import Term
 from tfsvi._utils.arguments import Array
 
 _STEPS, _HALVINGS = 50, 30

@@ -1,81 +1,27 @@
-"""Every step from an old format to today's. No other code knows what an old file lacks.
+"""The steps from each format to the next, for each kind of thing that is saved.
 
-Whatever tfsvi saves is a dict with a `format_version`, and is passed through `upgraded` when it is
-read. To change what is saved, raise `FORMAT_VERSION` if that version has been released, and add a
-step here that gives older files the new shape. Steps work on plain data, and import none of the
-classes that they are for, so they stay true when those change.
+A step edits plain data in place. It imports none of the classes that it is for, so that it stays
+true when those change.
 """
 
 import collections
-import importlib
 import json
 import math
-import sys
-import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tfsvi._saving import records
 
-FORMAT_VERSION = 4
-
 Saved: TypeAlias = dict[str, Any]
 Step: TypeAlias = Callable[[Saved], None]
 
-_STEPS: dict[str, dict[int, Step]] = collections.defaultdict(dict)
-
-# Where pickles look for a class, and the module that has it now.
-_MOVED_CLASSES = {
-    "tfsvi._model.BayesianModel": "tfsvi.model",
-}
-
-
-def versioned(saved: Mapping[str, Any]) -> Saved:
-    return {"format_version": FORMAT_VERSION, **saved}
-
-
-def upgraded(kind: str, saved: Mapping[str, Any]) -> Saved:
-    """A copy of `saved` in today's format, without its version.
-
-    Before format 4 only configs had a version. Anything else counts as format 1, and so meets steps
-    that it may not need. Those only fill in what is missing.
-    """
-    saved = dict(saved)
-    version = int(saved.pop("format_version", 1))
-    require_known_format(version)
-    for target, step in sorted(_STEPS[kind].items()):
-        if version < target:
-            step(saved)
-    return saved
-
-
-def require_known_format(version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"The model was saved in format version {version}, and this tfsvi reads versions "
-            f"up to {FORMAT_VERSION}. Upgrade tfsvi."
-        )
-
-
-def old_refinement(content: bytes) -> Any:
-    """The refinement in these bytes if it is of format 3, which today's cannot express, or None."""
-    if "terms" not in records.read(content):
-        return None
-    return importlib.import_module("tfsvi._saving.format_3.loading").from_bytes(content)
-
-
-def add_old_class_names() -> None:
-    """Lets `pickle` find each moved class under its old name."""
-    for old_name, home in _MOVED_CLASSES.items():
-        old_home, name = old_name.rsplit(".", 1)
-        module = sys.modules.setdefault(old_home, types.ModuleType(old_home))
-        setattr(module, name, getattr(importlib.import_module(home), name))
+STEPS: dict[str, dict[int, Step]] = collections.defaultdict(dict)  # by kind and by version
 
 
 def _step(kind: str, *, to: int) -> Callable[[Step], Step]:
-    return lambda step: _STEPS[kind].setdefault(to, step)
+    return lambda step: STEPS[kind].setdefault(to, step)
 
 
 # "config" is what `BayesianModel.get_config` gives, and "compile" its `get_compile_config`.
@@ -115,11 +61,11 @@ def _gather_state(weights: Saved) -> None:
     state = _state_of_format_3(text("columns"), text("facts"), weights.pop("refinement", None))
     state["position"] = {"class": "Position", "epoch": epoch, "batches": batches}
     if "steering" in weights:
-        *values, judges = weights.pop("steering").tolist()
+        *values, checksum = weights.pop("steering").tolist()
         names = "log_base", "alpha", "held_out", "trained", "best_held_out", "trained_at_best"
         fields = zip((*names, "spread_at_best", "measurements"), values, strict=True)
         state["controller"] = {"class": "Controller", **dict(fields)}
-        state["judges"] = int(judges)
+        state["monitored_rows"] = int(checksum)
     if "held_out" in weights:
         state["history"] = {"class": "History", "held_out": np.sort(weights.pop("held_out"))}
     if "refinement_rank" in weights:
@@ -137,10 +83,18 @@ def _state_of_format_3(columns: Any, facts: Any, refinement: Any) -> Saved:
         "target_names": facts.get("targets", []),
         "encoder_holds_rows": "columns" in facts,
     }
-    state = {"class": "ModelState", "memory": memory, "refinement": refinement}
+    state = {"class": "ModelState", "format_version": 4, "memory": memory, "refinement": refinement}
     if refinement is not None:
         state["refined_weights"] = records.read(refinement.tobytes())["checksum"]
     return state
+
+
+# "state" is a `ModelState`, in any kind of file, as the tree that `records.read` gives. It is new
+# in format 4. The step for a field that format 5 adds would be:
+#
+#     @_step("state", to=5)
+#     def _add_patience(state: Saved) -> None:
+#         state["patience"] = 0
 
 
 # "likelihood" is the entry of one that standardises its targets.
