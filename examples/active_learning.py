@@ -14,8 +14,8 @@ from sklearn.model_selection import train_test_split
 
 import tfsvi
 
-FIRST, ROUNDS, ASKED = 20, 25, 4
-REFIT_EVERY = 8
+FIRST, ROUNDS, ASKED = 20, 8, 12
+REFIT_EVERY = 4
 
 random = np.random.default_rng(0)
 pixels, digits = load_digits(return_X_y=True)

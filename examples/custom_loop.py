@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import tfsvi
 
-ROWS, NOISE, STEPS = 200, 0.5, 4000
+ROWS, NOISE, STEPS = 200, 0.5, 1500
 
 keras.utils.set_random_seed(0)
 random = np.random.default_rng(0)
@@ -15,7 +15,7 @@ y = (x @ [[2.0], [-1.0]] + random.normal(scale=NOISE, size=(ROWS, 1))).astype("f
 
 layer = tfsvi.layers.DenseFlipout(1, use_bias=False)
 network = keras.Sequential([keras.Input((2,)), layer])
-optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.02, STEPS))
+optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.03, STEPS))
 
 
 @tf.function
@@ -28,7 +28,7 @@ def train_step(x_batch, y_batch):
 
 
 for batch in (
-    tf.data.Dataset.from_tensor_slices((x, y)).shuffle(ROWS).repeat().batch(50).take(STEPS)
+    tf.data.Dataset.from_tensor_slices((x, y)).shuffle(ROWS).repeat().batch(100).take(STEPS)
 ):
     train_step(*batch)
 

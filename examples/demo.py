@@ -1,7 +1,6 @@
-"""The whole path on real data: train, predict, export, and run the TFLite file.
+"""The tutorial as one script: from a raw table of penguins to a TFLite file for a phone.
 
-The data is scikit-learn's diabetes table (Efron, Hastie, Johnstone and Tibshirani, 2004): ten
-measurements of 442 patients, and how far their disease had progressed a year later.
+`docs/tutorial.md` explains each step, and `examples/README.md` credits the data.
 """
 
 import os
@@ -9,6 +8,7 @@ import sys
 from pathlib import Path
 
 if __name__ == "__main__":  # TensorFlow's C++ logs go to a file. Python's errors stay on the screen
+    os.chdir(Path(__file__).parents[1])
     Path("output").mkdir(exist_ok=True)
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
     os.dup2(os.open("output/tensorflow.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644), 2)
@@ -16,58 +16,85 @@ if __name__ == "__main__":  # TensorFlow's C++ logs go to a file. Python's error
 import keras
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 from ai_edge_litert.interpreter import Interpreter
-from sklearn.datasets import load_diabetes
-from sklearn.model_selection import train_test_split
 
 import tfsvi
 
-OUTPUT = Path("output")
-EPOCHS, BATCH_SIZE = 400, 32
-
 keras.utils.set_random_seed(0)
-x, y = load_diabetes(return_X_y=True, scaled=False)
-x_train, x_test, y_train, y_test = train_test_split(x, y, train_size=320, random_state=1)
+Path("output").mkdir(exist_ok=True)
 
-network = keras.Sequential(
-    [
-        keras.Input((10,), name="features"),  # in their own units
-        tfsvi.layers.DenseFlipout(16, activation="relu"),
-        tfsvi.layers.DenseReparameterization(1),
-    ]
-)
-steps = EPOCHS * len(x_train) // BATCH_SIZE
+table = pd.read_csv("examples/penguins.csv", parse_dates=["egg_date"])
+table = table.dropna(subset="body_mass_g").sample(frac=1, random_state=0)
+grams = table.pop("body_mass_g").to_numpy()
+x, x_calibration, x_test = table[:182], table[182:262], table[262:]
+y, y_calibration, y_test = grams[:182], grams[182:262], grams[262:]
+
+print(f"Training on {len(x)} penguins...\n", flush=True)
+columns = tfsvi.layers.Columns()
+columns.adapt(x, y)
+hidden = tfsvi.layers.DenseFlipout(16, activation="relu")(columns(columns.inputs))
+network = keras.Model(columns.inputs, tfsvi.layers.DenseFlipout(1)(hidden))
+
 model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian())
-model.compile(optimizer=keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.003, steps)))
-print(f"Training on {len(x_train)} patients for {EPOCHS} epochs...", flush=True)
-model.fit(x_train, y_train, epochs=EPOCHS, batch_size=BATCH_SIZE, verbose=0)
+model.compile(keras.optimizers.Adam(0.003))
+model.fit(x, y, epochs=200, verbose=0)
 
-predictor = tfsvi.Predictor(model, samples=64)
+predictor = tfsvi.Predictor(model)
+print("On the test penguins:")
 scores = tfsvi.metrics.evaluate(predictor, x_test, y_test, level=0.9)
-print(f"\nOn held-out patients, where guessing the mean has an RMSE of {y_test.std():.0f}:")
-print(scores, end="\n\n")
+print(scores)
+print()
+print(tfsvi.metrics.diagnose(model, x_test, y_test))
 
-print(tfsvi.export.saved_model(predictor, OUTPUT / "serving/diabetes/1", sample_inputs=x_test))
-print(tfsvi.export.tflite(predictor, OUTPUT / "diabetes.tflite", sample_inputs=x_test))
-
-run = Interpreter(str(OUTPUT / "diabetes.tflite")).get_signature_runner()
-on_device = run(features=x_test[:1].astype("float32"))
-print(f"\nFirst patient, from the TFLite file: {on_device['mean'].item():.0f}", end="")
-print(f" ± {np.sqrt(on_device['variance'].item()):.0f}  (observed: {y_test[0]:.0f})")
-in_wrong_units = x_test[:1] * np.where(np.arange(10) == 4, 0.026, 1)  # cholesterol in mmol/l
-mistaken = run(features=in_wrong_units.astype("float32"))
-print(f"Novelty: {on_device['novelty'].item():.2f}, ", end="")
-print(f"or {mistaken['novelty'].item():.2f} with the cholesterol in the wrong units")
-
-figure, (left, right) = plt.subplots(1, 2, figsize=(12, 4.5), layout="constrained")
+_, (left, right) = plt.subplots(1, 2, figsize=(11, 4.2), layout="constrained")
 tfsvi.plots.bands(predictor, x_test, y_test, ax=left)
-left.set(xlabel="Held-out patients, by predicted mean", ylabel="Progression after one year")
-typical = np.tile(np.median(x_train, axis=0), (200, 1))
-typical[:, 2] = np.linspace(10, 80, 200)
-tfsvi.plots.bands(predictor, typical, along=typical[:, 2], ax=right)
-right.scatter(x_train[:, 2], y_train, s=4, color="grey")
-right.set(
-    xlabel="Body mass index of an otherwise typical patient; grey is training data", ylabel=""
+tfsvi.plots.calibration(predictor, x_test, y_test, ax=right)
+left.set(xlabel="Test penguins, by predicted mass", ylabel="Body mass, g")
+plt.savefig("output/penguins_check.png", dpi=90)
+
+in_centimetres = x_test.assign(flipper_length_mm=x_test["flipper_length_mm"] / 10)
+new_species = x_test.assign(species="Emperor")
+print("\nThe same birds; with flippers in centimetres; and as an unknown species:")
+for rows in (x_test, in_centimetres, new_species):
+    outputs = predictor.predict(rows)
+    flagged, stddev = np.mean(outputs["novelty"] > 0.95), np.sqrt(outputs["variance"]).mean()
+    print(f"{flagged:.0%} flagged, ± {stddev:.0f} g")
+
+_, (left, right) = plt.subplots(1, 2, figsize=(11, 4.2), layout="constrained")
+lengths = np.linspace(130, 260, 200)
+one_bird = x_test.iloc[[0] * len(lengths)].assign(flipper_length_mm=lengths)
+tfsvi.plots.bands(predictor, one_bird, along=lengths, ax=left)
+alike = x["species"] == one_bird["species"].iloc[0]
+left.scatter(x["flipper_length_mm"][alike], y[alike], s=5, color="black", label="its species")
+left.set(xlabel="Flipper length, mm", ylabel="Body mass, g")
+left.legend(loc="upper left")
+right.plot(lengths, predictor.predict(one_bird)["novelty"])
+right.axhline(0.95, color="grey", linestyle="--", label="flagged above this")
+right.set(xlabel="Flipper length, mm", ylabel="Novelty", ylim=(0, 1.03))
+right.legend()
+plt.savefig("output/penguins_novelty.png", dpi=90)
+
+print("\nAfter calibrating:")
+calibrated = predictor.calibrate(x_calibration, y_calibration, level=0.9)
+print(tfsvi.metrics.evaluate(calibrated, x_test, y_test))
+
+report = tfsvi.export.tflite(calibrated, "output/penguins.tflite", batch_size=1, sample_inputs=x)
+print()
+print(report)
+
+about = {each["name"]: each["values"][0] for each in report.description["inputs"]}
+days = pd.Timestamp("2009-11-20") - pd.Timestamp(about["egg_date"]["days_since"])
+run = Interpreter("output/penguins.tflite").get_signature_runner()
+answer = run(
+    species=np.int32([about["species"]["levels"].index("Gentoo")]),
+    island=np.int32([about["island"]["levels"].index("Biscoe")]),
+    sex=np.int32([about["sex"]["levels"].index("female")]),
+    egg_date=np.float32([days.days]),
+    bill_length_mm=np.float32([46.0]),
+    bill_depth_mm=np.float32([14.2]),
+    flipper_length_mm=np.float32([214]),
 )
-figure.savefig(OUTPUT / "diabetes.png", dpi=120)
-print(f"Plot: {OUTPUT / 'diabetes.png'}")
+print("\nA female Gentoo, from the TFLite file:")
+print({name: round(answer[name].item(), 2) for name in ("mean", "lower", "upper", "novelty")})
+print("\nThe pictures and the TFLite file are in output/")

@@ -21,20 +21,16 @@ load = 10 + daily + weather + random.normal(scale=0.05, size=len(hours))
 
 def windows(series):
     both = np.lib.stride_tricks.sliding_window_view(series, PAST + AHEAD)
-    return both[:, :PAST, None], both[:, PAST:]
+    return both[:, :PAST], both[:, PAST:]
 
 
 (x, y), held_out, later = map(windows, np.split(load, [24 * 300, 24 * 400]))
 held_out, (x_test, y_test) = ([each[::13] for each in part] for part in (held_out, later))
 
-scale = keras.layers.Normalization()
-scale.adapt(x)
 network = keras.Sequential(
     [
-        keras.Input((PAST, 1), name="history"),
-        scale,
-        tfsvi.layers.Conv1DFlipout(16, 8, strides=8),
-        tfsvi.layers.Variational(keras.layers.GRU(16)),  # one draw holds for all of its steps
+        keras.Input((PAST,), name="history"),
+        tfsvi.layers.DenseLocalReparameterization(32, "relu"),
         tfsvi.layers.DenseLocalReparameterization(AHEAD),
     ]
 )
@@ -43,9 +39,9 @@ model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.03,
 # Windows overlap, and the likelihood sums over a window's hours: count each hour once.
 model.fit(x, y, batch_size=64, steps_per_epoch=STEPS, num_examples=len(x) // AHEAD, verbose=0)
 
-predictor = tfsvi.Predictor(model, samples=16)
+predictor = tfsvi.Predictor(model)
 scores = tfsvi.metrics.evaluate(predictor, x_test, y_test)
-naive_rmse = np.sqrt(np.mean((x_test[:, -AHEAD:, 0] - y_test) ** 2))
+naive_rmse = np.sqrt(np.mean((x_test[:, -AHEAD:] - y_test) ** 2))
 print(f"RMSE {scores['rmse'].mean():.2f}, against {naive_rmse:.2f} for repeating yesterday")
 print(f"The 90% bands hold {scores['coverage'].mean():.0%} of the later hours")
 

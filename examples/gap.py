@@ -23,8 +23,8 @@ keras.utils.set_random_seed(0)
 layers = DenseFlipout(50, "relu"), DenseFlipout(50, "relu"), DenseFlipout(1)
 network = keras.Sequential([keras.Input((1,)), *layers])
 model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian(), refine=False)  # not yet
-model.compile("adam")
-model.fit(x[first], y[first], epochs=600, verbose=0)
+model.compile(keras.optimizers.Adam(0.003))
+model.fit(x[first], y[first], steps_per_epoch=1500, verbose=0)
 predictors = {"Trained": tfsvi.Predictor(model)}
 model.refine(x[first], y[first])
 predictors["Refined"] = tfsvi.Predictor(model)

@@ -1,4 +1,4 @@
-"""Bayesian optimisation: tune a support vector machine on the diabetes table in 25 trials."""
+"""Bayesian optimisation: tune a support vector machine on the diabetes table in 20 trials."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from sklearn.svm import SVR
 
 from tfsvi.sklearn import BayesianRegressor
 
-FIRST, TRIALS, REFIT_EVERY = 5, 25, 5
+FIRST, TRIALS, REFIT_EVERY = 5, 20, 10
 LOW, HIGH = np.array([-1, -3]), np.array([4, 3])  # of log10(C) and log10(gamma)
 
 random = np.random.default_rng(0)
@@ -30,7 +30,7 @@ x = random.uniform(LOW, HIGH, (FIRST, 2))
 y = np.array([error_of(each) for each in x])
 surrogate = BayesianRegressor(random_state=0, noise=0)
 for trial in range(FIRST, TRIALS):
-    if trial % REFIT_EVERY:
+    if (trial - FIRST) % REFIT_EVERY:
         surrogate.update(x[-1:], y[-1:])
     else:
         surrogate.fit(x, y)
@@ -45,7 +45,7 @@ print(f"RMSE {y[:FIRST].min():.2f} after {FIRST} random trials, and {y.min():.2f
 print(f"at C = {10 ** best[0]:.3g} and gamma = {10 ** best[1]:.3g}")
 
 grid = np.meshgrid(*np.linspace(LOW, HIGH, 60).T)
-moments = surrogate.fit(x, y).predict(np.reshape(grid, (2, -1)).T, return_std=True)
+moments = surrogate.update(x[-1:], y[-1:]).predict(np.reshape(grid, (2, -1)).T, return_std=True)
 figure, panels = plt.subplots(1, 2, figsize=(11, 4.5), layout="constrained")
 for ax, values, title in zip(panels, moments, ["Predicted RMSE", "Its deviation"], strict=True):
     figure.colorbar(ax.contourf(*grid, values.reshape(60, 60), 14, cmap="Blues"))

@@ -1,66 +1,59 @@
-"""The snippets in the docs and the docstrings run."""
+"""The snippets in the manual and the docstrings run."""
 
 import inspect
 import re
-import textwrap
 
 import keras
-import matplotlib.pyplot as plt
 import pytest
 
+from tests.docs.snippets import snippets, snippets_of
 from tests.helpers import ROOT, public_objects
-from tfsvi._training.trainer import Trainer
 
-pytestmark = pytest.mark.slow
-
+# The first page is the fixture below, and the tutorial runs as `examples/demo.py`.
 PAGES = sorted(
-    {path.name for path in (ROOT / "docs").glob("*.md") if "```python" in path.read_text()}
-    - {"index.md"}
+    {path.name for path in (ROOT / "docs").glob("*.md") if snippets_of(path)}
+    - {"index.md", "tutorial.md"}
 )
 
 
-def snippets(text):
-    """Without those under a comment that says what else they need."""
-    found = re.findall(r"(<!-- needs .*? -->\n)? *```python\n(.*?) *```", text, re.DOTALL)
-    return [textwrap.dedent(code) for needs, code in found if not needs]
+class FirstPage:
+    """What the code of `docs/index.md` leaves, from which all other snippets start."""
+
+    def __init__(self, folder):
+        (code,) = snippets_of("docs/index.md")
+        self.names, self.path = {}, folder / "model.keras"
+        keras.utils.set_random_seed(0)
+        exec(code, self.names)
+        self.names["model"].save(self.path)
+
+    def run(self, code):
+        """Code that could change the model gets a copy of its own."""
+        names = dict(self.names)
+        if re.search(r"\b(model|network)\b", code):
+            model = keras.saving.load_model(self.path)
+            names |= {"model": model, "network": model.network}
+        exec(code, names)
 
 
 @pytest.fixture(scope="module")
 def first_page(tmp_path_factory):
-    (code,), names = snippets((ROOT / "docs/index.md").read_text()), {}
-    exec(code, names)
-    names["model"].save(path := tmp_path_factory.mktemp("docs") / "model.keras")
-    return names, path
+    return FirstPage(tmp_path_factory.mktemp("docs"))
 
 
-@pytest.fixture
-def names(first_page, tmp_path, monkeypatch):
-    """Those of the first page, with a model that is the test's own."""
-    monkeypatch.chdir(tmp_path)
-    plt.switch_backend("agg")
-    xla_for = Trainer.xla_for  # it pays only in the estimators' long fits, which have a schedule
-    monkeypatch.setattr(
-        Trainer, "xla_for", lambda self, x: callable(self.model.alpha) and xla_for(self, x)
-    )
-    model = keras.saving.load_model(first_page[1])
-    yield {**first_page[0], "model": model, "network": model.network}
-    plt.close("all")
-
-
+@pytest.mark.slow
 def test_the_first_page_finds_the_curve(first_page):
-    assert first_page[0]["outputs"]["mean"].item() == pytest.approx(0.84, abs=0.05)
+    assert first_page.names["outputs"]["mean"].item() == pytest.approx(0.84, abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES)
-def test_a_page(page, names):
-    codes = snippets((ROOT / "docs" / page).read_text())
-    assert codes
-    for code in codes:
-        exec(code, names)
+def test_a_page(page, first_page):
+    first_page.run("\n".join(snippets_of(f"docs/{page}")))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(layer.add_variable|is unseeded)")  # stock TFP's own
-def test_the_docstrings(names, first_page):
+def test_the_docstrings(first_page):
     owners = public_objects().values()
     members = [
         each
@@ -71,6 +64,20 @@ def test_the_docstrings(names, first_page):
     ours = [each for each in [*owners, *members] if each.__module__.startswith("tfsvi")]
     codes = dict.fromkeys(code for each in ours for code in snippets(each.__doc__ or ""))
     assert len(codes) > 40
-    for code in codes:  # some train the network in another model, which outdates the refinement
-        model = keras.saving.load_model(first_page[1])
-        exec(code, {**names, "model": model, "network": model.network})
+    for code in codes:
+        first_page.run(code)
+
+
+def test_the_tutorials_code_is_the_demos_in_the_same_order():
+    tutorial = "".join(snippets_of("docs/tutorial.md")).splitlines()
+    rest_of_demo = iter((ROOT / "examples/demo.py").read_text().splitlines())
+    assert len(tutorial) > 30
+    for line in filter(None, tutorial):
+        assert line in rest_of_demo
+
+
+@pytest.mark.parametrize(("language", "reading"), [("kotlin", "readBoolean"), ("swift", "[Bool]")])
+def test_the_snippets_for_phones_take_the_outputs_from_the_file(language, reading):
+    (code,) = snippets_of("docs/deploying.md", language)
+    assert reading in code
+    assert "aleatoric_variance" not in code  # a list of names would suit one file only

@@ -1,21 +1,16 @@
 """The README's example and the scripts in `examples/`, run as a user would."""
 
-import re
 import runpy
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
+from tests.docs.snippets import snippets_of
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MPLBACKEND", "agg")
 
 
 def run(name):
@@ -23,22 +18,33 @@ def run(name):
 
 
 def test_the_readme():
-    names = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL):
-        exec(code, names)
+    (code,) = snippets_of("README.md")
+    exec(code, names := {})
     assert names["model"].likelihood.stddev == pytest.approx(0.1, rel=0.25)
     near, far = np.sqrt(names["outputs"]["variance"][:, 0])
     assert near < 0.15 < 0.5 < far
+    assert list(names["outputs"]["novelty"] > 0.95) == [False, True]
     assert Path("model.tflite").is_file()
 
 
-def test_the_demo():
+def test_the_tutorial():
+    Path("examples").symlink_to(ROOT / "examples")
     names = run("demo.py")
     assert 0.83 < names["scores"]["coverage"] < 0.97
-    expected = names["predictor"].predict(names["x_test"][:1])["mean"]
-    assert names["on_device"]["mean"] == pytest.approx(expected, rel=1e-4)
-    assert names["on_device"]["novelty"] < 0.95 < names["mistaken"]["novelty"]
-    assert Path("output/diabetes.png").is_file()
+    assert names["scores"]["rmse"] < names["y_test"].std() / 2
+
+    familiar, in_centimetres, new_species = (
+        np.mean(names["predictor"].predict(names[rows])["novelty"] > 0.95)
+        for rows in ("x_test", "in_centimetres", "new_species")
+    )
+    assert familiar < 0.15 < 0.95 < min(in_centimetres, new_species)
+
+    cells = ["Gentoo", "Biscoe", pd.Timestamp("2009-11-20"), "female", 46.0, 14.2, 214.0]
+    expected = names["calibrated"].predict(pd.DataFrame([cells], columns=names["x"].columns))
+    for name in ("mean", "lower", "upper"):
+        assert names["answer"][name] == pytest.approx(expected[name], rel=1e-4)
+    assert names["answer"]["novelty"] < 0.95
+    assert Path("output/penguins_check.png").is_file()
 
 
 def test_the_custom_loop():
