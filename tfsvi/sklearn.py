@@ -116,7 +116,7 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         if isinstance(likelihood := predictor.model.likelihood, Standardized):
             likelihood.floor = floor_under(y, self._shift.floor(0.0))
         self._finish(predictor, rows := fit.rows(likelihood), given)
-        raise_surprises(predictor, rows)
+        raise_surprises(predictor.model, rows)
         return self
 
     def update(self, X: Any, y: Any) -> Self:

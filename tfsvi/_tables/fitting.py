@@ -1,9 +1,10 @@
 """One fit of an estimator: its table, and the models that are trained on it."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -23,6 +24,7 @@ from tfsvi._utils.anonymity import rounded_range
 from tfsvi._utils.arguments import Array
 from tfsvi.likelihoods import Likelihood
 from tfsvi.likelihoods._log_link import log_link_of
+from tfsvi.likelihoods._regression import LocationScale
 from tfsvi.likelihoods._standardized import Standardized
 from tfsvi.model import BayesianModel
 
@@ -82,12 +84,11 @@ class TableFit:
         model = BayesianModel(network, likelihood, refine=False)
         if ramps:
             layers[0].set_weights(ramps)
-        if isinstance(likelihood, Standardized) and likelihood.standardize:
-            likelihood.set_units(*target_units(self.y, self.weights))
 
         steps = self.steps or recipe.batch_size_and_steps(len(rows.y))[1]
         steps = steps if only is None else math.ceil(steps / _TRIAL_SHARE)
-        workers.train(model, architecture, rows, steps, self.verbose)
+        with self._standardized(likelihood, rows) as own:
+            workers.train(model, architecture, own, steps, self.verbose)
         if link := log_link_of(likelihood):
             link.grow_linearly_above(_largest(rows.y))
         return PrecisePredictor(model)
@@ -116,6 +117,18 @@ class TableFit:
         excess = weighted - weighted[weighted.mean(axis=1).argmin()]
         is_as_good = excess.mean(axis=1) <= excess.std(axis=1) / np.sqrt(len(held_out))
         return candidates[int(np.argmax(is_as_good))]
+
+    @contextlib.contextmanager
+    def _standardized(self, likelihood: Likelihood, rows: Rows) -> Iterator[Rows]:
+        """Targets are standardised in float64, so that their units cannot change the rounding."""
+        has_units = isinstance(likelihood, LocationScale) and not likelihood.noise_is_free
+        if has_units or not (isinstance(likelihood, Standardized) and likelihood.standardize):
+            yield rows
+            return
+        mean, spread = target_units(self.y, self.weights)
+        likelihood.set_units(np.zeros_like(mean), np.ones_like(mean))
+        yield rows._replace(y=(rows.y - mean) / spread)
+        likelihood.set_units(mean, spread)
 
     def _encoded(self, likelihood: Likelihood) -> tuple[Encoding, Array]:
         return self._adapted(for_log_link=log_link_of(likelihood) is not None)

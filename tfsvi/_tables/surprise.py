@@ -10,24 +10,26 @@ from tfsvi._tables.precise import PrecisePredictor
 from tfsvi._tables.rows import Rows
 from tfsvi._utils.arguments import Array
 from tfsvi.layers._base import variational_layers
+from tfsvi.model import BayesianModel
 
 _ROWS = 128
 _MOST_NUMBERS = 12  # columns that are tried, since each takes a prediction or more
 _MARGIN = 1 + 2 * (2 / _ROWS) ** 0.5  # two standard errors of a mean of squares
-_FACTORS = np.geomspace(1, 16, 9).tolist()
-_FROM_NONE = [0.0, *np.geomspace(1 / 128, 2, 17).tolist()]
+_FACTORS = np.geomspace(1, 64, 13).tolist()
+_FROM_NONE = [0.0, *np.geomspace(1 / 128, 8, 21).tolist()]
 _MOST_SHORTFALL = 1.1  # of a variance, with which a normal 90% interval covers 88%
 
 
-def raise_surprises(predictor: PrecisePredictor, rows: Rows) -> None:
+def raise_surprises(model: BayesianModel, rows: Rows) -> None:
     """Raises each column's surprise until the variance pays for not knowing its value.
 
     What a surprise adds depends on the trained weights, so it is tried on training rows.
     """
+    predictor = PrecisePredictor(model)
     if (encoding := predictor.columns.encoding).is_plain:
         return
     columns, spans = list(encoding.columns), encoding.spans
-    kernel = variational_layers(predictor.model.network)[0].posterior().mean.numpy()
+    kernel = variational_layers(model.network)[0].posterior().mean.numpy()
     whole = [at for at, x in enumerate(columns) if isinstance(x, Number) and not x.has_holes]
     strongest = sorted(whole, key=lambda at: -np.linalg.norm(kernel[spans[at]]))[:_MOST_NUMBERS]
     features = rows.sample(_ROWS).features

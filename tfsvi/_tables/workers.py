@@ -14,7 +14,7 @@ from tfsvi._tables.rows import Rows
 from tfsvi._utils.copying import copy_state
 from tfsvi.model import BayesianModel
 
-_STEPS_PER_MEASUREMENT = 60
+_MOST_MEASUREMENTS = 200  # of the held-out loss, which would take longer than the steps
 
 
 def train(
@@ -59,7 +59,6 @@ class _Twin(BayesianModel):
         super().__init__(keras.Sequential(layers), likelihood, refine=False)
         self._trainer.least_passes = math.inf  # or earlier fits would decide how this one rounds
         self._trainer.standardizes_inputs = False  # the features are scaled already
-        self._trainer.steering.least_interval = _STEPS_PER_MEASUREMENT
         self.lock = threading.Lock()
         self._steps = tf.Variable(1.0, trainable=False)
         self.compile(architecture.optimizer(self._steps))
@@ -68,6 +67,7 @@ class _Twin(BayesianModel):
         _copy_weights(model, self)
         copy_training(model, self)
         self._steps.assign(steps)
+        self._trainer.steering.least_interval = steps // _MOST_MEASUREMENTS
         for variable in self.optimizer.variables:
             variable.assign(np.zeros(variable.shape, variable.dtype))
 
