@@ -1,9 +1,18 @@
 """The kinds of a table's columns, and the features that a network gets from each.
 
-A raw value first becomes one number: itself, a level's code, or days. Python does that in `numbers`
-and a graph in `parse`. The fields of these classes are a saved format.
+A value first becomes one number (itself, a level's code, or days), and that becomes features. A new
+kind is a class here, listed in `KINDS`, which `outlining.column_of` must recognise. Subclass
+`Number`, as `Date` does, and replace what differs:
 
-A new kind is a class here, listed in `KINDS`, which `outlining.column_of` must recognise.
+    read        users' values, as the network's input takes them
+    numbers     users' values as numbers, in Python
+    parse       that input as the same numbers, in a graph
+    adapted     what it learns from the training rows
+    features    from the numbers, with `indicators` to say which of them are not to be scaled
+    described   its entry in an exported file's description
+
+A kind whose input is text also needs its numbers in the clients of the top-level `export/` folder,
+since a TFLite file takes those. The fields of these classes are a saved format.
 """
 
 import dataclasses
