@@ -1,4 +1,4 @@
-"""The optimizer and the schedule of alpha with which the estimators train, for any network."""
+"""The estimators' optimizer, and a schedule of alpha, for a fit of a known number of steps."""
 
 from typing import Any
 

@@ -18,10 +18,7 @@ Names = tuple[str, str, str]  # what messages call the three
 
 
 class Batch(NamedTuple):
-    """Rows in the shapes that the network and its heads take, as arrays or tensors.
-
-    A missing target has a placeholder, and a weight of 0.
-    """
+    """Rows in the shapes that the network and its heads take, as arrays or tensors."""
 
     inputs: Sequence[Any]
     targets: Sequence[Any]  # for each head, as are the weights
@@ -92,7 +89,10 @@ def read_batch(
     *,
     has_plain_metrics: bool = False,
 ) -> Batch:
-    """Checks and normalises rows, or says what is wrong with them."""
+    """Checks and normalises rows, or says what is wrong with them.
+
+    A missing target gets a valid placeholder and a weight of 0, so nothing behind it meets a NaN.
+    """
     x_name, y_name, name = names
     if y is None:
         raise ValueError(f"`{y_name}` is missing. Pass targets, or a data set of (x, y) batches.")
@@ -115,11 +115,10 @@ def read_batch(
                     f"`{own_y_name}` has targets that are missing or ignored, which `metrics` "
                     "would count. Give them to `compile` as `weighted_metrics`."
                 )
-            values = np.where(
-                spread_over(is_missing, values.ndim), head.placeholder(values), values
-            )
-            factors = spread_over(factors, is_missing.ndim) * ~is_missing
-        if factors.ndim == len(head.output_shape):
+            placeholder = head.placeholder(values)
+            values = np.where(spread_over(is_missing, values.ndim), placeholder, values)
+            factors = np.where(is_missing, np.float32(0), spread_over(factors, is_missing.ndim))
+        if factors.ndim == len(head.output_shape):  # a weight for each target
             head.require_separable(own_y_name if its_weights is None else own_name, factors)
             factors = factors[..., 0] if factors.shape[-1] == 1 else factors
         targets.append(head.checked_targets(own_y_name, values))

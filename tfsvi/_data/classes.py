@@ -11,7 +11,10 @@ from tfsvi._utils import arguments
 
 
 def numbered(name: str, y: Any, classes: Sequence[str]) -> Any:
-    """Soft labels stay. So do numbers where no class is one, since they can only be places."""
+    """Each label's place in `classes`, by its text or its value as a number.
+
+    Soft labels stay as they are. So do numbers where no class is one, which can only be places.
+    """
     if sorted(names_of(y)) == sorted(classes):
         return in_order(name, y, list(classes))
     labels = np.asarray(y)
@@ -26,11 +29,9 @@ def numbered(name: str, y: Any, classes: Sequence[str]) -> Any:
     )
     is_masked = np.ma.getmaskarray(y) if np.ma.isMA(y) else False
     is_missing = is_masked | (labels.dtype.kind == "f" and np.isnan(labels))
-    problem, remedy = (
-        f"is none of the model's classes, {list(classes)!s:.200}",
-        "Pass those labels.",
-    )
-    arguments.refuse_rows(name, labels, np.isnan(found) & ~is_missing, problem, remedy)
+    problem = f"is none of the model's classes, {list(classes)!s:.200}"
+    is_unknown = np.isnan(found) & ~is_missing
+    arguments.refuse_rows(name, labels, is_unknown, problem, "Pass those labels.")
     return np.ma.array(found, mask=is_masked) if np.ma.isMA(y) else found
 
 

@@ -71,10 +71,6 @@ class Copies:
         return np.unique(self.sources())
 
 
-def without_copies(ids: Array) -> Array:
-    return Copies(ids).originals()
-
-
 def are_among(ids: Array, chosen: Array) -> Array:
     """`np.isin`, but quicker, for a `chosen` that is sorted."""
     if not len(chosen):

@@ -12,7 +12,6 @@ import numpy as np
 import tensorflow as tf
 
 from tfsvi._compat import private_keras
-from tfsvi._data.batch import in_chunks, joined  # noqa: F401
 from tfsvi._data.bundles import Bundle, Parts, bundles_of, can_bundle, singly, with_masks
 
 _KEPT_BATCHES, _KEPT_BYTES = 64, 2**26  # of a generator
@@ -31,15 +30,12 @@ def stream_of(name: str, x: Any) -> "Stream | None":
     return _GeneratorStream(name, x) if isinstance(x, Iterator) else None
 
 
-class Stream:
+class Stream(abc.ABC):
     """A source's batches, unchecked. Iterating gives the parts of each."""
 
     steps: int | None = None  # in a pass, if that is known
     is_endless = False  # as far as is known
     is_generator = False
-
-    def __new__(cls, name: str, source: Any) -> Any:
-        return stream_of(name, source) if cls is Stream else super().__new__(cls)
 
     def __init__(self, name: str, source: Any) -> None:
         self.name, self._source = name, source
@@ -55,7 +51,7 @@ class Stream:
         """The batches, without using any up."""
         return self.epoch()
 
-    def keep(self, batches: float) -> None:
+    def keep(self, batches: float) -> None:  # noqa: B027 (only a generator keeps any)
         """Lets the preview of a generator have this many batches."""
 
     @functools.cached_property

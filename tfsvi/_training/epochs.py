@@ -3,15 +3,14 @@
 import math
 import time
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection
+from typing import Any, ClassVar
 
 import keras
 from keras.callbacks import CallbackList
 
-from tfsvi._data.blocks import Block, BlockSizer
+from tfsvi._data.blocks import Block
 from tfsvi._data.sources import Data
-from tfsvi._network.signature import Signature
 from tfsvi._training.callbacks import (
     minimize_losses,
     monitors,
@@ -32,7 +31,7 @@ def callback_list(trainer: Trainer, callbacks: Any, verbose: Any, **params: Any)
         callbacks = CallbackList(
             own, add_progbar=verbose != 0, verbose=verbose, model=trainer.model, **params
         )
-    minimize_losses(callbacks, trainer.objective.inspector.likelihoods)
+    minimize_losses(callbacks, trainer.inspector.likelihoods)
     return callbacks
 
 
@@ -49,35 +48,19 @@ def fit(
     validation: Data | None,
     callbacks: CallbackList,
     epochs: range,
-    validation_freq: Any,
+    validation_freq: int | Collection[int],
 ) -> None:
-    model, cluster = trainer.model, trainer.cluster
-    sizer = _sizer(trainer, callbacks, "train")
-    validation_sizer = _sizer(trainer, callbacks, "test")
-    model.stop_training = False
-    logs, passes = None, max(len(epochs), trainer.least_passes)
-    is_periodic = isinstance(validation_freq, int)
-    validations = passes / validation_freq if is_periodic else len(validation_freq)
-    has_backup = find_backup(callbacks)
-    callbacks.on_train_begin()
-    start = trainer.state.position if has_backup else Position(epochs.start)
-    first_epoch, done = cluster.follow_chief(trainer.variables(), start)
-    if has_backup or trainer.is_replicated:
-        follow_chiefs_units(trainer)
-    trainer.steering.begin()
-    # These fix an epoch's shuffling, and are saved, so that it goes on alike after loading.
-    seed = int(trainer.objective.inspector.layers[0].seed_generator.state.numpy()[0])
-    step = int(trainer.objective.step.numpy())
-    if done and done == data.steps:
-        first_epoch, done = first_epoch + 1, 0
+    model, logs, passes = trainer.model, None, max(len(epochs), trainer.least_passes)
+    if isinstance(validation_freq, int):
+        validations = passes / validation_freq
+        validation_freq = range(0, epochs.stop + 1, validation_freq)
+    else:
+        validations = len(validation_freq)
+    training = _Training(trainer, data, callbacks, passes)
+    validating = validation and _Evaluation(trainer, validation, callbacks, validations)
+    first_epoch, done = training.begin(epochs.start)
     for epoch in range(first_epoch, epochs.stop):
-        trainer.state.position = Position(epoch, done)
-        trainer.reset_metrics()
-        callbacks.on_epoch_begin(epoch)
-        blocks = data.training_blocks(seed, step - done, done, sizer)
-        plan = Plan(passes, data.steps)
-        averages = _train_epoch(trainer, data.signature, blocks, plan, callbacks, sizer, step)
-        step, done = step + averages.steps, 0
+        averages, done = training.epoch(Position(epoch, done)), 0
         if trainer.state.position.batches < (data.steps or 1) and not model.stop_training:
             warnings.warn(
                 f"`x` ran out of batches in epoch {epoch + 1}, so training ends here. A "
@@ -88,85 +71,116 @@ def fit(
             if not averages.steps:
                 break
         logs = averages.logs
-        if validation and _validates(epoch + 1, validation_freq):
-            results = evaluate(trainer, validation, callbacks, validation_sizer, validations)
-            logs |= {f"val_{name}": value for name, value in results.items()}
-            if "loss" in results and "val_data_loss" in monitors(callbacks):  # its other name
-                logs["val_data_loss"] = results["loss"]
+        if validating and epoch + 1 in validation_freq:
+            logs |= {f"val_{name}": value for name, value in validating.once().items()}
+            if "val_loss" in logs and "val_data_loss" in monitors(callbacks):  # its other name
+                logs["val_data_loss"] = logs["val_loss"]
         trainer.state.position = Position(epoch + 1)
         callbacks.on_epoch_end(epoch, logs)
-        if cluster.any(model.stop_training):
+        if trainer.cluster.any(model.stop_training):
             break
     if logs is not None or first_epoch > epochs.start:
         model.optimizer.finalize_variable_values(model.trainable_weights)
     callbacks.on_train_end(logs)
-    cluster.any(False)  # so that the chief's files are whole when any worker returns
+    trainer.cluster.any(False)  # so that the chief's files are whole when any worker returns
 
 
-def evaluate(
-    trainer: Trainer,
-    data: Data,
-    callbacks: CallbackList,
-    sizer: BlockSizer | None = None,
-    passes: float = 1,
-) -> dict[str, Any]:
-    model = trainer.model
-    sizer = sizer or _sizer(trainer, callbacks, "test")
-    averages = Averages()
-    model.stop_evaluating = False
-    callbacks.on_test_begin()
-    trainer.reset_metrics()
-    for block in trainer.cluster.checked(data.evaluation_blocks(sizer), dict):
-        callbacks.on_test_batch_begin(averages.steps)
-        run, start = trainer.loop(data.signature, block, training=False), time.perf_counter()
-        averages.add(block, run(block, averages.rows, Plan(passes, data.steps)))
-        sizer.took(block.batches, time.perf_counter() - start)
-        callbacks.on_test_batch_end(averages.steps - 1, averages.logs)
-        if trainer.cluster.any(model.stop_evaluating):
-            break
-    if not averages.steps:
-        raise ValueError(
-            "The data to evaluate on has no batches left. A generator can be read only once: pass "
-            "arrays, a `tf.data.Dataset` or a `PyDataset`."
-        )
-    callbacks.on_test_end(averages.logs)
-    return averages.logs
+def evaluate(trainer: Trainer, data: Data, callbacks: CallbackList) -> dict[str, Any]:
+    return _Evaluation(trainer, data, callbacks, passes=1).once()
 
 
-def _train_epoch(
-    trainer: Trainer,
-    signature: Signature,
-    blocks: Iterator[Block],
-    plan: Plan,
-    callbacks: CallbackList,
-    sizer: BlockSizer,
-    step: int,
-) -> Averages:
-    model, (epoch, done) = trainer.model, trainer.state.position
-    averages = Averages()
-    is_watched = watch_batches(callbacks)  # Keras takes two steps' time to tell nobody
-    sizer.until = trainer.steering.steps_left(step)
-    for block in trainer.cluster.checked(blocks, trainer.settings):
-        callbacks.on_train_batch_begin(done)
-        run, start = trainer.loop(signature, block, training=True), time.perf_counter()
-        logs = run(block, averages.rows, plan)
-        sizer.took(block.batches, time.perf_counter() - start)
+class _Passes:
+    """Passes over some data, in blocks as long as the callbacks and the workers allow."""
+
+    mode: ClassVar[str]
+
+    def __init__(
+        self, trainer: Trainer, data: Data, callbacks: CallbackList, passes: float
+    ) -> None:
+        self.trainer, self.data, self.callbacks = trainer, data, callbacks
+        most = trainer.model.steps_per_execution if need_every_batch(callbacks, self.mode) else None
+        self.sizer, self._plan = trainer.cluster.sizer(most), Plan(passes, data.steps)
+
+    def run(self, block: Block, averages: Averages) -> dict[str, Any]:
+        """Gives the block's own logs, and adds them to `averages`."""
+        loop = self.trainer.loop(self.data.signature, block, training=self.mode == "train")
+        start = time.perf_counter()
+        logs = loop(block, averages.rows, self._plan)
+        self.sizer.took(block.batches, time.perf_counter() - start)
         averages.add(block, logs)
-        if terminates_on_nan(callbacks) and not math.isfinite(logs["loss"]):
-            callbacks.on_train_batch_end(done, averages.logs)  # which stops, or raises if told to
-            break
-        require_finite(logs, f"in epoch {epoch + 1}, within {block.batches} step(s) of step {done}")
-        done, step = done + block.batches, step + block.batches
-        if block.batches == sizer.until:
-            trainer.steering.steer()
-        sizer.until = trainer.steering.steps_left(step)
-        trainer.state.position = Position(epoch, done)
-        if is_watched:
-            callbacks.on_train_batch_end(done - 1, averages.logs)
-        if trainer.cluster.any(model.stop_training):
-            model.stop_training = True
-            break
-    return averages
+        return logs
+
+
+class _Evaluation(_Passes):
+    mode = "test"
+
+    def once(self) -> dict[str, Any]:
+        trainer, callbacks, averages = self.trainer, self.callbacks, Averages()
+        trainer.model.stop_evaluating = False
+        callbacks.on_test_begin()
+        trainer.reset_metrics()
+        for block in trainer.cluster.checked(self.data.evaluation_blocks(self.sizer), dict):
+            callbacks.on_test_batch_begin(averages.steps)
+            self.run(block, averages)
+            callbacks.on_test_batch_end(averages.steps - 1, averages.logs)
+            if trainer.cluster.any(trainer.model.stop_evaluating):
+                break
+        if not averages.steps:
+            raise ValueError(
+                "The data to evaluate on has no batches left. A generator can be read only once: "
+                "pass arrays, a `tf.data.Dataset` or a `PyDataset`."
+            )
+        callbacks.on_test_end(averages.logs)
+        return averages.logs
+
+
+class _Training(_Passes):
+    mode = "train"
+
+    def begin(self, initial_epoch: int) -> Position:
+        """Lets a backup load, lines the workers up with the chief, and says where to start."""
+        trainer = self.trainer
+        trainer.model.stop_training = False
+        has_backup = find_backup(self.callbacks)
+        self.callbacks.on_train_begin()
+        own = trainer.state.position if has_backup else Position(initial_epoch)
+        start = trainer.cluster.follow_chief(trainer.variables(), own)
+        if has_backup or trainer.is_replicated:
+            follow_chiefs_units(trainer)
+        trainer.steering.begin()
+        # These fix an epoch's shuffling, and are saved, so that it goes on alike after loading.
+        self._seed = int(trainer.inspector.layers[0].seed_generator.state.numpy()[0])
+        self._step = int(trainer.objective.step.numpy())
+        return Position(start.epoch + 1) if 0 < start.batches == self.data.steps else start
+
+    def epoch(self, start: Position) -> Averages:
+        """A block ends where steering's next measurement is due."""
+        trainer, callbacks, sizer, averages = self.trainer, self.callbacks, self.sizer, Averages()
+        epoch, done = trainer.state.position = start
+        trainer.reset_metrics()
+        callbacks.on_epoch_begin(epoch)
+        blocks = self.data.training_blocks(self._seed, self._step - done, done, sizer)
+        is_watched = watch_batches(callbacks)  # Keras takes two steps' time to tell nobody
+        sizer.until = trainer.steering.steps_left(self._step)
+        for block in trainer.cluster.checked(blocks, trainer.settings):
+            callbacks.on_train_batch_begin(done)
+            logs, steps = self.run(block, averages), block.batches
+            self._step += steps
+            if terminates_on_nan(callbacks) and not math.isfinite(logs["loss"]):
+                callbacks.on_train_batch_end(done, averages.logs)  # which stops, or raises
+                break
+            require_finite(logs, f"in epoch {epoch + 1}, within {steps} step(s) of step {done}")
+            done += steps
+            if steps == sizer.until:
+                trainer.steering.steer()
+            sizer.until = trainer.steering.steps_left(self._step)
+            trainer.state.position = Position(epoch, done)
+            if is_watched:
+                callbacks.on_train_batch_end(done - 1, averages.logs)
+            if trainer.cluster.any(trainer.model.stop_training):
+                trainer.model.stop_training = True
+                break
+        return averages
 
 
 def require_finite(logs: dict[str, Any], when: str) -> None:
@@ -179,12 +193,3 @@ def require_finite(logs: dict[str, Any], when: str) -> None:
         f"The loss or a weight stopped being finite {when}. The model is as it was before those "
         f"steps. {remedy}"
     )
-
-
-def _sizer(trainer: Trainer, callbacks: CallbackList, mode: str) -> BlockSizer:
-    is_limited = need_every_batch(callbacks, mode)
-    return trainer.cluster.sizer(trainer.model.steps_per_execution if is_limited else None)
-
-
-def _validates(epoch: int, frequency: Any) -> bool:
-    return epoch % frequency == 0 if isinstance(frequency, int) else epoch in frequency
