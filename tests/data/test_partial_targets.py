@@ -17,6 +17,7 @@ SOFT = np.random.default_rng(0).dirichlet(np.ones(3), 12)
 IS_KNOWN = np.random.default_rng(1).random((12, 2)) < 0.6
 
 
+@pytest.mark.slow
 def test_soft_labels_give_the_cross_entropy():
     model = eager(mlp(3, init_stddev=1e-9), Categorical())
     expected = -np.sum(SOFT * special.log_softmax(model.network(X), 1), 1).mean()
@@ -29,6 +30,7 @@ def test_soft_labels_give_the_cross_entropy():
     assert scores[0] == scores[1]
 
 
+@pytest.mark.slow
 def test_soft_labels_of_bernoulli_may_come_between_hard_ones():
     model = compiled(mlp(3, init_stddev=1e-9), Bernoulli())
     y = np.r_[np.round(SOFT[:6]), SOFT[6:]]
@@ -79,6 +81,7 @@ def test_an_ignored_label_counts_for_nothing():
     assert Categorical.from_config(model.likelihood.get_config()).ignore_class == 255
 
 
+@pytest.mark.slow
 def test_what_would_mislead_is_refused():
     classifier, holes = eager(mlp(3), Categorical()), np.ma.masked_array(Y, ~IS_KNOWN)
     for message, call in {

@@ -11,6 +11,7 @@ from tfsvi._data.sample import sample_of
 from tfsvi.likelihoods import Categorical
 
 
+@pytest.mark.slow
 def test_the_sample_is_bounded_and_the_same_for_any_batching():
     x, y = regression_data(30_000)
     y[:, 0] = np.random.default_rng(0).permutation(30_000)

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import callbacks
 
 from tests.data.rows import X, Y, data_of, stream
-from tests.helpers import eager, regression_data
+from tests.helpers import compiled, eager, regression_data
 from tfsvi._data.blocks import BlockSizer
 from tfsvi._data.streams import stream_of
 
@@ -86,7 +86,7 @@ def test_a_py_dataset_is_shuffled_anew_for_each_epoch():
 
     read = []
     clear = callbacks.LambdaCallback(on_train_begin=lambda _: read.clear())
-    eager().fit(Noting(), epochs=3, callbacks=[clear], verbose=0)
+    compiled(optimizer="sgd").fit(Noting(), epochs=3, callbacks=[clear], verbose=0)
     epochs = np.reshape(read, (3, 5))
     assert (np.sort(epochs) == np.arange(5)).all()
     assert len(np.unique(epochs, axis=0)) > 1

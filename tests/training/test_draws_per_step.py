@@ -12,6 +12,7 @@ from tfsvi.likelihoods import SquaredError
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("grappler")
 def test_a_step_equals_a_hand_written_mean_over_draws():
     def network():
         first = keras.layers.Dense(3, kernel_initializer="identity", kernel_regularizer="l2")

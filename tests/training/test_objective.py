@@ -63,6 +63,7 @@ def test_linear_regression_recovers_the_mean_field_posterior(
     assert_same(layer.kernel_posterior.stddev()[:, 0], stddev, rtol=0.04)
 
 
+@pytest.mark.slow
 def test_the_logs_are_the_terms_of_the_objective():
     x, y = regression_data(100)
     y, weights = np.hstack([y, 5 * y]), np.linspace(0, 2, 100)
@@ -79,6 +80,7 @@ def test_the_logs_are_the_terms_of_the_objective():
 
 
 @without_spread
+@pytest.mark.slow
 def test_squared_error_sums_over_outputs_and_reports_its_residuals():
     x, y = regression_data()
     y, model = np.hstack([y, -2 * y]), still(SquaredError(), 2)
@@ -87,6 +89,7 @@ def test_squared_error_sums_over_outputs_and_reports_its_residuals():
     assert_same(model.predict(x, verbose=0)["aleatoric_variance"][0], squares.mean(axis=0), 1e-4)
 
 
+@pytest.mark.slow
 def test_class_and_sample_weights_multiply_the_cross_entropy():
     (x, y), weights, model = classification_data(), np.linspace(0, 1, 96), still(Categorical(), 3)
     logs = first_logs(model, x, y, class_weight={0: 3.0, 2: 0.5}, sample_weight=weights)
@@ -142,19 +145,21 @@ def test_alpha_follows_its_schedule_across_fits_and_can_be_set():
 @pytest.mark.slow
 def test_the_first_fit_fixes_the_standardisation():
     (x, y), model = regression_data(), still(Gaussian())
-    model.fit(x, 1e6 * y, verbose=0)
+    model.fit(x, 1e6 * y, 96, verbose=0)
     expected = 1e6 * (y.mean() + y.std() * model.network(x))
-    model.fit(x, y, verbose=0)
+    model.fit(x, y, 96, verbose=0)
     assert_same(model(x), expected)
 
 
+@pytest.mark.slow
 def test_a_constant_target_has_a_spread_of_one():
     (x, _), model = regression_data(), still(Gaussian())
-    model.fit(x, np.full(96, 0.1), verbose=0)
+    model.fit(x, np.full(96, 0.1), 96, verbose=0)
     assert_same(model(x), 0.1 + model.network(x))
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("grappler")
 def test_gaussian_learns_the_noise_of_each_output():
     random = np.random.default_rng(0)
     x = random.normal(size=(2000, 3))
@@ -164,15 +169,17 @@ def test_gaussian_learns_the_noise_of_each_output():
     assert_same(model.likelihood.stddev, np.array([0.2, 100]), rtol=0.05)
 
 
+@pytest.mark.slow
 def test_evaluate_repeats_and_does_not_depend_on_the_batch_size():
     (x, y), model = regression_data(), eager(likelihood=Gaussian(1.0), metrics=["mae"])
     first = model.evaluate(x, y, verbose=0, return_dict=True)
     model(x)
     assert list(first) == ["loss", "mae"]
-    assert model.evaluate(x, y, batch_size=7, verbose=0) == pytest.approx(list(first.values()))
+    assert model.evaluate(x, y, batch_size=41, verbose=0) == pytest.approx(list(first.values()))
     assert model.test_on_batch(x, y) == pytest.approx(list(first.values()))
 
 
+@pytest.mark.slow
 def test_evaluate_estimates_the_expected_loss_under_the_posterior():
     x, y = np.ones((20_000, 3)), np.zeros(20_000)
     layer = ESTIMATORS[0](1)

@@ -12,6 +12,7 @@ from tests.helpers import (
     Subclassed,
     assert_same,
     compiled,
+    eager,
     mlp,
     regression_data,
     untrained,
@@ -36,6 +37,7 @@ def linear(layer=DenseFlipout, **options):
 
 
 @pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.usefixtures("grappler")
 def test_every_estimator_finds_a_known_posterior(policy):
     """Three linear regressions side by side, one for each estimator."""
     y = (Y - 10) / 3
@@ -66,8 +68,8 @@ def test_kl_predictions_files_and_exports_are_those_of_float32(policy, tmp_path)
 
     full = compiled(network())
     keras.config.set_dtype_policy(policy)
-    model = compiled(network())
-    model.fit(X, Y + 5000, verbose=0)
+    model = eager(network())
+    model.fit(X, Y + 5000, 96, verbose=0)
     full.set_weights(model.get_weights())
     assert_same(tfsvi.kl_divergence(model), tfsvi.kl_divergence(full), 0, 0)
     assert_same(model(X), full(X), rtol=0, atol=0.2)  # the offset of 5000 is not rounded
@@ -85,7 +87,7 @@ def test_kl_predictions_files_and_exports_are_those_of_float32(policy, tmp_path)
     model.save(tmp_path / "model.keras")
     keras.config.set_dtype_policy("float32")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
-    histories = [each.fit(X, Y + 5000, verbose=0).history for each in (loaded, model)]
+    histories = [each.fit(X, Y + 5000, 48, verbose=0).history for each in (loaded, model)]
     assert histories[0] == histories[1]
 
 

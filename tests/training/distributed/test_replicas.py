@@ -45,6 +45,7 @@ def assert_train_alike(strategy, make, *data, **options):
     return models
 
 
+@pytest.mark.usefixtures("grappler")
 def test_two_replicas_train_as_one_device(strategy, tmp_path):
     def make():
         first = DenseLocalReparameterization(3, kernel_regularizer="l2", init_stddev=0.3)
@@ -107,7 +108,8 @@ def test_masked_sequences_and_sparse_gradients_under_xla(strategy):
     def make():
         embed = layers.Embedding(4, 3, mask_zero=True)
         network = keras.Sequential([keras.Input((5,), dtype="int32"), embed, DenseFlipout(1)])
-        return compiled(network, optimizer="sgd", weighted_metrics=["mae"], jit_compile=True)
+        xla = tf.distribute.has_strategy()
+        return compiled(network, optimizer="sgd", weighted_metrics=["mae"], jit_compile=xla)
 
     tokens = np.random.default_rng(0).integers(4, size=(14, 5))
     assert_train_alike(strategy, make, tokens, tokens[..., None] * 2.0, batch_size=7)
@@ -147,7 +149,9 @@ def test_replicas_draw_independent_noise(strategy, source):
             stack = [source(width, init_stddev=1.0)]
         recorder = Recorder((2, rows, width))
         network = keras.Sequential([keras.Input((width,)), *stack])
-        model = compiled(network, SquaredError(), rate=0.0, metrics=[recorder])
+        model = compiled(
+            network, SquaredError(), optimizer=keras.optimizers.SGD(0.0), metrics=[recorder]
+        )
     steps = []
     for _ in range(2):
         model.train_on_batch(*[np.ones((2 * rows, width))] * 2, num_examples=1)
@@ -171,12 +175,13 @@ def test_a_late_built_network_pools_its_moving_averages_and_its_own_metrics(stra
         normalize = layers.BatchNormalization(momentum=0.0)
         network = keras.Sequential([Summing(), normalize, DenseFlipout(1)])
         model = tfsvi.BayesianModel(network, Gaussian())
-    model.compile("adam", jit_compile=False)
+    model.compile("sgd", jit_compile=False)
     assert_same(model.fit(X, Y, batch_size=43, verbose=0).history["total"], [X.sum()], atol=1e-4)
     means = strategy.experimental_local_results(normalize.moving_mean.value)
     assert_same(list(means), [X.mean(axis=0)] * 2)
 
 
+@pytest.mark.usefixtures("grappler")
 def test_divergence_is_undone_on_every_replica(strategy):
     with strategy.scope():
         model = compiled(likelihood=SquaredError(), optimizer=keras.optimizers.SGD(1e4))
@@ -193,7 +198,7 @@ def test_a_model_that_xla_cannot_compile_still_trains(strategy):
 
     with strategy.scope():
         network = keras.Sequential([keras.Input((3,)), NeedsNumPy(), DenseFlipout(1)])
-        model = compiled(network, jit_compile="auto")
+        model = compiled(network, optimizer="sgd", jit_compile="auto")
     with pytest.warns(UserWarning, match="XLA cannot compile"):
         start_a_long_fit(model, X, Y)
     assert model.optimizer.iterations.numpy() == 4

@@ -45,6 +45,7 @@ def wide(features, outputs=1):
     return keras.Sequential([keras.Input((features,)), *hidden, DenseFlipout(outputs)])
 
 
+@pytest.mark.usefixtures("grappler")
 def test_a_wide_network_on_few_rows_is_good_and_stays_good():
     x = np.random.default_rng(0).normal(size=(2150, 5))
     y = np.sin(2 * x[:, 0]) + x[:, 1] + np.random.default_rng(1).normal(scale=0.4, size=len(x))
@@ -68,26 +69,28 @@ def test_a_classifier_does_not_become_sure_of_random_labels():
     assert tfsvi.metrics.evaluate(model, x[500:], y[500:])["log_likelihood"] > np.log(0.5) - 0.1
 
 
-@pytest.mark.parametrize("as_stream", [False, True])
-def test_held_out_rows_do_not_train_the_network(as_stream):
-    def fitted(y):
-        likelihood = tfsvi.likelihoods.Gaussian(standardize=False)
-        model = eager(mlp(), likelihood, alpha="auto")
+def test_held_out_rows_do_not_train_the_network(reusable):
+    def fitted(y, as_stream):
         stream = tf.data.Dataset.from_tensor_slices((X, y)).shuffle(60, seed=1).batch(20)
-        model.fit(*[stream] if as_stream else [X, y], verbose=0)
-        return model
+        new().fit(*[stream] if as_stream else [X, y], verbose=0)
+        return model.get_weights(), model.network.get_weights()[0]
 
-    model = fitted(Y)
-    assert held_out(model).sum() == 12
-    other = fitted(np.where(held_out(model)[:, None], Y + 0.01, Y))
-    assert_same(other.get_weights(), model.get_weights(), 0, 1e-7)
-    trained = fitted(np.where(held_out(model)[:, None], Y, Y + 0.01))
-    assert not np.allclose(*(each.network.get_weights()[0] for each in (trained, model)), 0, 1e-7)
+    model = compiled(mlp(), tfsvi.likelihoods.Gaussian(standardize=False), alpha="auto")
+    new = reusable(model)
+    for as_stream in (False, True):
+        weights, kernel = fitted(Y, as_stream)
+        is_held = held_out(model)[:, None]
+        assert is_held.sum() == 12
+        assert_same(fitted(np.where(is_held, Y + 0.01, Y), as_stream)[0], weights, 0, 1e-7)
+        _, other = fitted(np.where(is_held, Y, Y + 0.01), as_stream)
+        assert not np.allclose(other, kernel, 0, 1e-7)
 
 
-def test_validation_rows_steer_instead_and_every_row_trains():
+def test_validation_rows_steer_instead_and_every_row_trains(reusable):
+    new = reusable(compiled(wide(3), alpha="auto"))
+
     def last_alpha(y_validation):
-        model = compiled(wide(3), alpha="auto")
+        model = new()
         options = {"validation_data": (X, y_validation), "steps_per_epoch": 300, "verbose": 0}
         alpha = model.fit(X, Y, **options).history["alpha"][-1]
         assert not held_out(model).any()
@@ -127,7 +130,7 @@ def test_a_converted_network_keeps_its_prior_unset():
 
 
 @pytest.mark.parametrize("as_stream", [False, True])
-def test_a_fit_goes_on_exactly_from_a_file_or_a_backup(as_stream, tmp_path):
+def test_a_fit_goes_on_exactly_from_a_file_or_a_backup(as_stream, steered, tmp_path):
     def crash(epoch, logs):
         if epoch == 2:
             raise ZeroDivisionError
@@ -135,21 +138,21 @@ def test_a_fit_goes_on_exactly_from_a_file_or_a_backup(as_stream, tmp_path):
     stream = tf.data.Dataset.from_tensor_slices((X, Y)).batch(12)
     feed = {"x": stream} if as_stream else {"x": X, "y": Y}
     feed |= {"steps_per_epoch": 33, "verbose": 0}
-    straight = compiled(alpha="auto")
-    alphas = straight.fit(epochs=4, **feed).history["alpha"]
+    model = steered()
+    alphas, straight = model.fit(epochs=4, **feed).history["alpha"], state(model)
     assert len(set(alphas)) == 4
 
-    stopped, backup = compiled(alpha="auto"), callbacks.BackupAndRestore(tmp_path / "backup")
+    stopped, backup = steered(), callbacks.BackupAndRestore(tmp_path / "backup")
     with pytest.raises(ZeroDivisionError):
         stopped.fit(
             epochs=4, callbacks=[backup, callbacks.LambdaCallback(on_epoch_begin=crash)], **feed
         )
     stopped.save(tmp_path / "model.keras")
-    loaded, restarted = keras.saving.load_model(tmp_path / "model.keras"), compiled(alpha="auto")
+    loaded, restarted = keras.saving.load_model(tmp_path / "model.keras"), steered()
     loaded.fit(epochs=2, **feed)
     restarted.fit(epochs=4, callbacks=[backup, EveryBatch()], **feed)
     for model in (loaded, restarted):
-        assert_same(state(model), state(straight), 0, 0)
+        assert_same(state(model), straight, 0, 0)
 
 
 class EveryBatch(callbacks.Callback):
@@ -159,8 +162,8 @@ class EveryBatch(callbacks.Callback):
         pass
 
 
-def test_a_weights_file_brings_the_priors_and_alpha(tmp_path):
-    model, other = eager(alpha="auto"), eager(alpha="auto")
+def test_a_weights_file_brings_the_priors_and_alpha(steered, tmp_path):
+    model, other = steered(), eager(alpha="auto")
     model.fit(X, Y, verbose=0)
     model.save_weights(tmp_path / "model.weights.h5")
     other.optimizer.build(other.trainable_weights)
@@ -181,11 +184,11 @@ def test_a_steered_model_of_format_version_3_opens_whole():
     assert_same(history["alpha"], expected["alpha"], 1e-3)
 
 
-def test_a_callback_can_take_over_and_early_stopping_works():
+def test_a_callback_can_take_over_and_early_stopping_works(steered):
     def take_over(epoch, logs):
         model.alpha = 0.5
 
-    model = compiled(alpha="auto")
+    model = steered()
     watchers = [
         callbacks.LambdaCallback(on_epoch_end=take_over),
         callbacks.EarlyStopping("alpha", patience=2, mode="max", restore_best_weights=True),
@@ -217,18 +220,6 @@ def test_a_label_at_each_position_of_a_masked_sequence():
     assert model._trainer.steering.controller.held_out == pytest.approx(np.log(3), abs=0.05)
 
 
-def test_two_replicas_steer_as_one_device():
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
-        replicated = compiled(alpha="auto")
-    single = compiled(alpha="auto")
-    found = [
-        each.fit(X, Y, epochs=3, steps_per_epoch=25, verbose=0).history
-        for each in (replicated, single)
-    ]
-    assert len(set(found[0]["alpha"])) == 3
-    assert_same(*found, 1e-3)
-
-
 def test_a_bad_alpha_is_refused():
     with pytest.raises(ValueError, match="Received: 'Auto'"):
         compiled(alpha="Auto")
@@ -243,10 +234,10 @@ def batches(noise=0.0, read=None, seed=0):
         yield np.float32(X[rows] + noise * random.normal(size=(20, 3))), Y[rows]
 
 
-def test_a_generator_is_steered_as_a_data_set_and_no_batch_is_lost():
+def test_a_generator_is_steered_as_a_data_set_and_no_batch_is_lost(steered):
     found, read = [], []
     for x in (batches(read=read), tf.data.Dataset.from_tensor_slices((X, Y)).batch(20).repeat()):
-        model = compiled(alpha="auto")
+        model = steered()
         model.fit(x, epochs=15, steps_per_epoch=3, num_examples=60, verbose=0)
         found.append(state(model))
     assert held_out(model).sum() == 12
@@ -255,8 +246,8 @@ def test_a_generator_is_steered_as_a_data_set_and_no_batch_is_lost():
     assert len(read) == 47
 
 
-def test_an_augmented_generator_is_found_out_in_its_second_pass():
-    model, options = compiled(alpha="auto"), {"steps_per_epoch": 3, "num_examples": 60}
+def test_an_augmented_generator_is_found_out_in_its_second_pass(steered):
+    model, options = steered(), {"steps_per_epoch": 3, "num_examples": 60}
     alphas = model.fit(batches(0.01), epochs=9, verbose=0, **options).history["alpha"]
     assert alphas[0] < alphas[-1] == 1
     assert not len(model._trainer.steering.held_out)
@@ -280,17 +271,18 @@ def test_where_no_rows_can_be_held_out_a_fit_is_that_of_alpha_1(kind):
     assert_same(fitted("auto"), fitted(1.0), 1e-3 if kind == "augmented" else 0, 0)
 
 
-def test_one_batch_keeps_the_alpha_that_a_fit_reached_or_else_1():
-    model = eager(alpha="auto")
+def test_one_batch_keeps_the_alpha_that_a_fit_reached_or_else_1(steered):
+    model = steered()
     assert model.train_on_batch(X, Y, num_examples=60, return_dict=True)["alpha"] == 1
     reached = model.fit(X, Y, verbose=0).history["alpha"][-1]
     assert model.train_on_batch(X, Y, return_dict=True)["alpha"] == pytest.approx(reached)
     assert reached < 1
 
 
-def test_auto_that_a_callback_sets_begins_with_the_next_fit():
+def test_auto_that_a_callback_sets_begins_with_the_next_fit(steered):
     switch = callbacks.LambdaCallback(on_train_begin=lambda _: setattr(model, "alpha", "auto"))
-    model = eager(alpha=0.5)
+    model = steered()
+    model.alpha = 0.5
     assert model.fit(X, Y, callbacks=[switch], verbose=0).history["alpha"] == [1]
     assert model.fit(X, Y, verbose=0).history["alpha"] < [1]
 
@@ -334,11 +326,16 @@ def test_a_step_of_ones_own_never_meets_a_held_out_row(as_stream):
 NOISE = np.random.default_rng(1).normal(size=(200, 4))
 
 
-def memorizer():
+def memorizer(**options):
     keras.utils.set_random_seed(0)
     layers = [keras.layers.Dense(64, "relu") for _ in range(2)]
     network = keras.Sequential([keras.Input((3,)), *layers, DenseFlipout(1, seed=0)])
-    return compiled(network, alpha="auto")
+    return compiled(network, alpha="auto", **options)
+
+
+@pytest.fixture(scope="module")
+def new_memorizer(reusable):
+    return reusable(memorizer())
 
 
 def held_out_loss(model):
@@ -346,14 +343,15 @@ def held_out_loss(model):
     return model.evaluate(rows[:, :3], rows[:, 3], verbose=0)
 
 
-def test_plain_layers_end_with_their_best_weights_however_training_is_cut_up():
+def test_plain_layers_end_with_their_best_weights_however_training_is_cut_up(new_memorizer):
     options = {"x": NOISE[:, :3], "y": NOISE[:, 3], "steps_per_epoch": 300, "verbose": 0}
-    (whole := memorizer()).fit(epochs=4, **options)
+    whole = new_memorizer()
+    whole.fit(epochs=4, **options)
     assert held_out_loss(whole) < 1.8  # a standard normal has 1.42
-    looped = memorizer()
+    expected, looped = state(whole), new_memorizer()
     for _ in range(4):
         looped.fit(**options)
-    assert_same(state(looped), state(whole), 0, 0)
+    assert_same(state(looped), expected, 0, 0)
 
     changed = [each + np.float32(0.01) for each in looped.network.get_weights()]
     looped.network.set_weights(changed)
@@ -361,22 +359,25 @@ def test_plain_layers_end_with_their_best_weights_however_training_is_cut_up():
     assert_same(looped.network.get_weights(), changed, 0, 0)
 
     stopper = callbacks.EarlyStopping("data_loss", patience=9, restore_best_weights=True)
-    (theirs := memorizer()).fit(epochs=4, callbacks=[stopper], **options)
+    theirs = new_memorizer()
+    theirs.fit(epochs=4, callbacks=[stopper], **options)
     assert held_out_loss(theirs) > 1.8
     assert_same(theirs.get_weights(), stopper.best_weights, 0, 0)
 
 
-def test_two_replicas_end_with_their_best_weights():
+def test_two_replicas_steer_as_one_device_and_end_refined_with_their_best_weights(
+    new_memorizer, tmp_path
+):
     with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
-        model = memorizer()
-    model.fit(NOISE[:, :3], NOISE[:, 3], steps_per_epoch=900, verbose=0)
+        model = memorizer(refine=True)
+    x, options = NOISE[:, :3], {"y": NOISE[:, 3], "epochs": 3, "verbose": 0}
+    history = model.fit(x, steps_per_epoch=25, **options).history
+    assert len(set(history["alpha"])) == 3
+    assert_same(history, new_memorizer().fit(x, steps_per_epoch=25, **options).history, 1e-3)
+
+    saver = callbacks.ModelCheckpoint(tmp_path / "m.keras")
+    model.fit(x, steps_per_epoch=275, callbacks=[saver], **options)
     assert held_out_loss(model) < 1.8
-
-
-def test_a_checkpoint_of_two_replicas_is_refined(tmp_path):
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
-        model = compiled(alpha="auto", refine=True)
-    model.fit(X, Y, callbacks=[callbacks.ModelCheckpoint(tmp_path / "m.keras")], verbose=0)
-    outputs = keras.saving.load_model(tmp_path / "m.keras").predict(X, verbose=0)
+    outputs = keras.saving.load_model(tmp_path / "m.keras").predict(x, verbose=0)
     assert "novelty" in outputs
-    assert_same(outputs, model.predict(X, verbose=0))
+    assert_same(outputs, model.predict(x, verbose=0))

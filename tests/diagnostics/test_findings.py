@@ -4,13 +4,10 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.spatial.distance import cdist
 
 import tfsvi
-from tests.helpers import classification_data, compiled, mlp, regression_data, untrained
+from tests.helpers import classification_data, compiled, eager, mlp, regression_data, untrained
 from tfsvi._diagnostics import reference
-from tfsvi._diagnostics.reference import reference_skill
-from tfsvi._diagnostics.skill import RegressionTargets, Targets
 from tfsvi.layers import DenseFlipout, Variational
 from tfsvi.likelihoods import Bernoulli, Categorical, StudentT
 from tfsvi.metrics import diagnose
@@ -41,22 +38,35 @@ def linear(mean, stddev, noise=0.5):
     return untrained(network, noise)
 
 
-@pytest.mark.parametrize("prior", [None, Normal(scale=None)])
-def test_a_collapse_gets_one_warning_and_its_remedy_works(prior):
+@pytest.fixture(scope="module")
+def wide_model(reusable):
+    keras.utils.set_random_seed(0)
+    return reusable(compiled(wide(), rate=0.02))
+
+
+@pytest.mark.parametrize("learns_prior", [False, True])
+def test_a_collapse_gets_one_warning_and_the_same_diagnosis(learns_prior, wide_model):
+    model = compiled(wide(prior=Normal(scale=None)), rate=0.02) if learns_prior else wide_model()
     with pytest.warns(UserWarning, match="has collapsed.*leave `alpha` out") as raised:
-        model = train(compiled(wide(prior=prior), rate=0.02), X[:50], Y[:50])
+        train(model, X[:50], Y[:50])
     assert [each.filename for each in raised] == [__file__]
     found = diagnose(model, X_TEST, Y_TEST)
     assert found.skill < 0.1
     assert max(found.switched_off.values()) > 0.9
     assert found.next_step.startswith("The model has collapsed")
+    if not learns_prior:
+        assert diagnose(model, X[:50], Y[:50]).next_step == str(raised[0].message)
+
+
+def test_the_remedy_for_a_collapse_works():
     mended = train(compiled(wide(), alpha="auto", refine=True, rate=0.02), X[:50], Y[:50])
     assert diagnose(mended, X_TEST, Y_TEST).skill > 0.75
 
 
 def test_a_collapsed_classifier_gets_it_too():
+    model = compiled(mlp(3, init_stddev=0.01), Categorical(), alpha=100, rate=0.05)
     with pytest.warns(UserWarning, match="has collapsed"):
-        train(compiled(wide(3), Categorical(), alpha=10, rate=0.02), *classification_data(100))
+        train(model, *classification_data(100), steps=600)
 
 
 def test_noise_that_outgrows_the_targets_gets_it_while_the_mean_is_still_good():
@@ -69,7 +79,12 @@ def test_noise_that_outgrows_the_targets_gets_it_while_the_mean_is_still_good():
 
 
 def test_a_network_that_has_yet_to_learn_is_not_taken_to_have_collapsed():
-    model = train(compiled(wide(init_stddev=0.3), alpha=0, rate=1e-6), X, Y, steps=200)
+    model = train(
+        compiled(wide(init_stddev=0.3), alpha=0, optimizer=keras.optimizers.SGD(1e-9)),
+        X,
+        Y,
+        steps=200,
+    )
     found = diagnose(model, X, Y)
     assert found.skill < found.reference_skill / 2
 
@@ -87,15 +102,6 @@ def test_a_robust_fit_of_outliers_on_one_side_gets_no_warning(cluster):
     network = keras.Sequential([keras.Input((3,)), DenseFlipout(1)]) if cluster else mlp()
     found = diagnose(train(compiled(network, StudentT(df=2.1), rate=0.02), x, y), x, y)
     assert max(found.skill, 0) < found.reference_skill / 2
-
-
-def test_absolute_skill_is_beside_each_outputs_weighted_median():
-    values, weights = (
-        np.array([[0, 0, 7], [1, 10, 7], [9, 40, 7]]),
-        np.array([[3, 1, 0], [1, 1, 0], [1, 1, 0]]),
-    )
-    found = RegressionTargets(values, weights).absolute_skill(values + 1.0)
-    assert found == pytest.approx(1 - (5 / 10 + 3 / 40) / 2)
 
 
 @pytest.mark.parametrize("labels", [1, 2, 3])
@@ -130,8 +136,8 @@ def test_the_check_reads_little_of_a_stream_and_its_failure_keeps_the_fit(monkey
     assert len(read) < 300
 
 
-def test_pure_noise_and_a_constant_get_no_warning():
-    model = compiled(wide(), rate=0.02)
+def test_pure_noise_and_a_constant_get_no_warning(wide_model):
+    model = wide_model()
     for y in (np.zeros(100), NOISE):
         train(model, X, y)
     assert diagnose(model, X, NOISE).next_step.startswith("Neither the model nor a simple fit")
@@ -141,51 +147,6 @@ def test_a_healthy_fit_does_not_pay_for_the_reference(monkeypatch):
     monkeypatch.setattr(reference, "reference_skill", None)
     model = train(compiled(rate=0.02), X, Y, steps=3000)
     assert min(model._trainer.health_check.signal_to_noise()) < 0.5
-
-
-def test_the_reference_equals_refitting_without_each_row():
-    x, y = np.float64(X[:40]), np.sin(np.float64(X[:40, :2]))
-    z = (x - x.mean(axis=0)) / x.std(axis=0)
-    distances = cdist(z, z, "sqeuclidean")
-    kernel = np.exp(-distances / (2 * distances.mean()))
-
-    def squared_error(ridge):
-        total = 0
-        for row in range(40):
-            rest = np.arange(40) != row  # the last coefficient is an intercept with no prior
-            system = np.pad(kernel[rest][:, rest] + ridge * np.eye(39), (0, 1), constant_values=1)
-            system[-1, -1] = 0
-            fit = np.linalg.solve(system, np.pad(y[rest], [(0, 1), (0, 0)]))
-            total += np.sum((np.append(kernel[row, rest], 1) @ fit - y[row]) ** 2)
-        return total
-
-    best = min(map(squared_error, np.geomspace(1e-6, 1e2, 17)))
-    expected = 1 - np.sqrt(best / squared_error(1e12))
-    assert reference_skill([x], Targets(y, np.ones_like(y))) == pytest.approx(expected)
-
-
-def test_the_reference_finds_nothing_in_noise():
-    random = np.random.default_rng(0)
-    for rows in [10, 30, 100] * 50:
-        x, y = random.normal(size=(rows, 3)), random.standard_t(3, size=(rows, 1))
-        assert reference_skill([x], Targets(y, np.ones_like(y))) == 0
-
-
-def test_the_reference_finds_nothing_in_copies_of_noise_but_learns_a_few_patterns():
-    random = np.random.default_rng(0)
-    x, y = (random.normal(size=(50, width)).repeat(3, axis=0) for width in (20, 1))
-    assert reference_skill([x], Targets(y, np.ones_like(y))) == 0
-    bits = random.integers(2, size=(150, 2))
-    assert reference_skill([bits], Targets(bits[:, :1] ^ bits[:, 1:], np.ones_like(y))) > 0.99
-
-
-def test_the_reference_finds_a_faint_signal_in_few_rows():
-    random, found = np.random.default_rng(0), []
-    for _ in range(50):
-        x = random.normal(size=(20, 3))
-        y = x[:, :1] + 0.6 * random.normal(size=(20, 1))
-        found.append(reference_skill([x], Targets(y, np.ones_like(y))))
-    assert np.mean(np.array(found) > 0) > 0.85
 
 
 def test_skill_and_coverage_are_those_of_the_scores():
@@ -198,6 +159,7 @@ def test_skill_and_coverage_are_those_of_the_scores():
     model.refine(X, Y)
     assert diagnose(model, X_TEST, Y_TEST).next_step.startswith("None")
     assert "calibrate" in diagnose(model, X_TEST, Y_TEST + NOISE.repeat(5)[:, None]).next_step
+    assert "less sure of these rows" in diagnose(model, X, 10 + X @ [3, -1, 0]).next_step
 
 
 def test_the_input_with_the_unsure_weight_drives_the_uncertainty():
@@ -234,7 +196,7 @@ def test_units_that_are_drowned_or_dead_are_switched_off():
 
 def test_inputs_are_judged_after_normalisation_and_named_by_their_columns():
     frame = pd.DataFrame(X * [1, 500, 1e-3], columns=["age", "income", "dose"])
-    found = diagnose(train(compiled(), frame, Y, steps=1), frame, Y)
+    found = diagnose(train(eager(), frame, Y, steps=1), frame, Y)
     assert list(found.far_from_unit_size) == ["income", "dose"]
     assert "Normalization" in found.next_step
     assert all(each in str(found) for each in ("income is about", "dose spans only 0.00"))

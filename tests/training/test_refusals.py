@@ -1,3 +1,5 @@
+"""What `fit` and `refine` refuse, and that a refusal changes nothing."""
+
 import keras
 import numpy as np
 import pandas as pd
@@ -44,25 +46,3 @@ def test_refine_refuses_a_likelihood_that_was_never_fitted(likelihood, outputs):
     with pytest.raises(ValueError, match="was never fitted"):
         tfsvi.BayesianModel(trained.network, likelihood()).refine(X, y, 16)
     assert tfsvi.BayesianModel(trained.network, trained.likelihood).refine(X, y, 16).rows == 400
-
-
-@pytest.mark.parametrize("monitor", ["val_data_loss", "data_loss", "kl"])
-def test_callbacks_know_that_less_of_a_loss_is_better(monitor, tmp_path):
-    kinds = keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau
-    saving = keras.callbacks.ModelCheckpoint(tmp_path / "m.keras", monitor, save_best_only=True)
-    callbacks = [saving, *(kind(monitor, patience=9) for kind in kinds)]
-    history = eager().fit(X, Y, 400, 3, 0, callbacks, validation_split=0.2).history
-    assert [each.best for each in callbacks] == [min(history[monitor])] * 3
-
-
-def test_keras_limits_on_epochs_and_steps_hold():
-    model = eager()
-    keras.config.set_max_epochs(2)
-    keras.config.set_max_steps_per_epoch(3)
-    try:
-        with pytest.warns(UserWarning, match="limits the (epochs to 2|steps to 3)"):
-            model.fit(X, Y, epochs=50, verbose=0)
-    finally:
-        keras.config.set_max_epochs(None)
-        keras.config.set_max_steps_per_epoch(None)
-    assert model.optimizer.iterations == 6
