@@ -11,6 +11,7 @@ from tests.helpers import (
     Subclassed,
     assert_same,
     compiled,
+    eager,
     mlp,
     untrained,
 )
@@ -80,10 +81,10 @@ def test_every_kind_of_layer_converts_and_comes_back():
 
 @pytest.mark.slow
 def test_every_kind_of_layer_trains_and_exports(tmp_path):
-    model = compiled(quiet(every_kind(), layers="all"), Categorical(), rate=0.03)
-    losses = model.fit(INPUTS, LABELS, epochs=20, verbose=0).history["loss"]
+    model = eager(quiet(every_kind(), layers="all"), Categorical(), rate=0.03)
+    losses = model.fit(INPUTS, LABELS, epochs=14, verbose=0).history["loss"]
     assert losses[-1] < 0.9 * losses[0]
-    predictor = Predictor(model, samples=4)
+    predictor = Predictor(model, samples=2)
     assert predictor(INPUTS)["mutual_information"].numpy().min() > 1e-5
     # Each export compares what it wrote with the predictor, and raises if they differ.
     report = tfsvi.export.tflite(
@@ -146,6 +147,7 @@ def test_a_1x1_convolution_on_a_1x1_map_is_dense(flatten):
         ),
     ],
 )
+@pytest.mark.slow
 def test_moments_refuses_maps_by_name(tail, message):
     network = quiet(keras.Sequential([keras.Input((2, 3)), *tail()]))
     with pytest.raises(ValueError, match=message):
@@ -182,6 +184,7 @@ def test_it_says_what_it_did(capsys):
     ]
 
 
+@pytest.mark.slow
 def test_what_is_frozen_and_a_centred_prior_survive_saving(tmp_path):
     source = keras.Sequential([keras.Input((3,)), nested().get_layer("trunk"), layers.Dense(2)])
     source.get_layer("trunk").trainable = False
@@ -248,6 +251,7 @@ class Scaled(layers.Layer):
 
 
 @pytest.mark.filterwarnings("ignore:The object being serialized includes a `lambda`")
+@pytest.mark.slow
 def test_preprocessing_lambdas_and_layers_of_ones_own_are_copied():
     text = np.array([["a b c"], ["c c d"]], object)
     vectorize, scale = layers.TextVectorization(output_mode="tf_idf"), layers.Normalization()

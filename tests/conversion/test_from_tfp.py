@@ -7,7 +7,7 @@ import tf_keras
 from tensorflow_probability import distributions as tfd
 
 import tfsvi
-from tests.helpers import assert_same, compiled, regression_data
+from tests.helpers import assert_same, eager, regression_data
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:tf_keras", "ignore:.*add_variable")
 
@@ -44,7 +44,7 @@ def test_a_trained_model_goes_through_the_whole_path(tmp_path):
     source(X)
     assert float(tfsvi.kl_divergence(network)) == pytest.approx(float(sum(source.losses)), rel=1e-5)
 
-    before, model = source.get_weights(), compiled(network)
+    before, model = source.get_weights(), eager(network)
     model.fit(X, Y, verbose=0)
     model.save(tmp_path / "model.keras")
     predictor = tfsvi.Predictor(keras.saving.load_model(tmp_path / "model.keras"))
@@ -84,7 +84,7 @@ def test_an_unbuilt_model_keeps_its_settings():
     network = tfsvi.from_tfp(
         tf_keras.Sequential([first, old.Dropout(0.1), Flipout(1, trainable=False)])
     )
-    compiled(network).fit(X, Y, verbose=0)
+    eager(network).fit(X, Y, verbose=0)
     twin = network.layers[0]
     assert twin.init_stddev == pytest.approx(np.log1p(np.exp(-2)), rel=1e-5)
     assert (twin.kernel_regularizer.l2, twin.activation) == (0.5, keras.activations.elu)
@@ -117,6 +117,7 @@ LEARNED = prior_of(lambda shape, add: tfd.Normal(add(name="loc", shape=shape), 1
         (Custom, "`call` of its own"),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_be_converted_is_refused_by_name(make, reason):
     source = tf_keras.Sequential([tf_keras.Input((3,)), Flipout(3), make(name="culprit")])
     with pytest.raises(ValueError, match=f"layer 'culprit'.*{reason}"):

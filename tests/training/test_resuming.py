@@ -111,13 +111,13 @@ def test_a_process_killed_amid_its_backup_resumes_to_the_uninterrupted_result(tm
                 os.truncate(arguments[0], 0)
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        model = new_model()
+        model = new_model(run_eagerly=True)
         sys.addaudithook(die)
         model.fit(X, Y, epochs=4, callbacks=[keras.callbacks.BackupAndRestore("backup")])
     """
     with Child(["-c", code], tmp_path / "log") as child:
         assert child.wait(TIMEOUT) == -signal.SIGKILL, child.log.read_text()[-3000:]
-    resumed, straight = new_model(seed=1), new_model()
+    resumed, straight = new_model(seed=1, run_eagerly=True), new_model(run_eagerly=True)
     backup = callbacks.BackupAndRestore(tmp_path / "backup")
     assert resumed.fit(X, Y, epochs=4, callbacks=[backup], verbose=0).epoch == [2, 3]
     straight.fit(X, Y, epochs=4, verbose=0)
@@ -164,6 +164,7 @@ def test_ctrl_c_leaves_a_usable_model(moment, tmp_path, monkeypatch):
         assert model.likelihood.stddev == pytest.approx(np.sqrt(np.mean(residuals**2)), rel=0.01)
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
+    loaded.run_eagerly = True
     for each in (model, loaded):
         each.fit(X, Y, verbose=0)
     assert_same(state(loaded), state(model))
