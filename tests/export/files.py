@@ -41,6 +41,14 @@ def ending_in_one_output(shape, *trunk, dtype=None, samples=4, **options):
     return Predictor(untrained(network), samples=samples, **options)
 
 
+def on_columns(frame, y=None):
+    """An untrained network that reads this table, which is quicker to make than an estimator."""
+    columns = tfsvi.layers.Columns()
+    columns.adapt(frame, y)
+    outputs = DenseFlipout(1, init_stddev=0.1)(columns(columns.inputs))
+    return Predictor(untrained(keras.Model(columns.inputs, outputs)))
+
+
 def only_activations_of(bits, monkeypatch):
     """Makes `"full_int8"` a quantiser that has no other choice."""
     fixed = type("Fixed", (FullInt8,), {"activation_bits": (bits,)})

@@ -22,11 +22,11 @@ from tensorflow_serving.apis import get_model_metadata_pb2, predict_pb2
 from tensorflow_serving.apis import prediction_service_pb2_grpc as service
 
 from tests import table_rows
+from tests.export.files import on_columns
 from tests.helpers import ROOT, assert_same, client, regression_data, untrained
 from tests.session_loader import Served
 from tfsvi import Predictor, export
 from tfsvi.layers import DenseFlipout
-from tfsvi.sklearn import BayesianRegressor
 
 pytestmark = pytest.mark.slow
 
@@ -224,13 +224,13 @@ def test_the_estimator_and_every_client_give_the_shared_tables_answers(ask, tmp_
 def test_every_client_reads_text_as_fit_did_and_refuses_a_zone_that_it_lacked(ask, tmp_path):
     days = pd.DataFrame({"day": pd.date_range("2023-01-01", periods=300).strftime("%d/%m/%Y")})
     days["sum"] = [f"{n},5" if n % 2 else f"{n}.500" for n in np.arange(300) % 7 + 1]
-    regressor = BayesianRegressor(steps=300, refine=False).fit(days, np.arange(300) % 7)
-    with clients_of(regressor, tmp_path) as commands:
+    predictor = on_columns(days)
+    expected = predictor.predict(days.iloc[[33, 33]].assign(sum="6.500"))["mean"]
+    assert abs(expected - predictor.predict(days.iloc[[33]].assign(sum="6,5"))["mean"]).min() > 0.1
+    with clients_of(predictor, tmp_path) as commands:
         for command in commands.values():
-            means = ask(command, {"day": ["03/02/2023", "2023-02-03"], "sum": ["6.500", 6500.0]})[
-                "mean"
-            ]
-            assert_same(np.ravel(means), regressor.predict(days.iloc[[33, 33]]), atol=0.01)
+            outputs = ask(command, {"day": ["03/02/2023", "2023-02-03"], "sum": ["6.500", 6500.0]})
+            assert_same(outputs["mean"], expected, atol=1e-4)
             with pytest.raises(SystemExit, match="has a time zone"):
                 ask(command, {"day": ["2023-02-01T10:00Z"], "sum": [1]})
             with pytest.raises(SystemExit, match="could not convert"):

@@ -5,16 +5,17 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.export.files import answers
+from tests.export.files import answers, on_columns, small
 from tests.helpers import assert_same, client, regression_data, untrained
 from tests.session_loader import RefusedError, Served
 from tfsvi import Predictor, export
-from tfsvi.layers import Columns, DenseFlipout
+from tfsvi.layers import DenseFlipout
 from tfsvi.sklearn import BayesianRegressor
 
 pytestmark = pytest.mark.slow
 
 X, Y = regression_data(300)
+SKEWED = pd.DataFrame({"a": X[:, 0], "b": np.exp(3 * X[:, 1]), "c": X[:, 2]})
 
 
 def quick(**options):
@@ -32,14 +33,6 @@ def test_times_with_offsets_and_a_sharp_daily_cycle(tmp_path):
         assert_same(outputs["mean"][:, 0], fitted.predict(frame), atol=0.05)
 
 
-def on_columns(frame):
-    """An untrained network that reads this table."""
-    columns = Columns()
-    columns.adapt(frame, Y)
-    outputs = DenseFlipout(1, init_stddev=0.1)(columns(columns.inputs))
-    return Predictor(untrained(keras.Model(columns.inputs, outputs)))
-
-
 def test_any_column_name(tmp_path):
     names = ["X", "self", "", "é", "class", "mean"]
     frame = pd.DataFrame(np.c_[X, X**2], columns=names)
@@ -54,18 +47,19 @@ def test_any_column_name(tmp_path):
 @pytest.fixture(scope="module")
 def of_many_targets():
     y = np.sin(X @ np.random.default_rng(0).normal(size=(3, 40)))
-    return quick(refine=True, rank=32).fit(X, y)
+    return quick(refine=True, rank=32).fit(SKEWED, y)
 
 
 def test_many_targets(of_many_targets, tmp_path):
-    outputs = answers(export.tflite(of_many_targets, tmp_path / "m").path, features=X)
-    assert_same(outputs["mean"], of_many_targets.predict(X), atol=1e-3)
+    path = export.tflite(of_many_targets, tmp_path / "m").path
+    outputs = answers(path, features=np.float32(SKEWED))
+    assert_same(outputs["mean"], of_many_targets.predict(SKEWED), atol=1e-3)
 
 
 def test_many_levels_that_are_numbers(tmp_path):
     shops = pd.Categorical(np.arange(300) % 50 * 3)
     frame = pd.DataFrame({"shop": shops, "town": ["a", "b"] * 150})
-    predictor = on_columns(frame)
+    predictor = on_columns(frame, Y)
     for batch_size in (None, 1):
         report = export.tflite(predictor, tmp_path / "m", batch_size=batch_size)
         outputs = client("litert_client").Model(report.path).predict(frame.to_dict("list"))
@@ -74,15 +68,14 @@ def test_many_levels_that_are_numbers(tmp_path):
 
 
 def test_the_servers_session_refuses_every_wrong_shape(of_many_targets, tmp_path):
-    frame = pd.DataFrame({"a": X[:, 0], "b": np.exp(3 * X[:, 1]), "c": X[:, 2]})
     sequences = keras.Sequential([keras.Input((None, 2), name="features"), DenseFlipout(1)])
     row, ones = {"a": [1.0], "b": [1.0], "c": [1.0], "town": ["x"]}, np.ones
     others = [{"a": [1.0, 2.0]}, {"b": [[1.0]]}, {"b": [[1.0, 2.0]]}, {"town": "x"}, {"c": []}]
     matrices = [{"features": ones(x)} for x in [(2, 3), (1, 1), (1, 4), 3, (1, 1, 3), ()]]
     cases = [
         (of_many_targets, *matrices),
-        (quick().fit(frame, Y), *matrices),
-        (on_columns(frame.assign(town=["x", "y"] * 150)), row, *(row | x for x in others)),
+        (small(), *matrices),
+        (on_columns(SKEWED.assign(town=["x", "y"] * 150), Y), row, *(row | x for x in others)),
         (
             Predictor(untrained(sequences)),
             *({"features": ones(x)} for x in [(2, 5, 2), (1, 2, 1), (1, 2)]),

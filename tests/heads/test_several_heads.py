@@ -40,6 +40,7 @@ class TwoOutputs(keras.Model):
         return {"price": self.price(x), "kind": self.kind(x)}
 
 
+@pytest.mark.slow
 def test_the_weighted_data_losses_add_up_and_the_kl_counts_once():
     metrics = {"weighted_metrics": {"price": ["mae"]}, "metrics": {"kind": ["accuracy"]}}
     model, weights = eager(two_outputs(1e-9), heads(), rate=0.0, **metrics), np.arange(8.0)
@@ -63,6 +64,7 @@ def test_the_weighted_data_losses_add_up_and_the_kl_counts_once():
         (TwoOutputs, "local"),
     ],
 )
+@pytest.mark.slow
 def test_outputs_carry_their_heads_names(make, method):
     model = tfsvi.BayesianModel(make(), heads())
     assert model(X).keys() == model.draws(X).keys() == {"price", "kind"}

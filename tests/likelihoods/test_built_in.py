@@ -48,6 +48,7 @@ def test_the_loss_and_the_outputs_are_scipys_in_the_targets_units(likelihood, df
 
 @pytest.mark.parametrize("width", [1, 2])
 @without_spread
+@pytest.mark.slow
 def test_bernoulli_is_scipys(width):
     network, logits = certain(width)
     model, labels, yes = eager(network, Bernoulli()), LABELS[:, :width], special.expit(logits)
