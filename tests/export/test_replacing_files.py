@@ -5,26 +5,16 @@ import sys
 
 import keras
 import pytest
-import tensorflow as tf
 from keras import layers
 
-from tests.helpers import (
-    assert_same,
-    mlp,
-    regression_data,
-    untrained,
-)
+from tests.export.files import answers
+from tests.helpers import assert_same, mlp, regression_data, untrained
 from tfsvi import Predictor, export
 from tfsvi._utils import files
 
 pytestmark = pytest.mark.slow
 
 X, Y = regression_data(24)
-
-
-def served_mean(folder):
-    loaded = tf.saved_model.load(folder)
-    return loaded.signatures["serving_default"](features=tf.constant(X))["mean"]
 
 
 def test_an_export_replaces_a_saved_models_files_and_no_others(tmp_path):
@@ -37,7 +27,7 @@ def test_an_export_replaces_a_saved_models_files_and_no_others(tmp_path):
     export.saved_model(predictor, tmp_path)
     assert [(tmp_path / name).read_text() for name in theirs] == theirs
     assert (tmp_path / "model.keras").is_file()
-    assert_same(served_mean(tmp_path), predictor(X)["mean"])
+    assert_same(answers(tmp_path, features=X)["mean"], predictor(X)["mean"])
     warmup = tmp_path / "assets.extra/tf_serving_warmup_requests"
     assert not warmup.exists()  # it was the old model's
     warmup.write_text("by hand")

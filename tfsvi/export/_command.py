@@ -130,14 +130,22 @@ def _read_arrays(option: str, path: Path) -> Any:
         ) from error
 
 
+def _is_whole_archive(path: Path) -> bool:
+    """A model's archive holds other archives, so a file that is cut short can look like one."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return "config.json" in archive.namelist()
+    except zipfile.BadZipFile:
+        return False
+
+
 def _read_model(path: Path) -> BayesianModel:
-    if path.suffix == ".keras" and path.is_file():
-        with path.open("rb") as file:  # Keras would call an unreadable or damaged file missing
-            if not zipfile.is_zipfile(file):
-                raise ValueError(
-                    f"MODEL cannot be loaded. Received: {path}. It is not a whole archive, so it "
-                    "was cut short or is of another format. Copy it or `model.save` it again."
-                )
+    # Keras would call an unreadable or damaged file missing.
+    if path.suffix == ".keras" and path.is_file() and not _is_whole_archive(path):
+        raise ValueError(
+            f"MODEL cannot be loaded. Received: {path}. It is not a whole archive, so it was cut "
+            "short or is of another format. Copy it or `model.save` it again."
+        )
     try:
         model = keras.saving.load_model(path.resolve(), compile=False)
     except Exception as error:  # a damaged file can raise nearly anything
