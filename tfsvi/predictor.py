@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfsvi._compat import private_tfp
 from tfsvi._data.batch import as_given
+from tfsvi._heads import RegressionHead
 from tfsvi._heads.quantiles import checked_levels
 from tfsvi._network.inspector import Inspector, by_head_name
 from tfsvi._prediction import chunks, conformal
@@ -16,6 +17,7 @@ from tfsvi._prediction.calibration import Calibration
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._saving.predictor import loaded_ensemble, saved_ensemble
+from tfsvi._training.trainable_model import DataLike
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi.model import BayesianModel
@@ -70,7 +72,7 @@ class Predictor:
             each.inspector.memory.columns = columns | each.inspector.memory.columns
         _require_alike(snapshots)
         levels = checked_levels("quantiles", quantiles)
-        _require_quantiles(snapshots[0].inspector, levels)
+        _require_quantiles(snapshots[0], levels)
         self.ensemble = Ensemble(snapshots, samples, seed, method, is_kept=True, quantiles=levels)
         # Moments refuse at once what they cannot handle.
         if method == "moments" and (signature := self.ensemble.inspector.signature):
@@ -217,8 +219,8 @@ class Predictor:
 
     def calibrate(
         self,
-        x: Any,
-        y: Any = None,
+        x: DataLike,
+        y: DataLike | None = None,
         level: float = 0.9,
         *,
         by_class: bool = False,
@@ -269,8 +271,9 @@ def _snapshot(model: Any) -> Snapshot:
     return Snapshot(inspector).refined(refinement)
 
 
-def _require_quantiles(inspector: Any, levels: tuple[float, ...]) -> None:
-    regressions = [x for x in inspector.heads(inspector.signature) if not x.classifies]
+def _require_quantiles(snapshot: Snapshot, levels: tuple[float, ...]) -> None:
+    heads = snapshot.inspector.heads(snapshot.signature)
+    regressions = [each for each in heads if isinstance(each, RegressionHead)]
     if levels and not regressions:
         raise ValueError("`quantiles` needs a regression, but `model` classifies. Leave it out.")
     for head in regressions if levels else ():

@@ -31,7 +31,6 @@ class Head(abc.ABC):
     family: str  # of the likelihood's distribution
 
     target_dtype: ClassVar[tf.DType]
-    classifies: ClassVar[bool] = False
     output_names: ClassVar[tuple[str, ...]]  # all that a predictor may give
 
     @abc.abstractmethod

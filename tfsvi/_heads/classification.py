@@ -23,7 +23,6 @@ class CategoricalHead(Head):
     """One label, from 0 to `classes` - 1, at each position, or a soft one."""
 
     target_dtype = tf.int32
-    classifies = True
     output_names = "probabilities", "entropy", "mutual_information", "prediction_set"
 
     @property

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfsvi._heads import CategoricalHead
 from tfsvi._prediction.method import Draws, Method, Sampling
 from tfsvi._prediction.noise import added_noise, independent_noise, rescaled
 from tfsvi._refinement.mean_pass import MeanPass
@@ -60,7 +61,8 @@ class Refined:
             latent = self._refinement.opinion.logits(readings)
         latent = latent if change.mean is None else latent + change.mean
         noise = self._noise(count, latent.shape[-1])
-        if self._head.classifies:  # back to logits that say nothing, as a row leaves the data
+        if isinstance(self._head, CategoricalHead):
+            # Back to logits that say nothing, as a row leaves the data.
             closeness = self._for_positions(closeness, latent)
             far = _FAR_STDDEV**2 * (1 - tf.square(closeness))
             latent, variance = closeness * latent, tf.square(closeness) * variance + far
@@ -70,7 +72,7 @@ class Refined:
             deviations = safe_sqrt(variance) * noise
         outputs = self._pass.outputs(stages, latent + deviations, shape)
 
-        if others is not None and self._head.classifies:
+        if others is not None and isinstance(self._head, CategoricalHead):
             others -= tf.cast(trace.outputs[0], others.dtype)
             kept = self._refinement.spread * closeness * tf.ones_like(latent)
             outputs += self._pass.outputs((), kept, shape) * others
