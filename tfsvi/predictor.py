@@ -34,9 +34,10 @@ class Predictor:
 
     Args:
         model: A `BayesianModel`, or anything else with a `network` and a `likelihood`. A list of
-            them gives the equal mixture of their posteriors.
-        samples: The number of posterior samples, up to 2**20. A mixture rounds it up to share them
-            equally.
+            them gives the equal mixture of their posteriors. Those may differ in shape, but need
+            the same inputs, order of columns, targets and family of noise.
+        samples: The number of posterior samples, up to 2**20, whose noise and values for one row
+            must fit in 4 GB. A mixture rounds it up to share them equally.
         seed: Fixes the noise.
         method: `"local"` draws a layer's outputs where that equals drawing its kernel, and
             `"weights"` draws whole kernels. `"moments"` passes means and variances through a dense
@@ -229,15 +230,17 @@ class Predictor:
         """Gives a copy that also outputs `lower` and `upper`, or a boolean `prediction_set`.
 
         By split conformal prediction, they hold a new target with probability at least `level`.
-        That is an average over rows like these, for each output on its own. Where the outputs'
-        length is open, or some targets are missing, it is one over their positions too.
+        That is an average over rows like these, for each output and each position on its own.
+        Where the outputs' length is open, some targets are missing, or with `by_class`, it is one
+        over their positions too. Targets of weight 0 are left out.
 
         Args:
             x: Rows that training has not seen, not even for early stopping. Or a finite data set
                 of (x, y) batches.
             y: Their targets. For an estimator's `model_`, labels as in `classes_`.
             level: Needs at least `level / (1 - level)` rows, and is steady with ten times that.
-            by_class: Makes the level hold for each true class, however rare. Each needs those rows.
+            by_class: Makes the level hold for each true class, however rare. Each needs those rows,
+                or it is in every set.
             jointly: Makes it hold for all of a row's outputs at once, such as a forecast's steps.
 
         Example:

@@ -123,8 +123,8 @@ def require_shape(name: str, shape: Shape, expected: Shape, remedy: str) -> Shap
 
 def with_shape(name: str, array: Array, expected: Shape, remedy: str) -> Array:
     """`array` in the `expected` shape; never broadcast."""
-    fitted: Any = require_shape(name, array.shape, expected, remedy)
-    return array.reshape(fitted)
+    fitted = require_shape(name, array.shape, expected, remedy)
+    return array.reshape([size for size in fitted if size is not None])  # as an array's all are
 
 
 def require_rows(name: str, array: Array) -> None:

@@ -42,7 +42,7 @@ def softly_limited(x: tf.Tensor, low: Any, high: Any) -> tf.Tensor:
     return tf.minimum(tf.maximum(x, low), high) + tf.math.log((1 + above) / (1 + below))
 
 
-def constant(array: Any, dtype: Any = None) -> tf.Tensor:
+def constant(array: Any, dtype: tf.DType | None = None) -> tf.Tensor:
     """A tensor that outlives the trace that first asks for it."""
     with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():  # which is slow
         return tf.constant(np.asarray(array, dtype and dtype.as_numpy_dtype))

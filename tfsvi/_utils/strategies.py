@@ -14,7 +14,7 @@ def current_strategy() -> tf.distribute.Strategy | None:
     return tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
 
 
-def scope_of(strategy: tf.distribute.Strategy | None) -> Any:
+def scope_of(strategy: tf.distribute.Strategy | None) -> contextlib.AbstractContextManager[Any]:
     """Enters a strategy again, for variables that are made after the user's `with` block."""
     if strategy is None or tf.distribute.has_strategy():
         return contextlib.nullcontext()

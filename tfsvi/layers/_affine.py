@@ -1,12 +1,17 @@
 """What dense and convolutional layers share: a kernel, a bias and an activation."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeAlias
 
 import keras
 import tensorflow as tf
 
+from tfsvi._utils.arguments import Shape
 from tfsvi._utils.copying import converted_copy
 from tfsvi.layers._base import VariationalLayer
+
+# An activation, an initialiser, a regulariser or a constraint: its name, its config, or itself.
+Identifier: TypeAlias = str | dict[str, Any] | Callable[..., Any] | None
 
 _OWN_OPTIONS = ("prior", "init_stddev", "kl_weight", "seed", "prior_is_centered")
 
@@ -19,14 +24,14 @@ class AffineLayer(VariationalLayer):
     def __init__(
         self,
         *,
-        activation: Any = None,
+        activation: Identifier = None,
         use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        bias_constraint: Any = None,
+        kernel_initializer: Identifier = "glorot_uniform",
+        bias_initializer: Identifier = "zeros",
+        kernel_regularizer: Identifier = None,
+        bias_regularizer: Identifier = None,
+        kernel_constraint: Identifier = None,
+        bias_constraint: Identifier = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -52,7 +57,7 @@ class AffineLayer(VariationalLayer):
             "bias_constraint": keras.constraints.serialize(self.bias_constraint),
         }
 
-    def _input_width(self, input_shape: tuple[int | None, ...], axis: int = -1) -> int:
+    def _input_width(self, input_shape: Shape, axis: int = -1) -> int:
         if (width := input_shape[axis]) is None:
             raise ValueError(
                 f"Layer '{self.name}' needs to know its inputs' "
@@ -82,6 +87,7 @@ class AffineLayer(VariationalLayer):
             )
 
     def _affine(self, inputs: tf.Tensor) -> tf.Tensor:
+        """The inputs times a drawn kernel, plus the bias."""
         outputs = self._apply_drawn_kernel(tf.cast(inputs, self.compute_dtype))
         return outputs if self.bias is None else outputs + self.bias
 
@@ -100,7 +106,8 @@ class AffineLayer(VariationalLayer):
         plain.set_weights([each for each in (self.kernel_mean, self.bias) if each is not None])
 
 
-def _seeded_initializer(identifier: Any, seed: int | None) -> keras.Initializer:
+def _seeded_initializer(identifier: Identifier, seed: int | None) -> keras.Initializer:
+    """One that is given by name takes the layer's seed."""
     initializer = keras.initializers.get(identifier)
     if seed is not None and isinstance(identifier, str) and "seed" in initializer.get_config():
         return initializer.from_config({**initializer.get_config(), "seed": seed})

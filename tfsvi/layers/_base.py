@@ -120,15 +120,8 @@ class VariationalLayer(InputAwareLayer):
         return cls(**{**config, "prior": keras.saving.deserialize_keras_object(config["prior"])})
 
     def _add_scales(self, shape: tuple[int, ...]) -> None:
-        for name in ("loc", "scale", "gain"):
-            value = self.prior.get_config().get(name, 0.0)
-            try:
-                np.broadcast_to(value, shape)
-            except ValueError:
-                raise ValueError(
-                    f"The `prior` has a `{name}` of shape {np.shape(value)}, but the kernel has "
-                    f"shape {shape}. Pass one number, or an array that broadcasts to it."
-                ) from None
+        """Adds the variables that a kernel of this shape needs beside its means."""
+        _require_broadcasting(self.prior, shape)
         if self.prior_is_centered:
             self.prior_center = self.add_weight(
                 name="prior_center",
@@ -146,7 +139,7 @@ class VariationalLayer(InputAwareLayer):
         )
 
     def mean_kernel(self) -> tf.Tensor:
-        """Those of one variable in its shape, or those of several as one vector."""
+        """The posterior's means: one variable's in its shape, or several's as one vector."""
         values = map(tf.convert_to_tensor, self._mean_variables())
         parts = [tf.cast(each, self.variable_dtype) for each in values]
         return parts[0] if len(parts) == 1 else tf.concat([tf.reshape(p, [-1]) for p in parts], 0)
@@ -159,6 +152,7 @@ class VariationalLayer(InputAwareLayer):
         return [(v, tf.reshape(part, v.shape)) for v, part in zip(variables, parts, strict=True)]
 
     def _apply_drawn_kernel(self, inputs: Any) -> Any:
+        """By the active sampler, or else by the layer's own estimator and noise."""
         if sampler := current_sampler():
             return sampler(self, inputs)
         if self.kl_weight is None and self.trainable and private_keras.inside_plain_fit():
@@ -172,6 +166,7 @@ class VariationalLayer(InputAwareLayer):
         return self.estimate(inputs, noise, once_per_row=self.takes_vectors(inputs))
 
     def apply_one_draw(self, inputs: Any, noise: Noise) -> Any:
+        """The inputs times one kernel, which all rows share."""
         posterior = self.posterior()
         return self.apply_kernel(inputs, posterior.draw(noise.normal(posterior.mean.shape)))
 
@@ -185,7 +180,10 @@ class VariationalLayer(InputAwareLayer):
                 "or call it on a batch first."
             )
 
+    # What a subclass defines
+
     def _mean_variables(self) -> list[keras.Variable]:
+        """Those that hold the posterior's means."""
         raise NotImplementedError
 
     def plain_twin(self) -> keras.Layer:
@@ -197,6 +195,7 @@ class VariationalLayer(InputAwareLayer):
         raise NotImplementedError
 
     def give_weights(self, plain: keras.Layer) -> None:
+        """The reverse of `take_weights`."""
         raise NotImplementedError
 
     def takes_vectors(self, inputs: Any) -> bool:
@@ -219,6 +218,7 @@ class VariationalLayer(InputAwareLayer):
         return self.apply_one_draw(inputs, noise)
 
     def apply_kernel(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        """The inputs times this kernel, before any bias and activation."""
         raise NotImplementedError
 
     def apply_kernels(self, inputs: tf.Tensor, kernels: tf.Tensor, *, copies: int) -> tf.Tensor:
@@ -237,6 +237,18 @@ class _WeightedKL(keras.regularizers.Regularizer):
 
     def __call__(self, _: tf.Tensor) -> tf.Tensor:
         return self.layer.kl_weight * self.layer.posterior().kl_divergence()
+
+
+def _require_broadcasting(prior: priors.Prior, shape: tuple[int, ...]) -> None:
+    for name in ("loc", "scale", "gain"):
+        value = prior.get_config().get(name, 0.0)
+        try:
+            np.broadcast_to(value, shape)
+        except ValueError:
+            raise ValueError(
+                f"The `prior` has a `{name}` of shape {np.shape(value)}, but the kernel has shape "
+                f"{shape}. Pass one number, or an array that broadcasts to it."
+            ) from None
 
 
 def variational_layers(network: keras.Layer) -> list[VariationalLayer]:

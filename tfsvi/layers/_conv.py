@@ -10,17 +10,7 @@ from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Shape
 from tfsvi._utils.noise import Noise
 from tfsvi.layers import _estimators
-from tfsvi.layers._affine import AffineLayer
-
-_GEOMETRY = (
-    "filters",
-    "kernel_size",
-    "strides",
-    "padding",
-    "data_format",
-    "dilation_rate",
-    "groups",
-)
+from tfsvi.layers._affine import AffineLayer, Identifier
 
 
 class _Conv(AffineLayer):
@@ -37,7 +27,7 @@ class _Conv(AffineLayer):
         data_format: str | None = None,
         dilation_rate: int | Sequence[int] = 1,
         groups: int = 1,
-        activation: Any = None,
+        activation: Identifier = None,
         use_bias: bool = True,
         **kwargs: Any,
     ) -> None:
@@ -49,6 +39,7 @@ class _Conv(AffineLayer):
         super().__init__(activation=activation, use_bias=use_bias, **kwargs)
         self.filters = arguments.integer("filters", filters, minimum=1)
         self.groups = arguments.integer("groups", groups, minimum=1)
+        # Keras' own layer checks the rest, and gives each a value for every axis.
         checked = self.plain_class(
             filters, kernel_size, strides, padding, data_format, dilation_rate, groups, name="check"
         )
@@ -73,7 +64,8 @@ class _Conv(AffineLayer):
         is_transposed = self.data_format == "channels_first"
         if is_transposed:  # which TensorFlow cannot convolve on a CPU
             inputs = keras.ops.moveaxis(inputs, 1, -1)
-        if {self.groups, *self.kernel_size, *inputs.shape[1:-1]} == {1}:
+        is_vector = all(n == 1 for n in (self.groups, *self.kernel_size, *inputs.shape[1:-1]))
+        if is_vector:
             outputs = self._affine(tf.reshape(inputs, [-1, inputs.shape[-1]]))
             outputs = tf.reshape(outputs, [-1, *self.kernel_size, self.filters])
         else:
@@ -87,7 +79,8 @@ class _Conv(AffineLayer):
         return {**super().get_config(), **self._geometry()}
 
     def _geometry(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _GEOMETRY}
+        names = "filters", "kernel_size", "strides", "padding", "data_format", "dilation_rate"
+        return {name: getattr(self, name) for name in (*names, "groups")}
 
     def samples_per_perturbation(self) -> int:
         return min(self.kernel_mean.shape[-2], self.filters // self.groups)

@@ -7,9 +7,10 @@ import tensorflow as tf
 
 from tfsvi import priors
 from tfsvi._utils import arguments
+from tfsvi._utils.arguments import Shape
 from tfsvi._utils.noise import Noise
 from tfsvi.layers import _estimators
-from tfsvi.layers._affine import AffineLayer
+from tfsvi.layers._affine import AffineLayer, Identifier
 from tfsvi.layers._base import DEFAULT_INIT_STDDEV
 
 
@@ -19,15 +20,15 @@ class _Dense(AffineLayer):
     def __init__(
         self,
         units: int,
-        activation: Any = None,
+        activation: Identifier = None,
         use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        activity_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        bias_constraint: Any = None,
+        kernel_initializer: Identifier = "glorot_uniform",
+        bias_initializer: Identifier = "zeros",
+        kernel_regularizer: Identifier = None,
+        bias_regularizer: Identifier = None,
+        activity_regularizer: Identifier = None,
+        kernel_constraint: Identifier = None,
+        bias_constraint: Identifier = None,
         *,
         prior: priors.Prior | None = None,
         init_stddev: float = DEFAULT_INIT_STDDEV,
@@ -67,7 +68,7 @@ class _Dense(AffineLayer):
         self.input_spec = keras.InputSpec(min_ndim=2)
         self.supports_masking = True
 
-    def build(self, input_shape: tuple[int | None, ...]) -> None:
+    def build(self, input_shape: Shape) -> None:
         features = self._input_width(input_shape)
         self._add_weights((features, self.units))
         self.input_spec = keras.InputSpec(min_ndim=2, axes={-1: features})
@@ -75,7 +76,7 @@ class _Dense(AffineLayer):
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         return self.activation(self._affine(inputs))
 
-    def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-1], self.units)
 
     def get_config(self) -> dict[str, Any]:

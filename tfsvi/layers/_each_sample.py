@@ -26,7 +26,12 @@ def unrolled(is_wanted: bool) -> Iterator[None]:
 
 def for_each(call: Callable[[Any], list[tf.Tensor]], samples: int) -> list[tf.Tensor]:
     """Each result of `call(index)`, `[samples * batch, ...]`. A graph holds it just twice."""
-    first = call(0)
+    return _joined(call(0), call, samples)
+
+
+def _joined(
+    first: list[tf.Tensor], call: Callable[[Any], list[tf.Tensor]], samples: int
+) -> list[tf.Tensor]:
     if tf.executing_eagerly() or _is_unrolled.get() or samples <= _MOST_UNROLLED:
         results = [first, *map(call, range(1, samples))]
         return [tf.concat(each, axis=0) for each in zip(*results, strict=True)]
@@ -42,24 +47,31 @@ def for_each(call: Callable[[Any], list[tf.Tensor]], samples: int) -> list[tf.Te
 def apply_each(
     apply: Callable[[Any, tf.Tensor], Any], inputs: Any, kernels: tf.Tensor, copies: int
 ) -> Any:
-    """Inputs and outputs may be nested. An output's mask has as many rows as the inputs."""
-    pickers, examples = [_picker(x, copies) for x in keras.tree.flatten(inputs)], list[Any]()
+    """`apply` of each sample's part of `inputs` and its kernel, joined along the batch axis.
 
-    def call(index: Any) -> list[tf.Tensor]:
+    Inputs and outputs may be nested. An output's mask has as many rows as the inputs.
+    """
+    pickers = [_picker(each, copies) for each in keras.tree.flatten(inputs)]
+
+    def outputs_of(index: Any) -> Any:
         own = keras.tree.pack_sequence_as(inputs, [pick(index) for pick in pickers])
-        outputs = apply(own, kernels[index])
-        examples[:] = examples or [outputs]
+        return apply(own, kernels[index])
+
+    def with_their_masks(outputs: Any) -> list[tf.Tensor]:
         tensors = keras.tree.flatten(outputs)
         masks = map(private_keras.get_mask, tensors) if copies > 1 else ()
         return [*tensors, *(mask for mask in masks if mask is not None)]
 
-    results = for_each(call, kernels.shape[0])
-    firsts = keras.tree.flatten(examples[0])
-    masks = iter(results[len(firsts) :])
-    for joined, first in zip(results, firsts, strict=False):
+    example = outputs_of(0)
+    results = _joined(
+        with_their_masks(example), lambda i: with_their_masks(outputs_of(i)), kernels.shape[0]
+    )
+    firsts = keras.tree.flatten(example)
+    tensors, masks = results[: len(firsts)], iter(results[len(firsts) :])
+    for tensor, first in zip(tensors, firsts, strict=True):
         mask = private_keras.get_mask(first)
-        with_mask(joined, mask if mask is None or copies == 1 else next(masks))
-    return keras.tree.pack_sequence_as(examples[0], results[: len(firsts)])
+        with_mask(tensor, mask if mask is None or copies == 1 else next(masks))
+    return keras.tree.pack_sequence_as(example, tensors)
 
 
 def with_mask(tensor: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:

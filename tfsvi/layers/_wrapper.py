@@ -104,9 +104,9 @@ class Variational(VariationalLayer):
         return self.layer.compute_output_shape(*args, **kwargs)
 
     def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Any:
-        return (
-            self.layer.compute_mask(inputs, previous_mask) if self.layer.supports_masking else None
-        )
+        if not self.layer.supports_masking:
+            return None
+        return self.layer.compute_mask(inputs, previous_mask)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "layer": keras.saving.serialize_keras_object(self.layer)}
@@ -168,6 +168,7 @@ class Variational(VariationalLayer):
 
 
 def kernels_of(layer: keras.Layer) -> list[keras.Variable]:
+    """Its learned weights of two or more axes, other than biases and scales."""
     learned = set(map(id, private_keras.learned_variables(layer)))
     return [
         each
@@ -177,6 +178,7 @@ def kernels_of(layer: keras.Layer) -> list[keras.Variable]:
 
 
 def _fan_in(owner: keras.Layer, kernel: keras.Variable) -> int:
+    """How many inputs a unit sums through this kernel of `owner`."""
     shape, kind = tuple(kernel.shape), type(owner).__name__
     if isinstance(owner, keras.layers.Embedding):
         return 1
@@ -207,6 +209,7 @@ def _symbolic(value: Any) -> Any:
 
 
 def _alias(value: Any) -> Any:
+    """Another tensor with the same values and mask."""
     if not tf.is_tensor(value):
         return value
     return with_mask(tf.identity(value), private_keras.get_mask(value))
