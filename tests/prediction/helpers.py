@@ -1,6 +1,7 @@
 """What the tests of prediction share."""
 
 import dataclasses
+import functools
 
 import keras
 import numpy as np
@@ -26,3 +27,18 @@ def relu_moments(mean, variance):
     cdf, pdf = stats.norm.cdf(mean / stddev), stats.norm.pdf(mean / stddev)
     first = mean * cdf + stddev * pdf
     return first, (mean**2 + variance) * cdf + mean * stddev * pdf - first**2
+
+
+def independent_draws(stack, x, count):
+    """`[count, rows, outputs]` of dense layers, whose outputs for a row are independent normals."""
+    for index, layer in enumerate(stack.layers):
+        mean, stddev = layer.posterior().mean.numpy(), layer.posterior().stddev.numpy()
+        spread = np.sqrt(np.tensordot(x**2, stddev**2, 1))
+        product = np.tensordot(x, mean, 1) + spread * _noise(count, layer.units, index)
+        x = np.asarray(layer.activation(product + layer.bias.numpy()))
+    return x
+
+
+@functools.cache
+def _noise(count, units, seed):
+    return np.random.default_rng(seed).standard_normal((count, 1, units), "float32")

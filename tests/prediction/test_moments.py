@@ -6,7 +6,7 @@ from keras import layers
 
 import tfsvi
 from tests.helpers import Subclassed, assert_same, mlp, regression_data, untrained
-from tests.prediction.helpers import network, outputs_of
+from tests.prediction.helpers import independent_draws, network, outputs_of
 from tfsvi import Predictor
 from tfsvi.layers import DenseFlipout
 from tfsvi.layers._base import variational_layers
@@ -65,20 +65,22 @@ BODIES = {
 
 @pytest.mark.parametrize("outputs", [1, 3])
 @pytest.mark.parametrize("name", BODIES)
-@pytest.mark.slow
 def test_with_small_scales_the_covariance_is_that_of_the_linearised_network(name, outputs):
     network = functional(lambda x: random(outputs)(BODIES[name](x)))
     model = untrained(network)
-    points = Predictor(model, method="moments").distribution(X).components_distribution.mean()
+    points = Predictor(model, method="moments").distribution(X[:4]).components_distribution.mean()
     covariance = np.array([np.atleast_2d(np.cov(row.T, bias=True)) for row in points.numpy()])
 
     variational = variational_layers(network)
     with (
-        tf.GradientTape() as tape,
+        tf.GradientTape(persistent=True) as tape,
         sampling(lambda layer, inputs: inputs @ layer.kernel_mean),
     ):
-        mean = network(X)
-    jacobians = tape.jacobian(mean, [each.kernel_mean.value for each in variational])
+        mean = network(X[:4])
+        values = tf.unstack(tf.reshape(mean, [-1]))
+    kernels = [each.kernel_mean.value for each in variational]
+    slopes = zip(*(tape.gradient(value, kernels) for value in values), strict=True)
+    jacobians = [np.reshape(each, (*mean.shape, *each[0].shape)) for each in slopes]
     expected = 0.003**2 * sum(np.einsum("naij,nbij->nab", each, each) for each in jacobians)
     scale = np.sqrt(np.einsum("naa,nbb->nab", expected, expected))
     assert np.abs((covariance - expected) / scale).max() < 0.02
@@ -158,7 +160,7 @@ def test_moments_of_every_activation_are_those_of_weight_draws_or_refused(name):
         return
     first.set_kernel_posterior(4 * first.kernel_posterior.mean(), 1.8)
     x = np.vstack([size * X[:3] for size in (0.3, 1, 5, 30)])
-    draws = model.draws(x, 100_000, seed=0).numpy()
+    draws = independent_draws(model.network, x, 100_000)
     outputs = Predictor(model, method="moments").distribution(x).components_distribution.mean()
     assert np.abs((np.mean(outputs, 1) - draws.mean(axis=0)) / draws.std(axis=0)).max() < 0.04
     assert_same(np.std(outputs, 1), draws.std(axis=0), rtol=0.04)

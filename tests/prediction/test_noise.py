@@ -1,9 +1,11 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from sklearn.datasets import load_diabetes
 
 from tests.helpers import assert_same, compiled
+from tests.prediction.helpers import independent_draws
 from tfsvi import Predictor
 from tfsvi._prediction.noise import baked_noise
 from tfsvi.layers import DenseLocalReparameterization
@@ -23,24 +25,29 @@ def test_of_more_sources_the_important_ones_are_uncorrelated():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("activations", [["relu"], ["tanh"], ["relu"] * 2, ["silu"] * 3])
-def test_on_a_trained_network_32_samples_have_half_the_error_of_independent_draws(activations):
+@pytest.mark.parametrize(
+    ("activations", "alpha"),
+    [(["relu"], 1.0), (["tanh"], 1.0), (["relu"] * 2, 0.3), (["silu"] * 3, "auto")],
+)
+def test_a_trained_network_has_half_the_error_of_32_independent_draws(activations, alpha):
     x, y = load_diabetes(return_X_y=True)
     x /= x.std(axis=0)
     layers = [DenseLocalReparameterization(50, activation) for activation in activations]
     network = keras.Sequential([keras.Input((10,)), *layers, DenseLocalReparameterization(1)])
     rate = keras.optimizers.schedules.CosineDecay(0.02, 4000)
-    model = compiled(network, alpha=0.3 if len(layers) > 1 else 1.0, rate=rate, jit_compile=True)
+    model = compiled(network, alpha=alpha, rate=rate, jit_compile=True)
     model.fit(x, y, batch_size=64, steps_per_epoch=4000, verbose=0)
     assert np.corrcoef(model.predict(x, verbose=0)["mean"][:, 0], y)[0, 1] > 0.5  # not the prior
-    draws = model.draws(x[:20], samples=32 * 300, seed=0).numpy()
+    outputs = independent_draws(network, np.float32(x[:20]), 32 * 300)
+    draws = model.likelihood.distribution(tf.constant(outputs)).mean().numpy()
     exact = np.array([draws.mean(axis=0), draws.std(axis=0)])
 
     def errors(estimates):
         return np.sqrt(np.mean(((estimates - exact) / exact[1]) ** 2, axis=(0, 2, 3)))
 
     independent = [[each.mean(axis=0), each.std(axis=0)] for each in np.split(draws, 300)]
-    baked = [Predictor(model, samples=32, seed=seed).distribution(x[:20]) for seed in range(30)]
+    seeds = range(30 if activations == ["tanh"] else 1)  # the others get moments
+    baked = [Predictor(model, samples=32, seed=seed).distribution(x[:20]) for seed in seeds]
     means = [each.components_distribution.mean().numpy() for each in baked]
     ours = [[each.mean(axis=1), each.std(axis=1)] for each in means]
     assert (errors(np.array(ours)) < 0.5 * errors(np.array(independent))).all()

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from tfsvi._network.signature import Signature
 from tfsvi._prediction.local import LocalNoise
+from tfsvi._prediction.lookups import LocalLookups
 from tfsvi._prediction.method import Method, Sampling
 from tfsvi._prediction.moments.method import Moments
 from tfsvi._prediction.moments.regression import RegressionMoments, SteadyMoments
@@ -13,8 +14,8 @@ from tfsvi._prediction.weights import SeparatePasses, WeightDraws
 
 # Under each name, the first that suits a network runs it.
 METHODS: dict[str, list[type[Method]]] = {
-    "auto": [RegressionMoments, RedrawnLogits, LocalNoise, SeparatePasses],
-    "local": [RedrawnLogits, LocalNoise, SeparatePasses],
+    "auto": [RegressionMoments, RedrawnLogits, LocalLookups, SeparatePasses],
+    "local": [RedrawnLogits, LocalLookups, SeparatePasses],
     "weights": [WeightDraws, SeparatePasses],
     "moments": [Moments],
 }
@@ -26,10 +27,7 @@ def method_for(name: str, snapshot: Snapshot, signature: Signature, sampling: Sa
 
 
 def steady_method(snapshot: Snapshot, signature: Signature) -> Method:
-    """The draws from which refining reads a network's moments, whatever a predictor's options.
-
-    They are what `"auto"` gives a refined model.
-    """
+    """The draws from which refining reads a network's moments, whatever a predictor's options."""
     kinds = SteadyMoments, LocalNoise, SeparatePasses
     return _first_suited(each(snapshot, signature, STEADY) for each in kinds)
 

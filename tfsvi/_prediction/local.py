@@ -91,14 +91,15 @@ class LocalNoise(WeightDraws):
         input_signs = scipy.linalg.hadamard(sharing)[rows][:, None, columns]
         flipped = tf.reshape(inputs, [copies, -1, channels]) * constant(input_signs, inputs.dtype)
         products = [
-            layer.apply_kernel(_rows_like(flipped[start : start + sharing], inputs), perturbation)
+            layer.apply_kernel(rows_like(flipped[start : start + sharing], inputs), perturbation)
             for start, perturbation in zip(starts, perturbations, strict=True)
         ]
         changes = tf.reshape(tf.concat(products, axis=0), [self.samples, -1, filters])
         shared = layer.apply_kernel(inputs, posterior.mean)
         outputs = tf.reshape(shared, [copies, -1, filters])
-        return _rows_like(outputs + changes * tf.cast(output_signs, inputs.dtype), shared)
+        return rows_like(outputs + changes * tf.cast(output_signs, inputs.dtype), shared)
 
 
-def _rows_like(values: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
+def rows_like(values: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
+    """Any number of rows, each in the shape of those of `other`."""
     return tf.reshape(values, [-1, *keras.ops.shape(other)[1:]])

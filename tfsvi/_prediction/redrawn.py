@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from tfsvi._heads import CategoricalHead
-from tfsvi._prediction.local import LocalNoise
+from tfsvi._prediction.lookups import LocalLookups
 from tfsvi._prediction.noise import even_noise
 from tfsvi._utils.numerics import constant, safe_sqrt
 from tfsvi.layers._base import VariationalLayer
@@ -22,7 +22,7 @@ _MOST_DRAWS, _MOST_ROUNDS = 512, 16
 _MOST_LOGITS = 32  # past which a softmax is no longer cheap
 
 
-class RedrawnLogits(LocalNoise):
+class RedrawnLogits(LocalLookups):
     """Each sample gives several draws, which differ in the last layer's noise alone."""
 
     def suits(self) -> bool:

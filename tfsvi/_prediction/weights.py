@@ -17,7 +17,7 @@ from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._utils.arguments import Array
 from tfsvi.layers import Variational
 from tfsvi.layers._base import VariationalLayer
-from tfsvi.layers._each_sample import for_each
+from tfsvi.layers._each_sample import for_each, with_mask
 from tfsvi.layers._sampling import sampling
 
 
@@ -94,9 +94,8 @@ class WeightDraws(Method):
         return self._with_tiled_mask(tf.reshape(copies, [-1, *keras.ops.shape(tensor)[1:]]), tensor)
 
     def _with_tiled_mask(self, target: tf.Tensor, source: tf.Tensor) -> tf.Tensor:
-        if (mask := private_keras.get_mask(source)) is not None:
-            private_keras.set_mask(target, self._tile(mask))
-        return target
+        mask = private_keras.get_mask(source)
+        return target if mask is None else with_mask(target, self._tile(mask))
 
 
 class SeparatePasses(WeightDraws):

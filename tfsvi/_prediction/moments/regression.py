@@ -2,6 +2,7 @@
 
 There moments have less error than a few hundred samples, and take the time of a few passes. They
 make the outputs normal, so they stand in only where the shape of the outputs' tails hardly counts.
+Their own error grows with depth and with the posterior's width, and no samples lower it.
 """
 
 import functools
