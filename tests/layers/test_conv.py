@@ -84,6 +84,7 @@ def test_a_converted_stock_layer_has_its_moments_correlations_and_kl(layer_class
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow
 def test_a_stock_model_with_local_reparameterization_converts():
     stock = tf_keras.Sequential(
         [
@@ -120,6 +121,7 @@ def test_gradients_are_unbiased(layer_class):
 
 
 @pytest.mark.parametrize(("layer_class", "shape", "geometry"), GEOMETRIES[:4])
+@pytest.mark.slow
 def test_compact_draws_tend_to_the_closed_form(layer_class, shape, geometry):
     layer, x = with_posterior(layer_class(8, **geometry), shape), rows(shape, 1)
     model = untrained(keras.Sequential([keras.Input(shape), layer]))
@@ -135,6 +137,7 @@ def test_compact_draws_tend_to_the_closed_form(layer_class, shape, geometry):
     assert np.sqrt(np.mean(((found - variance) / standard_error) ** 2)) == pytest.approx(1, abs=0.3)
 
 
+@pytest.mark.slow
 def test_each_compact_sample_is_one_draw_of_the_kernels():
     first, shared = (with_posterior(Conv1DFlipout(8, 3, padding="same"), (5, 8)) for _ in "ab")
     inputs, x = keras.Input((5, 8)), rows((5, 8), 3)
@@ -160,6 +163,7 @@ def test_each_compact_sample_is_one_draw_of_the_kernels():
     assert_same(predictor(x)["epistemic_variance"], expected.var(axis=0), 1e-4, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_kernel_with_few_channels_is_drawn_whole():
     model = untrained(keras.Sequential([keras.Input((5, 3)), Conv1DFlipout(16, 2)]))
     assert_same(

@@ -66,6 +66,7 @@ def test_tfp_runs_the_forward_pass(layer_class, monkeypatch):
 
 
 @pytest.mark.parametrize("layer_class", ESTIMATORS)
+@pytest.mark.slow
 def test_all_positions_of_a_row_meet_one_kernel(layer_class):
     x = np.broadcast_to(np.eye(4, dtype="float32"), (2, 5, 4, 4))
     kernels = many_calls(with_posterior(layer_class), x)
@@ -83,6 +84,7 @@ def test_every_call_of_a_shared_layer_meets_one_kernel(layer_class):
 
 
 @pytest.mark.parametrize("layer_class", ESTIMATORS)
+@pytest.mark.slow
 def test_gradients_are_unbiased_and_finite_for_a_row_of_zeros(layer_class):
     layer, x = with_posterior(layer_class, use_bias=False), np.vstack([X, np.zeros((1, 4), "f")])
 
@@ -154,6 +156,7 @@ def test_a_plain_fit_without_kl_warns():
         network.fit(*regression_data(), verbose=0)
 
 
+@pytest.mark.slow
 def test_a_plain_fit_with_kl_weight_adds_the_kl():
     network = keras.Sequential([with_posterior(DenseFlipout, kl_weight=0.5)])
     network.compile(keras.optimizers.SGD(0.0), loss=lambda y, f: 0 * f)

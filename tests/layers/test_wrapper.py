@@ -71,6 +71,7 @@ def test_each_sample_is_the_plain_network_with_one_set_of_kernels(make):
 
 
 @pytest.mark.parametrize("make", [masked_recurrence, masked_attention])
+@pytest.mark.slow
 def test_padding_changes_nothing(make):
     model = untrained(make()[0])
     assert_same(model.draws(TOKENS[:1], 2, seed=0), model.draws(TOKENS[:1, :2], 2, seed=0))

@@ -71,6 +71,7 @@ def assert_moments_of_weight_draws(model):
         lambda: [dense(), dense(6, None), layers.LeakyReLU(), normalization(), dense(1, None)],
     ],
 )
+@pytest.mark.slow
 def test_a_dense_network_has_its_moments_however_it_is_spelled(make):
     assert_moments_of_weight_draws(untrained(network(*make())))
 
@@ -128,6 +129,7 @@ def with_shared_layer():
         Subclassed,
     ],
 )
+@pytest.mark.slow
 def test_other_networks_are_sampled(make):
     model = untrained(make())
     model(X)

@@ -104,6 +104,7 @@ def holds(predictor, x, y):
     return np.take_along_axis(predictor.predict(x)["prediction_set"], y[..., None], -1)[..., 0]
 
 
+@pytest.mark.slow
 def test_by_class_covers_a_rare_class():
     predictor, held_out, (x, y) = scoring(3), labelled(10_000, seed=0), labelled(50_000, seed=1)
     assert holds(predictor.calibrate(*held_out), x, y)[y == 2].mean() < 0.2
@@ -119,6 +120,7 @@ def test_a_class_with_too_few_rows_is_in_every_set():
 
 @pytest.mark.filterwarnings("ignore:.*draws are the same")
 @pytest.mark.parametrize("by_class", [False, True])
+@pytest.mark.slow
 def test_images_of_any_size_with_ignored_pixels_and_padding(by_class):
     def batches():
         for side in (8, 12):
@@ -132,12 +134,14 @@ def test_images_of_any_size_with_ignored_pixels_and_padding(by_class):
     assert inside[y == 2 if by_class else ...].mean() == pytest.approx(0.905, abs=0.025)
 
 
+@pytest.mark.slow
 def test_one_position_for_each_row_gives_the_usual_threshold():
     x, y = labelled(50, seed=0)
     usual, pooled = scoring(3).calibrate(x, y), scoring(None, 3).calibrate(x[:, None], y[:, None])
     assert holds(usual, x, y).sum() == holds(pooled, x[:, None], y[:, None]).sum() == 46
 
 
+@pytest.mark.slow
 def test_jointly_holds_whole_rows():
     x, y = labelled(199, 5, seed=0)
     assert holds(scoring(5, 3).calibrate(x, y, jointly=True), x, y).all(axis=1).sum() == 180
@@ -145,6 +149,7 @@ def test_jointly_holds_whole_rows():
         scoring(5, 3).calibrate(x, y, jointly=True, by_class=True)
 
 
+@pytest.mark.slow
 def test_a_data_sets_weights_of_zero_leave_targets_out():
     x, y = labelled(100, seed=0)
     is_known = np.arange(100) < 60

@@ -45,6 +45,7 @@ def test_members_of_different_shapes_export_as_one(method, tmp_path):
         assert max(export(predictor, tmp_path / name).errors.values()) < 1e-4
 
 
+@pytest.mark.slow
 def test_constant_and_varying_noise_mix():
     varying = tfsvi.BayesianModel(mlp(2), HeteroscedasticGaussian())
     mixed = Predictor([untrained(mlp(), 2.0), varying], samples=128)(X)["aleatoric_variance"]

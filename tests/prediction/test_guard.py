@@ -64,6 +64,7 @@ def test_python_names_a_row_that_overflows():
             call(x)
 
 
+@pytest.mark.slow
 def test_huge_inputs_that_the_network_scales_down_are_answered():
     scaled = untrained(network(layers.Rescaling(1e-25), mlp()))
     assert_same(Predictor(scaled).predict(X * 1e25), Predictor(untrained(mlp())).predict(X), 1e-4)

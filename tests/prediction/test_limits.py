@@ -15,6 +15,7 @@ from tfsvi.likelihoods import Categorical
 X, Y = regression_data(40)
 
 
+@pytest.mark.slow
 def test_one_sample_and_draws_that_never_differ_warn():
     with pytest.warns(UserWarning, match="`samples=1` has no spread"):
         Predictor(untrained(mlp()), samples=1)
@@ -46,6 +47,7 @@ def test_samples_that_a_wide_network_cannot_hold_are_refused(method):
         outputs_of(model, X, samples=10**6, method=method)
 
 
+@pytest.mark.slow
 def test_a_wide_trunk_counts_once_toward_the_limit():
     trunk = [layers.RepeatVector(2**18), layers.GlobalAveragePooling1D()]  # 3 MB for a row
     wide, narrow = (untrained(network(*each, mlp())) for each in (trunk, []))

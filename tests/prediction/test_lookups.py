@@ -28,6 +28,7 @@ def ratings(first, second):
     return untrained(keras.Model(inputs, DenseFlipout(1, kernel_initializer="ones")(product)))
 
 
+@pytest.mark.slow
 def test_a_product_of_two_lookups_has_its_closed_form():
     tables = embedding(), embedding()
     (m, s), (n, t) = (
@@ -41,6 +42,7 @@ def test_a_product_of_two_lookups_has_its_closed_form():
     assert_same(outputs["epistemic_variance"][:, 0], variance, rtol=0.05)
 
 
+@pytest.mark.slow
 def test_a_table_that_a_row_reads_twice_is_drawn_whole():
     model = ratings(*[embedding()] * 2)
     local, whole = (outputs_of(model, PAIRS, samples=8, method=x) for x in ("local", "weights"))

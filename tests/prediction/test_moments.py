@@ -65,6 +65,7 @@ BODIES = {
 
 @pytest.mark.parametrize("outputs", [1, 3])
 @pytest.mark.parametrize("name", BODIES)
+@pytest.mark.slow
 def test_with_small_scales_the_covariance_is_that_of_the_linearised_network(name, outputs):
     network = functional(lambda x: random(outputs)(BODIES[name](x)))
     model = untrained(network)
@@ -151,6 +152,7 @@ REFUSED = {"exponential", "glu", "hard_shrink", "log_softmax", "softmax", "spars
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.slow
 def test_moments_of_every_activation_are_those_of_weight_draws_or_refused(name):
     first, last = DenseFlipout(4, name, init_stddev=1.8), DenseFlipout(1, init_stddev=0.1)
     model = untrained(network(first) if name == "glu" else network(first, last))

@@ -17,6 +17,7 @@ X, Y = regression_data(40)
 
 @pytest.mark.parametrize("method", ["local", "weights", "moments"])
 @pytest.mark.parametrize("likelihood", [lambda: Gaussian(1.0), Categorical])
+@pytest.mark.slow
 def test_nesting_changes_no_answer(method, likelihood):
     a, b, c = (DenseFlipout(6, name, init_stddev=0.2) for name in ("relu", "relu", None))
     nest = keras.Sequential
@@ -29,6 +30,7 @@ def test_nesting_changes_no_answer(method, likelihood):
         assert_same(other, flat)
 
 
+@pytest.mark.slow
 def test_nesting_changes_no_training_step():
     models = [eager(mlp()), eager(network(mlp()))]
     flat, nested = (each.fit(X, Y, batch_size=8, verbose=0).history for each in models)
@@ -36,6 +38,7 @@ def test_nesting_changes_no_training_step():
 
 
 @pytest.mark.parametrize("method", ["local", "weights"])
+@pytest.mark.slow
 def test_a_layer_may_be_called_through_a_closure(method):
     class Indirect(keras.Model):
         def __init__(self):
@@ -60,6 +63,7 @@ def test_a_stateful_layer_is_refused_by_name():
         untrained(keras.Sequential([keras.Input((4, 3), batch_size=8), *body]))
 
 
+@pytest.mark.slow
 def test_metrics_run_a_wrapped_layer_from_the_predictors_trace():
     calls = []
 
@@ -77,6 +81,7 @@ def test_metrics_run_a_wrapped_layer_from_the_predictors_trace():
 
 
 @pytest.mark.parametrize("wrap", [Variational, lambda layer: layer])
+@pytest.mark.slow
 def test_a_recurrent_network_trains_without_a_warning_by_default(wrap):
     model = compiled(
         network(layers.Reshape((3, 1)), wrap(layers.GRU(2)), DenseFlipout(1)), jit_compile="auto"

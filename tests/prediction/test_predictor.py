@@ -26,6 +26,7 @@ X, Y = regression_data(12)
 METHODS = ["weights", "local", "auto"]
 
 
+@pytest.mark.slow
 def test_regression_outputs_are_the_formulas_on_the_draws():
     predictor = Predictor(untrained(mlp(2), [0.5, 2]), samples=16, method="weights")
     draws = predictor.draws(X).numpy().astype("float64")
@@ -43,6 +44,7 @@ def test_regression_outputs_are_the_formulas_on_the_draws():
     assert_same(predictor.distribution(X).log_prob(y), special.logsumexp(densities, 0) - np.log(16))
 
 
+@pytest.mark.slow
 def test_classification_outputs_are_the_formulas_on_the_draws():
     model = tfsvi.BayesianModel(mlp(4, init_stddev=1.0), Categorical())
     predictor = Predictor(model, samples=16, method="weights")
@@ -65,6 +67,7 @@ def test_a_linear_model_has_its_closed_form(method):
     assert_same(outputs["epistemic_variance"], X**2 @ stddev**2, rtol=0.03)
 
 
+@pytest.mark.slow
 def test_local_noise_has_the_distribution_of_weight_draws():
     model = untrained(mlp(init_stddev=0.5))
     local, weights = (outputs_of(model, X, samples=20_000, method=x) for x in ("local", "weights"))
@@ -73,6 +76,7 @@ def test_local_noise_has_the_distribution_of_weight_draws():
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_the_distribution_agrees_with_the_outputs_and_never_broadcasts(method):
     predictor = Predictor(untrained(mlp()), method=method)
     distribution, outputs = predictor.distribution(X), predictor(X)
@@ -99,6 +103,7 @@ def test_an_answer_depends_on_the_seed_and_not_on_the_batch(method):
     assert is_same == (method == "auto")  # whose moments have no sampling error
 
 
+@pytest.mark.slow
 def test_a_large_mean_does_not_swamp_the_variance():
     x, y = regression_data()
     results = []
@@ -150,6 +155,7 @@ def test_every_entry_point_runs_inside_a_users_tf_function():
     assert_same(tf.function(everything)(tf.constant(X), tf.constant(Y)), everything(X, Y))
 
 
+@pytest.mark.slow
 def test_it_reads_only_the_network_and_the_likelihood():
     parts = types.SimpleNamespace(network=mlp(), likelihood=Gaussian(0.5, standardize=False))
     assert_same(Predictor(parts)(X), untrained(mlp()).predict(X, verbose=0))
@@ -163,6 +169,7 @@ def test_model_draws_are_fresh_consistent_functions():
     assert not np.allclose(model.draws(X), model.draws(X))
 
 
+@pytest.mark.slow
 def test_predict_keeps_no_more_than_its_outputs_and_one_chunk():
     sizes = []
 

@@ -81,6 +81,7 @@ def time_major():
         lambda: (Subclassed(), ROWS),
     ],
 )
+@pytest.mark.slow
 def test_folded_samples_equal_one_pass_for_each(make):
     network, x = make()
     model = untrained(network)
@@ -99,6 +100,7 @@ def test_folded_samples_equal_one_pass_for_each(make):
 
 
 @pytest.mark.parametrize("make", [shared_layer, time_distributed, time_major])
+@pytest.mark.slow
 def test_local_draws_weights_where_local_noise_is_not_exact(make):
     network, x = make()
     model = untrained(network)
@@ -118,6 +120,7 @@ def test_a_deterministic_trunk_runs_once(method):
     assert_same(Predictor(model, method=method)(np.zeros(5))["mean"], np.full((5, 1), 5))
 
 
+@pytest.mark.slow
 def test_dropout_is_off_even_where_the_graph_forces_it_on():
     x, head = keras.Input((3,)), dense(1)
     forced = keras.Model(x, head(layers.Dropout(0.5)(x, training=True)))

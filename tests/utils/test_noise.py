@@ -44,6 +44,7 @@ def test_a_row_gets_the_same_noise_in_any_batch():
     np.testing.assert_array_equal(part, whole[6:])
 
 
+@pytest.mark.slow
 def test_xla_gives_the_same_values():
     def draw(seed):
         return Noise.from_seed(seed).normal_for_rows(100, 7)
