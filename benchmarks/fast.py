@@ -172,31 +172,40 @@ def loop(rounds=3):
     print_table([{k: f"{v:.2f}" for k, v in seconds.items()} | {"Ratio": f"{default / plain:.2f}"}])
 
 
-def predict(rounds=9):
-    """A `Predictor` of 64-256-256-1, beside 32 passes of stock TFP in one `tf.function`."""
-    flipout, network = (
-        programs.stock_model((64, 256, 256, 1), rows=1, layer=layer)
-        for layer in ("DenseFlipout", "DenseReparameterization")
-    )
+# Each form of stock TFP: its label, its layer, and whether XLA compiles it.
+STOCK_PREDICTORS = {
+    "flipout": ("Stock `DenseFlipout`", "DenseFlipout", False),
+    "weights": ("Stock `DenseReparameterization`", "DenseReparameterization", False),
+    "xla": ("The same under XLA", "DenseReparameterization", True),
+}
 
-    def passes(network, **options):
+
+def predict(stock=tuple(STOCK_PREDICTORS), rounds=9):
+    """A `Predictor` of 64-256-256-1, beside 32 passes of stock TFP in one `tf.function`.
+
+    Tracing the passes takes long. `--stock weights` keeps only the quickest form.
+    """
+
+    def stock_network(layer):
+        return programs.stock_model((64, 256, 256, 1), rows=1, layer=layer)
+
+    def passes(network, jit_compile):
         def moments(x):
             return tf.nn.moments(tf.stack([network(x) for _ in range(SAMPLES)]), axes=0)
 
-        return tf.function(moments, **options)
+        return tf.function(moments, jit_compile=jit_compile)
 
     def new_model():
-        likelihood = tfsvi.likelihoods.Gaussian(1.0, standardize=False)
-        return tfsvi.BayesianModel(tfsvi.from_tfp(network), likelihood)
+        network = tfsvi.from_tfp(stock_network("DenseReparameterization"))
+        return tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian(1.0, standardize=False))
 
-    stock = {
-        "Stock `DenseFlipout`": passes(flipout),
-        "Stock `DenseReparameterization`": passes(network),
-        "The same under XLA": passes(network, jit_compile=True),
+    peers = {
+        label: passes(stock_network(layer), jit_compile)
+        for label, layer, jit_compile in map(STOCK_PREDICTORS.get, stock)
     }
-    functions = stock | {
+    functions = peers | {
         "`Predictor`": tfsvi.Predictor(new_model(), samples=SAMPLES),
-        '`method="moments"`': tfsvi.Predictor(new_model(), method="moments"),
+        '`method="local"`': tfsvi.Predictor(new_model(), samples=SAMPLES, method="local"),
     }
     table = {name: {"32 samples": name} for name in functions}
     for label, rows in {"1 row": 1, "256 rows": 256}.items():
@@ -205,7 +214,7 @@ def predict(rounds=9):
             function(x)
         calls = {name: functools.partial(_milliseconds, f, x) for name, f in functions.items()}
         times = in_turns(calls, rounds)
-        quickest = min(times[name] for name in stock)
+        quickest = min(times[name] for name in peers)
         for name, value in times.items():
             table[name][f"{label}, ms"] = f"{value:.2f}"
             table[name][f"{label}, speed"] = f"{quickest / value:.1f}x"
@@ -259,7 +268,7 @@ def mobilenet():
     model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Categorical())
     contents = {"Plain": files.converted(plain)}
     for method in ("local", "moments"):
-        contents[f"`{method}`"] = files.exported(model, images, method)
+        contents[f"`{method}`"] = files.exported(model, images, method=method)
     times = files.microseconds(contents, images[:1])
     print_table(
         {
@@ -288,7 +297,7 @@ def _predict_cost(rows=4096, samples=SAMPLES, weights=100_000):
     added = harness.watch_memory()
     network = models.dense((256, weights // 256, 1), "tanh").network
     model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian(1.0, standardize=False))
-    predictor = tfsvi.Predictor(model, samples=samples)
+    predictor = tfsvi.Predictor(model, samples=samples, method="local")
     return min(timeit.repeat(lambda: predictor.predict(x), number=1, repeat=4)), added()
 
 

@@ -465,7 +465,7 @@ def _sampling_row(name, hidden, x, y, seeds):
         "Hidden": hidden,
         "Fit": models.goodness_of_fit(model, *test),
         "32 independent draws": cell(map(_mean_and_spread, np.split(draws, len(draws) // SAMPLES))),
-        "`samples=32`": cell(predicted(seed=seed) for seed in range(seeds)),
+        '`method="local"`': cell(predicted(method="local", seed=seed) for seed in range(seeds)),
         '`method="moments"`': cell([predicted(method="moments")]),
     }
 

@@ -127,7 +127,7 @@ def methods(networks=files.DENSE_NETWORKS):
     print_table(table.values())
 
 
-def quantisation(data=None, tables=(*datasets.BUNDLED, *datasets.UCI), method="local"):
+def quantisation(data=None, tables=(*datasets.BUNDLED, *datasets.UCI), method="auto"):
     """The error of quantised files, on rows that neither training nor the export has seen.
 
     The UCI sets run only with `--data`, which is their folder.

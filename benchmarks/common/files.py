@@ -18,9 +18,9 @@ DENSE_NETWORKS = ("8-50-1", "64-256-256-1", "784-400-400-10")
 ROUNDS, SECONDS_A_TURN = 100, 0.003
 
 
-def exported(model, rows, method="local", quantize=None):
-    """The bytes of a model's file, for one row at a time."""
-    predictor = tfsvi.Predictor(model, samples=SAMPLES, method=method)
+def exported(model, rows, quantize=None, **options):
+    """The bytes of a model's file, for one row at a time. `options` are the predictor's."""
+    predictor = tfsvi.Predictor(model, samples=SAMPLES, **options)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.tflite")
         tfsvi.export.tflite(predictor, path, quantize=quantize, batch_size=1, sample_inputs=rows)
@@ -70,12 +70,13 @@ def by_method(network):
     files = {
         "Plain network": without_tfsvi(model),
         "Random ops": without_tfsvi(model, draws=SAMPLES),
-        "`weights`": exported(model, x, "weights"),
+        "`weights`": exported(model, x, method="weights"),
     }
     for method in ("local", "moments"):
         for quantize in (None, "float16", "int8"):
-            files[f"`{method}`, {quantize or 'float32'}"] = exported(model, x, method, quantize)
-        files[f"`{method}`, int8, alpha 0.1"] = exported(narrow, x, method, "int8")
+            name = f"`{method}`, {quantize or 'float32'}"
+            files[name] = exported(model, x, quantize, method=method)
+        files[f"`{method}`, int8, alpha 0.1"] = exported(narrow, x, "int8", method=method)
     return files, test[0][:1], models.goodness_of_fit(model, *test)
 
 
