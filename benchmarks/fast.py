@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 import timeit
 
 import keras
@@ -180,11 +181,14 @@ STOCK_PREDICTORS = {
 }
 
 
-def predict(stock=tuple(STOCK_PREDICTORS), rounds=9):
+def predict(stock=tuple(STOCK_PREDICTORS), rounds=5):
     """A `Predictor` of 64-256-256-1, beside 32 passes of stock TFP in one `tf.function`.
 
-    Tracing the passes takes long. `--stock weights` keeps only the quickest form.
+    It takes CPU time on one thread. Tracing the passes is slow, so `--stock weights` keeps only
+    their quickest form.
     """
+    tf.config.threading.set_intra_op_parallelism_threads(1)
+    tf.config.threading.set_inter_op_parallelism_threads(1)
 
     def stock_network(layer):
         return programs.stock_model((64, 256, 256, 1), rows=1, layer=layer)
@@ -228,7 +232,8 @@ def predict(stock=tuple(STOCK_PREDICTORS), rounds=9):
 
 
 def _milliseconds(function, x):
-    calls, seconds = timeit.Timer(lambda: function(x)).autorange()  # at least 0.2 s of calls
+    timer = timeit.Timer(lambda: function(x), timer=time.process_time)
+    calls, seconds = timer.autorange()  # at least 0.2 s of calls
     return 1000 * seconds / calls
 
 
@@ -236,7 +241,7 @@ def _repeated_calls(label, make):
     """Over five new objects. A slow second call would mean that something is traced again."""
     x = np.ones((1, 64), "float32")
     calls = [functools.partial(make().predict, x, verbose=0) for _ in range(5)]
-    times = 1000 * np.array([timeit.repeat(call, number=1, repeat=100) for call in calls])
+    times = 1000 * np.array([[harness.timed(call)[1] for _ in range(100)] for call in calls])
     return {
         "One row, ms": label,
         "The second call": f"{np.median(times[:, 1]):.2f}",
@@ -245,7 +250,7 @@ def _repeated_calls(label, make):
 
 
 def tflite(networks=files.DENSE_NETWORKS):
-    """One row in LiteRT by each method, beside the plain network and the usual ways to sample."""
+    """One row in LiteRT by each method, beside the plain network."""
     table = {}
     for network in networks:
         contents, row, _ = files.by_method(network)

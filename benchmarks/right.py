@@ -425,7 +425,7 @@ SAMPLED_NETWORKS = {
 }
 
 
-def sampling(data=None, tables=tuple(SAMPLED_NETWORKS), seeds=16):
+def sampling(data=None, tables=tuple(SAMPLED_NETWORKS), seeds=8):
     """The error of 32 samples and of moments, against 16,384 independent draws made in NumPy.
 
     The UCI sets run only with `--data`, which is their folder.

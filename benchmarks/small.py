@@ -44,7 +44,7 @@ def defaults():
     for rank in (16, 64, 1280):
         model.refine(x, y, rank, verbose=0)
         add(f"`rank={rank}`", model)
-    contents["Plain network"] = files.without_tfsvi(model)
+    contents["Plain network"] = files.at_the_means(model)
     times = files.microseconds(contents, x[:1])
     print_table(
         {
@@ -173,6 +173,7 @@ def _quantisation_row(name, x, y, method):
         "Table": name,
         "Hidden": "-".join(map(str, hidden)),
         "Fit": models.goodness_of_fit(model, x_test, y_test),
+        "Method": f"`{report.method}`",
         "float16": f"{error(half):.2%}",
         "int8": f"{error(int8):.1%}",
         "int8, far rows": f"{error(int8, far):.1%}",

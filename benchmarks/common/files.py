@@ -40,20 +40,18 @@ def converted(network, predict=None):
     return tf.lite.TFLiteConverter.from_concrete_functions([function], frozen).convert()
 
 
-def without_tfsvi(model, *, draws=0):
-    """A file of a dense model: its posterior's means, or `draws` kernels from random ops."""
-    layers = [each for each in model.network.layers if hasattr(each, "kernel_posterior")]
-    constants = [
-        (each.kernel_posterior.mean().numpy(), each.kernel_posterior.stddev().numpy())
-        for each in layers
+def at_the_means(model):
+    """The file of a dense model as a plain network, with its posterior's means as the kernels."""
+    layers = [
+        (layer.kernel_posterior.mean().numpy(), layer.bias.numpy(), layer.activation)
+        for layer in model.network.layers
+        if hasattr(layer, "kernel_posterior")
     ]
-    biases = [each.bias.numpy() for each in layers]
 
     def predict(x):
-        for layer, (mean, stddev), bias in zip(layers, constants, biases, strict=True):
-            kernel = mean + stddev * tf.random.normal((draws, *mean.shape)) if draws else mean
-            x = layer.activation(tf.matmul(x, kernel) + bias)
-        return tf.nn.moments(x, axes=[0]) if draws else x
+        for kernel, bias, activation in layers:
+            x = activation(tf.matmul(x, kernel) + bias)
+        return x
 
     return converted(model.network, predict)
 
@@ -68,8 +66,7 @@ def by_method(network):
         for alpha in (0.3, 0.1)
     )
     files = {
-        "Plain network": without_tfsvi(model),
-        "Random ops": without_tfsvi(model, draws=SAMPLES),
+        "Plain network": at_the_means(model),
         "`weights`": exported(model, x, method="weights"),
     }
     for method in ("local", "moments"):
