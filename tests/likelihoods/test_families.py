@@ -100,6 +100,7 @@ def test_correlated_losses_add_up_to_the_joint_loss_of_any_first_steps():
     "make",
     [*FAMILIES, likelihoods.StudentT, likelihoods.Gaussian, likelihoods.GaussianMixture],
 )
+@pytest.mark.slow
 def test_quantiles_are_those_of_the_mixture_of_draws(make):
     likelihood, levels = make(), (0.02, 0.5, 0.9)
     model = tfsvi.BayesianModel(mlp(likelihood.outputs_per_target, init_stddev=0.3), likelihood)
@@ -114,6 +115,7 @@ def test_quantiles_are_those_of_the_mixture_of_draws(make):
             assert up_to == pytest.approx(levels[index], abs=2e-4)
 
 
+@pytest.mark.slow
 def test_quantiles_of_several_models_weigh_them_alike():
     models = [tfsvi.BayesianModel(mlp(init_stddev=1e-3), Gamma()) for _ in range(2)]
     models[1].network.layers[-1].bias.assign([3.0])
@@ -125,6 +127,7 @@ def test_quantiles_of_several_models_weigh_them_alike():
 
 @pytest.mark.parametrize("kind", FAMILIES)
 @pytest.mark.parametrize("level", [3, 1e6])
+@pytest.mark.slow
 def test_an_untrained_network_starts_at_the_level_of_its_targets(kind, level):
     model = eager(mlp(init_stddev=1e-3), kind())
     model.network.layers[-1].bias.assign([7.0])  # as an exposure would

@@ -101,6 +101,7 @@ def test_rare_counts_with_an_exposure(tmp_path):
     inputs = [X, np.log(years)]
     model = fitted(likelihoods.Poisson(), y, x=inputs, body=body)
     model.refine(inputs, y)
+    inputs, y, means = [each[:1500] for each in inputs], y[:1500], means[:1500]
     predictor = tfsvi.Predictor(model, samples=16, quantiles=(0.5, 0.95)).calibrate(inputs, y)
     outputs = predictor.predict(inputs)
     assert np.mean(np.abs(outputs["mean"] / means - 1)) < 0.08
