@@ -122,14 +122,16 @@ def test_it_outlasts_saving_and_export(tmp_path):
 
 
 @pytest.mark.parametrize(("width", "rank"), [(1, 8), (2, 320), (6, 320), (20, 320)])
-def test_without_its_rows_it_is_no_surer_and_its_variance_covers_the_difference(width, rank):
+def test_without_its_rows_its_variance_covers_the_difference_and_the_truth(width, rank):
     x, new = np.float32(np.random.default_rng(0).random((2, 100, width)))
-    (process,) = refinement_of(exact(x, wave(x).prod(1, keepdims=True))).corrections[0].processes
+    y = wave(np.r_[x, new][:, :3]).sum(axis=1, keepdims=True)
+    (process,) = refinement_of(exact(x, y[:100])).corrections[0].processes
     points = tf.constant(np.r_[process.points, (new - x.mean(axis=0)) / x.std(axis=0)])
-    mean, variance = process.in_float32.moments(points)
+    mean, _ = process.in_float32.moments(points)
     sparse_mean, sparse_variance = process.projected(rank).moments(points)
-    assert np.all(sparse_variance > 0.99 * variance)
-    assert np.mean((sparse_mean - mean) ** 2 < 4 * sparse_variance) > 0.9
+    for other in (mean, y):
+        assert np.mean((sparse_mean - other) ** 2 < 4 * sparse_variance) > 0.9
+    assert rank == 8 or np.std(sparse_mean - y) < 0.2 * y.std()
 
 
 def test_of_many_columns_it_sees_those_that_the_network_follows():

@@ -11,7 +11,8 @@ import scipy.stats
 from ai_edge_litert.interpreter import Interpreter
 
 import tfsvi
-from tests.helpers import assert_same, compiled, mlp, refinement_of
+from tests.helpers import assert_same, compiled, mlp, refinement_of, untrained
+from tests.refinement.models import untraced
 from tfsvi.likelihoods import Gaussian, StudentT
 
 
@@ -25,10 +26,10 @@ def rows(count, seed=0, stddev=stddev):
     return x, 2 * x[:, :1] + stddev(x) * random.normal(size=(count, 1))
 
 
-def refined(x, y, likelihood=None, network=None, **options):
+def refined(x, y, likelihood=None, network=None):
     model = compiled(network or mlp(y.shape[-1]), likelihood, rate=0.03)
     model.fit(x, y, steps_per_epoch=150, verbose=0)
-    return model, model.refine(x, y, rank=128, **options)
+    return model, model.refine(x, y, rank=128)
 
 
 X, Y = rows(1000)
@@ -48,7 +49,11 @@ def test_intervals_hold_their_level_where_the_noise_is_low_and_where_it_is_high(
     expected = stddev(X_NEW)
     assert np.std(np.log(found / expected)) < 0.3 * np.std(np.log(expected))
     for part in (X_NEW[:, 1] < -0.5, X_NEW[:, 1] > 0.5):
-        assert 0.85 < tfsvi.metrics.evaluate(model, X_NEW[part], Y_NEW[part])["coverage"] < 0.97
+        assert (
+            0.85
+            < tfsvi.metrics.evaluate(untraced(model), X_NEW[part], Y_NEW[part])["coverage"]
+            < 0.97
+        )
     assert np.divide(*report.noise_range) == pytest.approx(found.min() / found.max(), rel=1e-3)
     assert "noise by row" in str(report)
     far = np.sqrt(model.predict(100 * X_NEW, verbose=0)["aleatoric_variance"])
@@ -57,13 +62,11 @@ def test_intervals_hold_their_level_where_the_noise_is_low_and_where_it_is_high(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("likelihood", [Gaussian, StudentT])
-@pytest.mark.parametrize("weight", [1, 50])
-def test_noise_that_does_not_vary_stays_nearly_constant_although_it_has_outliers(
-    likelihood, weight
-):
+def test_noise_that_does_not_vary_stays_nearly_constant_although_it_has_outliers(likelihood):
     x, y = rows(400, stddev=lambda x: np.where(np.arange(400)[:, None] % 50, 0.5, 3.0))
-    _, report = refined(x, y, likelihood(), sample_weight=np.full(400, weight))
-    assert report.noise_range == pytest.approx((1, 1), abs=0.15)
+    model, plain = refined(x, y, likelihood())
+    for report in (plain, model.refine(x, y, rank=128, sample_weight=np.full(400, 50))):
+        assert report.noise_range == pytest.approx((1, 1), abs=0.15)
 
 
 @pytest.mark.slow
@@ -91,14 +94,15 @@ def test_a_trend_toward_less_noise_stops_with_the_rows(varying):
 
 @pytest.mark.slow
 def test_a_given_noise_stays_as_it_was_given():
-    model, _ = refined(X, Y, Gaussian(0.7))
+    model = untrained(mlp(), 0.7)
+    model.refine(X, Y, rank=128)
     assert_same(model.predict(X, verbose=0)["aleatoric_variance"], np.full(Y.shape, 0.49))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["local", "weights", "moments"])
 def test_every_answer_has_the_same_noise(varying, method):
-    predictor, x = tfsvi.Predictor(varying[0], method=method, quantiles=[0.95]), X_NEW[:20]
+    predictor, x = untraced(varying[0], method=method, quantiles=[0.95]), X_NEW[:20]
     outputs = predictor.predict(x)
     expected = varying[0].predict(x, verbose=0)["aleatoric_variance"]
     assert_same(outputs["aleatoric_variance"], expected)

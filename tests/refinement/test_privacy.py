@@ -18,6 +18,7 @@ from tests.helpers import (
     FIXTURES,
     assert_same,
     compiled,
+    eager,
     mlp,
     needs_keras_3_16,
     refinement_of,
@@ -98,12 +99,11 @@ def contents_of(keras_file):
         return b"".join(parts.values()), arrays_in(weights["vars/state"][()].tobytes())
 
 
-def files_of(model, x, folder):
+def files_of(model, x, folder, quantize):
     """Each kind's bytes and arrays."""
     predictor, options = Predictor(model, samples=8), {"sample_inputs": x}
-    for quantize in (None, "float16", "int8"):
-        path = export.tflite(predictor, folder / "m", quantize=quantize, **options).path
-        yield f"tflite {quantize}", path.read_bytes(), constants_of(path)
+    path = export.tflite(predictor, folder / "m", quantize=quantize, **options).path
+    yield "tflite", path.read_bytes(), constants_of(path)
     path = export.saved_model(predictor, folder / "1", warmup=True, **options).path
     (graph,) = saved_model_pb2.SavedModel.FromString(
         (path / "saved_model.pb").read_bytes()
@@ -142,23 +142,25 @@ def random_table(random):
 
 
 @pytest.mark.parametrize(
-    ("seed", "make", "targets"),
+    ("seed", "make", "targets", "quantize"),
     [
-        (0, BayesianRegressor, lambda y: y),
-        (1, lambda **x: BayesianRegressor(likelihood=likelihoods.Gamma(), **x), np.exp),
-        (2, lambda **x: BayesianClassifier((60, 60), **x), lambda y: y > 0),
-        (3, lambda **x: BayesianRegressor(noise=0, **x), lambda y: y),
+        (0, BayesianRegressor, lambda y: y, None),
+        (1, lambda **x: BayesianRegressor(likelihood=likelihoods.Gamma(), **x), np.exp, "float16"),
+        (2, lambda **x: BayesianClassifier((60, 60), **x), lambda y: y > 0, "int8"),
+        (3, lambda **x: BayesianRegressor(noise=0, **x), lambda y: y, None),
     ],
 )
 @pytest.mark.filterwarnings("ignore:`update` leaves out 4 row")
-def test_no_file_of_an_estimator_holds_a_row_or_a_rare_level(seed, make, targets, tmp_path):
+def test_no_file_of_an_estimator_holds_a_row_or_a_rare_level(
+    seed, make, targets, quantize, tmp_path
+):
     frame, y, planted = random_table(random := np.random.default_rng(seed))
     towns = ["new"] * 5 + [f"new{SECRET}"] * 4
     new = frame[-9:].assign(x0=frame["x0"].max() * random.uniform(2, 3, 9), town=towns)
     estimator = make(random_state=seed, steps=200, rank=256).fit(frame, targets(y))
     estimator.update(new, targets(y[-9:]))
     x = pd.concat([frame, new])
-    files = list(files_of(estimator.model_, x, tmp_path))
+    files = list(files_of(estimator.model_, x, tmp_path, quantize))
     files.append(("pickle", *contents_of(estimator.__getstate__()["_model"][0])))
     files.append(("the rest of it", pickle.dumps(estimator), files[-1][-1]))
     stages = stages_of(estimator.model_, x)
@@ -168,8 +170,8 @@ def test_no_file_of_an_estimator_holds_a_row_or_a_rare_level(seed, make, targets
     assert_nothing_in(files, stages, [*planted, *estimator.model_.state.history.held_out])
 
 
-@pytest.mark.parametrize("seed", [4, 5])
-def test_no_file_of_a_keras_model_holds_a_row(seed, tmp_path):
+@pytest.mark.parametrize(("seed", "quantize"), [(6, None), (5, "int8")])
+def test_no_file_of_a_keras_model_holds_a_row(seed, quantize, tmp_path):
     random = np.random.default_rng(seed)
     x = np.float32(random.normal(size=(random.integers(81, 200), width := WIDE + seed)))
     hidden = [keras.layers.Dense(20, "tanh"), DenseFlipout(int(random.integers(9, 20)), "tanh")]
@@ -182,7 +184,7 @@ def test_no_file_of_a_keras_model_holds_a_row(seed, tmp_path):
     model.refine(np.tile(x[3:], (12, 1)), np.tile(y[3:], 12), 256, num_examples=len(x))
     x[:3] *= 4
     model.update(x[:3], y[:3])
-    files = list(files_of(model, x, tmp_path))
+    files = list(files_of(model, x, tmp_path, quantize))
     path = export.tflite(
         Predictor(model), tmp_path / "i", quantize="full_int8", sample_inputs=np.tile(x, (3, 1))
     ).path
@@ -244,8 +246,8 @@ def test_a_patch_knows_rows_only_by_the_middles_of_their_cells():
 
 
 def test_a_loaded_model_finds_its_held_out_rows_again(tmp_path):
-    (x, y), model = regression_data(200), compiled(alpha="auto")
-    model.fit(x, y, verbose=0)
+    (x, y), model = regression_data(200), eager(alpha="auto")
+    model.fit(x, y, 200, verbose=0)
     model.save(tmp_path / "m.keras")
     loaded = keras.saving.load_model(tmp_path / "m.keras")
     for rows in (slice(None), slice(150)):

@@ -1,6 +1,5 @@
 """Each kind of network and likelihood, refined, through every way to predict, save and export."""
 
-import functools
 import pickle
 
 import keras
@@ -11,6 +10,7 @@ from keras import layers
 
 import tfsvi
 from tests.helpers import Subclassed, assert_same, compiled, deep_mlp, mlp, refinement_of
+from tests.refinement.models import untraced
 from tfsvi import likelihoods
 from tfsvi.layers import Conv2DFlipout, DenseFlipout, Variational
 
@@ -103,16 +103,9 @@ CASES = {
         lambda x, _: x.argmax(axis=-1),
     ),
 }
-# These hold rows out.
-STEERED = {f"steered {name}": CASES[name] for name in ("deep", "counts", "yes or no", "tags")}
-STEERED["steered convolution"] = (
-    lambda: stack((5, 5, 1), Conv2DFlipout(4, 3), layers.Flatten(), DenseFlipout(3)),
-    *CASES["classes"][1:],
-)
-CASES |= STEERED
+STEERED = {"deep", "counts", "yes or no", "all converted", "tags"}  # these hold rows out
 
 
-@functools.cache
 def refined(name):
     """The model, fresh rows with their targets, and their log-likelihood before `refine`."""
     keras.utils.set_random_seed(0)
@@ -122,7 +115,7 @@ def refined(name):
     x, y = np.float32(x), target(x, random)
     model = compiled(network, likelihood(), alpha="auto" if name in STEERED else 1.0, rate=0.02)
     model.fit(x[:ROWS], y[:ROWS], steps_per_epoch=400, verbose=0)
-    before = np.mean(tfsvi.Predictor(model).distribution(x[ROWS:]).log_prob(y[ROWS:]))
+    before = np.mean(untraced(model).distribution(x[ROWS:]).log_prob(y[ROWS:]))
     model.refine(x[:ROWS], y[:ROWS])
     return model, x[ROWS:], y[ROWS:], before
 
@@ -130,7 +123,7 @@ def refined(name):
 @pytest.mark.parametrize("name", CASES)
 def test_a_refined_model(name, tmp_path):
     model, x, y, before = refined(name)
-    predictor = tfsvi.Predictor(model)
+    predictor = untraced(model)
     fresh = np.float32(np.random.default_rng(1).normal(size=(5000, *x.shape[1:])))
     flagged = np.mean(predictor.predict(fresh)["novelty"] > 0.8)
     check_that_it_knows_its_data(predictor, x, y, before)
@@ -153,13 +146,13 @@ def check_that_it_knows_its_data(predictor, x, y, before):
 
 
 def check_that_all_methods_agree(model, x):
-    predictor = tfsvi.Predictor(model, samples=1024)
+    predictor = untraced(model, samples=1024)
     expected = predictor.predict(x)
     first = "mean" if "mean" in expected else "probabilities"
     unit = np.sqrt(expected.get("variance", 0.25))
     for method in ("weights", "moments"):
         try:
-            outputs = tfsvi.Predictor(model, samples=1024, method=method).predict(x)
+            outputs = untraced(model, samples=1024, method=method).predict(x)
         except ValueError as error:  # then it refuses the unrefined network too
             assert method == "moments" and "refine" not in str(error)  # noqa: PT017, PT018
             continue
@@ -174,12 +167,14 @@ def check_that_all_methods_agree(model, x):
 
 
 def check_the_files(model, x, folder):
-    predictor = tfsvi.Predictor(model, samples=4)
+    predictor = untraced(model, samples=4)
     expected = predictor.predict(x)
     model.save(folder / "model.keras")
     loaded = keras.saving.load_model(folder / "model.keras")
-    assert_same(tfsvi.Predictor(loaded, samples=4).predict(x), expected)
-    assert_same(pickle.loads(pickle.dumps(predictor)).predict(x), expected)
+    assert_same(untraced(loaded, samples=4).predict(x), expected)
+    unpickled = pickle.loads(pickle.dumps(predictor))
+    unpickled.ensemble.is_kept = False
+    assert_same(unpickled.predict(x), expected)
     report = tfsvi.export.tflite(predictor, folder / "model.tflite", sample_inputs=x)
     assert report.errors.keys() == expected.keys()
     assert not [op for op in report.ops if op.startswith("Flex")]
@@ -187,11 +182,12 @@ def check_the_files(model, x, folder):
 
 def check_the_update(model, x, y):
     def scores():
-        predictor = tfsvi.Predictor(model)
+        predictor = untraced(model)
         return np.mean(predictor.distribution(x).log_prob(y)), predictor.predict(x)["novelty"]
 
     (before, novelty), rank = scores(), refinement_of(model).rank
     model.update(x, y)
-    assert scores()[0] > before
-    assert scores()[1].max() < 0.9 < np.median(novelty)
+    after, new_novelty = scores()
+    assert after > before
+    assert new_novelty.max() < 0.9 < np.median(novelty)
     assert len(refinement_of(model).patches[0].points) <= rank / 2

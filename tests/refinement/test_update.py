@@ -10,6 +10,7 @@ from scipy.spatial.distance import cdist
 
 import tfsvi
 from tests.helpers import assert_same, refinement_of, untrained
+from tests.refinement.models import untraced
 from tfsvi._data.sources import Batching, read_data
 from tfsvi._prediction import chunks
 from tfsvi._prediction.snapshot import Snapshot
@@ -127,6 +128,6 @@ def test_an_item_gets_its_conjugate_posterior_and_the_others_keep_theirs():
     others = [0, 1, 2, 3, 5]
     assert np.array_equal(tf.gather(posterior.mean, others), means[others])
     assert np.array_equal(embedding.kernel_rho.numpy()[others], rho[others])
-    outputs = tfsvi.Predictor(model).predict(np.arange(6, dtype="int32"))
+    outputs = untraced(model).predict(np.arange(6, dtype="int32"))
     assert outputs["epistemic_variance"][5] > 0.8 > 0.1 > outputs["epistemic_variance"][4]
     assert outputs["novelty"][5] > 0.95

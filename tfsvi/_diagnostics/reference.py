@@ -9,6 +9,7 @@ from tfsvi._data.identities import Copies, identities
 from tfsvi._diagnostics.skill import Targets
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.columns import principal_axes
+from tfsvi._utils.ridge import LeaveOutRidge
 
 MOST_ROWS, _FEWEST_ROWS = 384, 8
 _RIDGES = np.geomspace(1e-6, 1e2, 17)
@@ -33,17 +34,12 @@ def reference_skill(inputs: Sequence[Array], targets: Targets) -> float:
     strengths, axes = np.linalg.eigh(_centered_kernel(x[kept]))
     if _could_be_chance(np.abs(strengths), axes, y):
         return 0.0
-    along_axes = axes.T @ y
-
-    def left_out_squares(ridge: float) -> float:
-        """A row's residual is 1 - its leverage times what it would be if it were left out."""
-        shares = strengths / (strengths + ridge)
-        residuals = y - axes @ (shares[:, None] * along_axes)
-        leverages = axes**2 @ shares + 1 / len(y)
-        return np.sum(np.sum(residuals**2, axis=1) / (1 - leverages) ** 2)
-
-    best = min(map(left_out_squares, _RIDGES))
-    return max(float(1 - np.sqrt(best / left_out_squares(np.inf))), 0.0)
+    rows, ones = np.arange(len(y)), np.ones(len(y))
+    # The large constant feature leaves each row out of the level too.
+    regression = LeaveOutRidge(np.c_[axes * np.abs(strengths) ** 0.5, 100 * ones], ones, rows, ones)
+    best = min(np.sum((y - regression.fit(y, ridge).left_out) ** 2) for ridge in _RIDGES[:, None])
+    of_constant = np.sum(y**2) / (1 - 1 / len(y)) ** 2
+    return max(float(1 - np.sqrt(best / of_constant)), 0.0)
 
 
 def _centered_kernel(x: Array) -> Array:
