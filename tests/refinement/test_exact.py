@@ -126,7 +126,7 @@ def test_without_its_rows_its_variance_covers_the_difference_and_the_truth(width
     x, new = np.float32(np.random.default_rng(0).random((2, 100, width)))
     y = wave(np.r_[x, new][:, :3]).sum(axis=1, keepdims=True)
     (process,) = refinement_of(exact(x, y[:100])).corrections[0].processes
-    points = tf.constant(np.r_[process.points, (new - x.mean(axis=0)) / x.std(axis=0)])
+    points = tf.constant((np.r_[x, new] - x.mean(axis=0, dtype=float)) / x.std(axis=0))
     mean, _ = process.in_float32.moments(points)
     sparse_mean, sparse_variance = process.projected(rank).moments(points)
     for other in (mean, y):

@@ -53,7 +53,7 @@ class RefinementReport:
             and ", ".join(f"{x:.2g}" for x in self.noise_scale[:8]) + " times the trained one",
             "noise by row": self.noise_range != (1, 1)
             and "from {:.2g} to {:.2g} times that".format(*self.noise_range),
-            "90% intervals": self.coverage and f"cover {self.coverage:.0%} of the judges",
+            "90% intervals": self.coverage and f"cover {self.coverage:.0%} of those rows",
             "adds": f"{self.size / 1e3:,.0f} kB and {self.multiplications:,} multiplications a row",
         }
         table = [f"  {name:<16}{text}" for name, text in lines.items() if text]
