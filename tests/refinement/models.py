@@ -31,9 +31,10 @@ def trained():
 
 
 def untraced(model, **options):
-    """A predictor that runs eagerly, since for a few calls that is quicker than its trace."""
+    """A predictor that runs eagerly, since for a few calls that is quicker, unless it loops."""
     predictor = tfsvi.Predictor(model, **options)
-    predictor.ensemble.is_kept = False
+    inspector = predictor.ensemble.inspector
+    predictor.ensemble.is_kept = inspector.structure(inspector.signature).loops
     return predictor
 
 

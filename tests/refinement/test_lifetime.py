@@ -102,7 +102,7 @@ def test_a_later_fit_refines_again_on_its_own_rows(model):
 def test_a_stale_refinement_is_never_used_silently(model):
     with pytest.raises(ValueError, match="this one is not"):
         trained().update(X, Y)
-    model.train_on_batch(X, Y)
+    model.train_on_batch(X, Y, num_examples=96)
     with pytest.warns(UserWarning, match="weights have changed since it was refined"):
         assert "novelty" not in outputs(model)
     with pytest.raises(ValueError, match="weights have changed since"):

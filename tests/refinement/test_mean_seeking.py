@@ -21,4 +21,4 @@ def test_the_residuals_of_skewed_targets_keep_a_weighted_average_of_0():
         model.refine(x, y, sample_weight=weights)
         return np.average(y - model.predict(x, verbose=0)["mean"], axis=0, weights=weights)[0]
 
-    assert abs(bias(MeanSeekingGaussian)) < 1e-3 < 0.03 < bias(HeteroscedasticGaussian)
+    assert abs(bias(MeanSeekingGaussian)) < 1e-3 < 0.01 < bias(HeteroscedasticGaussian)

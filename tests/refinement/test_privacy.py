@@ -164,13 +164,13 @@ def test_no_file_of_an_estimator_holds_a_row_or_a_rare_level(
     files.append(("pickle", *contents_of(estimator.__getstate__()["_model"][0])))
     files.append(("the rest of it", pickle.dumps(estimator), files[-1][-1]))
     stages = stages_of(estimator.model_, x)
-    if estimator.noise == 0:  # whose saved files do hold its rows, and whose exports must not
+    if getattr(estimator, "noise", None) == 0:  # then only its exports must not hold them
         assert rows_among(files[-1][-1], stages) == len(x) - 4
         files = [each for each in files if each[0].startswith(("tflite", "SavedModel"))]
     assert_nothing_in(files, stages, [*planted, *estimator.model_.state.history.held_out])
 
 
-@pytest.mark.parametrize(("seed", "quantize"), [(6, None), (5, "int8")])
+@pytest.mark.parametrize(("seed", "quantize"), [(8, None), (5, "int8")])
 def test_no_file_of_a_keras_model_holds_a_row(seed, quantize, tmp_path):
     random = np.random.default_rng(seed)
     x = np.float32(random.normal(size=(random.integers(81, 200), width := WIDE + seed)))

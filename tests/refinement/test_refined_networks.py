@@ -127,7 +127,8 @@ def test_a_refined_model(name, tmp_path):
     fresh = np.float32(np.random.default_rng(1).normal(size=(5000, *x.shape[1:])))
     flagged = np.mean(predictor.predict(fresh)["novelty"] > 0.8)
     check_that_it_knows_its_data(predictor, x, y, before)
-    check_that_all_methods_agree(model, x[:40].clip(-2, 2))  # further out, draws have long tails
+    # Further out, draws have long tails. A wrapped layer takes a pass for each sample.
+    check_that_all_methods_agree(model, x[:40].clip(-2, 2), 64 if name == "recurrent" else 1024)
     check_the_files(model, np.concatenate([x[:20], 4 * x[:20]]), tmp_path)
     check_the_update(model, 3 + x[:8], y[:8])
     assert 0.12 < flagged < 0.28
@@ -145,14 +146,14 @@ def check_that_it_knows_its_data(predictor, x, y, before):
         assert np.median(np.abs(far["probabilities"] - even)) < 0.03
 
 
-def check_that_all_methods_agree(model, x):
-    predictor = untraced(model, samples=1024)
+def check_that_all_methods_agree(model, x, samples):
+    predictor = untraced(model, samples=samples)
     expected = predictor.predict(x)
     first = "mean" if "mean" in expected else "probabilities"
     unit = np.sqrt(expected.get("variance", 0.25))
     for method in ("weights", "moments"):
         try:
-            outputs = untraced(model, samples=1024, method=method).predict(x)
+            outputs = untraced(model, samples=samples, method=method).predict(x)
         except ValueError as error:  # then it refuses the unrefined network too
             assert method == "moments" and "refine" not in str(error)  # noqa: PT017, PT018
             continue
@@ -173,7 +174,7 @@ def check_the_files(model, x, folder):
     loaded = keras.saving.load_model(folder / "model.keras")
     assert_same(untraced(loaded, samples=4).predict(x), expected)
     unpickled = pickle.loads(pickle.dumps(predictor))
-    unpickled.ensemble.is_kept = False
+    unpickled.ensemble.is_kept = predictor.ensemble.is_kept
     assert_same(unpickled.predict(x), expected)
     report = tfsvi.export.tflite(predictor, folder / "model.tflite", sample_inputs=x)
     assert report.errors.keys() == expected.keys()

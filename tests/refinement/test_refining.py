@@ -40,7 +40,7 @@ def test_the_order_of_the_rows_changes_nothing(model, groups):
 
 def test_memory_does_not_grow_with_the_rows(capsys):
     model, peaks = untrained(mlp()), []
-    for count in (2 * 8192, 16 * 8192):
+    for count in (16 * 8192, 64 * 8192):
         data = tf.data.Dataset.from_tensor_slices(regression_data(count)).batch(512)
         tracemalloc.start()
         report = model.refine(data, rank=8, verbose=1)
