@@ -99,7 +99,7 @@ def test_the_warmup_requests_are_small_and_fit_the_signature(tmp_path):
     for record, count in zip(records, [1, 2], strict=True):
         request = prediction_log_pb2.PredictionLog.FromString(record).predict_log.request
         stored = {name: tf.make_ndarray(each) for name, each in request.inputs.items()}
-        assert stored["word"].tolist() == [b""] * count
+        assert stored["word"].tolist() == [b"1"] * count  # made up
         assert not np.isin(stored["size (cm)"], X).any()
         assert_same(Served(tmp_path).answer(request), predictor.predict(stored))
 
@@ -107,12 +107,12 @@ def test_the_warmup_requests_are_small_and_fit_the_signature(tmp_path):
 def test_a_warmup_that_would_stop_the_server_from_loading_is_refused(tmp_path):
     class Parse(keras.layers.Layer):
         def call(self, words):
-            return tf.strings.to_number(words)
+            return tf.strings.to_number(tf.strings.substr(words, 2, 9))
 
     word = keras.Input((1,), dtype="string")
     predictor = Predictor(untrained(keras.Model(word, tfsvi.layers.DenseFlipout(1)(Parse()(word)))))
     with pytest.raises(ValueError, match="made-up row, which the network refuses"):
-        export.saved_model(predictor, tmp_path / "1", sample_inputs=[["1.5"]], warmup=True)
+        export.saved_model(predictor, tmp_path / "1", sample_inputs=[["x=1.5"]], warmup=True)
     assert not os.listdir(tmp_path)
 
 
