@@ -15,6 +15,8 @@ from tfsvi._refinement.fitting.novelty import fit_novelty
 from tfsvi.layers import DenseFlipout
 from tfsvi.likelihoods import Categorical
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("width", [3, 30])
 def test_on_average_it_is_the_share_of_fresh_rows_that_are_less_novel(width):
@@ -29,7 +31,6 @@ def test_on_average_it_is_the_share_of_fresh_rows_that_are_less_novel(width):
     assert np.mean(shares, axis=0) == pytest.approx([0.2, 0.05], rel=0.25)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("columns", [1, 10, 100])
 def test_a_twentieth_of_fresh_rows_is_flagged(columns):
     x = np.random.default_rng(0).standard_t(8, size=(4000, columns))
@@ -40,7 +41,6 @@ def test_a_twentieth_of_fresh_rows_is_flagged(columns):
     assert np.mean(novelty > 0.5) == pytest.approx(0.5, abs=0.06)
 
 
-@pytest.mark.slow
 def test_repeated_rows_are_familiar_and_a_new_value_of_a_constant_column_is_not():
     x = np.c_[np.random.default_rng(0).integers(0, 2, (200, 2)), np.ones(200)]
     model = untrained(mlp())
@@ -49,7 +49,6 @@ def test_repeated_rows_are_familiar_and_a_new_value_of_a_constant_column_is_not(
     assert model.predict(x + np.array([0, 0, 1]), verbose=0)["novelty"].min() > 0.95
 
 
-@pytest.mark.slow
 def test_a_typical_row_is_familiar_and_one_impossible_value_is_not():
     x, y = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
     regressor, typical = quick().fit(x, y), x.quantile([0.5], interpolation="lower")
@@ -58,7 +57,6 @@ def test_a_typical_row_is_familiar_and_one_impossible_value_is_not():
     assert regressor.novelty(pd.concat([typical.assign(**x) for x in changes])).min() > 0.95
 
 
-@pytest.mark.slow
 def test_gibberish_is_flagged_and_gets_no_sure_answer(random):
     def texts(count, chances):
         tokens = random.choice(np.arange(1, 500), (count, 24), p=chances / chances.sum())
@@ -75,7 +73,6 @@ def test_gibberish_is_flagged_and_gets_no_sure_answer(random):
         assert np.median(outputs["probabilities"].max(axis=1)) < 0.8
 
 
-@pytest.mark.slow
 def test_a_new_kind_of_view_is_used_by_later_refinements_alone(monkeypatch):
     class Product(views.ActivationView):
         def read(self, mean_pass, trace):

@@ -20,6 +20,8 @@ from tfsvi._refinement.fitting.patch import in_cells
 from tfsvi._refinement.patch import JITTER, matern
 from tfsvi.layers import DenseFlipout, Variational
 
+pytestmark = pytest.mark.slow
+
 NOISE = 0.3
 X = np.random.default_rng(0).uniform(-1, 1, (100, 1))
 NEW, GRID = np.linspace(2, 3, 12)[:, None], np.linspace(-1, 4, 40)[:, None]
@@ -112,7 +114,6 @@ def test_one_absurd_target_is_ignored_and_many_are_believed_without_certainty(mo
     assert np.abs((outputs["mean"] - curve(between)) / np.sqrt(outputs["variance"])).max() < 4
 
 
-@pytest.mark.slow
 def test_an_item_gets_its_conjugate_posterior_and_the_others_keep_theirs():
     embedding = Variational(keras.layers.Embedding(6, 1))
     network = keras.Sequential([keras.Input((), dtype="int32"), embedding])
