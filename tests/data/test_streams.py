@@ -34,7 +34,9 @@ def test_batches_that_are_fetched_together_are_those_of_the_data_set(dtype):
 def test_no_value_is_taken_for_the_end_of_a_batch(shape):
     limits = np.finfo(np.float32)
     for value in (0, 1, np.nan, limits.min, -3.1415927e38):
-        assert_reads(stream(np.full((7, *shape), value, np.float32), np.full(7, value), size=3))
+        assert_reads(
+            stream(np.full((7, *shape), value, np.float32), np.full(7, value), size=3).repeat(30)
+        )
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int32", "uint32", "int64", "float16", "float64"])
@@ -46,8 +48,18 @@ def test_bundles_keep_each_type_and_parts_of_unequal_length(dtype):
     assert_reads(tf.data.Dataset.from_tensor_slices(sizes).map(batch))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [10, 100])
+def test_each_pass_of_each_stream_gets_the_data_sets_next_shuffle(size):
+    ours, twin = (tf.data.Dataset.range(1000).shuffle(1000, seed=1).batch(size) for _ in range(2))
+    for each in (stream_of("x", ours), stream_of("x", ours)):
+        for _ in range(8):
+            order = np.concatenate([bundle.parts[0] for bundle in each.epoch()])
+            assert (order == np.concatenate(list(twin.as_numpy_iterator()))).all()
+
+
 def test_nothing_is_set_on_a_data_set():
-    dataset = stream(X, Y)
+    dataset = stream(X, Y, size=4)
     names = set(vars(dataset))
     data_of(dataset).count(None)
     assert set(vars(dataset)) == names

@@ -73,7 +73,7 @@ def bundles_of(masked: tf.data.Dataset, layout: Any) -> Iterator[Bundle]:
         values, masks = zip(*map(_value_and_mask, tf.nest.flatten(padded), ranks), strict=True)
         sizes = masks[0].sum(axis=1)
         if sizes.all() and all(np.array_equal(each, masks[0]) for each in masks[1:]):
-            rows = tf.nest.pack_sequence_as(layout, [each[masks[0]] for each in values])
+            rows = tf.nest.pack_sequence_as(layout, [_rows(each, masks[0]) for each in values])
             yield Bundle(keras.utils.unpack_x_y_sample_weight(rows), sizes.tolist())
             continue
         for at in range(len(sizes)):  # a batch is empty or uneven, which the checks must see
@@ -85,6 +85,12 @@ def _value_and_mask(padded: Array, rank: int) -> tuple[Array, Array]:
     """Of shapes `[batches, rows, ...]` and `[batches, rows]`."""
     value, mask = padded.reshape(len(padded), 2, *padded.shape[-rank:]).swapaxes(0, 1)
     return value, mask[:, :, *[0] * (rank - 1)] != 0
+
+
+def _rows(values: Array, mask: Array) -> Array:
+    """`values[mask]`, but quicker."""
+    rows = values.reshape(mask.size, *values.shape[2:])
+    return rows if mask.all() else rows.take(np.flatnonzero(mask), axis=0)
 
 
 def _row_bytes(spec: Any) -> float:

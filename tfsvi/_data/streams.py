@@ -15,6 +15,7 @@ from tfsvi._compat import private_keras
 from tfsvi._data.bundles import Bundle, Parts, bundles_of, can_bundle, singly, with_masks
 
 _KEPT_BATCHES, _KEPT_BYTES = 64, 2**26  # of a generator
+_FEWEST_BUNDLED = 64  # batches, which take as long one by one as setting bundles up does
 
 
 def is_stream(x: Any) -> bool:
@@ -74,9 +75,11 @@ class _DatasetStream(Stream):
         cardinality = int(source.cardinality())
         self.steps = cardinality if cardinality >= 0 else None
         self.is_endless = cardinality == tf.data.INFINITE_CARDINALITY
+        self._batches_wanted = 0.0  # in all passes so far
 
     def epoch(self, shuffle_seed: list[int] | None = None) -> Iterator[Bundle]:
-        if can_bundle(self._source):
+        self._batches_wanted += math.inf if self.steps is None else self.steps
+        if self._batches_wanted >= _FEWEST_BUNDLED and can_bundle(self._source):
             return bundles_of(self._masked, self._source.element_spec)
         return self._one_by_one()
 
