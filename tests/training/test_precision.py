@@ -69,7 +69,7 @@ def test_kl_predictions_files_and_exports_are_those_of_float32(policy, tmp_path)
     full = compiled(network())
     keras.config.set_dtype_policy(policy)
     model = eager(network())
-    model.fit(X, Y + 5000, 96, verbose=0)
+    model.fit(X, Y + 5000, verbose=0)
     full.set_weights(model.get_weights())
     assert_same(tfsvi.kl_divergence(model), tfsvi.kl_divergence(full), 0, 0)
     assert_same(model(X), full(X), rtol=0, atol=0.2)  # the offset of 5000 is not rounded
