@@ -31,6 +31,7 @@ def test_batches_that_are_fetched_together_are_those_of_the_data_set(dtype):
 
 
 @pytest.mark.parametrize("shape", [(), (2,), (2, 1, 2), (2, 1, 2, 1)])
+@pytest.mark.slow
 def test_no_value_is_taken_for_the_end_of_a_batch(shape):
     limits = np.finfo(np.float32)
     for value in (0, 1, np.nan, limits.min, -3.1415927e38):
@@ -40,6 +41,7 @@ def test_no_value_is_taken_for_the_end_of_a_batch(shape):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int32", "uint32", "int64", "float16", "float64"])
+@pytest.mark.slow
 def test_bundles_keep_each_type_and_parts_of_unequal_length(dtype):
     def batch(sizes):
         return {"a": tf.zeros((sizes[0], 2, 1), dtype)}, tf.cast(tf.fill([sizes[1]], 255), dtype)

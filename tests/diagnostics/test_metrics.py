@@ -20,6 +20,7 @@ Y = RANDOM.normal(size=(300, 2)) * [1, 2]
 LABELS = RANDOM.integers(3, size=300)
 
 
+@pytest.mark.slow
 def test_regression_scores_equal_the_mixtures_closed_forms(regressor):
     scores = metrics.evaluate(regressor, X, Y, level=0.8)
     means = np.moveaxis(regressor.draws(X).numpy().astype("float64"), 0, -1)

@@ -98,6 +98,7 @@ def test_class_and_sample_weights_multiply_the_cross_entropy():
     assert logs["data_loss"] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_sequence_sums_its_weighted_unmasked_positions():
     random = np.random.default_rng(0)
     x, y, weights = (

@@ -1,5 +1,6 @@
 """Small parts of the data, in memory: an even sample, a random one, and chosen rows."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -50,7 +51,7 @@ def joined_by_shape(batches: Sequence[Batch]) -> tuple[Subset, Array]:
     """Joins batches whose rows have the same shapes. Also gives each row's place among them all."""
     shapes = [batch.row_shapes for batch in batches]
     kinds = np.array([shapes.index(each) for each in shapes], int)
-    subset = [joined([batches[at] for at in np.flatnonzero(kinds == x)]) for x in np.unique(kinds)]
+    subset = [joined([*itertools.compress(batches, kinds == kind)]) for kind in np.unique(kinds)]
     return subset, np.argsort(kinds.repeat([batch.size for batch in batches]), stable=True)
 
 

@@ -9,7 +9,7 @@ import pytest
 from tests.helpers import ROOT, assert_same
 from tests.processes import TIMEOUT, Child, require_success, two_workers
 from tests.training.distributed import worker_job
-from tests.training.distributed.worker_job import OPTIONS, X, Y
+from tests.training.distributed.worker_job import OPTIONS, RAW_X, RAW_Y, X, Y
 
 pytestmark = pytest.mark.slow
 
@@ -37,6 +37,9 @@ def test_a_killed_job_resumes_and_ends_as_one_process_would(tmp_path):
         saved = keras.saving.load_model(tmp_path / "0" / name)
         assert_same(saved.predict(X, verbose=0), chief["prediction"])
     assert {each.name for each in (tmp_path / "1").iterdir()} == {"log", "results"}
+    first, last = (keras.saving.load_model(tmp_path / f"0/raw{n}.keras") for n in (1, 6))
+    assert first.refiner.current()
+    assert (last.predict(RAW_X, verbose=0)["mean"] - RAW_Y).std() < 0.5 * RAW_Y.std()
 
     for results in (chief, other):
         assert "The workers read different batches" in results["sharded"]

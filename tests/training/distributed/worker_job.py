@@ -16,10 +16,13 @@ from keras import callbacks
 
 import tfsvi
 from tests.helpers import compiled, mlp, regression_data
+from tfsvi.layers import DenseFlipout
 
 X, Y = regression_data(43)
 # Batches split unevenly, and the last one leaves a worker without a row.
 OPTIONS = {"batch_size": 21, "epochs": 4, "validation_data": (X[:9], Y[:9]), "verbose": 0}
+UNIT_X, RAW_Y = regression_data(64)
+RAW_X = 1000 * UNIT_X + 5000
 
 
 def new_model():
@@ -30,6 +33,15 @@ def new_model():
 
 def steered_history():
     return compiled(alpha="auto").fit(X, Y, epochs=3, steps_per_epoch=25, verbose=0).history
+
+
+def fit_with_refined_checkpoints():
+    """The chief alone refines them, which must not put its shuffles ahead of the other worker's."""
+    network = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4), DenseFlipout(1)])
+    model = compiled(network, alpha="auto", refine=True, rate=0.1)
+    model.state.rank = 8
+    data = tf.data.Dataset.from_tensor_slices((RAW_X, RAW_Y)).shuffle(64, seed=0).batch(16)
+    model.fit(data, epochs=6, callbacks=[callbacks.ModelCheckpoint("raw{epoch}.keras")], verbose=0)
 
 
 def failure(model, *data, **options):
@@ -79,6 +91,7 @@ def main(run):
     results["refined"] = tfsvi.Predictor(model).predict(X + 1)
     with STRATEGY.scope():
         results["steered"] = steered_history()
+        fit_with_refined_checkpoints()
     Path("results").write_bytes(pickle.dumps(results))
 
 
