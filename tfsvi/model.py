@@ -33,6 +33,7 @@ from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.files import replacing
 from tfsvi._utils.named_weights import entries_of
+from tfsvi._utils.strategies import outside_scope
 from tfsvi.likelihoods._base import Likelihood
 from tfsvi.likelihoods._standardized import Standardized
 
@@ -305,21 +306,24 @@ class BayesianModel(TrainableModel):
             raise ValueError(f"`filepath` must end in `.keras`. Received: {filepath}.")
         require_loadable(self.network)
         is_local = _is_one_local_file(filepath, overwrite) and zipped is not False
+        # Keras makes a variable as it saves. In a scope, that would wait for the other workers.
+        save = functools.partial(super().save, **kwargs)
         with self.refiner.saving(filepath if is_local else None):
             if not is_local:
-                return super().save(filepath, overwrite, zipped, **kwargs)
+                return outside_scope(lambda: save(filepath, overwrite, zipped))
             with replacing(filepath) as staged:
-                return super().save(staged, **kwargs)
+                return outside_scope(lambda: save(staged))
 
     def save_weights(
         self, filepath: FilePath, overwrite: bool = True, max_shard_size: float | None = None
     ) -> None:
         is_local = _is_one_local_file(filepath, overwrite) and max_shard_size is None
+        save = super().save_weights
         with self.refiner.saving(filepath if is_local else None):
             if not is_local:
-                return super().save_weights(filepath, overwrite, max_shard_size)
+                return outside_scope(lambda: save(filepath, overwrite, max_shard_size))
             with replacing(filepath) as staged:
-                return super().save_weights(staged)
+                return outside_scope(lambda: save(staged))
 
     def save_own_variables(self, store: Any) -> None:
         store["format_version"] = np.array(migrations.FORMAT_VERSION)

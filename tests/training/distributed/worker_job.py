@@ -36,7 +36,10 @@ def steered_history():
 
 
 def fit_with_refined_checkpoints():
-    """The chief alone refines them, which must not put its shuffles ahead of the other worker's."""
+    """The chief alone refines them, which must not put its shuffles ahead of the other worker's.
+
+    It runs in the scope, where a variable that only the chief made would stop the job.
+    """
     network = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4), DenseFlipout(1)])
     model = compiled(network, alpha="auto", refine=True, rate=0.1)
     model.state.rank = 8
