@@ -11,7 +11,7 @@ from sklearn.svm import SVR
 
 from tfsvi.sklearn import BayesianRegressor
 
-FIRST, TRIALS, REFIT_EVERY = 5, 20, 10
+FIRST, TRIALS = 5, 20
 LOW, HIGH = np.array([-1, -3]), np.array([4, 3])  # of log10(C) and log10(gamma)
 
 random = np.random.default_rng(0)
@@ -28,24 +28,21 @@ def error_of(setting):
 
 x = random.uniform(LOW, HIGH, (FIRST, 2))
 y = np.array([error_of(each) for each in x])
-surrogate = BayesianRegressor(random_state=0, noise=0)
-for trial in range(FIRST, TRIALS):
-    if (trial - FIRST) % REFIT_EVERY:
-        surrogate.update(x[-1:], y[-1:])
-    else:
-        surrogate.fit(x, y)
+surrogate = BayesianRegressor(random_state=0, noise=0).fit(x, y)
+for _ in range(FIRST, TRIALS):
     candidates = random.uniform(LOW, HIGH, (1000, 2))
     mean, stddev = surrogate.predict(candidates, return_std=True, include_noise=False)
     z = (y.min() - mean) / stddev
     expected_improvement = stddev * (z * scipy.stats.norm.cdf(z) + scipy.stats.norm.pdf(z))
     x = np.vstack([x, candidates[expected_improvement.argmax()]])
     y = np.append(y, error_of(x[-1]))
+    surrogate.update(x[-1:], y[-1:])  # solves the exact process again, with no training
 best = x[y.argmin()]
 print(f"RMSE {y[:FIRST].min():.2f} after {FIRST} random trials, and {y.min():.2f} after {TRIALS}")
 print(f"at C = {10 ** best[0]:.3g} and gamma = {10 ** best[1]:.3g}")
 
 grid = np.meshgrid(*np.linspace(LOW, HIGH, 60).T)
-moments = surrogate.update(x[-1:], y[-1:]).predict(np.reshape(grid, (2, -1)).T, return_std=True)
+moments = surrogate.predict(np.reshape(grid, (2, -1)).T, return_std=True)
 figure, panels = plt.subplots(1, 2, figsize=(11, 4.5), layout="constrained")
 for ax, values, title in zip(panels, moments, ["Predicted RMSE", "Its deviation"], strict=True):
     figure.colorbar(ax.contourf(*grid, values.reshape(60, 60), 14, cmap="Blues"))
