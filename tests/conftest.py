@@ -24,11 +24,6 @@ def _autograph_raises_where_it_would_warn(monkeypatch):
     monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")
 
 
-@pytest.fixture
-def xla_at_once(monkeypatch):
-    monkeypatch.setattr("tfsvi._training.compiled_loop._STEPS_TO_BREAK_EVEN", 0)
-
-
 def pytest_collection_finish():
     """TensorFlow's import leaves millions of objects, which every full collection would visit."""
     gc.freeze()

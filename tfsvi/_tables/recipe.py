@@ -1,6 +1,7 @@
 """The network and the training that serve any standardised table. `docs/tables.md` says why."""
 
-from typing import Any, NamedTuple
+import functools
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -9,14 +10,14 @@ import tensorflow as tf
 from tfsvi import priors, schedules
 from tfsvi._tables.blueprint import Blueprint
 from tfsvi._tables.ramps import Ramps
-from tfsvi._utils.arguments import Array
 from tfsvi.layers import DenseLocalReparameterization
 from tfsvi.layers._activations import sharp_silu
 from tfsvi.likelihoods import Likelihood
 
 _PRIOR_GAIN, _NOISE_PRIOR_GAIN = 2.0, 0.2
 _INITIAL_STDDEV = 0.0025
-_HIDDEN_GAIN, _LAST_GAIN = 1.7, 0.06  # so every row starts at the targets' mean and spread
+_BIASES = 2.0
+_LAST_GAIN = 0.06  # so every row starts at the targets' mean and spread
 _RATE, _SMALL_NETWORK = 0.02, 50
 _SMALL_TABLE = 5_000
 _FEWEST_ROWS_FOR_RAMPS = 2_000
@@ -37,14 +38,22 @@ class Architecture(NamedTuple):
     likelihood: Blueprint
 
     def layers(self, likelihood: Likelihood, seed: int) -> list[keras.Layer]:
-        seeds = np.random.default_rng(seed).integers(2**31, size=len(self.hidden) + 1).tolist()
+        dense = functools.partial(DenseLocalReparameterization, init_stddev=_INITIAL_STDDEV)
+        random = np.random.default_rng(seed)
         layers = [Ramps(self.ramps)] if self.ramps else []
         for units in self.hidden:
-            layers.append(_dense(units, sharp_silu, _PRIOR_GAIN, _HIDDEN_GAIN, seeds.pop()))
+            own, other = random.integers(2**31, size=2).tolist()
+            # With biases of 0, the units of a few inputs would all bend at one place.
+            biases = keras.initializers.RandomUniform(-_BIASES, _BIASES, other)
+            prior = priors.FanIn(_PRIOR_GAIN)
+            start = {"kernel_initializer": "he_uniform", "bias_initializer": biases}
+            layers.append(dense(units, sharp_silu, prior=prior, seed=own, **start))
         gains = np.full(self.outputs, _PRIOR_GAIN)
         if likelihood.has_location_and_scale and likelihood.outputs_per_target == 2:
             gains[self.outputs // 2 :] = _NOISE_PRIOR_GAIN  # so it varies only if the data insists
-        return [*layers, _dense(self.outputs, None, gains, _LAST_GAIN, seeds.pop())]
+        small = keras.initializers.VarianceScaling(_LAST_GAIN**2, "fan_avg", "uniform", seed)
+        last = dense(self.outputs, kernel_initializer=small, prior=priors.FanIn(gains), seed=seed)
+        return [*layers, last]
 
     def optimizer(self, steps: tf.Variable) -> keras.Optimizer:
         """Its rate falls with the network's width and depth."""
@@ -54,7 +63,7 @@ class Architecture(NamedTuple):
 
 def batch_size_and_steps(rows: int) -> tuple[int, int]:
     if rows <= _SMALL_TABLE:
-        return 64, 12_000
+        return 64, 8_000
     return 128, max(30_000, 20 * rows // 128)
 
 
@@ -63,16 +72,3 @@ def automatic_sizes(rows: int) -> list[Size]:
     if rows < _FEWEST_ROWS_FOR_RAMPS:
         return [Size((50,))]
     return [Size((50,)), Size((64, 64), has_ramps=True)]
-
-
-def _dense(
-    units: int, activation: Any, prior_gain: float | Array, gain: float, seed: int
-) -> keras.Layer:
-    return DenseLocalReparameterization(
-        units,
-        activation,
-        prior=priors.FanIn(prior_gain),
-        kernel_initializer=keras.initializers.VarianceScaling(gain**2, "fan_avg", "uniform", seed),
-        init_stddev=_INITIAL_STDDEV,
-        seed=seed,
-    )

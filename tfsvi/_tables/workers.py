@@ -14,7 +14,7 @@ from tfsvi._tables.rows import Rows
 from tfsvi._utils.copying import copy_state
 from tfsvi.model import BayesianModel
 
-_MOST_MEASUREMENTS = 200  # of the held-out loss, which would take longer than the steps
+_MOST_MEASUREMENTS = 80  # of the held-out loss, which would take longer than the steps
 
 
 def train(
