@@ -1,14 +1,10 @@
 """Which method runs a network, under each of the names that `Predictor` takes."""
 
-from collections.abc import Iterable
-
 from tfsvi._network.signature import Signature
-from tfsvi._prediction.local import LocalNoise
-from tfsvi._prediction.lookups import LocalLookups
+from tfsvi._prediction.local import LocalLookups, LocalNoise, RedrawnLogits
 from tfsvi._prediction.method import Method, Sampling
 from tfsvi._prediction.moments.method import Moments
 from tfsvi._prediction.moments.regression import RegressionMoments, SteadyMoments
-from tfsvi._prediction.redrawn import RedrawnLogits
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._prediction.weights import SeparatePasses, WeightDraws
 
@@ -19,18 +15,15 @@ METHODS: dict[str, list[type[Method]]] = {
     "weights": [WeightDraws, SeparatePasses],
     "moments": [Moments],
 }
-STEADY = Sampling(32, [0], balanced=True)
 
 
 def method_for(name: str, snapshot: Snapshot, signature: Signature, sampling: Sampling) -> Method:
-    return _first_suited(each(snapshot, signature, sampling) for each in METHODS[name])
+    methods = (kind(snapshot, signature, sampling) for kind in METHODS[name])
+    return next(each for each in methods if each.suits())
 
 
 def steady_method(snapshot: Snapshot, signature: Signature) -> Method:
     """The draws from which refining reads a network's moments, whatever a predictor's options."""
-    kinds = SteadyMoments, LocalNoise, SeparatePasses
-    return _first_suited(each(snapshot, signature, STEADY) for each in kinds)
-
-
-def _first_suited(methods: Iterable[Method]) -> Method:
+    kinds, sampling = (SteadyMoments, LocalNoise, SeparatePasses), Sampling(32, [0], balanced=True)
+    methods = (kind(snapshot, signature, sampling) for kind in kinds)
     return next(each for each in methods if each.suits())

@@ -1,11 +1,16 @@
-"""Split conformal prediction: scores held-out rows, and finds each head's threshold on them."""
+"""Split conformal prediction: scores held-out rows, and finds each head's threshold on them.
+
+A new row's score is as likely to take any of the n + 1 places among those of n rows like it. So it
+is at most the ceil((n + 1) * level)-th smallest with a probability of at least `level`.
+"""
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -16,10 +21,10 @@ from tfsvi._data.streams import Stream, stream_of
 from tfsvi._heads import CategoricalHead, CensoredHead, Head
 from tfsvi._heads.base import Summary
 from tfsvi._network.signature import Signature
-from tfsvi._prediction import chunks, points, thresholds
+from tfsvi._prediction import chunks, points
 from tfsvi._prediction.calibration import Calibration
 from tfsvi._prediction.ensemble import Ensemble
-from tfsvi._prediction.thresholds import Scores
+from tfsvi._prediction.mixture import VALUES_PER_CHUNK
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import spread_over
 
@@ -57,9 +62,17 @@ def calibrated(
     level = Fraction(str(calibration.level))  # 9/10 for 0.9, whose float would ask for a row more
     if calibration.jointly:  # then each head may miss only its share
         level = 1 - (1 - level) / len(heads)
-    thresholds.require_rows(rows, level, calibration.level)
+    _require_rows(rows, level, calibration.level)
     found = {each.index: _with_margin(each.thresholds(level, calibration)) for each in scorers}
     return dataclasses.replace(ensemble, calibration=calibration._replace(thresholds=found))
+
+
+class _Scores(NamedTuple):
+    """Of one batch. Each is `[rows, positions, columns]`."""
+
+    values: Array
+    counts: Array  # or else the target is missing, or padding
+    targets: Array
 
 
 class _Scorer:
@@ -68,7 +81,7 @@ class _Scorer:
     def __init__(self, ensemble: Ensemble, signature: Signature, index: int) -> None:
         self.ensemble, self.signature, self.index = ensemble, signature, index
         self.head = ensemble.heads(signature)[index]
-        self.batches: list[Scores] = []
+        self.batches: list[_Scores] = []
 
     def add(self, inputs: Sequence[Array], y: Array, weights: Array, outputs: Summary) -> None:
         y, rank = self.single_values(inputs, y), len(self.head.output_shape)
@@ -83,7 +96,7 @@ class _Scorer:
                 "rescale that row."
             )
         shape = len(y), -1, y.shape[-1] if y.ndim == rank else 1
-        self.batches.append(Scores(*(each.reshape(shape) for each in (values, counts, y))))
+        self.batches.append(_Scores(*(each.reshape(shape) for each in (values, counts, y))))
 
     def single_values(self, inputs: Sequence[Array], y: Array) -> Array:
         """One for each target."""
@@ -91,17 +104,17 @@ class _Scorer:
 
     def thresholds(self, level: Fraction, asked: Calibration) -> Array:
         """They broadcast to the targets of a row."""
-        if asked.jointly:
-            return np.full((1,) * len(self.pooled_shape), thresholds.joint(self.batches, level))
+        if asked.jointly:  # by each row's worst score
+            scores = (np.where(each.counts, each.values, -np.inf) for each in self.batches)
+            worst = np.concatenate([each.max(axis=(1, 2), initial=-np.inf) for each in scores])
+            return np.full((1,) * len(self.pooled_shape), _by_rank(worst[worst > -np.inf], level))
         shape = self.head.target_shape()[1:]
         if None not in shape and all(each.counts.all() for each in self.batches):
             values = np.concatenate([each.values for each in self.batches])
-            return thresholds.by_rank(values, level).reshape(shape)
+            return _by_rank(values, level).reshape(shape)
         columns = range(self.batches[0].values.shape[-1])
-        found, rows = zip(
-            *(thresholds.pooled(self.batches, x, level) for x in columns), strict=True
-        )
-        thresholds.require_rows(min(rows), level)
+        found, rows = zip(*(_pooled(self.batches, x, level) for x in columns), strict=True)
+        _require_rows(min(rows), level)
         return np.reshape(found, self.pooled_shape)
 
     @property
@@ -125,7 +138,7 @@ class _CensoredScorer(_Scorer):
     def single_values(self, inputs: Sequence[Array], y: Array) -> Array:
         """Each is drawn from the model, between the target's bounds."""
         alone, random = self.ensemble.narrowed(self.head.name), np.random.default_rng(points.SEED)
-        rows = max(points.VALUES_PER_CHUNK // (points.POINTS * y[0].size), 1)
+        rows = max(VALUES_PER_CHUNK // (points.POINTS * y[0].size), 1)
         parts = []
         for *chunk, bounds in in_chunks([*inputs, y], rows):
             members = alone.distributions(self.signature.pack(chunk))
@@ -140,13 +153,20 @@ class _LabelScorer(_Scorer):
         return self.head.labels("y", y)
 
     def thresholds(self, level: Fraction, asked: Calibration) -> Array:
-        """They have a last axis for the classes."""
+        """They have a last axis for the classes. With `by_class`, each is from its own rows."""
         if not asked.by_class:
             return super().thresholds(level, asked)[..., None]
-        found, rare = thresholds.by_class(self.batches, self.head.classes, level)
+        found, rare = np.zeros((self.batches[0].values.shape[-1], self.head.classes)), set()
+        for column, label in np.ndindex(found.shape):
+            own = [x._replace(counts=x.counts & (x.targets == label)) for x in self.batches]
+            value, rows = _pooled(own, column, level)
+            if rows < _fewest_rows(level):
+                rare.add(label)  # whose threshold stays 0, which every probability passes
+            else:
+                found[column, label] = value
         if rare:
             warnings.warn(
-                f"`y` has fewer than {thresholds.fewest_rows(level)} rows of the classes {rare}, "
+                f"`y` has fewer than {_fewest_rows(level)} rows of the classes {sorted(rare)}, "
                 "so every prediction set will hold them. Pass more rows of those.",
                 stacklevel=4,
             )
@@ -157,6 +177,36 @@ def _scorer_of(head: Head) -> type[_Scorer]:
     if isinstance(head, CategoricalHead):
         return _LabelScorer
     return _CensoredScorer if isinstance(head, CensoredHead) else _Scorer
+
+
+def _by_rank(values: Array, level: Fraction) -> Array:
+    """The threshold along the first axis."""
+    _require_rows(len(values), level)
+    return np.asarray(np.sort(values, axis=0)[math.ceil((len(values) + 1) * level) - 1])
+
+
+def _pooled(batches: Sequence[_Scores], column: int, level: Fraction) -> tuple[float, int]:
+    """A threshold for all positions, and the rows behind it. A row's positions share one vote."""
+    values = np.concatenate([x.values[..., column][x.counts[..., column]] for x in batches])
+    sizes = np.concatenate([x.counts[..., column].sum(axis=1) for x in batches])
+    sizes = sizes[sizes > 0]
+    if len(sizes) < _fewest_rows(level):
+        return math.inf, len(sizes)
+    order, votes = np.argsort(values), np.repeat(1 / sizes, sizes)
+    place = np.searchsorted(np.cumsum(votes[order]), float((len(sizes) + 1) * level) - 1e-6)
+    return float(values[order[min(int(place), len(order) - 1)]]), len(sizes)
+
+
+def _fewest_rows(level: Fraction) -> int:
+    return math.ceil(level / (1 - level))
+
+
+def _require_rows(rows: int, level: Fraction, asked: float | None = None) -> None:
+    if rows < _fewest_rows(level):
+        raise ValueError(
+            f"`level={asked or float(level):g}` needs at least {_fewest_rows(level)} rows, but `x` "
+            f"has {rows}. Pass more held-out rows, or a lower level."
+        )
 
 
 def _require_possible(asked: Calibration, heads: list[Head], stream: Stream | None, y: Any) -> None:

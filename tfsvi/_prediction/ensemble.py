@@ -1,12 +1,13 @@
 """The one prediction code, behind `Predictor`, `model.predict`, the estimators and the exports.
 
-`choosing` finds each snapshot's method, `mixture` runs them all, and `outputs` summarises their
-draws. An `Ensemble` holds the options, and keeps the noise and the graphs that follow from them.
+`choosing` finds each snapshot's method, and `mixture` runs them all and summarises their draws. An
+`Ensemble` holds the options, and keeps the noise and the graphs that follow from them.
 """
 
 import dataclasses
 import functools
 import math
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,11 +25,9 @@ from tfsvi._prediction import guard
 from tfsvi._prediction.calibration import Calibration
 from tfsvi._prediction.choosing import METHODS, method_for, steady_method
 from tfsvi._prediction.method import AnyMethod, Sampling
-from tfsvi._prediction.mixture import Member, Mixture, MixtureDraws, is_pooled
+from tfsvi._prediction.mixture import HeadOutputs, Member, Mixture, MixtureDraws, is_pooled
 from tfsvi._prediction.moments.method import FIXED_POINTS, Moments
-from tfsvi._prediction.outputs import HeadOutputs
 from tfsvi._prediction.snapshot import Snapshot
-from tfsvi._prediction.tracing import Traces
 from tfsvi._refinement.mean_pass import MeanPass
 from tfsvi._refinement.refined import refined_method
 from tfsvi._utils import arguments
@@ -37,6 +36,7 @@ from tfsvi._utils.numerics import average
 
 _MOST_SAMPLES = 2**20
 _EAGER_CALLS = 8  # running this many eagerly is quicker than one trace
+_TRACING = threading.RLock()
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,7 +61,8 @@ class Ensemble:
         self.samples = math.ceil(samples / len(self.snapshots)) * len(self.snapshots)
         self.seed = arguments.integer("seed", self.seed, minimum=0)
         self._mixtures: dict[tuple[Signature, str], Mixture] = {}
-        self._traces, self._calls = Traces(), 0
+        self._graphs: dict[tuple[Signature, str], Any] = {}
+        self._calls = 0
 
     @property
     def is_refined(self) -> bool:
@@ -131,7 +132,7 @@ class Ensemble:
             summarize = functools.partial(self._summarize_traced_draws, signature)
         elif not (self.is_kept or self.has_repaid_a_trace):
             return summarize
-        return self._traces.of(summarize, signature, "summary")
+        return self._traced(summarize, signature, "summary")
 
     def check(self, signature: Signature, summary: Summary, inputs: Sequence[Any]) -> None:
         """Refuses rows without a finite answer, and warns if the draws never differ."""
@@ -251,13 +252,25 @@ class Ensemble:
             balanced=None if sampling.balanced else steady_method(snapshot, signature),
         )
 
+    # Graphs
+
+    def _traced(self, function: Callable[..., Any], signature: Signature, name: str) -> Any:
+        """Traces the function of a name once, for all batch sizes and however many threads ask."""
+        if (key := (signature, name)) not in self._graphs:
+            specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in signature.specs]
+            with _TRACING, tf.init_scope():
+                if key not in self._graphs:
+                    traced = tf.function(lambda *inputs: function(*inputs), autograph=False)
+                    self._graphs[key] = traced.get_concrete_function(*specs)
+        return self._graphs[key]
+
     # Run eagerly, a recurrent layer takes longer than a trace, so all uses share one of the draws.
 
     def _loops(self, signature: Signature) -> bool:
         return self.inspector.structure(signature).loops
 
     def _traced_draws(self, signature: Signature, name: str | None = None) -> Any:
-        return self._traces.of(self._mixture(signature, name).draws, signature, name or self.method)
+        return self._traced(self._mixture(signature, name).draws, signature, name or self.method)
 
     def _summarize_traced_draws(self, signature: Signature, *inputs: tf.Tensor) -> Summary:
         return self._summary(signature, self._traced_draws(signature)(*inputs))

@@ -8,7 +8,6 @@ import numpy as np
 from tfsvi._utils.arguments import Array
 
 POINTS = 4096
-VALUES_PER_CHUNK = 2**21
 SEED = 0x7F5F1C0DE  # not 0, whose numbers a user's simulated data may be made of
 
 

@@ -26,6 +26,7 @@ MOST_CORRELATED_OUTPUTS = 32  # each costs a backward pass, so beyond that sampl
 _MOST_POINTS = 256
 _RELU_TEMPORARIES = 4  # alive at once in `rectified`
 _OPTIONS = "mask", "training", "is_standardized"  # of a call, which no rule takes
+_VARIATIONAL = *DENSE_LAYERS, *CONVOLUTIONS
 # An uncertain 1x1 map is held as a vector, which suits only these.
 _BLIND_TO_RANK = (
     *(*CONVOLUTIONS, layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU),
@@ -42,7 +43,7 @@ class Moments(Method):
             if id(symbol) in self.uncertain and not _takes_as_vector(call, symbol.shape):
                 _refuse(operation, "has no rule for uncertain values of this shape")
         args = args or [value for name, value in kwargs.items() if name not in _OPTIONS]
-        if type(operation) in (*DENSE_LAYERS, *CONVOLUTIONS):
+        if type(operation) in _VARIATIONAL:
             result = self._variational(operation, *args)
         elif type(operation) in RULES:
             result = RULES[type(operation)](operation, *args)
@@ -109,12 +110,7 @@ class Moments(Method):
 
 def activation_in(call: Call) -> activations.Function | None:
     """The function with which a call ends, unless that is linear."""
-    if type(call.operation) not in (
-        *DENSE_LAYERS,
-        *CONVOLUTIONS,
-        layers.Dense,
-        *activations.LAYERS,
-    ):
+    if type(call.operation) not in (*_VARIATIONAL, layers.Dense, *activations.LAYERS):
         return None
     function = activations.function_of(call.operation)
     return None if function is keras.activations.linear else function

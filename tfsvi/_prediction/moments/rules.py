@@ -48,9 +48,8 @@ def dense(
         rows = tf.matmul(rows, kernel, transpose_b=True, name=name)
         return tf.reshape(rows, [slopes.shape[0], -1, kernel.shape[0]])
 
-    product = Uncertain(
-        mean, variance, fresh, [(x, pull)], has_exact_variance=x.has_independent_units
-    )
+    is_exact = x.has_independent_units
+    product = Uncertain(mean, variance, fresh, [(x, pull)], has_exact_variance=is_exact)
     return activate(layer.activation, product)
 
 
@@ -121,9 +120,7 @@ def _normalize(x: Uncertain, epsilon: float, gamma: Any, beta: Any, *, centres: 
 
 def _weighted_sum(terms: Sequence[Any], factors: Sequence[float]) -> Uncertain | None:
     mean = sum(factor * each for each, factor in zip(_means(terms), factors, strict=True))
-    uncertain = [
-        pair for pair in zip(terms, factors, strict=True) if isinstance(pair[0], Uncertain)
-    ]
+    uncertain = [x for x in zip(terms, factors, strict=True) if isinstance(x[0], Uncertain)]
     if any(term.mean.shape[1:] != tf.convert_to_tensor(mean).shape[1:] for term, _ in uncertain):
         return None
     variance = sum(factor**2 * term.variance for term, factor in uncertain)

@@ -48,9 +48,7 @@ class Uncertain:
         width = self.mean.shape[-1]
         if self.has_independent_units or width == 1:
             return self.marginal_values(points)
-        factors = [
-            tf.transpose(x * safe_sqrt(variance), [1, 0, 2]) for x, variance in self._noises()
-        ]
+        factors = [tf.transpose(x * safe_sqrt(v), [1, 0, 2]) for x, v in self._noises()]
         root = _cholesky(sum(tf.matmul(each, each, transpose_b=True) for each in factors))
         deviations = tf.reshape(root, [-1, width]) @ tf.transpose(points[:, 0])
         return self.mean + tf.reshape(tf.transpose(deviations), [points.shape[0], -1, width])
