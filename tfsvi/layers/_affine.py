@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tfsvi._utils.arguments import Shape
 from tfsvi._utils.copying import converted_copy
+from tfsvi._utils.noise import Noise
 from tfsvi.layers._base import VariationalLayer
 
 # An activation, an initialiser, a regulariser or a constraint: its name, its config, or itself.
@@ -104,6 +105,17 @@ class AffineLayer(VariationalLayer):
 
     def give_weights(self, plain: keras.Layer) -> None:
         plain.set_weights([each for each in (self.kernel_mean, self.bias) if each is not None])
+
+
+def flipout_signs(inputs: tf.Tensor, units: int, noise: Noise) -> list[tf.Tensor]:
+    """r and s, for which row n has the kernel mean + perturbation * outer(r_n, s_n).
+
+    They are along the inputs' and the outputs' last axis, and all of a row's positions share them.
+    """
+    signs = noise.signs_for_rows(tf.shape(inputs)[0], [inputs.shape[-1], units])
+    positions = [1] * (inputs.shape.rank - 2)
+    shaped = (tf.reshape(x, [-1, *positions, x.shape[-1]]) if positions else x for x in signs)
+    return [tf.cast(each, inputs.dtype) for each in shaped]
 
 
 def _seeded_initializer(identifier: Identifier, seed: int | None) -> keras.Initializer:

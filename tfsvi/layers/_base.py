@@ -17,7 +17,7 @@ from tfsvi._utils.noise import Noise
 from tfsvi._utils.numerics import inverse_softplus, softplus
 from tfsvi.layers._each_sample import apply_each
 from tfsvi.layers._inputs import InputAwareLayer
-from tfsvi.layers._sampling import current_sampler
+from tfsvi.layers._sampling import active_sampler
 from tfsvi.posteriors import MeanField
 
 DEFAULT_INIT_STDDEV = 0.02
@@ -124,11 +124,7 @@ class VariationalLayer(InputAwareLayer):
         _require_broadcasting(self.prior, shape)
         if self.prior_is_centered:
             self.prior_center = self.add_weight(
-                name="prior_center",
-                shape=shape,
-                initializer="zeros",
-                trainable=False,
-                autocast=False,
+                shape, initializer="zeros", trainable=False, autocast=False, name="prior_center"
             )
         self.kernel_rho = self.add_weight(
             name="kernel_rho",
@@ -153,7 +149,7 @@ class VariationalLayer(InputAwareLayer):
 
     def _apply_drawn_kernel(self, inputs: Any) -> Any:
         """By the active sampler, or else by the layer's own estimator and noise."""
-        if sampler := current_sampler():
+        if sampler := active_sampler.get():
             return sampler(self, inputs)
         if self.kl_weight is None and self.trainable and private_keras.inside_plain_fit():
             warnings.warn(
@@ -252,9 +248,7 @@ def _require_broadcasting(prior: priors.Prior, shape: tuple[int, ...]) -> None:
 
 
 def variational_layers(network: keras.Layer) -> list[VariationalLayer]:
-    return [
-        layer for layer in private_keras.all_layers(network) if isinstance(layer, VariationalLayer)
-    ]
+    return [x for x in private_keras.all_layers(network) if isinstance(x, VariationalLayer)]
 
 
 def require_variational_layers(network: keras.Layer) -> list[VariationalLayer]:

@@ -9,8 +9,7 @@ import tensorflow as tf
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Shape
 from tfsvi._utils.noise import Noise
-from tfsvi.layers import _estimators
-from tfsvi.layers._affine import AffineLayer, Identifier
+from tfsvi.layers._affine import AffineLayer, Identifier, flipout_signs
 
 
 class _Conv(AffineLayer):
@@ -86,7 +85,11 @@ class _Conv(AffineLayer):
         return min(self.kernel_mean.shape[-2], self.filters // self.groups)
 
     def estimate_by_row(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
-        return _estimators.flipout_by(self.apply_kernel, inputs, self.posterior(), noise)
+        posterior = self.posterior()
+        input_signs, output_signs = flipout_signs(inputs, self.filters, noise)
+        perturbation = posterior.perturbation(noise.normal(posterior.mean.shape))
+        flipped = self.apply_kernel(inputs * input_signs, perturbation) * output_signs
+        return self.apply_kernel(inputs, posterior.mean) + flipped
 
     def apply_kernel(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         kernel = tf.cast(kernel, inputs.dtype)

@@ -4,13 +4,15 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+import tensorflow_probability as tfp
 
 from tfsvi import priors
+from tfsvi._compat.private_tfp import FlipoutWithSigns
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Shape
 from tfsvi._utils.noise import Noise
-from tfsvi.layers import _estimators
-from tfsvi.layers._affine import AffineLayer, Identifier
+from tfsvi._utils.numerics import safe_sqrt
+from tfsvi.layers._affine import AffineLayer, Identifier, flipout_signs
 from tfsvi.layers._base import DEFAULT_INIT_STDDEV
 
 
@@ -83,8 +85,13 @@ class _Dense(AffineLayer):
         return {**super().get_config(), "units": self.units}
 
     def estimate_by_row(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
-        estimator = _estimators.local_reparameterization if once_per_row else _estimators.flipout
-        return estimator(inputs, self.posterior(), noise)
+        """Local reparameterization: a row's outputs are normal under the posterior."""
+        if not once_per_row:
+            return self._flipout(inputs, noise)
+        posterior, rows = self.posterior(), tf.shape(inputs)[0]
+        variance = posterior.output_variance(tf.square(tf.cast(inputs, posterior.mean.dtype)))
+        eps = tf.cast(noise.normal_for_rows(rows, self.units), variance.dtype)
+        return posterior.output_mean(inputs) + tf.cast(safe_sqrt(variance) * eps, inputs.dtype)
 
     def apply_kernel(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         return tf.matmul(inputs, tf.cast(kernel, inputs.dtype))
@@ -93,6 +100,32 @@ class _Dense(AffineLayer):
         vectors = tf.reshape(inputs, [copies, -1, inputs.shape[-1]])
         positions = keras.ops.shape(inputs)[1:-1]
         return tf.reshape(self.apply_kernel(vectors, kernels), [-1, *positions, self.units])
+
+    def _flipout(self, inputs: tf.Tensor, noise: Noise) -> tf.Tensor:
+        signs = flipout_signs(inputs, self.units, noise)
+        return self._by_tfp(FlipoutWithSigns, inputs, noise, signs=signs)
+
+    def _by_tfp(self, kind: type, inputs: tf.Tensor, noise: Noise, **options: Any) -> tf.Tensor:
+        """The forward pass of a TFP layer that has our posterior and noise, and no prior or bias.
+
+        TFP's layers belong to Keras 2. One that lives only for this call stays out of Keras 3's
+        tracking and saving, holds on to no graph tensor, and costs nothing once traced.
+        """
+        posterior = self.posterior()
+        eps = tf.cast(noise.normal(posterior.mean.shape), inputs.dtype)
+        layer = kind(
+            self.units,
+            kernel_posterior_fn=lambda *_: posterior.distribution(inputs.dtype),
+            kernel_posterior_tensor_fn=lambda q: q.mean() + q.stddev() * eps,
+            kernel_prior_fn=None,
+            kernel_divergence_fn=None,
+            bias_posterior_fn=None,
+            dtype=inputs.dtype.name,
+            name="hosted",
+            **options,
+        )
+        layer.build(inputs.shape)
+        return layer.call(inputs)
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
@@ -108,7 +141,7 @@ class DenseReparameterization(_Dense):
     """
 
     def estimate(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
-        return _estimators.reparameterization(inputs, self.posterior(), noise)
+        return self._by_tfp(tfp.layers.DenseReparameterization, inputs, noise)
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
@@ -125,7 +158,7 @@ class DenseFlipout(_Dense):
     """
 
     def estimate(self, inputs: tf.Tensor, noise: Noise, *, once_per_row: bool) -> tf.Tensor:
-        return _estimators.flipout(inputs, self.posterior(), noise)
+        return self._flipout(inputs, noise)
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")

@@ -24,14 +24,12 @@ def unrolled(is_wanted: bool) -> Iterator[None]:
         _is_unrolled.reset(token)
 
 
-def for_each(call: Callable[[Any], list[tf.Tensor]], samples: int) -> list[tf.Tensor]:
-    """Each result of `call(index)`, `[samples * batch, ...]`. A graph holds it just twice."""
-    return _joined(call(0), call, samples)
+def for_each(call: Callable[[Any], list[tf.Tensor]], samples: int, first: Any = None) -> list[Any]:
+    """Each result of `call(index)`, `[samples * batch, ...]`. A graph holds the call just twice.
 
-
-def _joined(
-    first: list[tf.Tensor], call: Callable[[Any], list[tf.Tensor]], samples: int
-) -> list[tf.Tensor]:
+    `first` is `call(0)`, if that has been made.
+    """
+    first = call(0) if first is None else first
     if tf.executing_eagerly() or _is_unrolled.get() or samples <= _MOST_UNROLLED:
         results = [first, *map(call, range(1, samples))]
         return [tf.concat(each, axis=0) for each in zip(*results, strict=True)]
@@ -63,9 +61,8 @@ def apply_each(
         return [*tensors, *(mask for mask in masks if mask is not None)]
 
     example = outputs_of(0)
-    results = _joined(
-        with_their_masks(example), lambda i: with_their_masks(outputs_of(i)), kernels.shape[0]
-    )
+    samples, known = kernels.shape[0], with_their_masks(example)
+    results = for_each(lambda index: with_their_masks(outputs_of(index)), samples, known)
     firsts = keras.tree.flatten(example)
     tensors, masks = results[: len(firsts)], iter(results[len(firsts) :])
     for tensor, first in zip(tensors, firsts, strict=True):

@@ -14,17 +14,13 @@ import tensorflow as tf
 # (layer, inputs) -> the inputs times a drawn kernel, before bias and activation
 Sampler = Callable[[Any, tf.Tensor], tf.Tensor]
 
-_current: contextvars.ContextVar[Sampler | None] = contextvars.ContextVar("sampler", default=None)
-
-
-def current_sampler() -> Sampler | None:
-    return _current.get()
+active_sampler = contextvars.ContextVar[Sampler | None]("sampler", default=None)
 
 
 @contextlib.contextmanager
 def sampling(sampler: Sampler) -> Iterator[None]:
-    token = _current.set(sampler)
+    token = active_sampler.set(sampler)
     try:
         yield
     finally:
-        _current.reset(token)
+        active_sampler.reset(token)

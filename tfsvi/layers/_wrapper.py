@@ -128,9 +128,8 @@ class Variational(VariationalLayer):
     def fan_in(self) -> ArrayLike:
         kernels = self._mean_variables()
         # A part comes after the layer that holds it, and so has the last word.
-        owners = {
-            id(x): part for part in private_keras.all_layers(self.layer) for x in part.weights
-        }
+        parts = private_keras.all_layers(self.layer)
+        owners = {id(weight): part for part in parts for weight in part.weights}
         counts = [_fan_in(owners[id(each)], each) for each in kernels]
         if len(set(counts)) == 1:
             return counts[0]
