@@ -7,7 +7,6 @@ import pytest
 
 import tfsvi
 from tests.helpers import classification_data, compiled, eager, mlp, regression_data, untrained
-from tfsvi._diagnostics import reference
 from tfsvi.layers import DenseFlipout, Variational
 from tfsvi.likelihoods import Bernoulli, Categorical, StudentT
 from tfsvi.metrics import diagnose
@@ -144,7 +143,7 @@ def test_pure_noise_and_a_constant_get_no_warning(wide_model):
 
 
 def test_a_healthy_fit_does_not_pay_for_the_reference(monkeypatch):
-    monkeypatch.setattr(reference, "reference_skill", None)
+    monkeypatch.setattr("tfsvi._diagnostics.evidence.reference_skill", None)
     model = train(compiled(rate=0.02), X, Y, steps=3000)
     assert min(model._trainer.health_check.signal_to_noise()) < 0.5
 

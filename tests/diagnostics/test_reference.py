@@ -5,8 +5,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from tests.helpers import regression_data
-from tfsvi._diagnostics.reference import reference_skill
-from tfsvi._diagnostics.skill import Targets
+from tfsvi._diagnostics.skill import Targets, reference_skill
 
 X, _ = regression_data(100)
 

@@ -26,9 +26,7 @@ from tfsvi.layers._wrapper import kernels_of, obstacle_in
 
 Selection = str | Collection[str] | Callable[[keras.Layer], bool]
 
-_TWINS = {
-    each.plain_class: each for each in (DenseLocalReparameterization, Conv1DFlipout, Conv2DFlipout)
-}
+_TWINS = {x.plain_class: x for x in (DenseLocalReparameterization, Conv1DFlipout, Conv2DFlipout)}
 # A short fit moves scales little, and a classifier's head has wide ones at the ELBO's optimum.
 _SHARE, _HEAD_SHARE = 0.1, 0.5
 _FLOOR = 0.1  # a weight counts as at least this share of its kernel's root mean square
@@ -226,11 +224,7 @@ def _innermost(layer: keras.Layer) -> keras.Layer:
 
 
 def _account(
-    sources: list[keras.Layer],
-    chosen: list[keras.Layer],
-    twins: dict[int, Any],
-    squash: tuple[Any, Any] | None,
-    freeze: bool,
+    sources: list[Any], chosen: list[Any], twins: dict[int, Any], squash: Any, freeze: bool
 ) -> str:
     groups: dict[str, list[keras.Layer]] = {}
     for layer in [*chosen, *(each for each in sources if each.weights and each not in chosen)]:

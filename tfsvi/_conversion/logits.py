@@ -1,6 +1,5 @@
 """Finds the softmax or sigmoid that ends a network, so that a copy can leave it out."""
 
-import types
 from typing import Any
 
 import keras
@@ -50,15 +49,12 @@ def activation_owner(layer: Any) -> Any:
 
 def _producer(graph: Graph) -> tuple[Any, int | None]:
     """The operation that computes the output's values, and the last axis that it gives them."""
-
-    def visit(call: Any, args: Any, kwargs: Any) -> list[Any]:
-        operation = call.operation
-        is_linear = (
-            type(operation) is layers.Activation and operation.activation is activations.linear
-        )
-        if is_linear or isinstance(operation, _KEEP_VALUES):
-            return keras.tree.flatten((args, kwargs))[:1]
-        return [types.SimpleNamespace(operation=operation, symbol=each) for each in call.outputs]
-
-    (made,) = graph.walk([None] * len(graph.inputs), visit)
-    return (made.operation, made.symbol.shape[-1]) if made else (None, None)
+    makers = {id(symbol): call for call in graph.calls for symbol in call.outputs}
+    symbol = graph.outputs[0]
+    while call := makers.get(id(symbol)):
+        layer = call.operation
+        is_linear = type(layer) is layers.Activation and layer.activation is activations.linear
+        if not (is_linear or isinstance(layer, _KEEP_VALUES)):
+            return layer, symbol.shape[-1]
+        symbol = keras.tree.flatten((call.args, call.kwargs))[0]
+    return None, None

@@ -10,9 +10,8 @@ import tensorflow as tf
 from tfsvi._compat import private_keras
 from tfsvi._network.graph import Call, Graph
 from tfsvi._network.signature import Signature
-from tfsvi._network.structure import apply_mean_kernel
+from tfsvi._network.structure import outputs_for
 from tfsvi.layers._base import VariationalLayer, require_keras_3
-from tfsvi.layers._sampling import sampling
 
 
 def require_graph(network: Any, remedy: str) -> keras.Model:
@@ -86,9 +85,9 @@ def require_same_outputs(
     rows = source.inputs[0].shape[0] or 2
 
     def outputs_of(network: keras.Model) -> list[tf.Tensor]:
-        x = signature.pack([tf.constant(each) for each in signature.example(rows)])
-        with keras.StatelessScope(), sampling(apply_mean_kernel):
-            return [tf.cast(y, tf.float32) for y in keras.tree.flatten(network(x, training=False))]
+        with keras.StatelessScope():
+            outputs = outputs_for(network, signature, signature.example(rows))
+        return [tf.cast(each, tf.float32) for each in keras.tree.flatten(outputs)]
 
     try:
         expected, again = outputs_of(source), outputs_of(source)

@@ -23,15 +23,7 @@ TWINS = {
     tfp.layers.Convolution2DFlipout: layers.Conv2DFlipout,
     tfp.layers.Convolution2DReparameterization: layers.Conv2DReparameterization,
 }
-_GEOMETRY = (
-    "units",
-    "filters",
-    "kernel_size",
-    "strides",
-    "padding",
-    "data_format",
-    "dilation_rate",
-)
+_GEOMETRY = "units", "filters", "kernel_size", "strides", "padding", "data_format", "dilation_rate"
 _DEFAULT = "Leave that argument at its default."
 
 

@@ -16,7 +16,8 @@ from tfsvi._diagnostics.curves import reliability, risk_curve
 from tfsvi._heads import CategoricalHead, CensoredHead, Head, RegressionHead
 from tfsvi._heads.base import Summary
 from tfsvi._network.signature import Signature
-from tfsvi._prediction.points import POINTS, SEED, VALUES_PER_CHUNK, points_of, values_between
+from tfsvi._prediction.mixture import VALUES_PER_CHUNK
+from tfsvi._prediction.points import POINTS, SEED, points_of, values_between
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import spread_over
@@ -249,10 +250,8 @@ def novelty_of(predictor: Any, **groups: Any) -> list[Array]:
         )
     found = []
     for name, x in groups.items():
-        scores = (
-            predictor.predict(x)["novelty"] if isinstance(predictor, Predictor) else predictor(x)
-        )
-        scores = np.asarray(scores, float)
+        own = predictor.predict(x)["novelty"] if isinstance(predictor, Predictor) else predictor(x)
+        scores = np.asarray(own, float)
         if scores.ndim != 1 or not scores.size or np.isnan(scores).any():
             raise ValueError(
                 f"`predictor` gave `{name}` scores of shape {scores.shape}, of which "

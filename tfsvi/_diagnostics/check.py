@@ -7,7 +7,7 @@ from tfsvi._data.batch import Batch
 from tfsvi._data.sources import Data
 from tfsvi._diagnostics.evidence import Evidence
 from tfsvi._diagnostics.findings import advice_on
-from tfsvi._diagnostics.reference import MOST_ROWS
+from tfsvi._diagnostics.skill import MOST_ROWS
 from tfsvi._heads import CensoredHead
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._training.objective import Objective

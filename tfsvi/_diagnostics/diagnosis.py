@@ -12,8 +12,7 @@ from tfsvi._diagnostics import inputs
 from tfsvi._diagnostics.assessment import Assessment, CensoredAssessment, assess
 from tfsvi._diagnostics.evidence import Evidence
 from tfsvi._diagnostics.findings import advice_on
-from tfsvi._diagnostics.reference import MOST_ROWS
-from tfsvi._diagnostics.skill import targets_of
+from tfsvi._diagnostics.skill import MOST_ROWS, targets_of
 from tfsvi._network.inspector import Inspector, by_head_name
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi.model import BayesianModel
@@ -57,15 +56,13 @@ class Diagnosis:
     _coverage_words: tuple[str, str]
 
     def __repr__(self) -> str:
-        reference = (
-            f"removes {self.reference_skill:.0%}" if self.reference_skill else "finds nothing"
-        )
+        simple = f"removes {self.reference_skill:.0%}" if self.reference_skill else "finds nothing"
         odd = [f"{name} {fault}" for name, fault in self.far_from_unit_size.items()]
         if len(odd) > _LISTED:
             odd[_LISTED:] = [f"and {len(odd) - _LISTED} more"]
         observed, promise = self._coverage_words
         table = {
-            "skill": [f"removes {self.skill:z.0%} of a constant's error; a simple fit {reference}"],
+            "skill": [f"removes {self.skill:z.0%} of a constant's error; a simple fit {simple}"],
             observed: [f"{self.coverage:.1%}, where {promise} {self.promised:.1%}"],
             "units switched off": [f"{x:.0%} of {name}" for name, x in self.switched_off.items()],
             "far from unit size": odd,
@@ -86,10 +83,8 @@ class Diagnosis:
 def diagnosis_of(model: BayesianModel, x: Any, y: Any, name: str | None) -> Diagnosis:
     assessment = _assessment(model, x, y, name)
     head, batch, rows = assessment.head, assessment.batch, assessment.batch.size
-    outputs, targets = (
-        assessment.predictor.predict(x),
-        targets_of(head, *batch.targets, *batch.weights),
-    )
+    outputs = assessment.predictor.predict(x)
+    targets = targets_of(head, *batch.targets, *batch.weights)
     if math.isnan(skill := targets.skill(head.expectation_in(outputs))):
         raise ValueError(
             f"`y` has one value in all {rows} of its rows, so nothing can beat a constant. Pass "

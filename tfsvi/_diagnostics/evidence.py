@@ -4,26 +4,33 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tfsvi._data.batch import Batch
-from tfsvi._diagnostics import inputs, layers, reference
-from tfsvi._diagnostics.skill import Targets, targets_of
+from tfsvi._diagnostics import inputs
+from tfsvi._diagnostics.skill import Targets, reference_skill, targets_of
 from tfsvi._heads import Head
 from tfsvi._heads.base import Summary
 from tfsvi._network.signature import Signature
+from tfsvi._network.structure import outputs_for
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
+from tfsvi._utils.arguments import Array
+from tfsvi._utils.noise import Noise
+from tfsvi.layers._affine import AffineLayer
+from tfsvi.layers._base import VariationalLayer
 
-_SAMPLES = 16
+_SAMPLES, _DRAWS = 16, 8  # of the whole network, and of one layer
+_FAINT = 0.1  # a unit's variance over the rows, beside that from its weights' noise
 
 
 @dataclasses.dataclass
 class Evidence:
-    """Of one head of a network, without any refinement, on up to `reference.MOST_ROWS` rows."""
+    """Of one head of a network, without any refinement, on up to `skill.MOST_ROWS` rows."""
 
     snapshot: Snapshot
     signature: Signature
@@ -41,10 +48,8 @@ class Evidence:
     @functools.cached_property
     def network_skill(self) -> float:
         """The best that can be said for it, at its mean weights or over draws. At least 0."""
-        predictions = (
-            self._head.expectation(self._outputs),
-            self._head.expectation_in(self._summary),
-        )
+        head = self._head
+        predictions = head.expectation(self._outputs), head.expectation_in(self._summary)
         return max(*(self._targets.best_skill(np.array(each)) for each in predictions), 0.0)
 
     @functools.cached_property
@@ -54,11 +59,20 @@ class Evidence:
 
     @functools.cached_property
     def reference_skill(self) -> float:
-        return reference.reference_skill(self.sample.inputs, self._targets)
+        return reference_skill(self.sample.inputs, self._targets)
 
     @functools.cached_property
     def switched_off(self) -> dict[str, float]:
-        return layers.switched_off(self.snapshot.inspector, self.signature, self.sample.inputs)
+        """The share of each layer's units, by its name, in one pass at the mean weights."""
+        shares: dict[str, float] = {}
+
+        def at_means(layer: VariationalLayer, values: Any) -> Any:
+            product = layer.apply_kernel(values, layer.mean_kernel())
+            shares[layer.name] = _switched_off(layer, values, product)
+            return product
+
+        outputs_for(self.snapshot.inspector.network, self.signature, self.sample.inputs, at_means)
+        return shares
 
     @functools.cached_property
     def far_from_unit_size(self) -> dict[str, str]:
@@ -77,10 +91,8 @@ class Evidence:
 
     @functools.cached_property
     def _summary(self) -> Summary:
-        ensemble, tensors = (
-            Ensemble([self.snapshot], _SAMPLES),
-            map(tf.constant, self.sample.inputs),
-        )
+        ensemble = Ensemble([self.snapshot], _SAMPLES)
+        tensors = map(tf.constant, self.sample.inputs)
         return self._head.summary_in(ensemble.summarize(self.signature, *tensors))
 
     @functools.cached_property
@@ -88,3 +100,20 @@ class Evidence:
         head, (_, (y,), (weights,)) = self._head, self.sample
         ones = tf.ones(head.target_shape(self._outputs.shape))
         return targets_of(head, y, head.weighted(ones, self._outputs, weights))
+
+
+def _switched_off(layer: VariationalLayer, values: Any, product: Any) -> float:
+    """A unit is off if its weights' noise drowns it, or if its activation never changes."""
+    mean = _table(product)
+    draws = (layer.apply_one_draw(values, Noise.from_seed((1, n))) for n in range(_DRAWS))
+    noise = np.mean([np.mean((_table(each) - mean) ** 2, axis=0) for each in draws], axis=0)
+    is_off = mean.var(axis=0) <= _FAINT * noise
+    if isinstance(layer, AffineLayer):
+        bias = 0 if layer.bias is None else tf.cast(layer.bias, product.dtype)
+        is_off |= np.ptp(_table(layer.activation(product + bias)), axis=0) == 0
+    return float(is_off.mean())
+
+
+def _table(values: Any) -> Array:
+    first = np.asarray(next(filter(tf.is_tensor, keras.tree.flatten(values))), float)
+    return first.reshape(-1, first.shape[-1])

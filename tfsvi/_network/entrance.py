@@ -13,12 +13,11 @@ from tfsvi import priors
 from tfsvi._compat import private_keras
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
-from tfsvi._network.structure import apply_mean_kernel
+from tfsvi._network.structure import outputs_for
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import inverse_softplus
 from tfsvi.layers._affine import AffineLayer
 from tfsvi.layers._base import VariationalLayer, variational_layers
-from tfsvi.layers._sampling import sampling
 from tfsvi.layers._wrapper import Variational
 
 # By exact type, since a subclass may compute anything.
@@ -56,9 +55,9 @@ def entering_values(
     weights = private_keras.learned_variables(inspector.network)
     marked = [(each, tf.fill(each.shape, tf.cast(np.nan, each.dtype))) for each in weights]
     try:
-        with keras.StatelessScope(marked), sampling(apply_mean_kernel):
+        with keras.StatelessScope(marked):
             for inputs in batches:
-                twin(signature.pack(list(map(tf.constant, inputs))), training=False)
+                outputs_for(twin, signature, inputs)
     except tf.errors.OpError:  # a layer of the user's has refused the NaN
         return {}
     joined = {layer: np.concatenate(parts) for layer, parts in tables.items()}

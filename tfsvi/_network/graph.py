@@ -55,9 +55,8 @@ class Graph(NamedTuple):
             return calls[-1].outputs
 
         symbols = keras.tree.map_structure(_symbol, inputs)
-        outputs = record(
-            Call(network, (), {}, [keras.KerasTensor((None, None))] * count), (symbols,), {}
-        )
+        whole = Call(network, (), {}, [keras.KerasTensor((None, None))] * count)
+        outputs = record(whole, (symbols,), {})
         return cls(keras.tree.flatten(symbols), calls, outputs)
 
     def walk(self, inputs: Iterable[Any], visit: Visitor) -> list[Any]:
@@ -74,9 +73,7 @@ class Graph(NamedTuple):
 
     def by_depth(self) -> "Graph":
         """Only the calls that the outputs need, in the order of a flat Keras model's layers."""
-        makers = {
-            id(y): at for at, call in enumerate(self.calls) for y in call.outputs if y is not None
-        }
+        makers = {id(y): at for at, x in enumerate(self.calls) for y in x.outputs if y is not None}
 
         def places(nest: Any) -> list[int]:
             return [makers[id(leaf)] for leaf in keras.tree.flatten(nest) if id(leaf) in makers]

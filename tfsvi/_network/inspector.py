@@ -16,11 +16,10 @@ from tfsvi._heads import Head
 from tfsvi._network.graph import Graph, UnsupportedNetworkError, require_outputs
 from tfsvi._network.memory import memory_of, share_memory
 from tfsvi._network.signature import Signature
-from tfsvi._network.structure import Structure, apply_mean_kernel, structure_of
+from tfsvi._network.structure import Structure, outputs_for, structure_of
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.strategies import current_strategy, scope_of
 from tfsvi.layers._base import require_keras_3, require_variational_layers, variational_layers
-from tfsvi.layers._sampling import sampling
 from tfsvi.likelihoods import Likelihood
 from tfsvi.likelihoods._regression import LocationScale
 
@@ -30,9 +29,8 @@ def by_head_name(likelihood: Any) -> dict[str, Likelihood]:
     if not isinstance(likelihood, Mapping):
         return {"": likelihood}
     names = list(likelihood)
-    if not (
-        names and all(isinstance(x, str) and re.fullmatch(r"[A-Za-z]\w*", x, re.A) for x in names)
-    ):
+    are_words = all(isinstance(x, str) and re.fullmatch(r"[A-Za-z]\w*", x, re.A) for x in names)
+    if not (names and are_words):
         raise ValueError(
             f"The keys of `likelihood` start the names of outputs, so they must be words of "
             f"letters, digits and underscores. Received: {names}. Rename the network's outputs."
@@ -96,9 +94,7 @@ class Inspector:
             likelihood.prepare_to_predict()
 
     def outputs_at_means(self, signature: Signature, inputs: Sequence[Array]) -> Any:
-        """What the network returns with every kernel at its mean."""
-        with sampling(apply_mean_kernel):
-            return self.network(signature.pack(list(map(tf.constant, inputs))), training=False)
+        return outputs_for(self.network, signature, inputs)
 
     def graph(self, signature: Signature) -> Graph:
         return signature.graph(self.network, len(self.likelihoods))
@@ -119,12 +115,10 @@ class Inspector:
             pairs = zip(self._output_names(signature), outputs, strict=True)
             try:
                 with tf.init_scope(), scope_of(self.strategy):
-                    self._heads[signature] = [
-                        _heads.attach(name, self.likelihoods[name], *output)
-                        for name, output in pairs
-                    ]
+                    heads = [_heads.attach(name, self.likelihoods[name], *x) for name, x in pairs]
             except ValueError as error:
                 raise UnsupportedNetworkError(str(error)) from None
+            self._heads[signature] = heads
         return self._heads[signature]
 
     def _output_names(self, signature: Signature) -> list[str]:

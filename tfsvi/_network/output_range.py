@@ -4,13 +4,11 @@ from collections.abc import Sequence
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfsvi._compat import private_keras
 from tfsvi._network.signature import Signature
-from tfsvi._network.structure import apply_mean_kernel
+from tfsvi._network.structure import outputs_for
 from tfsvi._utils.arguments import Array
-from tfsvi.layers._sampling import sampling
 
 _PUSH, _FAR = 1e12, 1e7
 _MOST_VARIABLES = 32
@@ -23,13 +21,13 @@ def output_range(
 
     It pushes each of the last weights far both ways, so it finds a bound however that is written.
     """
-    x, random = signature.pack([tf.constant(each[:4]) for each in inputs]), np.random.default_rng(0)
+    x, random = [each[:4] for each in inputs], np.random.default_rng(0)
     low, high = np.array(np.inf), np.array(-np.inf)
     for variable in private_keras.learned_variables(network)[::-1][:_MOST_VARIABLES]:
         push = random.choice([-_PUSH, _PUSH], variable.shape)
         for value in (push, -push):
-            with keras.StatelessScope([(variable, value)]), sampling(apply_mean_kernel):
-                outputs = keras.tree.flatten(network(x, training=False))[output]
+            with keras.StatelessScope([(variable, value)]):
+                outputs = keras.tree.flatten(outputs_for(network, signature, x))[output]
             rows = np.asarray(outputs, np.float32).reshape(-1, outputs.shape[-1])
             low, high = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
         if (low < -_FAR).all() and (high > _FAR).all():

@@ -15,7 +15,7 @@ from tfsvi._network.graph import UnsupportedNetworkError, run
 from tfsvi._network.signature import Signature
 from tfsvi._utils.arguments import Shape
 from tfsvi.layers._base import VariationalLayer
-from tfsvi.layers._sampling import sampling
+from tfsvi.layers._sampling import Sampler, sampling
 
 _BATCH = 1009  # a prime that no other axis is likely to equal
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv")
@@ -35,12 +35,9 @@ class Structure:
     loops: bool
 
     def with_layers(self, replace: Callable[[Any], Any]) -> "Structure":
-        return dataclasses.replace(
-            self,
-            layers=[*map(replace, self.layers)],
-            once_per_row=[*map(replace, self.once_per_row)],
-            bottlenecks=[*map(replace, self.bottlenecks)],
-        )
+        lists = self.layers, self.once_per_row, self.bottlenecks
+        layers, once, necks = (list(map(replace, each)) for each in lists)
+        return dataclasses.replace(self, layers=layers, once_per_row=once, bottlenecks=necks)
 
     def rows_within(self, values: int, inputs: Sequence[Any], signature: Signature) -> int:
         """How many rows like `inputs` keep the widest tensor within this many values."""
@@ -81,14 +78,12 @@ def structure_of(
     for output in outputs:
         _require_output(network, output, has_draws=bool(uses))
     once = [layer for layer, calls in uses.items() if calls in (["rows"], ["vectors"])]
-    placeholders = graph.inputs[: len(specs)]
+    inputs = graph.inputs[: len(specs)]
     return Structure(
         outputs=[((None, *each.shape[1:]), _producer(each)) for each in outputs],
         layers=list(uses),
         once_per_row=[layer for layer, calls in uses.items() if calls == ["vectors"]],
-        bottlenecks=[
-            x for x in once[-_LAST_FEW:] if not _bypasses(products[x], outputs, placeholders)
-        ],
+        bottlenecks=[x for x in once[-_LAST_FEW:] if not _bypasses(products[x], outputs, inputs)],
         batch_first=leading_axes == {(_BATCH,)},
         values_per_row=_values_per_row(graph),
         convolves=any(op.type.startswith(_CONVOLUTIONS) for op in graph.get_operations()),
@@ -98,6 +93,14 @@ def structure_of(
 
 def apply_mean_kernel(layer: VariationalLayer, inputs: tf.Tensor) -> tf.Tensor:
     return layer.apply_kernel(inputs, layer.mean_kernel())
+
+
+def outputs_for(
+    network: keras.Layer, signature: Signature, inputs: Any, sampler: Sampler = apply_mean_kernel
+) -> Any:
+    """What a network returns for these arrays, by default with every kernel at its mean."""
+    with sampling(sampler):
+        return network(signature.pack(list(map(tf.constant, inputs))), training=False)
 
 
 def _require_reachable(layer: VariationalLayer, inner: tf.Graph, outer: tf.Graph) -> None:
