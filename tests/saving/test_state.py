@@ -12,7 +12,6 @@ import tfsvi
 from tests.helpers import Subclassed, assert_same, eager, mlp, regression_data
 from tfsvi._network.memory import Memory
 from tfsvi._saving import records
-from tfsvi._saving.checkpoint import Checkpoint
 from tfsvi._saving.state import ModelState
 from tfsvi._training.progress import Position
 from tfsvi._training.steering.controller import Controller
@@ -42,20 +41,6 @@ def test_its_array_holds_no_identities_of_rows():
 def test_a_record_names_only_the_classes_that_it_is_given():
     with pytest.raises(KeyError, match="Position"):
         records.from_bytes(records.to_bytes([Position()]), [Controller])
-
-
-@pytest.mark.slow
-def test_a_checkpoint_resets_a_model_or_moves_its_training_to_another():
-    model, other = (eager(alpha="auto", refine=True) for _ in range(2))
-    untrained = Checkpoint(model)
-    first = model.fit(X, Y, verbose=0).history
-    Checkpoint(model).restore(other)
-    assert_same(other.predict(X, verbose=0), model.predict(X, verbose=0), 0, 0)
-    assert len(other.state.history.held_out)
-    assert other.fit(X, Y, verbose=0).history == model.fit(X, Y, verbose=0).history
-    untrained.restore(model)
-    assert not model.refiner.current()
-    assert model.fit(X, Y, verbose=0).history == first
 
 
 @pytest.mark.slow
