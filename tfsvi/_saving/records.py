@@ -40,10 +40,9 @@ def from_tree(root: Any, classes: Iterable[type]) -> Any:
 
 
 def tree(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return _node(value, [each.name for each in dataclasses.fields(value)])
-    if hasattr(value, "_fields"):
-        return _node(value, value._fields)
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    if names := getattr(value, "_fields", [each.name for each in fields]):
+        return {"class": type(value).__name__, **{x: tree(getattr(value, x)) for x in names}}
     if isinstance(value, Mapping):
         return {"items": tree(list(value.items()))}
     if isinstance(value, list | tuple):
@@ -75,7 +74,3 @@ def read(content: bytes) -> Any:
 def as_array(content: bytes) -> Array:
     """The form in which Keras' files can hold bytes."""
     return np.frombuffer(content, np.uint8)
-
-
-def _node(record: Any, fields: Iterable[str]) -> dict[str, Any]:
-    return {"class": type(record).__name__, **{x: tree(getattr(record, x)) for x in fields}}

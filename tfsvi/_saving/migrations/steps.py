@@ -4,7 +4,6 @@ A step edits plain data in place. It imports none of the classes that it is for,
 true when those change.
 """
 
-import collections
 import json
 import math
 from collections.abc import Callable
@@ -17,42 +16,12 @@ from tfsvi._saving import records
 Saved: TypeAlias = dict[str, Any]
 Step: TypeAlias = Callable[[Saved], None]
 
-STEPS: dict[str, dict[int, Step]] = collections.defaultdict(dict)  # by kind and by version
+
+def _defaults(**values: Any) -> Step:
+    """A step that fills in those that are missing."""
+    return lambda saved: saved.update(values | saved)
 
 
-def _step(kind: str, *, to: int) -> Callable[[Step], Step]:
-    return lambda step: STEPS[kind].setdefault(to, step)
-
-
-# "config" is what `BayesianModel.get_config` gives, and "compile" its `get_compile_config`.
-
-
-@_step("config", to=2)
-def _add_vocabularies(config: Saved) -> None:
-    config.setdefault("vocabularies", "[]")
-
-
-@_step("config", to=4)
-def _refine_only_on_request(config: Saved) -> None:
-    config.setdefault("refine", False)
-
-
-@_step("compile", to=4)
-def _assume_a_built_optimizer(config: Saved) -> None:
-    config.setdefault("is_optimizer_built", True)
-
-
-# "weights" is a model's own entry in a `.keras` file, a weights file or a backup.
-
-
-@_step("weights", to=2)
-def _add_progress(weights: Saved) -> None:
-    weights.setdefault("position", np.zeros(2, int))
-    weights.setdefault("seeds", np.zeros((0, 2), int))
-    weights.setdefault("alpha_offset", np.array(0))
-
-
-@_step("weights", to=4)
 def _gather_state(weights: Saved) -> None:
     def text(name: str) -> Any:
         return json.loads(weights.pop(name).tobytes()) if name in weights else {}
@@ -89,26 +58,6 @@ def _state_of_format_3(columns: Any, facts: Any, refinement: Any) -> Saved:
     return state
 
 
-# "state" is a `ModelState`, in any kind of file, as the tree that `records.read` gives. It is new
-# in format 4. The step for a field that format 5 adds would be:
-#
-#     @_step("state", to=5)
-#     def _add_patience(state: Saved) -> None:
-#         state["patience"] = 0
-
-
-# "likelihood" is the entry of one that standardises its targets.
-
-
-@_step("likelihood", to=2)
-def _keep_the_units(weights: Saved) -> None:
-    weights.setdefault("measured_rows", np.array(math.inf))
-
-
-# "predictor" is the state of a pickled one.
-
-
-@_step("predictor", to=4)
 def _unpack_ensemble(predictor: Saved) -> None:
     """The `Ensemble` was pickled whole. In format 2 it had one level and one threshold."""
     old = vars(predictor.pop("ensemble"))
@@ -126,3 +75,23 @@ def _unpacked_snapshot(snapshot: Saved) -> Saved:
     content = records.as_array(refinement.to_bytes()) if refinement else None
     state = _state_of_format_3(snapshot.pop("columns"), snapshot.pop("facts", {}), content)
     return snapshot | {"state": records.as_array(records.write(state))}
+
+
+# For each kind, by the version that a step leads to.
+STEPS: dict[str, dict[int, Step]] = {
+    # What `BayesianModel.get_config` gives, and its `get_compile_config`.
+    "config": {2: _defaults(vocabularies="[]"), 4: _defaults(refine=False)},
+    "compile": {4: _defaults(is_optimizer_built=True)},
+    # A model's own entry in a `.keras` file, a weights file or a backup.
+    "weights": {
+        2: _defaults(
+            position=np.zeros(2, int), seeds=np.zeros((0, 2), int), alpha_offset=np.array(0)
+        ),
+        4: _gather_state,
+    },
+    # A `ModelState`, in any kind of file, as the tree that `records.read` gives. It is new in
+    # format 4. A field that format 5 adds would need `5: _defaults(patience=0)`.
+    "state": {},
+    "likelihood": {2: _defaults(measured_rows=np.array(math.inf))},  # one that standardises
+    "predictor": {4: _unpack_ensemble},  # the state of a pickled one
+}
