@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tfsvi._refinement.fitting.folds import Folds
+from tfsvi._refinement.fitting.cross_validation import Folds
 
 
 def test_fresh_rows_alone_count_and_uneven_weights_count_as_fewer_rows():

@@ -10,7 +10,7 @@ from sklearn.datasets import load_diabetes
 from tests.helpers import assert_same, mlp, refinement_of, untrained
 from tests.refinement.models import X_NEW, X, Y, default, outputs, quick, untraced
 from tfsvi._refinement import views
-from tfsvi._refinement.fitting.folds import Folds
+from tfsvi._refinement.fitting.cross_validation import Folds
 from tfsvi._refinement.fitting.novelty import fit_novelty
 from tfsvi.layers import DenseFlipout
 from tfsvi.likelihoods import Categorical

@@ -29,7 +29,7 @@ from tfsvi import Predictor, export, likelihoods
 from tfsvi._data.identities import identities
 from tfsvi._data.sources import Batching, read_data
 from tfsvi._refinement.fitting import novelty
-from tfsvi._refinement.fitting.patch import CELL_RADIUS
+from tfsvi._refinement.fitting.update import CELL_RADIUS
 from tfsvi._tables.layer import columns_of
 from tfsvi.export import _graph, _litert
 from tfsvi.export._converter import convert
@@ -200,7 +200,7 @@ def test_the_search_finds_rows_where_there_are_some(in_centers, expected, monkey
         monkeypatch.setattr(novelty, "group_means", lambda rows, _: rows)
         model.refine(x, y - 10)
     else:
-        monkeypatch.setattr("tfsvi._refinement.fitting.patch.on_grid", lambda rows, _: rows)
+        monkeypatch.setattr("tfsvi._refinement.fitting.update.on_grid", lambda rows, _: rows)
         model.refine(x[3:], y[3:] - 10)
         x[:3] *= 4
         model.update(x[:3], y[:3] - 10)

@@ -16,7 +16,7 @@ from tfsvi._prediction import chunks
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.fitting.extraction import FeatureExtractor
 from tfsvi._refinement.fitting.new_rows import read_new_rows
-from tfsvi._refinement.fitting.patch import in_cells
+from tfsvi._refinement.fitting.update import in_cells
 from tfsvi._refinement.patch import JITTER, matern
 from tfsvi.layers import DenseFlipout, Variational
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import assert_same
-from tfsvi._utils.microaggregation import group_means, neighbour_groups
+from tfsvi._utils.anonymity import group_means, neighbour_groups
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -163,10 +164,7 @@ class RegressionCorrection(StackedCorrection):
     def change(
         self, coordinates: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor, closeness: tf.Tensor
     ) -> Change:
-        def known(values: Array) -> tf.Tensor:
-            return constant(values, mean.dtype)
-
-        features = self.features(coordinates)
+        known, features = functools.partial(constant, dtype=mean.dtype), self.features(coordinates)
         process_variance = squared_length(tf.matmul(features, known(self.draws), name="draws"))
         trust = closeness * self.trust(process_variance / self.familiar_variance)
         shift = self.process(features) + known(self.network_share - 1) * mean

@@ -3,7 +3,6 @@
 Random features and a network's metric are too coarse to close in on an optimum from a few rows.
 """
 
-import abc
 import dataclasses
 import functools
 import math
@@ -135,13 +134,20 @@ class ExactProcess:
         return Posterior(kernel, self.points, coefficients[:, None], whitening, unresolved)
 
 
-class _ProcessCorrection(Correction):
-    """Answers in the network's place, with a process for each column."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class ProcessCorrection(Correction):
+    """Answers in the network's place. An exported file holds one, without the rows."""
+
+    processes: Sequence[Any]  # a `Posterior` for each column
 
     takes_patches: ClassVar[bool] = False
 
-    @abc.abstractmethod
-    def posteriors(self, dtype: tf.DType) -> Sequence[Posterior]: ...
+    def posteriors(self, dtype: tf.DType) -> Sequence[Posterior]:
+        return self.processes
+
+    @property
+    def values_per_row(self) -> int:
+        return max(each.points.size for each in self.processes)
 
     def change(
         self, coordinates: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor, closeness: tf.Tensor
@@ -156,7 +162,7 @@ class _ProcessCorrection(Correction):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class ExactCorrection(_ProcessCorrection):
+class ExactCorrection(ProcessCorrection):
     """It keeps its rows, so `update` solves anew."""
 
     processes: Sequence[ExactProcess]
@@ -164,25 +170,6 @@ class ExactCorrection(_ProcessCorrection):
     def posteriors(self, dtype: tf.DType) -> Sequence[Posterior]:
         return [x.in_float64 if dtype == tf.float64 else x.in_float32 for x in self.processes]
 
-    @property
-    def values_per_row(self) -> int:
-        return max(each.points.size for each in self.processes)
-
     def without_rows(self, rank: int) -> Correction:
-        sparse = [each.projected(rank) for each in self.processes]
         shared = self.head, self.columns, self.features, self.most_variance, self.bounds
-        return ProjectedCorrection(*shared, sparse)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class ProjectedCorrection(_ProcessCorrection):
-    """What an exported file holds in the place of an `ExactCorrection`."""
-
-    sparse: Sequence[Posterior]
-
-    def posteriors(self, dtype: tf.DType) -> Sequence[Posterior]:
-        return self.sparse
-
-    @property
-    def values_per_row(self) -> int:
-        return self.sparse[0].points.size
+        return ProcessCorrection(*shared, [each.projected(rank) for each in self.processes])

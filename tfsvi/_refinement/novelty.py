@@ -72,27 +72,13 @@ class Distance:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Novelty:
+class Ranking:
     """Joins the views' distances into a `score`, and ranks it among those of familiar rows."""
 
-    surprisals: list[Array]  # for each input of tokens, each token's -log(frequency)
-    distances: list[Distance]
-    typical: Array  # for each view, the geometric mean of the distances
     slopes: Array  # these two take the logarithm of each distance to a standard scale
     intercepts: Array
     knots: Array  # scores, in rising order
     shares: Array  # of familiar rows below each knot
-    reaches: Array  # for each view, 1 over the distance at which the data ends
-
-    def measure(self, views: Mapping[str, tf.Tensor]) -> list[Measure]:
-        return [each(tf.stop_gradient(views[each.view])) for each in self.distances]
-
-    def closeness(self, measures: list[Measure]) -> tf.Tensor:
-        """min(1, edge / distance)² in the view where that is least, `[batch, 1]`."""
-        distances = tf.concat([each.distance for each in measures], axis=-1)
-        ratios = distances * constant(self.reaches, distances.dtype)
-        farthest = tf.reduce_max(ratios, axis=-1, keepdims=True) if len(measures) > 1 else ratios
-        return 1 / tf.square(tf.maximum(farthest, 1))
 
     def rank(self, distances: tf.Tensor) -> tf.Tensor:
         """The share of familiar rows with a lower score, `[batch]`.
@@ -104,6 +90,24 @@ class Novelty:
         ramps = tf.nn.relu(ramps - constant(self.knots[:-1] / widths, dtype))
         share = tf.minimum(ramps, 1) @ constant(np.diff(self.shares)[:, None], dtype)
         return tf.reshape(tf.minimum(share, 1), [-1])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Novelty(Ranking):
+    surprisals: list[Array]  # for each input of tokens, each token's -log(frequency)
+    distances: list[Distance]
+    typical: Array  # for each view, the geometric mean of the distances
+    reaches: Array  # for each view, 1 over the distance at which the data ends
+
+    def measure(self, views: Mapping[str, tf.Tensor]) -> list[Measure]:
+        return [each(tf.stop_gradient(views[each.view])) for each in self.distances]
+
+    def closeness(self, measures: list[Measure]) -> tf.Tensor:
+        """min(1, edge / distance)² in the view where that is least, `[batch, 1]`."""
+        distances = tf.concat([each.distance for each in measures], axis=-1)
+        ratios = distances * constant(self.reaches, distances.dtype)
+        farthest = tf.reduce_max(ratios, axis=-1, keepdims=True) if len(measures) > 1 else ratios
+        return 1 / tf.square(tf.maximum(farthest, 1))
 
 
 def score(distances: tf.Tensor, slopes: Array, intercepts: Array) -> tf.Tensor:

@@ -7,7 +7,7 @@ correlations with the inducing points. What those miss, 1 - |φ|², stays as it 
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import scipy.linalg
@@ -25,29 +25,19 @@ def matern(distance: Any, exp: Any = np.exp) -> Any:
     return (1 + distance) * exp(-distance)
 
 
-class Effect(NamedTuple):
-    """In units of the prior's deviation or variance, `[rows, columns]` or `[rows, 1]`."""
-
-    shift: tf.Tensor
-    kept_variance: tf.Tensor
-    added_variance: tf.Tensor
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Patch:
     points: Array  # the inducing ones, which are places on a grid and never rows
     mean: Array  # of the whitened coefficients, `[points, columns]`
     precisions: Array  # of those, `[columns or 1, points, points]`
 
-    def effect(self, place: tf.Tensor) -> Effect:
-        """A shift past the prior's deviation adds its excess square to the variance nearby.
+    def effect(self, place: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """In the prior's units, the shift and the kept and the added variance, for each row.
 
-        So a surprise does not leave the model sure between the points.
+        A shift past the prior's deviation adds its excess square to the variance nearby. So a
+        surprise does not leave the model sure between the points.
         """
-
-        def known(values: Array) -> tf.Tensor:
-            return constant(values, place.dtype)
-
+        known = functools.partial(constant, dtype=place.dtype)
         correlations = matern(safe_sqrt(squared_distances(place, self.points)), tf.exp)
         features = tf.matmul(correlations, known(self.whitening), name="whitening")
         missed = tf.nn.relu(1 - squared_length(features))
@@ -58,7 +48,7 @@ class Patch:
         surprises = np.maximum((self.features(self.points) @ self.mean) ** 2 - 1, 0)
         nearby = nearness @ known(surprises) / tf.maximum(squared_length(correlations), 1)
         shift = tf.matmul(features, known(self.mean), name="shift")
-        return Effect(shift, missed + tf.reduce_sum(spreads, axis=-1), missed * nearby)
+        return shift, missed + tf.reduce_sum(spreads, axis=-1), missed * nearby
 
     def features(self, places: Array) -> Array:
         """`[rows, points]`. A row's squares sum to the share of its variance that they hold."""

@@ -10,8 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfsvi._refinement.mean_pass import MeanPass
-from tfsvi._refinement.trace import Trace, channel_means
+from tfsvi._refinement.mean_pass import MeanPass, Trace, channel_means
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant
 

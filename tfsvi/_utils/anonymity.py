@@ -1,4 +1,4 @@
-"""Rounds what is stored, so it gives no row away. `docs/privacy.md` says what a file reveals."""
+"""Rounds or groups what is stored, to hide each row. `docs/privacy.md` says what files reveal."""
 
 import decimal
 import itertools
@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from scipy.cluster import vq
 
 from tfsvi._utils.arguments import Array
 
@@ -13,6 +14,7 @@ FEWEST_ROWS = 5  # that must share whatever is stored
 _REACH = 0.25  # that an end may move outward, as a share of its distance from the median
 _MANY_TIMES = 10  # as many rows as those few
 _MIDDLE = 0.05  # the share of the rows on each side of the median that count as typical
+_CONVERGED = 0.003  # the gain in the mean distance at which k-means stops, for a spread of 1
 
 
 class Range(NamedTuple):
@@ -79,3 +81,27 @@ def on_grid(rows: Array, step: float | Array) -> Array:
 def _are_few(is_marked: Array) -> Array:
     counts = is_marked.sum(axis=0)
     return (counts > 0) & (counts < min(FEWEST_ROWS, len(is_marked) / _MANY_TIMES))
+
+
+def group_means(rows: Array, most: int) -> Array:
+    """Of up to `most` groups of neighbours (microaggregation). Copies of a row count once."""
+    _, firsts = np.unique(rows.round(9), axis=0, return_index=True)
+    groups = neighbour_groups(distinct := rows[np.sort(firsts)], most)
+    return np.array([distinct[groups == each].mean(axis=0) for each in np.unique(groups)])
+
+
+def neighbour_groups(rows: Array, most: int) -> Array:
+    """Each row's group, by k-means from the first rows.
+
+    Then the smallest is shared out among the others, until each has `FEWEST_ROWS` or one is left.
+    """
+    if most == 1 or len(rows) < 2 * FEWEST_ROWS:
+        return np.zeros(len(rows), int)
+    centers, _ = vq.kmeans(rows, rows[:most], thresh=_CONVERGED)
+    groups, _ = vq.vq(rows, centers)
+    while True:
+        found, sizes = np.unique(groups, return_counts=True)
+        if sizes.min() >= FEWEST_ROWS:
+            return groups
+        others, is_moving = np.delete(found, sizes.argmin()), groups == found[sizes.argmin()]
+        groups[is_moving] = others[vq.vq(rows[is_moving], centers[others])[0]]

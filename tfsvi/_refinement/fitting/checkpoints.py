@@ -5,7 +5,7 @@ import shutil
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import h5py
 import numpy as np
@@ -20,25 +20,20 @@ _WEIGHTS = "model.weights.h5"  # inside a `.keras` file
 Solve: TypeAlias = Callable[[], Refinement | None]
 
 
-class Saved(NamedTuple):
-    solve: Solve
-    checksum: int  # of the weights
-    step: int
-
-
 class Checkpoints:
     """Most are overwritten or deleted before the fit ends, so each is completed late."""
 
     def __init__(self) -> None:
-        self._waiting: dict[Path, Saved] = {}
+        self._waiting: dict[Path, tuple[Solve, int, int]] = {}
 
-    def note(self, path: str | os.PathLike[str], saved: Saved) -> None:
+    def note(self, path: str | os.PathLike[str], solve: Solve, checksum: int, step: int) -> None:
+        """`checksum` is of the weights in the file."""
         self._waiting.pop(path := Path(path).resolve(), None)
-        self._waiting[path] = saved
+        self._waiting[path] = solve, checksum, step
         self.complete(_MOST_WAITING)
 
     def saved_at(self, step: int) -> list[Path]:
-        return [path for path, x in self._waiting.items() if x.step == step and path.is_file()]
+        return [path for path, (*_, at) in self._waiting.items() if at == step and path.is_file()]
 
     def complete(self, but: int = 0) -> None:
         """All `but` this many of the latest."""

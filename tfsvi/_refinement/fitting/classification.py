@@ -8,9 +8,8 @@ With m the network's logits, b those of the base rates, and h the process's:
 import numpy as np
 
 from tfsvi._refinement.correction import LogitCorrection
-from tfsvi._refinement.fitting.cross_validation import CrossValidation, familiar_level
+from tfsvi._refinement.fitting.cross_validation import CrossValidation, Folds, familiar_level
 from tfsvi._refinement.fitting.extraction import HeadData
-from tfsvi._refinement.fitting.folds import Folds
 from tfsvi._refinement.fitting.observations import ClassResponse, by_column
 from tfsvi._refinement.fitting.stacking import Prior, most_probable
 from tfsvi._utils.arguments import Array

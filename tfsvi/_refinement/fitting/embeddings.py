@@ -14,11 +14,9 @@ from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.fitting.extraction import FeatureExtractor
 from tfsvi._refinement.fitting.new_rows import read_new_rows
 from tfsvi._refinement.fitting.observations import by_column
-from tfsvi._refinement.mean_pass import MeanPass
-from tfsvi._refinement.refined import picked
-from tfsvi._refinement.refined_batch import RefinedBatch
+from tfsvi._refinement.mean_pass import MeanPass, is_embedding
+from tfsvi._refinement.refined import RefinedBatch, picked
 from tfsvi._refinement.refinement import Refinement
-from tfsvi._refinement.trace import is_embedding
 from tfsvi._refinement.views import is_sequence
 from tfsvi._utils.anonymity import FEWEST_ROWS
 from tfsvi._utils.arguments import Array
@@ -139,7 +137,7 @@ def with_items_familiar(
     """An item with enough new rows is no rarer than the rarest that counted as seen."""
     if not refinement.novelty.surprisals:
         return refinement
-    tokens, tables = extractor.mean_pass.trace(list(map(tf.constant, batch.inputs))).tokens, []
+    tokens, tables = extractor.trace(list(map(tf.constant, batch.inputs))).tokens, []
     for values, table in zip(tokens.values(), refinement.novelty.surprisals, strict=True):
         items, counts = np.unique(np.asarray(values, int), return_counts=True)
         items = items[(counts >= FEWEST_ROWS) & (items >= 0)]

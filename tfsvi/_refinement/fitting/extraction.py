@@ -9,14 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from tfsvi._data.batch import Batch, in_chunks, joined
+from tfsvi._heads import CategoricalHead
 from tfsvi._network.graph import UnsupportedNetworkError
 from tfsvi._network.output_range import output_range
 from tfsvi._network.signature import Signature
 from tfsvi._prediction.choosing import steady_method
 from tfsvi._prediction.snapshot import Snapshot
-from tfsvi._refinement.fitting.observations import targets_and_weights
-from tfsvi._refinement.mean_pass import MeanPass
-from tfsvi._refinement.trace import Trace
+from tfsvi._refinement.fitting.observations import ClassResponse, RegressionResponse
+from tfsvi._refinement.mean_pass import MeanPass, Trace
 from tfsvi._refinement.views import activation_views
 from tfsvi._utils.arguments import Array
 
@@ -40,23 +40,21 @@ class HeadData(NamedTuple):
         return HeadData(*(each[index] for each in self))
 
 
-class Extracted(NamedTuple):
-    views: dict[str, Array]  # those of activations
-    tokens: list[Array]  # for each input of them, `[rows, length]`
-    heads: list[HeadData]
+Response = ClassResponse | RegressionResponse
+# The views of activations, each input of tokens as `[rows, length]`, and each head's rows.
+Extracted = tuple[dict[str, Array], list[Array], list[HeadData]]
 
 
-class FeatureExtractor:
+class FeatureExtractor(MeanPass):
     def __init__(self, snapshot: Snapshot, signature: Signature) -> None:
-        self.snapshot, self.signature = snapshot, signature
-        self.mean_pass = MeanPass(snapshot, signature, tf.float64)
-        self.heads, self._method = self.mean_pass.heads, steady_method(snapshot, signature)
+        super().__init__(snapshot, signature, tf.float64)
+        self._method = steady_method(snapshot, signature)
 
     def chunks(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Without the rows of weight 0, in a size that suits the network."""
         values = _CHUNK_VALUES // self._method.copies(for_summary=True)
         for batch in batches:
-            size = self.mean_pass.structure.rows_within(values, batch.inputs, self.signature)
+            size = self.structure.rows_within(values, batch.inputs, self.signature)
             for flat in in_chunks(batch.flat(), min(size, _CHUNK_ROWS)):
                 chunk = Batch.from_flat(self.signature, flat)
                 if (counts := chunk.counts()).any():
@@ -80,17 +78,29 @@ class FeatureExtractor:
         all_views, all_tokens, all_heads = zip(*parts, strict=True)
         views = {name: np.concatenate([each[name] for each in all_views]) for name in views}
         tokens = [_joined_with_padding(each) for each in zip(*all_tokens, strict=True)]
-        return Extracted(views, tokens, joined(all_heads))
+        return views, tokens, joined(all_heads)
 
     def moments(self, trace: Trace, inputs: Sequence[tf.Tensor]) -> list[tuple[Array, Array]]:
         """For each head, the mean and the variance of the network's draws, `[rows, width]`."""
         outputs = enumerate(self._method.draws(inputs, for_summary=True).outputs)
-        draws = (self.mean_pass.draws_as_rows(trace, *each).numpy() for each in outputs)
+        draws = (self.draws_as_rows(trace, *each).numpy() for each in outputs)
         return [(each.mean(axis=0), each.var(axis=0)) for each in draws]
+
+    def targets(self, index: int, batch: Batch, trace: Trace, rows: int) -> tuple[Array, Array]:
+        """A head's, and their weights, in the shapes of `HeadData` for this many `rows`."""
+        head, outputs, y = self.heads[index], trace.outputs[index], batch.targets[index]
+        ones = tf.constant(np.ones(head.target_shape(outputs.shape), np.float32))
+        weights = np.asarray(head.weighted(ones, outputs, batch.weights[index]), float)
+        return y.reshape(rows, -1, *y.shape[weights.ndim :]), weights.reshape(rows, -1)
+
+    def response(self, index: int, width: int, activate: Any = None) -> Response:
+        head = self.heads[index]
+        kind = ClassResponse if isinstance(head, CategoricalHead) else RegressionResponse
+        return kind(self.snapshot, head, width, activate)
 
     def output_bounds(self, index: int, width: int, columns: Array, example: Batch) -> Array | None:
         """Of these `columns` of a head's rows of `width` outputs, `[2, columns]`, if it has any."""
-        if self.mean_pass.structure.outputs[index][1] in _LINEAR_OPS:
+        if self.structure.outputs[index][1] in _LINEAR_OPS:
             return None
         network = self.snapshot.inspector.network
         ends = np.array(output_range(network, self.signature, example.inputs, index))
@@ -100,8 +110,8 @@ class FeatureExtractor:
     def _extract(self, batch: Batch, start: int, random: np.random.Generator) -> Extracted:
         inputs = list(map(tf.constant, batch.inputs))
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
-            trace = self.mean_pass.trace(inputs, tape.watch)
-        views = {name: x.numpy() for name, x in activation_views(self.mean_pass, trace).items()}
+            trace = self.trace(inputs, tape.watch)
+        views = {name: x.numpy() for name, x in activation_views(self, trace).items()}
         tokens = [np.asarray(each, float) for each in trace.tokens.values()]
         if any(len(each) != batch.size for each in (*views.values(), *tokens)):
             raise UnsupportedNetworkError(
@@ -111,16 +121,16 @@ class FeatureExtractor:
             )
         heads = []
         for index, (mean, variance) in enumerate(self.moments(trace, inputs)):
-            (sources, join), outputs = self.mean_pass.location(trace, index), trace.outputs[index]
+            (sources, join), outputs = self.location(trace, index), trace.outputs[index]
             signs = tf.constant(random.choice([-1.0, 1.0], outputs.shape), outputs.dtype)
             gradients = tape.gradient(outputs, sources, signs, unconnected_gradients="zero")
             dense = [tf.convert_to_tensor(each) for each in gradients]
             require_usable(found := [join(sources).numpy(), join(dense).numpy(), mean, variance])
-            known = targets_and_weights(self.heads[index], batch, index, outputs, len(mean))
+            known = self.targets(index, batch, trace, len(mean))
             numbers = start + np.arange(len(mean)) * batch.size // len(mean)
             heads.append(HeadData._make([*found, *known, numbers]))
         require_usable(views.values())
-        return Extracted(views, tokens, heads)
+        return views, tokens, heads
 
 
 def require_usable(arrays: Iterable[Array]) -> None:

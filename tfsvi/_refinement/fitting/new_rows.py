@@ -9,14 +9,8 @@ import tensorflow as tf
 from tfsvi._data.batch import Batch
 from tfsvi._refinement.correction import Correction
 from tfsvi._refinement.fitting.extraction import FeatureExtractor, require_usable
-from tfsvi._refinement.fitting.observations import (
-    ClassResponse,
-    Observations,
-    WorkingResponse,
-    targets_and_weights,
-    working_response,
-)
-from tfsvi._refinement.refined_batch import RefinedBatch
+from tfsvi._refinement.fitting.observations import ClassResponse, Observations, WorkingResponse
+from tfsvi._refinement.refined import RefinedBatch
 from tfsvi._refinement.refinement import Refinement
 from tfsvi._utils.arguments import Array
 
@@ -103,15 +97,15 @@ def read_new_rows(
 ) -> list[NewRows]:
     """For each head."""
     inputs, found = list(map(tf.constant, batch.inputs)), list[NewRows]()
-    trace = extractor.mean_pass.trace(inputs)
-    refined = RefinedBatch(refinement, extractor.mean_pass, trace)
+    trace = extractor.trace(inputs)
+    refined = RefinedBatch(refinement, extractor, trace)
     is_unfamiliar = refinement.novelty.rank(refined.distances).numpy() > 0.99
     for index, (outputs, variances) in enumerate(extractor.moments(trace, inputs)):
         head, correction = extractor.heads[index], refinement.corrections[index]
         mean, variance = outputs[:, correction.columns], variances[:, correction.columns]
         prior = refined.prior(index, tf.constant(mean), tf.constant(variance))
         require_usable([places := refined.places(index), outputs, variances])
-        targets, weights = targets_and_weights(head, batch, index, trace.outputs[index], len(mean))
+        targets, weights = extractor.targets(index, batch, trace, len(mean))
         noise_factors = np.resize(refinement.noise_factors.get(head.name, 1), weights.shape)
         if prior.noise_factor is not None:
             noise_factors = noise_factors * prior.noise_factor.numpy()
@@ -129,7 +123,7 @@ def read_new_rows(
         }
         numbers = np.flatnonzero(weights.any(axis=1))
         by_row = {name: np.asarray(values)[numbers] for name, values in by_row.items()}
-        response = working_response(extractor.snapshot, head, outputs.shape[1])
+        response = extractor.response(index, outputs.shape[1])
         kind = NewLabels if isinstance(response, ClassResponse) else NewValues
         found.append(kind(response, correction, numbers, **by_row))
     return found

@@ -6,13 +6,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._refinement.fitting.folds import Folds
+from tfsvi._refinement.fitting.cross_validation import Folds
 from tfsvi._refinement.novelty import Distance, Novelty, Scaling, score
 from tfsvi._refinement.views import VIEWS, View, is_sequence, token_views
-from tfsvi._utils.anonymity import FEWEST_ROWS
+from tfsvi._utils.anonymity import FEWEST_ROWS, group_means
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.columns import column_scales, principal_axes
-from tfsvi._utils.microaggregation import group_means
 
 _VALUES_PER_FEATURE = 48  # that a file may hold for novelty, for each of the refinement's `rank`
 _MOST_CENTERS, _ROWS_PER_CENTER = 128, 8
@@ -77,8 +76,8 @@ def _calibrated(
     # Few rows say little about where they end, and no edge is nearer than a fifth of the spread.
     edges = np.maximum((1.2 + 60 / count) * np.quantile(measured, 0.99, axis=0), 0.05)
     return Novelty(
-        tables,
-        distances,
+        surprisals=tables,
+        distances=distances,
         typical=np.exp(logs.mean(axis=0)),
         slopes=slopes,
         intercepts=intercepts,

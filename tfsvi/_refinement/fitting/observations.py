@@ -2,13 +2,11 @@
 
 import abc
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._data.batch import Batch
 from tfsvi._heads import CategoricalHead, Head, RegressionHead
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._utils.arguments import Array
@@ -16,8 +14,6 @@ from tfsvi._utils.arguments import Array
 _MOST_WEIGHT = 4.0  # of a row, beside its variance's inverse; Laplace noise would give any
 _STEP, _FARTHEST = 0.2, 3.0  # deviations of the noise
 _LEAST_KEPT = 1e-3
-
-Activation = Callable[[tf.Tensor], tf.Tensor]
 
 
 class Observations(NamedTuple):
@@ -31,14 +27,11 @@ class Observations(NamedTuple):
 class WorkingResponse(abc.ABC):
     """That of iteratively reweighted least squares, for a head's likelihood."""
 
-    def __init__(
-        self, snapshot: Snapshot, head: Head, width: int, activate: Activation | None = None
-    ) -> None:
+    def __init__(self, snapshot: Snapshot, head: Head, width: int, activate: Any = None) -> None:
         """Its rows have `width` latent outputs, which `activate` turns into the network's."""
-        self.head, self._frozen, self._activate = head, snapshot.frozen, activate
-        self._width, self._dtype = width, tf.float32
-        if head.likelihood.accepts_float64:
-            self._dtype = tf.float64
+        self.head, self._frozen, self._width = head, snapshot.frozen, width
+        self._activate = activate or (lambda latent: latent)
+        self._dtype = tf.float64 if head.likelihood.accepts_float64 else tf.float32
 
     @abc.abstractmethod
     def __call__(self, latent: Array, targets: Array) -> Observations: ...
@@ -65,8 +58,7 @@ class WorkingResponse(abc.ABC):
         return np.asarray(tape.gradient(log_likelihood, values), float)[:, self.columns]
 
     def _outputs(self, latent: Any) -> tf.Tensor:
-        latent = tf.cast(latent, self._dtype)
-        outputs = self._activate(latent) if self._activate else latent
+        outputs = self._activate(tf.cast(latent, self._dtype))
         return tf.reshape(outputs, [-1, self.head.output_shape[-1]])
 
 
@@ -141,26 +133,6 @@ class RegressionResponse(WorkingResponse):
         least = np.maximum(score**2 / precisions / _FARTHEST**2, _LEAST_KEPT)
         shares = np.minimum(np.maximum(curvatures / precisions, least), 1)
         return np.where(bounds[..., 0] == bounds[..., 1], 1, shares)
-
-
-def working_response(
-    snapshot: Snapshot, head: Head, width: int, activate: Activation | None = None
-) -> ClassResponse | RegressionResponse:
-    kind = ClassResponse if isinstance(head, CategoricalHead) else RegressionResponse
-    return kind(snapshot, head, width, activate)
-
-
-def targets_and_weights(
-    head: Head, batch: Batch, index: int, outputs: tf.Tensor, rows: int
-) -> tuple[Array, Array]:
-    """Those of the head at `index`, as this many `rows`, which may be positions of a sequence.
-
-    Each is `[rows, n]`, but soft labels and bounds have a further axis.
-    """
-    ones = tf.constant(np.ones(head.target_shape(outputs.shape), np.float32))
-    weights = np.asarray(head.weighted(ones, outputs, batch.weights[index]), float)
-    y = batch.targets[index]
-    return y.reshape(rows, -1, *y.shape[weights.ndim :]), weights.reshape(rows, -1)
 
 
 def by_column(weights: Array, columns: int) -> Array:

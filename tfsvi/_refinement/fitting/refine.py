@@ -11,14 +11,14 @@ from tfsvi._data.identities import Copies, identities
 from tfsvi._data.sample import Sample
 from tfsvi._refinement.correction import Correction
 from tfsvi._refinement.fitting.classification import fit_classification
+from tfsvi._refinement.fitting.cross_validation import Folds
 from tfsvi._refinement.fitting.exact import fit_exact
 from tfsvi._refinement.fitting.extraction import FeatureExtractor, HeadData
-from tfsvi._refinement.fitting.folds import Folds
 from tfsvi._refinement.fitting.novelty import fit_novelty
-from tfsvi._refinement.fitting.observations import ClassResponse, working_response
-from tfsvi._refinement.fitting.patch import CELL_RADIUS, LENGTH
+from tfsvi._refinement.fitting.observations import ClassResponse
 from tfsvi._refinement.fitting.regression import fit_regression
 from tfsvi._refinement.fitting.report import RefinementReport, report_on
+from tfsvi._refinement.fitting.update import CELL_RADIUS, LENGTH
 from tfsvi._refinement.novelty import Distance
 from tfsvi._refinement.refinement import Refinement
 from tfsvi._utils import arguments
@@ -63,7 +63,7 @@ def refine(
         rank=rank,
     )
     coverages = [coverage for _, coverage in fits if coverage is not None]
-    layers = extractor.mean_pass.structure.layers
+    layers = [each.name for each in extractor.structure.layers]
     return refinement, report_on(refinement, layers, sample.count, coverages, folds.is_fresh.sum())
 
 
@@ -95,7 +95,7 @@ def _affordable(
     extractor: FeatureExtractor, batches: list[Batch], folds: Folds
 ) -> tuple[list[Batch], Folds]:
     """As many of the held-out, the validation and the trained rows as the network's size allows."""
-    structure, signature = extractor.mean_pass.structure, extractor.signature
+    structure, signature = extractor.structure, extractor.signature
     most = min(structure.rows_within(_MOST_VALUES, each.inputs, signature) for each in batches)
     is_kept = np.zeros(len(folds.groups), bool)
     for side in (folds.is_fresh & ~folds.is_validation, folds.is_validation, ~folds.is_fresh):
@@ -116,7 +116,7 @@ def _fit_head(
             f"`refine` needs {head.label('targets')} in at least 2 rows, but found fewer. Pass "
             "more rows that have them."
         )
-    response = working_response(extractor.snapshot, head, width)
+    response = extractor.response(index, width)
     bounds = extractor.output_bounds(index, width, response.columns, example)
     if isinstance(head.likelihood, Exact):
         return fit_exact(response, data.take(~folds.is_validation), rank, bounds), None

@@ -18,7 +18,7 @@ from tfsvi._data.sample import Sample, sample_of
 from tfsvi._data.sources import Data
 from tfsvi._network.signature import Signature
 from tfsvi._prediction.snapshot import Snapshot
-from tfsvi._refinement.fitting.checkpoints import Checkpoints, Saved, Solve
+from tfsvi._refinement.fitting.checkpoints import Checkpoints, Solve
 from tfsvi._refinement.fitting.embeddings import assign_embeddings
 from tfsvi._refinement.fitting.extraction import FeatureExtractor
 from tfsvi._refinement.fitting.refine import explaining_failure, refine
@@ -124,12 +124,18 @@ class Refiner:
                 lowest.append([y.min(axis=0, keepdims=True) for y in batch.targets])
                 yield batch.scaled(np.full(batch.size, weight, np.float32))
 
-        before = Snapshot(self._inspector)
+        before = FeatureExtractor(Snapshot(self._inspector), data.signature)
         with explaining_failure():
-            after, refinement = update(refinement, before, data.signature, batches())
+            after, refinement, is_full = update(refinement, before, before.chunks(batches()))
+        if is_full:
+            warnings.warn(
+                f"The refinement has no room left in its `rank` of {refinement.rank}, so some of "
+                "these rows still count as unfamiliar. Call `refine` or `fit` on all the rows.",
+                stacklevel=3,
+            )
         if not lowest:
             raise ValueError("`x` is a generator that has run out of rows. Make a new one.")
-        if after is not before:
+        if after is not before.snapshot:
             assign_embeddings(after, self._inspector.layers)
         _lift_floors(data, lowest)
         self.adopt(refinement, self._state.rank)
@@ -178,7 +184,7 @@ class Refiner:
             self._expect(solve)
         yield
         if path is not None:
-            self._checkpoints.note(path, Saved(solve, checksum(self._model), self._step()))
+            self._checkpoints.note(path, solve, checksum(self._model), self._step())
 
     def save_again(self) -> None:
         """The files of a fit's last step, once it has gone back to better weights."""

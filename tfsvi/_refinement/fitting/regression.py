@@ -19,10 +19,9 @@ import tensorflow as tf
 
 from tfsvi._refinement.correction import Linear, NoisePattern, RegressionCorrection
 from tfsvi._refinement.fitting import optimism
-from tfsvi._refinement.fitting.cross_validation import CrossValidation, familiar_level
+from tfsvi._refinement.fitting.cross_validation import CrossValidation, Folds, familiar_level
 from tfsvi._refinement.fitting.extraction import HeadData
-from tfsvi._refinement.fitting.folds import Folds
-from tfsvi._refinement.fitting.observations import RegressionResponse
+from tfsvi._refinement.fitting.observations import Observations, RegressionResponse
 from tfsvi._refinement.fitting.stacking import Prior, most_probable
 from tfsvi._utils.arguments import Array
 from tfsvi.likelihoods._for_tables import MeanSeekingGaussian
@@ -63,7 +62,10 @@ def fit_regression(
     response: RegressionResponse, data: HeadData, folds: Folds, rank: int, bounds: Array | None
 ) -> tuple[RegressionCorrection, float]:
     """Also gives how often 90% intervals cover the left-out rows."""
-    stack, priors = _Stack(response, data, folds, rank, bounds), PRIORS
+    observed = response(data.mean, data.targets)
+    quietness = np.mean(observed.precisions / np.median(observed.precisions, axis=0), axis=1)
+    stack = _Stack(CrossValidation(response, data, folds, rank, quietness), observed, bounds)
+    priors = PRIORS
     if not response.head.support.is_real:  # a wider logarithm would blow up the mean
         priors = priors._replace(log_network=priors.log_network._replace(high=0))
     values = most_probable(stack.log_likelihood, priors, len(response.columns))
@@ -80,29 +82,24 @@ class _Stack:
     """What a `RegressionCorrection` would predict for each scored row, had it not seen that one."""
 
     def __init__(
-        self,
-        response: RegressionResponse,
-        data: HeadData,
-        folds: Folds,
-        rank: int,
-        bounds: Array | None,
+        self, validation: CrossValidation, observations: Observations, bounds: Array | None
     ) -> None:
+        self._validation, self._observations = validation, observations
+        response, data = validation.response, validation.data
+        assert isinstance(response, RegressionResponse)
+        process, scored = validation.process, validation.scored
         self._head, self._bounds, likelihood = response.head, bounds, response.head.likelihood
         self._df, self._noise_is_free = 1e6, False
         if likelihood.has_location_and_scale and isinstance(likelihood, LocationScale):
             self._df, self._noise_is_free = min(likelihood.df, 1e6), likelihood.noise_is_free
         self._noise_varies = self._noise_is_free and likelihood.has_additive_noise
 
-        self._observations = residuals, precisions, noise = response(data.mean, data.targets)
-        quietness = np.mean(precisions / np.median(precisions, axis=0), axis=1)
-        self._validation = validation = CrossValidation(response, data, folds, rank, quietness)
-        process, scored = validation.process, validation.scored
-
         # An outlier counts as far as a heavy-tailed likelihood lets it, and a missing target for 0.
+        residuals, precisions, noise = observations
         damped = residuals * np.minimum(2 * precisions * noise, 1) * validation.shares
         network = data.mean[:, response.columns]
         targets, sizes = network + damped, np.sqrt(np.abs(damped))
-        cavity = optimism.Cavity(validation, self._observations)
+        cavity = optimism.Cavity(validation, observations)
         self._of_residuals = cavity.applied_to(process.fit(damped))
         self._of_targets = cavity.applied_to(process.fit(targets))
         self._of_sizes = process.fit(sizes / (sizes.mean(axis=0) + 1e-30) - 1)
@@ -149,7 +146,8 @@ class _Stack:
 
     def correction(self, chosen: Hyperparameters[Array]) -> RegressionCorrection:
         validation, process_factor = self._validation, np.exp(chosen.log_process)
-        pattern = validation.function(self._of_sizes, chosen.steepness)
+        sizes = validation.function(self._of_sizes, chosen.steepness)
+        pattern = NoisePattern(sizes, self._noise_bounds(chosen))
         log_noise = chosen.log_noise.reshape(-1, self._head.target_shape()[-1]).mean(axis=0)
         widest = np.maximum(process_factor, _MOST_VARIANCE) if self._head.support.is_real else 1
         g = validation.function(self._of_residuals, chosen.residual_share)
@@ -169,9 +167,7 @@ class _Stack:
             far_factor=np.exp(chosen.log_far) * self._amplitude,
             network_factor=np.exp(chosen.log_network),
             noise=np.exp(log_noise) if self._noise_is_free else None,
-            noise_pattern=NoisePattern(pattern, self._noise_bounds(chosen))
-            if self._noise_varies
-            else None,
+            noise_pattern=pattern if self._noise_varies else None,
         )
 
     def without_bias(self, correction: RegressionCorrection) -> RegressionCorrection:

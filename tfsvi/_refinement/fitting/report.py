@@ -2,9 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 
-import keras
 import numpy as np
 
 from tfsvi._refinement.correction import RegressionCorrection, StackedCorrection
@@ -61,15 +59,12 @@ class RefinementReport:
 
 
 def report_on(
-    refinement: Refinement,
-    layers: Sequence[keras.Layer],
-    rows: int,
-    coverages: Sequence[float],
-    judges: int,
+    refinement: Refinement, layers: list[str], rows: int, coverages: list[float], judges: int
 ) -> RefinementReport:
     regressions = [x for x in refinement.corrections if isinstance(x, RegressionCorrection)]
     patterns = [each.noise_pattern.bounds.ravel() for each in regressions if each.noise_pattern]
     logs = np.concatenate([[0.0], *patterns])
+    noises = [x for own in refinement.noise_factors.values() for x in own.tolist()]
     shares = [
         x.network_share.mean() if isinstance(x, StackedCorrection) else 0
         for x in refinement.corrections
@@ -79,10 +74,8 @@ def report_on(
         refinement.rank,
         int(judges),
         network_share=float(np.mean(shares)),
-        sampled_layers=tuple(layer.name for layer in layers),
-        noise_scale=tuple(
-            x**0.5 for own in refinement.noise_factors.values() for x in own.tolist()
-        ),
+        sampled_layers=tuple(layers),
+        noise_scale=tuple(x**0.5 for x in noises),
         noise_range=(math.exp(logs.min() / 2), math.exp(logs.max() / 2)),
         coverage=float(np.mean(coverages)) if coverages else None,
         may_hide_overfitting=not judges,

@@ -51,4 +51,4 @@ def old_refinement(content: bytes) -> Any:
     """The refinement in these bytes if it is of format 3, which today's cannot express, or None."""
     if "terms" not in records.read(content):
         return None
-    return importlib.import_module("tfsvi._saving.migrations.format_3.loading").from_bytes(content)
+    return importlib.import_module("tfsvi._saving.migrations.format_3").from_bytes(content)

@@ -1,32 +1,20 @@
 """Conditions such a refinement on more rows, with its features and its scales as they are."""
 
 import dataclasses
-import functools
-import warnings
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
 import tensorflow as tf
 
 from tfsvi._data.batch import Batch
-from tfsvi._network.signature import Signature
-from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.fitting.extraction import FeatureExtractor
-from tfsvi._refinement.fitting.observations import (
-    Observations,
-    WorkingResponse,
-    targets_and_weights,
-    working_response,
-)
+from tfsvi._refinement.fitting.observations import Observations, WorkingResponse, by_column
 from tfsvi._refinement.fitting.update import Updated, update
-from tfsvi._refinement.mean_pass import MeanPass
-from tfsvi._saving.migrations.format_3.mean_pass import StagedPass
-from tfsvi._saving.migrations.format_3.novelty import Novelty
-from tfsvi._saving.migrations.format_3.readings import Readings, View
-from tfsvi._saving.migrations.format_3.refinement import Refinement
-from tfsvi._saving.migrations.format_3.term import Term
+from tfsvi._saving.migrations.format_3.refined import StagedPass
+from tfsvi._saving.migrations.format_3.refinement import Novelty, Refinement
+from tfsvi._saving.migrations.format_3.term import Readings, Term
 from tfsvi._utils.arguments import Array
 
 _STEPS, _HALVINGS = 50, 30
@@ -46,27 +34,25 @@ class _Rows(NamedTuple):
         return tf.nest.map_structure(lambda each: each[self.weights > 0], self)
 
 
-@update.register
+@update.register(Refinement)
 def _update(
-    refinement: Refinement, snapshot: Snapshot, signature: Signature, batches: Iterable[Batch]
+    refinement: Refinement, extractor: FeatureExtractor, chunks: Iterable[Batch]
 ) -> Updated:
-    mean_pass = StagedPass(MeanPass(snapshot, signature, tf.float64))
+    mean_pass = StagedPass(extractor, refinement.stages)
     terms, novelty, is_full = list(refinement.terms), refinement.novelty, False
-    stages, head = refinement.stages, mean_pass.head
-    activate = functools.partial(mean_pass.activate, stages[0]) if stages else None
-    for batch in FeatureExtractor(snapshot, signature).chunks(batches):
+    for batch in chunks:
         trace = mean_pass.trace(list(map(tf.constant, batch.inputs)))
-        readings, views = mean_pass.read(trace, stages)
+        readings, views = mean_pass.read(trace)
         if refinement.opinion:
             readings = readings._replace(latent=refinement.opinion.logits(readings))
         readings = tf.nest.map_structure(np.asarray, readings)
         count, width = readings.latent.shape
-        targets, by_target = targets_and_weights(head, batch, 0, trace.outputs[0], count)
+        targets, by_target = extractor.targets(0, batch, trace, count)
         weights = by_target.mean(axis=1)
         shares = by_target / np.where(weights > 0, weights, 1)[:, None]
         rows = _Rows(readings, targets, weights, shares).counted()
-        observe = working_response(mean_pass.snapshot, head, width, activate)
-        novelty, has_room = _with_familiar_rows(novelty, views, refinement.rank)
+        observe = extractor.response(0, width, mean_pass.activate)
+        novelty, has_room = _with_centers(novelty, views, refinement.rank)
         is_full |= not has_room
         for index, term in enumerate(terms):
             own = rows
@@ -79,13 +65,8 @@ def _update(
                 terms[index] = term
     if not all(np.isfinite(each).all() for term in terms for each in (term.factor, term.mean)):
         raise np.linalg.LinAlgError("it is not finite")
-    if is_full:
-        warnings.warn(
-            f"The refinement has no room left in its `rank` of {refinement.rank}, so some of these "
-            "rows still count as unfamiliar. Call `refine` or `fit` on all the rows.",
-            stacklevel=4,
-        )
-    return Updated(snapshot, dataclasses.replace(refinement, terms=terms, novelty=novelty))
+    refinement = dataclasses.replace(refinement, terms=terms, novelty=novelty)
+    return extractor.snapshot, refinement, is_full
 
 
 def _of_term(rows: _Rows, places: Array) -> _Rows:
@@ -97,13 +78,13 @@ def _of_term(rows: _Rows, places: Array) -> _Rows:
     return rows._replace(weights=rows.weights * rows.shares[:, places].mean(axis=1)).counted()
 
 
-def _with_familiar_rows(novelty: Novelty, views: Sequence[View], rank: int) -> tuple[Novelty, bool]:
+def _with_centers(novelty: Novelty, views: dict[str, Any], rank: int) -> tuple[Novelty, bool]:
     """Adds a centre at each row that is far from all, and says whether there was room for all."""
     distances, has_room = [], True
-    weights = np.sqrt([_VIEW_WEIGHTS[view.kind] for view in views])
+    weights = np.sqrt([_VIEW_WEIGHTS[name] for name in views])
     limits = np.exp((weights * _UNFAMILIAR - novelty.intercepts) / novelty.slopes)
-    for distance, view, limit in zip(novelty.distances, views, limits, strict=True):
-        placed = distance.coordinates(view.values)
+    for distance, view, limit in zip(novelty.distances, views.values(), limits, strict=True):
+        placed = distance.coordinates(view)
         coordinates, length = map(np.asarray, placed)
         outside = length[:, 0] - np.sum(coordinates**2, axis=-1)
         far, added = distance.from_coordinates(*placed).numpy()[:, 0], list[int]()
@@ -128,7 +109,9 @@ def _grown(term: Term, rows: _Rows, rank: int) -> Term:
     kernel = term.kernel.grown(placed, known + rank - len(term.mean))
     prior = np.eye(added := len(kernel.points) - known) / term.amplitude
     mean = np.pad(term.mean, [(0, added), (0, 0)])
-    pattern = term.noise_pattern and term.noise_pattern.mapped(np.eye(len(mean), len(term.mean)))
+    if pattern := term.noise_pattern:
+        coefficients = np.pad(pattern.coefficients, [(0, added), (0, 0)])
+        pattern = dataclasses.replace(pattern, coefficients=coefficients)
     precision = scipy.linalg.block_diag(term.precision, prior)
     return dataclasses.replace(
         term, kernel=kernel, mean=mean, precision=precision, noise_pattern=pattern
@@ -137,10 +120,8 @@ def _grown(term: Term, rows: _Rows, rank: int) -> Term:
 
 def _conditioned(term: Term, rows: _Rows, observe: WorkingResponse) -> tuple[Term, float]:
     """Newton's method on the rows' own latent values. Also gives the most that the points miss."""
-    features, places = (
-        term.design(rows.readings).numpy(),
-        np.searchsorted(observe.columns, term.columns),
-    )
+    features = term.design(rows.readings).numpy()
+    places = np.searchsorted(observe.columns, term.columns)
     spread = features @ term.factor
     missed = term.amplitude * (term.kernel.missed(features)[:, None] if term.kernel else 0.0)
 
@@ -162,18 +143,17 @@ def _conditioned(term: Term, rows: _Rows, observe: WorkingResponse) -> tuple[Ter
 
     pulls = np.zeros_like(start)
     for step in range(_STEPS):
-        observed = _in_units(observe(latent(pulls), rows.targets), places, term.scales)
+        observed = observe(latent(pulls), rows.targets)
+        residuals, precisions, variances = _in_units(observed, places, term.scales)
         if not term.kernel:  # a missing label pulls nowhere
-            observed = observed._replace(
-                residuals=observed.residuals * _by_column(rows.shares, pulls)
-            )
+            residuals = residuals * by_column(rows.shares, pulls.shape[1])
         if step == 0:  # what the inducing points miss of a row is noise to them
-            weights = rows.weights[:, None] / np.maximum(term.noise, missed / observed.variances)
-        precisions = weights * observed.precisions
-        wanted = covariance @ pulls + observed.residuals
+            weights = rows.weights[:, None] / np.maximum(term.noise, missed / variances)
+        precisions = weights * precisions
+        wanted = covariance @ pulls + residuals
         root = scipy.linalg.cho_factor(covariance + np.diag(1 / precisions[:, 0]))
         direction = scipy.linalg.cho_solve(root, wanted) - pulls
-        gradient = covariance @ (precisions * observed.residuals - pulls)
+        gradient = covariance @ (precisions * residuals - pulls)
         if np.vdot(gradient, direction) < _CLOSE_ENOUGH and step:
             break
         value, tries = objective(pulls), (pulls + direction / 2**n for n in range(_HALVINGS))
@@ -184,10 +164,6 @@ def _conditioned(term: Term, rows: _Rows, observe: WorkingResponse) -> tuple[Ter
     weighted = features * np.sqrt(precisions)
     precision = term.precision + weighted.T @ weighted
     return dataclasses.replace(term, mean=mean, precision=precision), np.max(missed)
-
-
-def _by_column(shares: Array, like: Array) -> Array:
-    return shares.repeat(like.shape[1] // shares.shape[1], axis=1)
 
 
 def _in_units(observations: Observations, places: Array, scales: Array) -> Observations:
