@@ -45,9 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         lost = "The description was not written"
         if "output" in options:
             lost = f"{options.output} was written, but its report was not"
-        return _fail(
-            f"{lost}: {error.strerror}. Send the standard output somewhere that can take it."
-        )
+        remedy = "Send the standard output somewhere that can take it."
+        return _fail(f"{lost}: {error.strerror}. {remedy}")
     return 0
 
 
@@ -113,28 +112,24 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="tfsvi", description="Bayesian neural networks for Keras.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for add_command in (_add_export, _add_inspect, _add_c_array):
-        add_command(commands)
-    for command in commands.choices.values():
-        command.add_argument("--verbose", action="store_true", help="shows TensorFlow's logs")
-    return parser
+    _add_export(commands)
 
-
-def _add_inspect(commands: Any) -> None:
     summary = "print what an exported file says about itself"
     command = commands.add_parser("inspect", help=summary, allow_abbrev=False)
     command.set_defaults(run=_inspect)
     command.add_argument("file", type=Path, metavar="FILE", help="or a SavedModel's folder")
     command.add_argument("--json", action="store_true", help="prints all of it, as JSON")
 
-
-def _add_c_array(commands: Any) -> None:
     summary = "write a TFLite file as a C header, for TFLite Micro"
     command = commands.add_parser("c-array", help=summary, allow_abbrev=False)
     command.set_defaults(run=_c_array)
     command.add_argument("model", type=Path, metavar="MODEL.tflite")
     command.add_argument("output", type=Path, metavar="HEADER.h")
     command.add_argument("--arena-bytes", type=_count, help="default: found by a run in Micro")
+
+    for command in commands.choices.values():
+        command.add_argument("--verbose", action="store_true", help="shows TensorFlow's logs")
+    return parser
 
 
 def _add_export(commands: Any) -> None:

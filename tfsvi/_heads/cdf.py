@@ -91,8 +91,8 @@ def _ratio_cdf(ratio: tf.Tensor, a: Any, b: Any) -> tf.Tensor:
     excess = (rho - 1) / mixed
     # The beta variable and its complement, beside their means.
     log_x, log_rest = tf.math.log(rho / mixed), -tf.math.log(mixed)
-    (deviance_a, skew_a) = _deviance(of_b * excess, log_x)
-    (deviance_b, skew_b) = _deviance(-of_a * excess, log_rest)
+    deviance_a, skew_a = _deviance(of_b * excess, log_x)
+    deviance_b, skew_b = _deviance(-of_a * excess, log_rest)
     size = tf.sqrt(of_a * b)
     stretch = tf.sqrt(of_b * deviance_a + of_a * deviance_b)
     z = size * excess * stretch
@@ -118,9 +118,8 @@ def _deviance(d: tf.Tensor, log_1p: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     is_small = tf.abs(d) < _SMALL
     small, large = tf.where(is_small, d, tf.zeros((), d.dtype)), tf.where(is_small, d + 1, d)
     series, whole = _polynomial(_SERIES, small), 2 * (1 - log_1p / large) / large
-    return tf.where(is_small, 1 + d * series, whole), tf.where(
-        is_small, series, (whole - 1) / large
-    )
+    deviance = tf.where(is_small, 1 + d * series, whole)
+    return deviance, tf.where(is_small, series, (whole - 1) / large)
 
 
 def _stirling(z: tf.Tensor) -> tf.Tensor:
@@ -130,6 +129,4 @@ def _stirling(z: tf.Tensor) -> tf.Tensor:
 
 def _polynomial(terms: list[float], x: tf.Tensor) -> tf.Tensor:
     """From the highest power down. TensorFlow's own takes the terms as float32."""
-    return functools.reduce(
-        lambda total, term: total * x + term, terms[2:], terms[0] * x + terms[1]
-    )
+    return functools.reduce(lambda total, term: total * x + term, terms)

@@ -182,11 +182,8 @@ class CategoricalHead(Head):
         return -np.take_along_axis(probabilities, labels, axis=-1).reshape(y.shape)
 
     def conformal(self, summary: Summary, threshold: Array) -> Summary:
-        return {"prediction_set": summary["probabilities"] >= -self._by_class(threshold)}
-
-    def _by_class(self, threshold: Array) -> Array:
-        """From one that broadcasts to `[*targets, classes]`, to fit the probabilities."""
-        return threshold
+        """`threshold` broadcasts to `[*targets, classes]`."""
+        return {"prediction_set": summary["probabilities"] >= -threshold}
 
 
 class BernoulliHead(CategoricalHead):
@@ -208,8 +205,9 @@ class BernoulliHead(CategoricalHead):
             y = arguments.rows(name, y, np.int32)
         return super().checked_targets(name, y)
 
-    def _by_class(self, threshold: Array) -> Array:
-        return threshold[..., 0, :] if self.output_shape[-1] == 1 else threshold
+    def conformal(self, summary: Summary, threshold: Array) -> Summary:
+        is_lone = self.output_shape[-1] == 1  # and so its probabilities have no axis of targets
+        return super().conformal(summary, threshold[..., 0, :] if is_lone else threshold)
 
     def logits(self, distribution: tfd.Distribution) -> tf.Tensor:
         logit = distribution.logits_parameter()

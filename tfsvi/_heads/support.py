@@ -1,5 +1,6 @@
 """The values that a target can take."""
 
+import contextlib
 import math
 from typing import Any, NamedTuple
 
@@ -34,7 +35,10 @@ class Support(NamedTuple):
             return cls.of(distribution.components_distribution)
         if is_discrete(distribution):
             return cls(0.0, is_discrete=True)
-        if (bijector := _bijector(distribution)) is None:
+        bijector = None  # from the real line to the support
+        with contextlib.suppress(NotImplementedError):
+            bijector = distribution.experimental_default_event_space_bijector()
+        if bijector is None:
             return cls()
         shape = distribution.batch_shape + distribution.event_shape
         low, high = (np.unique(bijector(tf.fill(shape, end))) for end in (-1e30, 1e30))
@@ -93,11 +97,3 @@ class Support(NamedTuple):
 
 def is_discrete(distribution: tfd.Distribution) -> bool:
     return isinstance(distribution, private_tfp.DiscreteDistribution)
-
-
-def _bijector(distribution: tfd.Distribution) -> Any:
-    """From the real line to the support, if TFP knows one."""
-    try:
-        return distribution.experimental_default_event_space_bijector()
-    except NotImplementedError:
-        return None

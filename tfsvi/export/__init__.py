@@ -3,7 +3,7 @@
 # `_saved_model.py` and `_tflite.py` take the same steps:
 #   refuse what no file can hold   _exportable
 #   trace the predictor            _graph
-#   for TFLite, convert and edit   _converter, _quantizers/, _portable, all on a _flatbuffer
+#   for TFLite, convert and edit   _converter, _quantizers/, both on a _flatbuffer
 #   describe the file              _describing
 #   run it                         _litert, _micro
 #   judge its answers              _comparison, _head_outputs

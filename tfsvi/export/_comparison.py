@@ -32,12 +32,7 @@ class Tolerance(NamedTuple):
 
 
 EXACT = Tolerance(worst=1e-3)
-
-
-class _Check(NamedTuple):
-    subject: str
-    error: float
-    limit: float
+_Check = tuple[str, float, float]  # a subject, its error and its limit
 
 
 class Comparison:
@@ -70,15 +65,13 @@ class Comparison:
             self.moments = _moment_errors(graph, expected, actual)
             for name, error in self.moments.items():
                 limit = tolerance.mean if name == "mean" else tolerance.stddev
-                checks.append(_Check(f"{name}, at the 95th percentile,", error, limit))
+                checks.append((f"{name}, at the 95th percentile,", error, limit))
             if limits := tolerance.averages:
                 self.averages = _average_errors(graph, expected, actual)
-                checks = [
-                    _Check(f"{name}, on average,", error, limits[name])
-                    for name, error in self.averages.items()
-                ]
-        self._closest = max(checks, key=lambda each: each.error / each.limit)
-        self.share = self._closest.error / self._closest.limit
+                checks = [(f"{x}, on average,", self.averages[x], limits[x]) for x in self.averages]
+        shares = [error / limit for _, error, limit in checks]
+        self.share = max(shares)
+        self._closest = checks[shares.index(self.share)]
 
     def require_within_tolerance(self) -> None:
         if not self.share <= 1:
@@ -104,7 +97,7 @@ class Comparison:
                 limit = np.clip(limit, *_NOVELTY_ERRORS)
             self.worst[name] = _largest_error(actual[name], values, scale, slack=0)
             error = _largest_error(actual[name], values, scale, slack.get(name, 0))
-            checks.append(_Check(f"`{name}`", error, limit))
+            checks.append((f"`{name}`", error, limit))
         return checks
 
 
@@ -142,14 +135,14 @@ def _moment_errors(graph: ServingGraph, expected: Tensors, actual: Tensors) -> d
     """The 95th percentile, over rows, of the error of a row's worst output, in the worst head."""
     found: dict[str, float] = {}
     for ours, theirs in _by_head(graph, expected, actual):
-        mean, variance, epistemic = ours.moments()
-        its_mean, its_variance, its_epistemic = theirs.moments()
         # A mean far from 0 may round either way in float32, which is no fault of the file.
-        shift = np.maximum(np.abs(its_mean - mean) - np.spacing(np.abs(mean)), 0)
+        shift = np.maximum(np.abs(theirs.mean - ours.mean) - np.spacing(np.abs(ours.mean)), 0)
         errors = {
-            "mean": shift / np.sqrt(variance),
-            "stddev": np.abs(np.sqrt(its_variance / variance) - 1),
-            "epistemic_stddev": np.abs(np.sqrt(its_epistemic / epistemic) - 1),
+            "mean": shift / np.sqrt(ours.variance),
+            "stddev": abs(np.sqrt(theirs.variance / ours.variance) - 1),
+            "epistemic_stddev": abs(
+                np.sqrt(theirs.epistemic_variance / ours.epistemic_variance) - 1
+            ),
         }
         for name, each in errors.items():
             by_row = each.reshape(len(each), -1).max(axis=1)
@@ -162,7 +155,7 @@ def _average_errors(graph: ServingGraph, expected: Tensors, actual: Tensors) -> 
     losses, shifts = [], []
     for ours, theirs in _by_head(graph, expected, actual):
         losses.append(np.mean(ours.divergence(theirs)))
-        ratios = theirs.moments().epistemic_variance / ours.moments().epistemic_variance
+        ratios = theirs.epistemic_variance / ours.epistemic_variance
         shifts.append(abs(np.mean(np.log(ratios))) / 2)
     errors = {"log_likelihood": max(losses), "epistemic_stddev": max(shifts)}
     if "novelty" in expected:

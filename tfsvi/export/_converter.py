@@ -1,5 +1,6 @@
-"""The only use of `tf.lite.TFLiteConverter`, which TensorFlow has announced that it will remove.
+"""Converts a graph to a TFLite file, and mends what runtimes could not take of the result.
 
+It is the only use of `tf.lite.TFLiteConverter`, which TensorFlow has announced that it will remove.
 `docs/architecture.md` says why LiteRT's own converter does not replace it.
 """
 
@@ -9,9 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
+from ai_edge_litert.schema_py_generated import ConcatenationOptionsT
 
 from tfsvi.export._flatbuffer import Flatbuffer
 from tfsvi.export._graph import SIGNATURE_KEY, TFLiteGraph, kept_log_level
+
+_MOST_JOINED = 10  # inputs of Micro's CONCATENATION
 
 
 def convert(graph: TFLiteGraph) -> bytes:
@@ -59,3 +63,50 @@ def _why_unconverted(graph: TFLiteGraph, said: str) -> str:
         "converter names, or export a SavedModel.\n"
         + (", ".join(sorted({op for op, _ in left})) or said[-1500:])
     )
+
+
+def make_portable(file: Flatbuffer) -> None:
+    """Replaces ops that Micro lacks, or that its older builds do. It takes only fixed shapes."""
+    for graph in file.each_graph():
+        for op in file.each_op():
+            name, first, output = file.name_of(op), [*op.inputs, -1][0], [*op.outputs, -1][0]
+            is_fixed = -1 not in file.open_shape(output)
+            if name == "TILE" and is_fixed and file.shape(first) != file.shape(output):
+                _append_tile(file, first, output)
+            elif name == "CONCATENATION" and is_fixed:
+                _append_joined(file, list(op.inputs), output, op.builtinOptions)
+            elif name == "SELECT" and file.shape(first) == file.shape(output):
+                file.append("SELECT_V2", op.inputs, output)
+            elif name == "CAST" and [*map(file.dtype, (first, output))] == ["bool", "float32"]:
+                # An older build logs that it cannot do this, and carries on with what was there.
+                ends = [file.constant(np.array(each, np.float32)) for each in (1, 0)]
+                file.append("SELECT_V2", [first, *ends], output)
+            elif name == "REDUCE_MIN" and is_fixed and file.dtype(first) == "float32":
+                negated = [file.append("NEG", [first], file.like(first)), op.inputs[1]]
+                peak = file.append("REDUCE_MAX", negated, file.like(output), op.builtinOptions)
+                file.append("NEG", [peak], output)
+            else:
+                graph.operators.append(op)
+
+
+def _append_tile(file: Flatbuffer, part: int, output: int) -> None:
+    for axis, size in enumerate(wanted := file.shape(output)):
+        shape = file.shape(part)
+        if (copies := size // shape[axis]) > 1:
+            shape[axis] = size
+            whole = output if shape == wanted else file.like(output, shape)
+            part = _append_joined(file, [part] * copies, whole, ConcatenationOptionsT(axis))
+
+
+def _append_joined(
+    file: Flatbuffer, parts: list[int], output: int, how: ConcatenationOptionsT
+) -> int:
+    joined: dict[tuple[int, ...], int] = {}  # so that a tile makes each size of group once
+    while len(parts) > _MOST_JOINED:
+        groups = [tuple(parts[at : at + _MOST_JOINED]) for at in range(0, len(parts), _MOST_JOINED)]
+        for group in (each for each in groups if each not in joined):
+            shape = file.shape(output)
+            shape[how.axis] = sum(file.shape(each)[how.axis] for each in group)
+            joined[group] = file.append("CONCATENATION", group, file.like(output, shape), how)
+        parts = [joined[group] for group in groups]
+    return file.append("CONCATENATION", parts, output, how)

@@ -30,21 +30,13 @@ def ensemble_of(predictor: Any) -> Ensemble:
             f"`predictor` must be a `tfsvi.Predictor`. Received: {type(predictor).__name__}. "
             "Pass `tfsvi.Predictor(model)`, or a fitted estimator."
         )
-    for snapshot in predictor.ensemble.snapshots:
-        _refuse_rows_in(snapshot)
     snapshots = list(map(_without_rows, predictor.ensemble.snapshots))
     # The export has its own trace.
     return dataclasses.replace(predictor.ensemble, snapshots=snapshots, is_kept=False)
 
 
 def _without_rows(snapshot: Snapshot) -> Snapshot:
-    if isinstance(snapshot.refinement, Refinement) and snapshot.refinement.holds_rows:
-        return snapshot.refined(snapshot.refinement.without_rows())
-    return snapshot
-
-
-def _refuse_rows_in(snapshot: Snapshot) -> None:
-    """What format 3 saved of its rows cannot be taken out without them."""
+    """Refuses what format 3 saved of its rows, which cannot be taken out without them."""
     start = "`predictor` comes from tfsvi 0.2.0, and holds"
     layers = private_keras.all_layers(snapshot.inspector.network)
     is_encoded = any(isinstance(each, Columns | SoftLimits | Ramps) for each in layers)
@@ -58,6 +50,9 @@ def _refuse_rows_in(snapshot: Snapshot) -> None:
             f"{start} training rows, which a file would give away. Call `model.refine(x, y)` "
             "again, or fit an estimator again, and export that."
         )
+    if isinstance(snapshot.refinement, Refinement) and snapshot.refinement.holds_rows:
+        return snapshot.refined(snapshot.refinement.without_rows())
+    return snapshot
 
 
 def refuse_oversized(ensemble: Ensemble, signature: Signature) -> None:

@@ -4,10 +4,8 @@ import collections
 import contextlib
 import copy
 import dataclasses
-import itertools
 import keyword
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -99,9 +97,7 @@ class ServingGraph:
 
     def outputs(self) -> Specs:
         tensors = self._function.structured_outputs
-        return {
-            name: (tuple(tensors[name].shape), tensors[name].dtype.name) for name in self.expected
-        }
+        return {x: (tuple(tensors[x].shape), tensors[x].dtype.name) for x in self.expected}
 
     def layers(self) -> list[keras.Layer]:
         networks = [each.inspector.network for each in self.ensemble.snapshots]
@@ -116,9 +112,7 @@ class ServingGraph:
         module = tf.Module()
         module.serve, module.tables = self._function, self._lookup_tables()
         module.captured = list(self._function.variables)
-        tf.saved_model.save(
-            module, os.fspath(folder), {SIGNATURE_KEY: self._function, **signatures}
-        )
+        tf.saved_model.save(module, str(folder), {SIGNATURE_KEY: self._function, **signatures})
         if any(argument != name for argument, name in self.user_names.items()):
             _rename_inputs(folder / "saved_model.pb", self.user_names)
 
@@ -140,8 +134,8 @@ class SavedModelGraph(ServingGraph):
 
     def _lookup_tables(self) -> list[tf.lookup.StaticHashTable]:
         tables = (each for each in self.layers() if isinstance(each, Columns))
-        of_columns = (x.encoding.lookup_tables.values() for x in tables)
-        return [*super()._lookup_tables(), *itertools.chain(*of_columns)]
+        of_columns = [each for x in tables for each in x.encoding.lookup_tables.values()]
+        return super()._lookup_tables() + of_columns
 
 
 class TFLiteGraph(ServingGraph):

@@ -1,8 +1,14 @@
-"""What export asks of each kind of head: how to judge errors, and how to say "I don't know"."""
+"""What export asks of each kind of head: how to judge errors, and how to say "I don't know".
 
-import abc
+Each class holds one head's part of the answers for some rows, and has:
+    mean, variance, epistemic_variance: The variances are floored where their errors do no harm.
+    counts: The outputs that are whole numbers, which rounding can move by 1.
+    error_scales: The size against which an output's error is judged, where it is not 1.
+    divergence: KL(self || other) for each target: the log-likelihood that `other` loses.
+    uninformed: The answer "I don't know", if these rows are familiar, at the quantiles' `levels`.
+"""
+
 from collections.abc import Sequence
-from typing import NamedTuple, Self
 
 import numpy as np
 import scipy.special
@@ -15,72 +21,31 @@ from tfsvi._utils.arguments import Array
 _BORDER = 1e-4  # a class this near to a set's threshold may be rounded to either side of it
 
 
-class Moments(NamedTuple):
-    """The variances are floored where their errors do no harm."""
-
-    mean: Array
-    variance: Array
-    epistemic_variance: Array
-
-
-class HeadOutputs(abc.ABC):
-    """One head's part of what a predictor or a file answers for some rows."""
-
-    summary: Summary
-    counts: tuple[str, ...] = ()  # the outputs that are whole numbers, which rounding can move by 1
-
-    @abc.abstractmethod
-    def moments(self) -> Moments: ...
-
-    @abc.abstractmethod
-    def error_scales(self, threshold: Array | None) -> Summary:
-        """The size against which an output's error is judged, where it is not 1."""
-
-    @abc.abstractmethod
-    def divergence(self, other: Self) -> Array:
-        """KL(self || other) for each target: the log-likelihood that `other` loses."""
-
-    @abc.abstractmethod
-    def uninformed(self, levels: Sequence[float]) -> Summary:
-        """The answer "I don't know", if these rows are familiar. `levels` are the quantiles'."""
-
-
-def outputs_of(head: Head, outputs: Summary) -> HeadOutputs:
-    if isinstance(head, CategoricalHead):
-        return _ClassifierOutputs(head, outputs)
-    assert isinstance(head, RegressionHead)
-    return _RegressionOutputs(head, outputs)
-
-
-class _RegressionOutputs(HeadOutputs):
+class _RegressionOutputs:
     def __init__(self, head: RegressionHead, outputs: Summary) -> None:
         self._head, self.summary = head, head.summary_in(outputs)
-        if head.support.is_discrete:
-            self.counts = "quantiles", "lower", "upper"
-
-    def moments(self) -> Moments:
-        mean, variance = self.summary["mean"], self.summary["variance"]
-        return Moments(mean, variance, self.summary["epistemic_variance"] + 1e-10 * variance)
+        self.counts = ("quantiles", "lower", "upper") if head.support.is_discrete else ()
+        self.mean, self.variance = self.summary["mean"], self.summary["variance"]
+        self.epistemic_variance = self.summary["epistemic_variance"] + 1e-10 * self.variance
 
     def error_scales(self, threshold: Array | None) -> Summary:
         # The share of the mean allows for float32's rounding where the spread is tiny beside it.
-        spread = np.sqrt(self.summary["variance"]) + 0.01 * np.abs(self.summary["mean"])
+        spread = np.sqrt(self.variance) + 0.01 * np.abs(self.mean)
         scales = {
             name: value + 1e-4 * spread**2 if name.endswith("variance") else spread
             for name, value in self.summary.items()
         }
         return scales | {"quantiles": spread[..., None]}
 
-    def divergence(self, other: Self) -> Array:
+    def divergence(self, other: "HeadOutputs") -> Array:
         """Between normal distributions of the same moments."""
-        ours, theirs = self.moments(), other.moments()
-        ratio = ours.variance.astype(float) / theirs.variance
-        return (ratio - 1 - np.log(ratio) + (ours.mean - theirs.mean) ** 2 / theirs.variance) / 2
+        ratio = self.variance.astype(float) / other.variance
+        return (ratio - 1 - np.log(ratio) + (self.mean - other.mean) ** 2 / other.variance) / 2
 
     def uninformed(self, levels: Sequence[float]) -> Summary:
         """Three times as wide as any of the rows' answers, and as all of them together."""
         summary, head = self.summary, self._head
-        means, variances = (np.asarray(summary[name], float) for name in ("mean", "variance"))
+        means, variances = np.asarray(self.mean, float), np.asarray(self.variance, float)
         mean, noise = means.mean(axis=0), summary["aleatoric_variance"].mean(axis=0)
         variance = 9 * np.maximum(variances.max(axis=0), variances.mean(axis=0) + means.var(axis=0))
 
@@ -102,14 +67,15 @@ class _RegressionOutputs(HeadOutputs):
         return answer
 
 
-class _ClassifierOutputs(HeadOutputs):
+class _ClassifierOutputs:
+    counts = ()
+
     def __init__(self, head: CategoricalHead, outputs: Summary) -> None:
         self._head, self.summary = head, head.summary_in(outputs)
-
-    def moments(self) -> Moments:
+        self.mean = self.summary["probabilities"]
+        self.variance = self.mean * (1 - self.mean) + 1e-3
         # Where draws are close, mutual information is a weighted sum of their variances.
-        p = self.summary["probabilities"]
-        return Moments(p, p * (1 - p) + 1e-3, self.summary["mutual_information"] + 1e-4)
+        self.epistemic_variance = self.summary["mutual_information"] + 1e-4
 
     def error_scales(self, threshold: Array | None) -> Summary:
         if threshold is None:
@@ -120,11 +86,21 @@ class _ClassifierOutputs(HeadOutputs):
         )
         return {"prediction_set": np.where(smaller == larger, 1.0, np.inf)}
 
-    def divergence(self, other: Self) -> Array:
-        ours, theirs = (np.maximum(x.summary["probabilities"], 1e-30) for x in (self, other))
+    def divergence(self, other: "HeadOutputs") -> Array:
+        ours, theirs = np.maximum(self.mean, 1e-30), np.maximum(other.mean, 1e-30)
         return np.sum(ours * (np.log(ours) - np.log(theirs)), axis=-1)
 
     def uninformed(self, levels: Sequence[float]) -> Summary:
         classes = self._head.classes
         doubt = dict.fromkeys(("entropy", "mutual_information"), np.log(classes))
         return {"probabilities": 1 / classes, "prediction_set": 1.0, **doubt}
+
+
+HeadOutputs = _RegressionOutputs | _ClassifierOutputs
+
+
+def outputs_of(head: Head, outputs: Summary) -> HeadOutputs:
+    if isinstance(head, CategoricalHead):
+        return _ClassifierOutputs(head, outputs)
+    assert isinstance(head, RegressionHead)
+    return _RegressionOutputs(head, outputs)

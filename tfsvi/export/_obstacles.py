@@ -90,10 +90,8 @@ def find_obstacles(file: Flatbuffer) -> dict[str, list[str]]:
     """For each runtime, the reasons that its known limits give why the file does not suit it."""
     ops = list(_ops(file))
     shared = [_OPEN] if any(-1 in file.open_shape(x) for x in file.graph.inputs) else []
-    return {
-        "gpu_delegate": [*shared, *_for_the_gpu(ops)],
-        "tflite_micro": [*shared, *_for_micro(ops)],
-    }
+    for_the_gpu, for_micro = list(_for_the_gpu(ops)), list(_for_micro(ops))
+    return {"gpu_delegate": shared + for_the_gpu, "tflite_micro": shared + for_micro}
 
 
 def micro_verdict(

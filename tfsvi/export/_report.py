@@ -79,9 +79,7 @@ class Report:
         for name, value in self.moment_errors.items():
             lines.append(f"    {name:<32}{value:>7.2%}{self.monte_carlo_errors[name]:>10.2%}")
         if self.method == "moments":
-            lines.append(
-                "    neither holds the approximation of moments: compare with many samples"
-            )
+            lines += ["    neither holds the approximation of moments: compare with many samples"]
         if self.average_errors:
             lines.append("  average of the same rows")
             lines += [f"    {name:<32}{value:>7.4f}" for name, value in self.average_errors.items()]

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
@@ -21,10 +22,14 @@ from tfsvi.export._describing import checked_labels, describe
 from tfsvi.export._exportable import ensemble_of
 from tfsvi.export._graph import SIGNATURE_KEY, SavedModelGraph, kept_log_level
 from tfsvi.export._report import Report, checked_report
-from tfsvi.export._warmup import own_warmup, write_warmup
 from tfsvi.predictor import Predictor
 
 _GRAPH = "saved_model.pb"
+_WARMUP = "assets.extra/tf_serving_warmup_requests"
+_WARMUP_MARK = "written-by-tfsvi"  # in a field that the server does not read
+# TensorFlow's first run of one row is slow, and so is its first run of several. No more than two,
+# because a request past the server's `max_batch_size` would stop the version from loading.
+_WARMUP_SIZES = 1, 2
 
 
 def saved_model(
@@ -71,15 +76,13 @@ def saved_model(
         rows = {key: tf.constant(graph.rows[name]) for key, name in graph.user_names.items()}
         actual = {name: tensor.numpy() for name, tensor in serve(**rows).items()}
         if warmup:
-            write_warmup(built, graph, serve)
-        one_row = functools.partial(serve, **{name: values[:1] for name, values in rows.items()})
-        size = sum(file.stat().st_size for file in built.rglob("*") if file.is_file())
+            _write_warmup(built, graph, serve)
         report = checked_report(
             Comparison(graph, actual, EXACT),
-            one_row,
+            functools.partial(serve, **{name: values[:1] for name, values in rows.items()}),
             path=Path(path),
             outputs=graph.outputs(),
-            size=size,
+            size=sum(file.stat().st_size for file in built.rglob("*") if file.is_file()),
             ops=graph.count_ops(),
             description=description,
         )
@@ -123,7 +126,8 @@ def _files_of_model(folder: Path) -> list[Path]:
         saved.ParseFromString((folder / _GRAPH).read_bytes())
     assets = {each.filename for graph in saved.meta_graphs for each in graph.asset_file_def}
     vocabularies = [file for file in folder.glob("assets/*") if file.name in assets]
-    return [*folder.glob("variables/variables.data-*"), *vocabularies, *own_warmup(folder)]
+    warmup = [file for file in folder.glob(_WARMUP) if _WARMUP_MARK.encode() in file.read_bytes()]
+    return [*folder.glob("variables/variables.data-*"), *vocabularies, *warmup]
 
 
 def _require_replaceable(path: Path) -> None:
@@ -146,3 +150,32 @@ def _require_replaceable(path: Path) -> None:
             f"`path` holds something that is not a SavedModel. Received: {path}. Pass a new "
             f"folder, such as {free}."
         )
+
+
+def _write_warmup(folder: Path, graph: SavedModelGraph, serve: Any) -> None:
+    """Requests of a made-up row, which it first tries on the loaded signature `serve`."""
+    try:
+        from tensorflow_serving.apis import prediction_log_pb2
+    except ImportError as error:
+        raise ImportError(
+            f"`warmup=True` needs tensorflow-serving-api, but importing it failed: {error}. "
+            "Install tfsvi with its `serving` extra, or leave `warmup` out."
+        ) from error
+    examples = zip(graph.rows.items(), graph.signature.example(1), strict=True)
+    rows = {name: np.resize(x, real[:1].shape) for (name, real), x in examples}
+    try:
+        serve(**{key: tf.constant(rows[name]) for key, name in graph.user_names.items()})
+    except tf.errors.OpError as error:
+        raise ValueError(
+            "`warmup=True` stores a made-up row, which the network refuses, so the server could "
+            f"not load it. Leave `warmup` out. TensorFlow said: {error.message[-200:]}"
+        ) from error
+    with tf.io.TFRecordWriter(os.fspath(folder / _WARMUP)) as writer:
+        for size in _WARMUP_SIZES:
+            log = prediction_log_pb2.PredictionLog()
+            log.log_metadata.model_spec.name = _WARMUP_MARK
+            request = log.predict_log.request
+            request.model_spec.signature_name = SIGNATURE_KEY
+            for name, values in rows.items():
+                request.inputs[name].CopyFrom(tf.make_tensor_proto(values.repeat(size, axis=0)))
+            writer.write(log.SerializeToString(deterministic=True))

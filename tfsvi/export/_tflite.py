@@ -1,7 +1,6 @@
 """Export for LiteRT, the runtime of TFLite files."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,13 +14,12 @@ from tfsvi._utils import arguments
 from tfsvi._utils.files import replacing
 from tfsvi.export import _litert
 from tfsvi.export._comparison import Comparison
-from tfsvi.export._converter import convert
+from tfsvi.export._converter import convert, make_portable
 from tfsvi.export._describing import checked_labels, describe
 from tfsvi.export._exportable import ensemble_of
 from tfsvi.export._flatbuffer import Flatbuffer
-from tfsvi.export._graph import Specs, Tensors, TFLiteGraph
+from tfsvi.export._graph import Specs, TFLiteGraph
 from tfsvi.export._obstacles import find_obstacles, micro_verdict
-from tfsvi.export._portable import make_portable
 from tfsvi.export._quantizers import QUANTIZERS
 from tfsvi.export._report import Report, checked_report
 from tfsvi.predictor import Predictor
@@ -78,8 +76,10 @@ def tflite(
     quantizer = kind(graph, original)
     content = quantizer.apply(graph, original)
     if calibration_data and asked:
-        predict = functools.partial(_outputs_of, content, graph)
-        calibrated = conformal.calibrated(ensemble, *calibration_data, asked, predict)
+        x, y = calibration_data
+        calibrated = conformal.calibrated(
+            ensemble, x, y, asked, lambda own: _litert.run(content, graph.rows_of(own), batch_size)
+        )
         graph = TFLiteGraph(calibrated, sample_inputs, batch_size, kind.checked_rows)
         original = convert(graph)
         content = quantizer.apply(graph, original)
@@ -158,7 +158,3 @@ def _check_calibration_data(ensemble: Ensemble, quantize: str | None, data: Any)
         conformal.calibrated(ensemble, data[0], data[1], ensemble.calibration)
     except ValueError as error:
         raise ValueError(f"In `calibration_data=(x, y)`: {error}") from None
-
-
-def _outputs_of(content: bytes, graph: TFLiteGraph, x: Any) -> Tensors:
-    return _litert.run(content, graph.rows_of(x), graph.batch_size)

@@ -50,9 +50,8 @@ class ConstantNoise(LocationScale):
             )
         super().build(input_shape)
         if self._given_stddev is None:
-            self._log_scale = self._add_state(
-                "log_scale", float(_INITIAL_LOG_SCALE), trainable=self._learns_noise
-            )
+            start = float(_INITIAL_LOG_SCALE)
+            self._log_scale = self._add_state("log_scale", start, trainable=self._learns_noise)
 
     def _scale(self) -> tf.Tensor:
         if self._given_stddev is not None:

@@ -32,14 +32,12 @@ class LogLink(BuiltIn):
         return {**super().get_config(), "standardize": self.standardize}
 
     def build(self, input_shape: Shape) -> None:
-        def zeros(name: str, shape: Shape, *, trainable: bool = False) -> keras.Variable:
-            return self.add_weight(shape, "zeros", name=name, trainable=trainable)
-
-        self._level, self._adapted = zeros("level", input_shape[-1:]), zeros("adapted", ())
-        start = keras.initializers.Constant(_LOG_RANGE)
-        self._ceiling = self.add_weight(input_shape[-1:], start, name="ceiling", trainable=False)
+        shape, start = input_shape[-1:], keras.initializers.Constant(_LOG_RANGE)
+        self._level = self.add_weight(shape, "zeros", name="level", trainable=False)
+        self._adapted = self.add_weight((), "zeros", name="adapted", trainable=False)
+        self._ceiling = self.add_weight(shape, start, name="ceiling", trainable=False)
         if self._has_dispersion:
-            self._log_dispersion = zeros("log_dispersion", input_shape[-1:], trainable=True)
+            self._log_dispersion = self.add_weight(shape, "zeros", name="log_dispersion")
 
     def moments(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, float]:
         mean = tf.exp(self._log_mean(outputs))

@@ -49,9 +49,7 @@ class Standardized(BuiltIn):
         self._targets = (input_shape[-1] or 0) // self.outputs_per_target
         self._target_mean = self._add_state("target_mean", 0.0)
         self._target_scale = self._add_state("target_scale", 1.0)
-        self._adapted = self.add_weight(
-            name="adapted", shape=(), initializer="zeros", trainable=False
-        )
+        self._adapted = self.add_weight((), "zeros", name="adapted", trainable=False)
 
     def fitting(self, targets: TrainingTargets) -> contextlib.AbstractContextManager[None]:
         if self.standardize:
@@ -90,9 +88,7 @@ class Standardized(BuiltIn):
 
     def _add_state(self, name: str, value: float, *, trainable: bool = False) -> keras.Variable:
         initializer = keras.initializers.Constant(float(value))
-        return self.add_weight(
-            name=name, shape=(self._targets,), initializer=initializer, trainable=trainable
-        )
+        return self.add_weight([self._targets], initializer, name=name, trainable=trainable)
 
     def _measure_units(self, targets: TrainingTargets) -> None:
         """Measures the targets' units, and again once there are twice the rows to go by."""

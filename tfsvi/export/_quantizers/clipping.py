@@ -47,11 +47,10 @@ def decline_clipped_rows(file: Flatbuffer, trunk: IntegerTrunk, graph: ServingGr
 
 def _append_clipped(file: Flatbuffer, trunk: IntegerTrunk, rows: int) -> int:
     """`[rows]`: 1 where the largest of extreme / limit is at least 1, and else 0."""
-    checks = trunk.clip_checks
-    extremes = [trunk.floats(each.extremes) for each in checks]
-    options = PackOptionsT(valuesCount=len(checks), axis=1)
-    packed = file.append("PACK", extremes, file.tensor([rows, len(checks)]), options)
-    inverses = file.constant(1 / np.array([each.limit for each in checks], np.float32))
+    extremes = list(map(trunk.floats, trunk.clip_limits))
+    options = PackOptionsT(valuesCount=len(extremes), axis=1)
+    packed = file.append("PACK", extremes, file.tensor([rows, len(extremes)]), options)
+    inverses = file.constant(1 / np.array(list(trunk.clip_limits.values()), np.float32))
     shares = file.append("MUL", [packed, inverses], file.like(packed))
     axis, one = file.constant(np.ones(1, np.int32)), file.constant(np.ones(1, np.float32))
     most = file.append("REDUCE_MAX", [shares, axis], file.tensor([rows]))
@@ -63,8 +62,6 @@ def _detached(file: Flatbuffer, output: int) -> int:
     """A new tensor that takes the place of `output` in every op so far."""
     other = file.like(output)
     for op in file.graph.operators:
-        op.inputs, op.outputs = (
-            [other if index == output else index for index in each]
-            for each in (op.inputs, op.outputs)
-        )
+        op.inputs = [other if index == output else index for index in op.inputs]
+        op.outputs = [other if index == output else index for index in op.outputs]
     return other

@@ -5,7 +5,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from ai_edge_litert.schema_py_generated import ActivationFunctionType, Conv2DOptionsT
@@ -54,13 +54,6 @@ _BOUNDS = {
 _UNBOUNDED = -math.inf, math.inf
 
 
-class ClipCheck(NamedTuple):
-    """A row has clipped if one of its values is at or past a limit."""
-
-    extremes: int  # the tensor `[batch]` of each row's largest or smallest value
-    limit: float
-
-
 class IntegerTrunk:
     """Rewrites `file` when it is made. Each float32 tensor of the trunk gets an integer twin.
 
@@ -68,7 +61,8 @@ class IntegerTrunk:
     activations have `bits` and one step, from their range over the user's rows.
 
     Attributes:
-        clip_checks: One for each end of each range that can clip.
+        clip_limits: For each end of a range that can clip, the tensor `[batch]` of each row's
+            extreme value, and the limit at or past which that row has clipped.
         kernels: The float32 tensors that it rounded.
     """
 
@@ -77,7 +71,7 @@ class IntegerTrunk:
         self._dtype = f"int{bits}"
         self._integers: dict[int, int] = {}  # by float32 tensor, its integer twin
         self._unwritten: set[int] = set()  # float32 tensors for which only the twin is computed
-        self.clip_checks: list[ClipCheck] = []
+        self.clip_limits: dict[int, float] = {}
         self.kernels: list[int] = []
         for op in file.each_op():
             if op.outputs[0] in trunk.products:
@@ -147,14 +141,11 @@ class IntegerTrunk:
         steps = np.maximum(np.abs(kernel).max(others) / 127, least).astype(np.float32)
         integers = np.round(kernel / np.expand_dims(steps, others))
         if np.size(means) == kernel.shape[-1]:
-            bias = bias - np.sum(
-                (integers * np.expand_dims(steps, others) - kernel) * means, others
-            )
+            errors = integers * np.expand_dims(steps, others) - kernel
+            bias = bias - np.sum(errors * means, others)
         bias = np.round(bias / (step * steps)).astype(f"int{4 * self._bits}")
-        return [
-            self._file.constant(integers.astype(np.int8), steps, axis),
-            self._file.constant(bias, step * steps),
-        ]
+        constant = self._file.constant
+        return [constant(integers.astype(np.int8), steps, axis), constant(bias, step * steps)]
 
     def _integer(self, index: int) -> int:
         file = self._file
@@ -193,8 +184,7 @@ class IntegerTrunk:
         axes = file.constant(np.arange(1, len(file.shape(index)), dtype=np.int32))
         for name, limit in ends.items():
             append = file.append if file.dtype(index) == "float32" else self._append
-            extremes = append(name, [index, axes], file.like(index, [self._rows]))
-            self.clip_checks.append(ClipCheck(extremes, limit))
+            self.clip_limits[append(name, [index, axes], file.like(index, [self._rows]))] = limit
 
     def floats(self, index: int) -> int:
         """Tensor `index` in float32."""

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfsvi._compat import private_keras
-from tfsvi._network.graph import Call, Graph, is_variational, run, symbols_after
+from tfsvi._network.graph import Call, is_variational, run, symbols_after
 from tfsvi._utils.arguments import Array
 from tfsvi.export import _litert
 from tfsvi.export._flatbuffer import Flatbuffer, Op
@@ -94,24 +94,20 @@ def _values_in_keras(graph: ServingGraph, rows: int) -> tuple[list[Array], list[
     learned: list[Array] = []
     fixed: list[Array] = []
 
-    def record(network: Graph) -> None:
-        uncertain, reached = symbols_after(network, is_variational), symbols_after(network, _learns)
-
-        def visit(call: Call, args: Any, kwargs: Any) -> Any:
-            if id(call.outputs[0]) in uncertain:
-                return call.outputs
-            outputs = run(call, args, kwargs)
-            values = learned if id(call.outputs[0]) in reached else fixed
-            tensors = filter(tf.is_tensor, keras.tree.flatten(outputs))
-            values.extend(np.ravel(x) for x in tensors if x.dtype == tf.float32)
-            return outputs
-
-        network.walk(inputs, visit)
+    def visit(call: Call, args: Any, kwargs: Any) -> Any:
+        if id(call.outputs[0]) in uncertain:
+            return call.outputs
+        outputs = run(call, args, kwargs)
+        values = learned if id(call.outputs[0]) in reached else fixed
+        tensors = filter(tf.is_tensor, keras.tree.flatten(outputs))
+        values.extend(np.ravel(x) for x in tensors if x.dtype == tf.float32)
+        return outputs
 
     for snapshot in graph.ensemble.snapshots:
         network = snapshot.inspector.graph(graph.signature)
+        uncertain, reached = symbols_after(network, is_variational), symbols_after(network, _learns)
         with snapshot.frozen():
-            record(network)
+            network.walk(inputs, visit)
     return learned, fixed
 
 
