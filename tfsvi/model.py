@@ -1,9 +1,10 @@
 """A network and a likelihood, as one Keras model."""
 
+import contextlib
 import functools
 import os
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
 
 import keras
@@ -103,15 +104,14 @@ class BayesianModel(TrainableModel):
         trainer = self._trainer
         if isinstance(alpha, Schedule) or isinstance(self.alpha, Schedule):
             trainer.loops.clear()
-        if isinstance(alpha, str):
-            if alpha != "auto":
-                raise ValueError(
-                    f'`alpha` must be a number, a Keras schedule or "auto". Received: {alpha!r}.'
-                )
-            trainer.steering.turn_on()
-        else:
+        if not isinstance(alpha, str):
             trainer.objective.set_alpha(alpha)
-            trainer.steering.is_on = False
+        elif alpha != "auto":
+            raise ValueError(
+                f'`alpha` must be a number, a Keras schedule or "auto". Received: {alpha!r}.'
+            )
+        trainer.steering.is_on = isinstance(alpha, str)
+        trainer.steering.set_alpha()
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -230,16 +230,8 @@ class BayesianModel(TrainableModel):
         self._build_for(x)
         live = self._snapshot if callbacks else None  # which may swap the weights
         ensemble = self._kept.current(self._snapshot, self.refiner.version)
-        return chunks.predict(
-            ensemble,
-            x,
-            batch_size,
-            steps,
-            live=live,
-            callbacks=callbacks,
-            verbose=verbose,
-            model=self,
-        )
+        options = {"callbacks": callbacks, "verbose": verbose, "model": self}
+        return chunks.predict(ensemble, x, batch_size, steps, live=live, **options)
 
     def predict_on_batch(self, x: DataLike) -> dict[str, Array]:
         return self.predict(x, verbose=0)
@@ -305,25 +297,14 @@ class BayesianModel(TrainableModel):
         if str(filepath).endswith((".h5", ".hdf5")):
             raise ValueError(f"`filepath` must end in `.keras`. Received: {filepath}.")
         require_loadable(self.network)
-        is_local = _is_one_local_file(filepath, overwrite) and zipped is not False
-        # Keras makes a variable as it saves. In a scope, that would wait for the other workers.
-        save = functools.partial(super().save, **kwargs)
-        with self.refiner.saving(filepath if is_local else None):
-            if not is_local:
-                return outside_scope(lambda: save(filepath, overwrite, zipped))
-            with replacing(filepath) as staged:
-                return outside_scope(lambda: save(staged))
+        save = functools.partial(super().save, zipped=zipped, **kwargs)
+        self._write(save, filepath, overwrite, is_one_file=zipped is not False)
 
     def save_weights(
         self, filepath: FilePath, overwrite: bool = True, max_shard_size: float | None = None
     ) -> None:
-        is_local = _is_one_local_file(filepath, overwrite) and max_shard_size is None
-        save = super().save_weights
-        with self.refiner.saving(filepath if is_local else None):
-            if not is_local:
-                return outside_scope(lambda: save(filepath, overwrite, max_shard_size))
-            with replacing(filepath) as staged:
-                return outside_scope(lambda: save(staged))
+        save = functools.partial(super().save_weights, max_shard_size=max_shard_size)
+        self._write(save, filepath, overwrite, is_one_file=max_shard_size is None)
 
     def save_own_variables(self, store: Any) -> None:
         store["format_version"] = np.array(migrations.FORMAT_VERSION)
@@ -391,7 +372,12 @@ class BayesianModel(TrainableModel):
             self._inspector.signature_for("x", x)
             self._finish_building()
 
-
-def _is_one_local_file(filepath: FilePath, overwrite: bool) -> bool:
-    is_path = isinstance(filepath, str | os.PathLike) and "://" not in str(filepath)
-    return is_path and (overwrite or not os.path.exists(filepath))
+    def _write(
+        self, save: Callable[..., None], filepath: FilePath, overwrite: bool, *, is_one_file: bool
+    ) -> None:
+        is_path = isinstance(filepath, str | os.PathLike) and "://" not in str(filepath)
+        is_local = is_one_file and is_path and (overwrite or not os.path.exists(filepath))
+        place = replacing(filepath) if is_local else contextlib.nullcontext(filepath)
+        with self.refiner.saving(filepath if is_local else None), place as path:
+            # Keras makes a variable as it saves. In a scope, that would wait for the other workers.
+            outside_scope(lambda: save(path, overwrite))

@@ -1,4 +1,4 @@
-"""The estimators' optimizer, and a schedule of alpha, for a fit of a known number of steps."""
+"""An optimizer and a schedule of alpha, for a fit of a known number of steps."""
 
 from typing import Any
 
@@ -13,7 +13,8 @@ __all__ = ["RisingAlpha", "adam"]
 def adam(steps: int | tf.Variable, learning_rate: float = 0.02) -> keras.Optimizer:
     """Adam, with each gradient clipped to norm 1, at a rate that falls to 0 along a cosine.
 
-    Clipping makes a high rate safe, at which the posterior's scales settle in few steps.
+    Clipping makes a high rate safe, at which the posterior's scales settle in few steps. The
+    estimators train with it, at `alpha="auto"`.
 
     Args:
         steps: How many there are in the whole of training: the epochs times the batches in each.

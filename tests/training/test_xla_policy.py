@@ -3,7 +3,7 @@
 import numpy as np
 
 from tfsvi._data.blocks import BlockSizer, blocks_by_index
-from tfsvi._training.xla_policy import Plan, XlaPolicy
+from tfsvi._training.compiled_loop import Plan, XlaPolicy
 
 
 def tiny(*, is_asked_for=False):

@@ -6,18 +6,16 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import keras
 import numpy as np
 
-from tfsvi._data.batch import Batch, Chunk, Names, knows_classes
+from tfsvi._data.batch import Batch, Chunk, Names, knows_classes, numbered
 from tfsvi._data.blocks import Block, BlockSizer
-from tfsvi._data.classes import numbered
 from tfsvi._data.groups import require_one_each
 from tfsvi._data.identities import identities
-from tfsvi._data.masks import Mask
 from tfsvi._heads import Head
 from tfsvi._network.signature import Signature
 from tfsvi._utils import arguments
@@ -54,7 +52,7 @@ class Data(abc.ABC):
     is_finite = True  # as far as is known
     is_repeatable = True  # which a generator is not
     groups: Array | None = None  # a hash of each row's label
-    mask: Mask | None = None
+    mask: Callable[[Batch, Array], Batch] | None = None  # takes the rows' identities too
 
     def __init__(self, signature: Signature, heads: list[Head], batching: Batching) -> None:
         self.signature, self.heads, self.batching = signature, heads, batching
@@ -125,7 +123,7 @@ class Data(abc.ABC):
             self.batching, self.steps = dataclasses.replace(self.batching, steps=most), most
         return self
 
-    def without(self, mask: Mask) -> Self:
+    def without(self, mask: Callable[[Batch, Array], Batch]) -> Self:
         """A copy that keeps the mask's rows from training."""
         other = copy.copy(self)
         other.mask, other.first = mask, mask(self.first, self._first_ids)

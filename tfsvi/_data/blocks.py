@@ -31,9 +31,9 @@ class BlockSizer:
 
     until = _BLOCK_BATCHES  # the next block must end within this many
 
-    def __init__(self, most: int = _BLOCK_BATCHES) -> None:
-        self._most = most
-        self.count = min(most, 4)
+    def __init__(self, most: int = _BLOCK_BATCHES, *, is_steady: bool = False) -> None:
+        self._most, self._least = most, most if is_steady else 1
+        self.count = most if is_steady else min(most, 4)
 
     def capacity(self, batch_bytes: int) -> int:
         return max(1, min(self._most, _BLOCK_BYTES // batch_bytes))
@@ -43,7 +43,8 @@ class BlockSizer:
 
     def took(self, count: int, seconds: float) -> None:
         if count > 1 or self.count == 1:  # a lone last batch is mostly overhead
-            self.count = max(1, min(self._most, int(count * _BLOCK_SECONDS / max(seconds, 1e-9))))
+            wanted = int(count * _BLOCK_SECONDS / max(seconds, 1e-9))
+            self.count = max(self._least, min(self._most, wanted))
 
 
 class StackReader:

@@ -11,7 +11,6 @@ import numpy as np
 from tfsvi._utils.arguments import Array
 
 _VALUES_AT_ONCE = 2**16
-_RARE_COUNT = 3
 _MOST_MEAN_COUNT = 10
 
 
@@ -43,11 +42,6 @@ class Copies:
 
     def __init__(self, ids: Array) -> None:
         self.ids, self.firsts, self.numbers, self.counts = np.unique_all(ids)
-
-    @property
-    def is_rare(self) -> Array:
-        """For each identity, whether few rows have it. A common one may stand for a category."""
-        return self.counts <= _RARE_COUNT
 
     def agree_on(self, values: Array) -> Array:
         """For each row, whether all the rows that equal it have the same one of these values."""

@@ -7,9 +7,8 @@ import numpy as np
 
 from tfsvi._data.base import Data
 from tfsvi._data.batch import Batch, Chunk
-from tfsvi._data.held_out import NO_ROWS, runs_of
+from tfsvi._data.held_out import NO_ROWS, OrderProbe, runs_of
 from tfsvi._data.identities import Copies, are_among, identities
-from tfsvi._data.order import OrderProbe
 from tfsvi._data.subsets import Reservoir, joined_by_shape, most_rows
 from tfsvi._utils.arguments import Array
 
@@ -28,15 +27,6 @@ class Sample(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
-class _Drawn(NamedTuple):
-    """The part of a sample that comes from one data set."""
-
-    batches: list[Batch]
-    ids: Array
-    groups: Array | None  # a hash for a user's group, or a negative number for a run
-    total: int  # of the rows of weight above 0 that it was drawn from
-
-
 def sample_of(data: Data, held_out: Array, validation: Data | None = None) -> Sample:
     """The rows with `held_out` identities, and others and validation rows from all over.
 
@@ -49,10 +39,14 @@ def sample_of(data: Data, held_out: Array, validation: Data | None = None) -> Sa
     trained = len(ids)
     if validation:
         rows = validation.reach()
-        more = _draw(validation, validation.identified(rows), rows, NO_ROWS, _MOST_VALIDATION_ROWS)
-        batches += map(data.weighted_by_class, more.batches)
-        ids = np.r_[ids, more.ids]
-        groups = None if groups is None else np.r_[groups, _validation_groups(more)]
+        chunks = validation.identified(rows)
+        more, new_ids, own, _ = _draw(validation, chunks, rows, NO_ROWS, _MOST_VALIDATION_ROWS)
+        batches += map(data.weighted_by_class, more)
+        ids = np.r_[ids, new_ids]
+        # A user's groups may be those of training rows too. A run, or a lone row, is its own.
+        lone = _APART + np.arange(len(new_ids))
+        own = lone if own is None else np.where(own < 0, own - _APART, own)
+        groups = None if groups is None else np.r_[groups, own]
     if not count:
         raise ValueError("`sample_weight` is 0 for every row. Give some row a weight above 0.")
     joined, order = joined_by_shape(batches)
@@ -64,8 +58,13 @@ def sample_of(data: Data, held_out: Array, validation: Data | None = None) -> Sa
     return Sample(joined, is_validation | are_among(ids, held_out), is_validation, groups, count)
 
 
-def _draw(data: Data, chunks: Iterable[Chunk], rows: int, held_out: Array, most: int) -> _Drawn:
-    """Up to `most` held-out rows and as many others, in one pass over about `rows` rows."""
+def _draw(
+    data: Data, chunks: Iterable[Chunk], rows: int, held_out: Array, most: int
+) -> tuple[list[Batch], Array, Array | None, int]:
+    """Up to `most` held-out rows and as many others, in one pass over about `rows` rows.
+
+    Gives them, their identities, their groups (a run's is negative), and `Sample.count`.
+    """
     fresh, others, probe = Reservoir(most), Reservoir(most), OrderProbe(rows)
     weightless, read = [], 0
     for chunk in chunks:
@@ -85,11 +84,4 @@ def _draw(data: Data, chunks: Iterable[Chunk], rows: int, held_out: Array, most:
         groups = -1 - runs_of(numbers - np.searchsorted(skipped, numbers), count, most_rows(data))
     if not data.is_repeatable and data.batching.takes_steps:  # `fit` shows a generator's start only
         count = round(count * max(rows / read, 1))
-    return _Drawn([each.batch for each in kept], ids, groups, count)
-
-
-def _validation_groups(drawn: _Drawn) -> Array:
-    """A user's groups may be those of training rows too. A run, or a lone row, is its own."""
-    if drawn.groups is None:
-        return _APART + np.arange(len(drawn.ids))
-    return np.where(drawn.groups < 0, drawn.groups - _APART, drawn.groups)
+    return [each.batch for each in kept], ids, groups, count

@@ -4,18 +4,48 @@ import abc
 import functools
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Any
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tfsvi._compat import private_keras
-from tfsvi._data.bundles import Bundle, Parts, bundles_of, can_bundle, singly, with_masks
+from tfsvi._data.blocks import Stack
+from tfsvi._utils.arguments import Array
 
 _KEPT_BATCHES, _KEPT_BYTES = 64, 2**26  # of a generator
 _FEWEST_BUNDLED = 64  # batches, which take as long one by one as setting bundles up does
+_BUNDLED = 128  # batches, at most
+_SMALL_ROW_BYTES = 1024  # a step on larger rows takes far longer than their fetch
+_HIGHEST_PADDED_RANK = 5  # that `padded_batch` takes
+
+Parts = tuple[Any, Any, Any]  # x, y and sample_weight, with None for those that are lacking
+
+
+class Bundle(NamedTuple):
+    """Batches of these sizes as one, so that their rows can be checked at once. Or a lone batch."""
+
+    parts: Parts
+    sizes: Sequence[int] = ()
+
+    def batches(self) -> Iterator[Parts]:
+        if not self.sizes:
+            yield self.parts
+        for ends in itertools.pairwise(itertools.accumulate(self.sizes, initial=0)):
+            cut = operator.itemgetter(slice(*ends))
+            x, y, weights = (p if p is None else tf.nest.map_structure(cut, p) for p in self.parts)
+            yield x, y, weights
+
+    def stacks(self, arrays: Sequence[Array]) -> Iterator[Stack]:
+        """Cuts arrays that have its rows into a stack for each run of batches of one size."""
+        stop = 0
+        for size, alike in itertools.groupby(self.sizes):
+            count = len(list(alike))
+            start, stop = stop, stop + count * size
+            yield [each[start:stop].reshape(count, size, *each.shape[1:]) for each in arrays]
 
 
 def is_stream(x: Any) -> bool:
@@ -70,6 +100,8 @@ class Stream(abc.ABC):
 
 
 class _DatasetStream(Stream):
+    """Fetches batches many at a time, since one fetch costs several small steps."""
+
     def __init__(self, name: str, source: tf.data.Dataset) -> None:
         super().__init__(name, source)
         cardinality = int(source.cardinality())
@@ -79,8 +111,10 @@ class _DatasetStream(Stream):
 
     def epoch(self, shuffle_seed: list[int] | None = None) -> Iterator[Bundle]:
         self._batches_wanted += math.inf if self.steps is None else self.steps
-        if self._batches_wanted >= _FEWEST_BUNDLED and can_bundle(self._source):
-            return bundles_of(self._masked, self._source.element_spec)
+        layout = self._source.element_spec
+        is_long = self._batches_wanted >= _FEWEST_BUNDLED
+        if is_long and sum(map(_row_bytes, tf.nest.flatten(layout))) <= _SMALL_ROW_BYTES:
+            return _bundles_of(self._masked, layout)
         return self._one_by_one()
 
     def example_inputs(self) -> Any:
@@ -91,11 +125,22 @@ class _DatasetStream(Stream):
         return specs if has_widths else first
 
     def _one_by_one(self) -> Iterator[Bundle]:
-        return singly(self._source.as_numpy_iterator())
+        return _singly(self._source.as_numpy_iterator())
 
     @functools.cached_property
     def _masked(self) -> tf.data.Dataset:
-        return with_masks(self._source)
+        """Many batches, padded to one length. A part is `[batches, 2, rows, ...]`: values and mask.
+
+        The first padding sets a batch of ones beside each batch, and the second extends both with
+        zeros. A `map` could note the lengths instead, but would take as long as a small step.
+        """
+        layout, each_part = self._source.element_spec, tf.nest.map_structure
+        shapes = each_part(lambda spec: tf.TensorShape([2, None, *spec.shape[1:]]), layout)
+        ones = each_part(lambda spec: tf.ones((), spec.dtype), layout)
+        pairs = self._source.batch(1).padded_batch(1, shapes, ones)
+        if any(x.shape.rank > _HIGHEST_PADDED_RANK for x in tf.nest.flatten(pairs.element_spec)):
+            pairs = pairs.unbatch()
+        return pairs.padded_batch(_BUNDLED).prefetch(2)
 
 
 class _PyDatasetStream(Stream):
@@ -107,12 +152,12 @@ class _PyDatasetStream(Stream):
 
     def epoch(self, shuffle_seed: list[int] | None = None) -> Iterator[Bundle]:
         self._reordered.seed = shuffle_seed
-        return singly(self._epoch())
+        return _singly(self._epoch())
 
     def preview(self) -> Iterator[Bundle]:
         """Without its workers, and without the hooks that tell it of an epoch."""
         indices = itertools.count() if self.steps is None else range(self.steps)
-        return singly(self._source[index] for index in indices)
+        return _singly(self._source[index] for index in indices)
 
 
 class _Reordered(keras.utils.PyDataset):
@@ -155,16 +200,16 @@ class _GeneratorStream(Stream):
         """Goes on from where the last one stopped."""
         while self._kept_and_used < len(self._kept) or self._keep_another():
             self._kept_and_used += 1
-            yield from singly([self._kept[self._kept_and_used - 1]])
+            yield from _singly([self._kept[self._kept_and_used - 1]])
         self._most_kept = 0
-        yield from singly(self._source)
+        yield from _singly(self._source)
 
     def preview(self) -> Iterator[Bundle]:
         """Once batches are being used it keeps no more, since the caller would lose them."""
         for index in itertools.count():
             if index == len(self._kept) and (self._kept_and_used or not self._keep_another()):
                 return
-            yield from singly([self._kept[index]])
+            yield from _singly([self._kept[index]])
 
     def keep(self, batches: float) -> None:
         """Past the usual number, they are kept only while they are small."""
@@ -187,3 +232,42 @@ def _copied(value: Any) -> Any:
 def _bytes(value: Any) -> int:
     """Roughly, for an array, a tensor, a frame or a number."""
     return getattr(value, "nbytes", None) or 8 * math.prod(getattr(value, "shape", ()))
+
+
+def _singly(batches: Iterable[Any]) -> Iterator[Bundle]:
+    return (Bundle(keras.utils.unpack_x_y_sample_weight(each)) for each in batches)
+
+
+def _bundles_of(masked: tf.data.Dataset, layout: Any) -> Iterator[Bundle]:
+    """Reads what `_masked` made of a data set whose `element_spec` is `layout`."""
+    ranks = [spec.shape.rank for spec in tf.nest.flatten(layout)]
+    for padded in masked.as_numpy_iterator():
+        values, masks = zip(*map(_value_and_mask, tf.nest.flatten(padded), ranks), strict=True)
+        sizes = masks[0].sum(axis=1)
+        if sizes.all() and all(np.array_equal(each, masks[0]) for each in masks[1:]):
+            rows = tf.nest.pack_sequence_as(layout, [_rows(each, masks[0]) for each in values])
+            yield Bundle(keras.utils.unpack_x_y_sample_weight(rows), sizes.tolist())
+            continue
+        for at in range(len(sizes)):  # a batch is empty or uneven, which the checks must see
+            parts = [each[at][mask[at]] for each, mask in zip(values, masks, strict=True)]
+            yield from _singly([tf.nest.pack_sequence_as(layout, parts)])
+
+
+def _value_and_mask(padded: Array, rank: int) -> tuple[Array, Array]:
+    """Of shapes `[batches, rows, ...]` and `[batches, rows]`."""
+    value, mask = padded.reshape(len(padded), 2, *padded.shape[-rank:]).swapaxes(0, 1)
+    return value, mask[:, :, *[0] * (rank - 1)] != 0
+
+
+def _rows(values: Array, mask: Array) -> Array:
+    """`values[mask]`, but quicker."""
+    rows = values.reshape(mask.size, *values.shape[2:])
+    return rows if mask.all() else rows.take(np.flatnonzero(mask), axis=0)
+
+
+def _row_bytes(spec: Any) -> float:
+    """Infinite for what cannot be bundled."""
+    is_dense = isinstance(spec, tf.TensorSpec) and (spec.dtype.is_numeric or spec.dtype.is_bool)
+    if not (is_dense and 0 < (spec.shape.rank or 0) < _HIGHEST_PADDED_RANK):
+        return math.inf
+    return (spec.shape[1:].num_elements() or math.inf) * spec.dtype.size

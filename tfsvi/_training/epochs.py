@@ -7,39 +7,41 @@ from collections.abc import Collection
 from typing import Any, ClassVar
 
 import keras
+from keras import callbacks as builtin
 from keras.callbacks import CallbackList
 
+from tfsvi._compat import private_keras
 from tfsvi._data.blocks import Block
 from tfsvi._data.sources import Data
-from tfsvi._training.callbacks import (
-    minimize_losses,
-    monitors,
-    need_every_batch,
-    terminates_on_nan,
-    watch_batches,
-)
+from tfsvi._training.compiled_loop import Averages, Plan
 from tfsvi._training.input_units import follow_chiefs_units
-from tfsvi._training.logs import Averages
+from tfsvi._training.objective import HEAD_LOSS
 from tfsvi._training.progress import Position, find_backup
 from tfsvi._training.trainer import Trainer
-from tfsvi._training.xla_policy import Plan
+
+SAVERS = builtin.BackupAndRestore, builtin.ModelCheckpoint
+_WRITERS = *SAVERS, builtin.CSVLogger, builtin.TensorBoard
+_HOOKS = {
+    "train": ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end"),
+    "test": ("on_test_batch_begin", "on_test_batch_end"),
+}
 
 
 def callback_list(trainer: Trainer, callbacks: Any, verbose: Any, **params: Any) -> CallbackList:
+    """Those that write files are left to the chief."""
     if not isinstance(callbacks, CallbackList):
-        own = trainer.cluster.own_callbacks(callbacks)
+        if callbacks and not trainer.cluster.is_chief:
+            callbacks = [x for x in keras.tree.flatten(callbacks) if not isinstance(x, _WRITERS)]
         callbacks = CallbackList(
-            own, add_progbar=verbose != 0, verbose=verbose, model=trainer.model, **params
+            callbacks, add_progbar=verbose != 0, verbose=verbose, model=trainer.model, **params
         )
-    minimize_losses(callbacks, trainer.inspector.likelihoods)
+    # Keras knows that less is better only of `loss` and of compiled metrics.
+    terms = {"data_loss", "kl", *(head + HEAD_LOSS for head in trainer.inspector.likelihoods)}
+    for each in callbacks.callbacks:
+        is_term = str(getattr(each, "monitor", "")).removeprefix("val_") in terms
+        if is_term and getattr(each, "mode", None) == "auto":
+            each.mode = "min"
     return callbacks
-
-
-def limited_epochs(epochs: int) -> int:
-    if (most := keras.config.max_epochs()) and most < epochs:
-        warnings.warn(f"`keras.config.max_epochs` limits the epochs to {most}.", stacklevel=3)
-        return most
-    return epochs
 
 
 def fit(
@@ -57,7 +59,7 @@ def fit(
     else:
         validations = len(validation_freq)
     training = _Training(trainer, data, callbacks, passes)
-    validating = validation and _Evaluation(trainer, validation, callbacks, validations)
+    validating = validation and Evaluation(trainer, validation, callbacks, validations)
     first_epoch, done = training.begin(epochs.start)
     for epoch in range(first_epoch, epochs.stop):
         averages, done = training.epoch(Position(epoch, done)), 0
@@ -73,7 +75,8 @@ def fit(
         logs = averages.logs
         if validating and epoch + 1 in validation_freq:
             logs |= {f"val_{name}": value for name, value in validating.once().items()}
-            if "val_loss" in logs and "val_data_loss" in monitors(callbacks):  # its other name
+            monitors = [getattr(each, "monitor", None) for each in callbacks.callbacks]
+            if "val_loss" in logs and "val_data_loss" in monitors:  # its other name
                 logs["val_data_loss"] = logs["val_loss"]
         trainer.state.position = Position(epoch + 1)
         callbacks.on_epoch_end(epoch, logs)
@@ -85,10 +88,6 @@ def fit(
     trainer.cluster.any(False)  # so that the chief's files are whole when any worker returns
 
 
-def evaluate(trainer: Trainer, data: Data, callbacks: CallbackList) -> dict[str, Any]:
-    return _Evaluation(trainer, data, callbacks, passes=1).once()
-
-
 class _Passes:
     """Passes over some data, in blocks as long as the callbacks and the workers allow."""
 
@@ -98,7 +97,8 @@ class _Passes:
         self, trainer: Trainer, data: Data, callbacks: CallbackList, passes: float
     ) -> None:
         self.trainer, self.data, self.callbacks = trainer, data, callbacks
-        most = trainer.model.steps_per_execution if need_every_batch(callbacks, self.mode) else None
+        must_see_all = any(_overrides(x, self.mode, _harmless(x)) for x in callbacks.callbacks)
+        most = trainer.model.steps_per_execution if must_see_all else None
         self.sizer, self._plan = trainer.cluster.sizer(most), Plan(passes, data.steps)
 
     def run(self, block: Block, averages: Averages) -> dict[str, Any]:
@@ -111,7 +111,7 @@ class _Passes:
         return logs
 
 
-class _Evaluation(_Passes):
+class Evaluation(_Passes):
     mode = "test"
 
     def once(self) -> dict[str, Any]:
@@ -146,7 +146,8 @@ class _Training(_Passes):
         own = trainer.state.position if has_backup else Position(initial_epoch)
         start = trainer.cluster.follow_chief(trainer.variables(), own)
         if has_backup or trainer.is_replicated:
-            follow_chiefs_units(trainer)
+            follow_chiefs_units(trainer.inspector, trainer.cluster)
+            trainer.prepare()
         trainer.steering.begin()
         # These fix an epoch's shuffling, and are saved, so that it goes on alike after loading.
         self._seed = int(trainer.inspector.layers[0].seed_generator.state.numpy()[0])
@@ -160,13 +161,15 @@ class _Training(_Passes):
         trainer.reset_metrics()
         callbacks.on_epoch_begin(epoch)
         blocks = self.data.training_blocks(self._seed, self._step - done, done, sizer)
-        is_watched = watch_batches(callbacks)  # Keras takes two steps' time to tell nobody
+        # Keras takes two steps' time to tell nobody of a batch.
+        is_watched = any(_overrides(x, "train", [builtin.Callback]) for x in callbacks.callbacks)
+        ends_on_nan = any(isinstance(x, builtin.TerminateOnNaN) for x in callbacks.callbacks)
         sizer.until = trainer.steering.steps_left(self._step)
         for block in trainer.cluster.checked(blocks, trainer.settings):
             callbacks.on_train_batch_begin(done)
             logs, steps = self.run(block, averages), block.batches
             self._step += steps
-            if terminates_on_nan(callbacks) and not math.isfinite(logs["loss"]):
+            if not math.isfinite(logs["loss"]) and ends_on_nan:
                 callbacks.on_train_batch_end(done, averages.logs)  # which stops, or raises
                 break
             require_finite(logs, f"in epoch {epoch + 1}, within {steps} step(s) of step {done}")
@@ -192,4 +195,24 @@ def require_finite(logs: dict[str, Any], when: str) -> None:
     raise FloatingPointError(
         f"The loss or a weight stopped being finite {when}. The model is as it was before those "
         f"steps. {remedy}"
+    )
+
+
+def _harmless(callback: builtin.Callback) -> list[type]:
+    """The classes whose hooks for batches can miss some, given this callback's settings."""
+    harmless = [builtin.Callback, builtin.ProgbarLogger, builtin.TerminateOnNaN]
+    if getattr(callback, "save_freq", None) == "epoch":
+        harmless += SAVERS
+    is_board = isinstance(callback, builtin.TensorBoard) and callback.update_freq == "epoch"
+    if is_board and not private_keras.is_profiling(callback):
+        harmless.append(builtin.TensorBoard)
+    return harmless
+
+
+def _overrides(callback: builtin.Callback, mode: str, classes: list[type]) -> bool:
+    """Whether it has a hook for batches that is not one of these classes'."""
+    return any(
+        getattr(getattr(callback, hook), "__func__", None)
+        not in [getattr(each, hook) for each in classes]
+        for hook in _HOOKS[mode]
     )

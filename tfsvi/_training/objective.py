@@ -17,13 +17,16 @@ from keras.optimizers.schedules import LearningRateSchedule as Schedule
 from tfsvi._data.batch import Batch
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.signature import Signature
-from tfsvi._training.logs import HEAD_LOSS, Logs
 from tfsvi._utils import arguments
 from tfsvi._utils.noise import Noise
 from tfsvi.layers._base import VariationalLayer, kl_divergence
 from tfsvi.layers._sampling import sampling
 
 Row: TypeAlias = int | tf.Tensor  # the number of a row in the data
+Logs = dict[str, tf.Tensor]
+
+TERMS = "loss", "data_loss", "kl", "alpha"  # of the objective, in the order of a progress bar
+HEAD_LOSS = "_data_loss"  # follows a head's name
 
 
 class Objective:

@@ -3,17 +3,18 @@
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfsvi._compat import private_keras
 from tfsvi._data.batch import Batch, as_given
 from tfsvi._heads import Head
 from tfsvi._network.signature import Signature
-from tfsvi._training.logs import Logs
-from tfsvi._training.objective import Objective, Row
-from tfsvi._training.plain_entrances import in_standard_units
-from tfsvi._training.precision import unless_stalled
+from tfsvi._training.input_units import in_standard_units
+from tfsvi._training.objective import Logs, Objective, Row
 from tfsvi._utils.numerics import spread_over
+
+_SMALLEST_LOSS_SCALE = 2.0**-24
 
 
 class Steps:
@@ -30,13 +31,15 @@ class Steps:
 
     def apply(self, logs: Logs, gradients: list[Any]) -> Logs:
         """Ends a step, and returns its logs."""
-        weights = self.model.trainable_weights
-        with in_standard_units(
-            self.objective.inspector, self.model.optimizer, gradients, weights
-        ) as gradients:
-            self.model.optimizer.apply(gradients, weights)
+        optimizer, weights = self.model.optimizer, self.model.trainable_weights
+        with in_standard_units(self.objective.inspector, optimizer, gradients, weights) as standard:
+            optimizer.apply(standard, weights)
         self.objective.step.assign_add(1)
-        return {**logs, "loss": unless_stalled(logs["loss"], self.model.optimizer)}
+        if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+            return logs
+        # Once no loss scale helps, every step would be skipped in silence.
+        has_stalled = optimizer.scale_loss(tf.constant(1.0)) < _SMALLEST_LOSS_SCALE
+        return {**logs, "loss": tf.where(has_stalled, np.nan, logs["loss"])}
 
     def test(self, signature: Signature, batch: Batch, first_row: Row = 0) -> Logs:
         outputs = self.objective.draw(signature, batch.inputs, first_row, fixed=0)

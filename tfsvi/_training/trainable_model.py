@@ -1,14 +1,14 @@
 """Keras' training methods, on tfsvi's objective and loop."""
 
-import contextlib
 import itertools
 import numbers
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import keras
 import tensorflow as tf
+from keras.optimizers import LossScaleOptimizer
 from numpy.typing import ArrayLike
 
 from tfsvi._compat import private_keras
@@ -24,16 +24,14 @@ from tfsvi._refinement.fitting.refiner import Refiner
 from tfsvi._saving import migrations
 from tfsvi._saving.state import ModelState
 from tfsvi._training import epochs as run
+from tfsvi._training.compiled_loop import Plan
 from tfsvi._training.distributed import replicas
-from tfsvi._training.input_units import standardizing_inputs
 from tfsvi._training.objective import Objective
-from tfsvi._training.precision import require_full_posteriors, with_loss_scaling
-from tfsvi._training.rollback import undone_if_no_step
-from tfsvi._training.steering.split import Split
-from tfsvi._training.targets import training_targets
+from tfsvi._training.preparation import training_on
 from tfsvi._training.trainer import Trainer, is_standard, standard
 from tfsvi._utils import arguments
 from tfsvi._utils.strategies import scope_of
+from tfsvi.layers._base import variational_layers
 
 # Arrays or tables, alone or by name, or a source of batches.
 DataLike: TypeAlias = ArrayLike | Mapping[str, Any] | Iterable[Any] | keras.utils.PyDataset
@@ -107,9 +105,13 @@ class TrainableModel(keras.Model):
         draws = arguments.integer("draws_per_step", draws_per_step, minimum=1)
         steps = arguments.integer("steps_per_execution", steps_per_execution, minimum=1)
         trainer, network = self._trainer, self._inspector.network
+        # Keras would ask only the model itself whether it computes in float16.
+        dtypes = [layer.compute_dtype for layer in private_keras.all_layers(network)]
         with scope_of(trainer.strategy):
-            if auto_scale_loss:
-                optimizer = with_loss_scaling(optimizer, network)
+            optimizer = keras.optimizers.get(optimizer)
+            is_bare = optimizer is not None and not isinstance(optimizer, LossScaleOptimizer)
+            if auto_scale_loss and is_bare and "float16" in dtypes:
+                optimizer = LossScaleOptimizer(optimizer, name="loss_scale_optimizer")
             super().compile(
                 optimizer=optimizer,
                 metrics=metrics,
@@ -191,16 +193,14 @@ class TrainableModel(keras.Model):
         """
         self._require_compiled("fit")
         first_epoch = arguments.integer("initial_epoch", initial_epoch, minimum=0)
-        epochs = run.limited_epochs(arguments.integer("epochs", epochs, minimum=0))
+        epochs = arguments.integer("epochs", epochs, minimum=0)
+        if (most := keras.config.max_epochs()) and most < epochs:
+            warnings.warn(f"`keras.config.max_epochs` limits the epochs to {most}.", stacklevel=2)
+            epochs = most
         if isinstance(validation_freq, numbers.Number):
             validation_freq = arguments.integer("validation_freq", validation_freq, minimum=1)
-        batching = self._batching(
-            batch_size,
-            steps_per_epoch,
-            "steps_per_epoch",
-            shuffle=bool(shuffle),
-            class_weight=class_weight,
-        )
+        options = {"shuffle": bool(shuffle), "class_weight": class_weight}
+        batching = self._batching(batch_size, steps_per_epoch, "steps_per_epoch", **options)
         size = validation_batch_size or batch_size
         data, validation = self._with_validation(
             read_data(self._inspector, (x, y, sample_weight), batching, groups=groups),
@@ -215,22 +215,25 @@ class TrainableModel(keras.Model):
         rows = self._checked_count(data, num_examples, epochs=len(to_run))
         uses_weights = is_standard(self.train_step)
         split = trainer.steering.split(data, validation, rows, uses_weights=uses_weights)
-        callbacks = run.callback_list(
+        hooks = run.callback_list(
             trainer, callbacks, verbose, add_history=True, epochs=epochs, steps=data.steps
         )
+        will_save = any(isinstance(each, run.SAVERS) for each in hooks.callbacks)
+        restores = any(getattr(each, "restore_best_weights", False) for each in hooks.callbacks)
 
         def sample() -> Sample:
             return sample_of(data, split.fresh() if split else NO_ROWS, validation)
 
         with (
-            self.refiner.during_fit(data.signature, sample, will_save=_saves(callbacks)),
-            self._training_on(data, rows, split) as trained,
+            self.refiner.during_fit(data.signature, sample, will_save=will_save),
+            training_on(trainer, data, rows, split) as trained,
         ):
             trainer.health_check.before_fit()
-            run.fit(trainer, trained, validation, callbacks, to_run, validation_freq)
-            if trainer.steering.finish(may_restore=not _restores_weights(callbacks)):
+            run.fit(trainer, trained, validation, hooks, to_run, validation_freq)
+            if trainer.steering.finish(may_restore=not restores):
                 self.refiner.save_again()
-        self._warn_of_bad_fit(trained)
+        if not trainer.steering.is_on:
+            self._warn_of_bad_fit(trained)
         return self.history
 
     def evaluate(
@@ -259,7 +262,8 @@ class TrainableModel(keras.Model):
         self._finish_building()
         self._trainer.prepare()
         callbacks = run.callback_list(self._trainer, callbacks, verbose, epochs=1, steps=data.steps)
-        return _report(run.evaluate(self._trainer, data, callbacks), as_dict=return_dict)
+        logs = run.Evaluation(self._trainer, data, callbacks, passes=1).once()
+        return _report(logs, as_dict=return_dict)
 
     def train_on_batch(
         self,
@@ -288,11 +292,13 @@ class TrainableModel(keras.Model):
         trainer, rows = self._trainer, self._require_num_examples(num_examples)
         batching = self._batching(_ALL_ROWS, class_weight=class_weight)
         data = read_data(self._inspector, (x, y, sample_weight), batching)
-        with self._training_on(data, self._checked_count(data, rows), is_one_batch=True):
+        with training_on(trainer, data, self._checked_count(data, rows), None, is_one_batch=True):
             trainer.reset_metrics()
             blocks = data.evaluation_blocks(BlockSizer(1))
             (block,) = trainer.cluster.checked(blocks, trainer.settings)
-            logs = trainer.loop(data.signature, block, training=True)(block, 0)
+            logs = trainer.loop(data.signature, block, training=True)(
+                block, 0, Plan(passes=1, steps=1)
+            )
         run.require_finite(logs, "in this step")
         return _report(logs, as_dict=return_dict)
 
@@ -363,35 +369,11 @@ class TrainableModel(keras.Model):
         self._trainer.objective.check_schedule(steps_ahead=max(epochs * (data.steps or 1) - 1, 0))
         return rows
 
-    @contextlib.contextmanager
-    def _training_on(
-        self, data: Data, rows: int, split: Split | None = None, *, is_one_batch: bool = False
-    ) -> Iterator[Data]:
-        """Readies the model, and gives the rows to train on."""
-        objective, steering = self._trainer.objective, self._trainer.steering
-        with undone_if_no_step(self._trainer), contextlib.ExitStack() as stack:
-            stack.enter_context(standardizing_inputs(self._trainer, data, rows))
-            for index, head in enumerate(data.heads):
-                targets = training_targets(
-                    self._inspector, data, index, rows, is_one_batch=is_one_batch
-                )
-                stack.enter_context(head.likelihood.fitting(targets))
-            self.state.memory.columns = data.signature.columns
-            objective.set_num_examples(split.count if split else rows)
-            self._trainer.build_optimizer()
-            stack.enter_context(steering.during_fit(split))
-            yield split.data if split else data
-
     def _warn_of_bad_fit(self, data: Data) -> None:
-        if self._trainer.steering.is_on:
-            return
         try:
             finding = self._trainer.health_check.finding(data)
         except (ValueError, tf.errors.ResourceExhaustedError) as error:  # the fit must be kept
-            warnings.warn(
-                f"`fit` has trained the model, but could not check it. {error}", stacklevel=3
-            )
-            return
+            finding = f"`fit` has trained the model, but could not check it. {error}"
         if finding:
             warnings.warn(finding, stacklevel=3)
 
@@ -409,7 +391,13 @@ class TrainableModel(keras.Model):
 
     def _finish_building(self) -> None:
         self._refuse_second_kl()
-        require_full_posteriors(self._inspector.network)
+        for layer in variational_layers(self._inspector.network):
+            if (dtype := layer.variable_dtype) in ("float16", "bfloat16"):
+                raise ValueError(
+                    f"Layer '{layer.name}' has `dtype='{dtype}'`, which is too coarse for a "
+                    f"posterior and its KL. Use 'mixed_{dtype}', which keeps the variables in "
+                    "float32."
+                )
         self.built = True
 
     def _refuse_second_kl(self) -> None:
@@ -434,15 +422,6 @@ def _check_weights(data: Data) -> None:
             "divide them by their mean.",
             stacklevel=4,
         )
-
-
-def _saves(callbacks: keras.callbacks.CallbackList) -> bool:
-    savers = keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore
-    return any(isinstance(each, savers) for each in callbacks.callbacks)
-
-
-def _restores_weights(callbacks: keras.callbacks.CallbackList) -> bool:
-    return any(getattr(each, "restore_best_weights", False) for each in callbacks.callbacks)
 
 
 def _report(logs: dict[str, Any], *, as_dict: bool) -> Any:

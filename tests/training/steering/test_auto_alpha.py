@@ -46,19 +46,28 @@ def wide(features, outputs=1):
 
 
 @pytest.mark.usefixtures("grappler")
-def test_a_wide_network_on_few_rows_is_good_and_stays_good():
-    x = np.random.default_rng(0).normal(size=(2150, 5))
-    y = np.sin(2 * x[:, 0]) + x[:, 1] + np.random.default_rng(1).normal(scale=0.4, size=len(x))
-    model, found = compiled(wide(5), alpha="auto", rate=0.003, jit_compile=True), []
-    for steps in (800, 5600):
-        history = model.fit(x[:150], y[:150], steps_per_epoch=steps, verbose=0).history
-        model.refine(x[:150], y[:150])
-        found.append(scores := tfsvi.metrics.evaluate(model, x[150:], y[150:]))
-        assert scores["rmse"] < 0.5 * y.std()
-        assert 0.84 <= scores["coverage"] <= 0.96
-    assert found[1]["log_likelihood"] > found[0]["log_likelihood"] - 0.1
-    assert model.alpha == "auto"
-    assert 0.05 < history["alpha"][-1] <= 1
+def test_a_wide_network_on_few_rows_is_good_and_stays_good(reusable):
+    """On average, since 150 rows alone move the coverage by a few hundredths."""
+
+    def early_and_late(seed):
+        x = np.random.default_rng(seed).normal(size=(2150, 5))
+        noise = np.random.default_rng(seed + 1).normal(scale=0.4, size=len(x))
+        model, y = new(), np.sin(2 * x[:, 0]) + x[:, 1] + noise
+        for steps in (800, 5600):
+            history = model.fit(x[:150], y[:150], steps_per_epoch=steps, verbose=0).history
+            model.refine(x[:150], y[:150])
+            scores = tfsvi.metrics.evaluate(model, x[150:], y[150:])
+            yield scores["rmse"] / y.std(), scores["coverage"], scores["log_likelihood"]
+        assert model.alpha == "auto"
+        assert 0.05 < history["alpha"][-1] <= 1
+
+    new = reusable(compiled(wide(5), alpha="auto", rate=0.003, jit_compile=True))
+    found = [list(early_and_late(seed)) for seed in (0, 2, 4, 6)]
+    print(np.round(found, 3).tolist())
+    error, coverage, log_likelihood = np.mean(found, axis=0).T
+    assert error.max() < 0.5
+    assert 0.84 <= coverage.min() <= coverage.max() <= 0.96
+    assert log_likelihood[1] > log_likelihood[0] - 0.1
 
 
 def test_a_classifier_does_not_become_sure_of_random_labels():

@@ -14,7 +14,7 @@ from tfsvi._training.steering.split import Split
 def test_the_other_rows_make_up_the_weight_of_those_held_out():
     x, y = regression_data(100)
     data = data_of(x, y)
-    split = Split(data, None, 100, History.of_new_network())
+    split = Split(data, None, 100, History.of_new_network(), uses_weights=True)
     assert_same(split.data.first.weights[0], np.where(is_held(data), 0, 1.25))
     assert (data.first.weights[0] == 1).all()
     (batch,) = split.monitored.batches
@@ -30,7 +30,9 @@ def test_a_loop_keeps_its_rows_and_never_judges_by_trained_ones(kind):
     history, trained, last = History.of_new_network(), set(), None
     for rows in (400, 400, 401, 450, 450, 1200):
         groups = np.arange(rows) // 10 if kind == "groups" else None
-        split = Split(data_of(x[:rows], y[:rows], groups=groups), None, rows, history)
+        split = Split(
+            data_of(x[:rows], y[:rows], groups=groups), None, rows, history, uses_weights=True
+        )
         history, held = split.history, set(split.held_out)
         assert split.is_fair
         assert len(held) >= 70
@@ -41,7 +43,7 @@ def test_a_loop_keeps_its_rows_and_never_judges_by_trained_ones(kind):
 
 
 def test_a_network_of_unknown_past_is_steered_but_has_no_fresh_rows():
-    split = Split(data_of(X, Y), None, 1000, History())
+    split = Split(data_of(X, Y), None, 1000, History(), uses_weights=True)
     assert (len(split.held_out), len(split.fresh()), split.is_fair) == (140, 0, False)
 
 

@@ -13,27 +13,19 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras import callbacks as builtin
 
 from tfsvi._data.blocks import Block, BlockSizer
 from tfsvi._training.progress import Position
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.strategies import outside_scope
 
-_WRITERS = (
-    builtin.BackupAndRestore,
-    builtin.CSVLogger,
-    builtin.ModelCheckpoint,
-    builtin.TensorBoard,
-)
 _BLOCK_BATCHES = 32
 
 
 class Solo:
     """One process, which has nobody to agree with."""
 
-    def own_callbacks(self, callbacks: Any) -> Any:
-        return callbacks
+    is_chief = True
 
     def sizer(self, most: int | None) -> BlockSizer:
         return BlockSizer() if most is None else BlockSizer(most)
@@ -62,15 +54,11 @@ class Cluster(Solo):
         self._local_replicas = len(numbers)
         self._index = int(numbers[0]) // len(numbers)
         self._size = strategy.num_replicas_in_sync // len(numbers)
-
-    def own_callbacks(self, callbacks: Any) -> Any:
-        """Leaves the callbacks that write files to the chief."""
-        if self._index == 0 or not callbacks:
-            return callbacks
-        return [each for each in keras.tree.flatten(callbacks) if not isinstance(each, _WRITERS)]
+        self.is_chief = self._index == 0
 
     def sizer(self, most: int | None) -> BlockSizer:
-        return _SteadySizer(int(self._gather(most or _BLOCK_BATCHES).min()))
+        """It keeps one size: clocks differ, and the workers must undo the same steps."""
+        return BlockSizer(int(self._gather(most or _BLOCK_BATCHES).min()), is_steady=True)
 
     def follow_chief(self, variables: Sequence[keras.Variable], position: Position) -> Position:
         """Copies the chief's state. Only it reads a backup, so no folder need be shared."""
@@ -83,7 +71,7 @@ class Cluster(Solo):
         return Position(*map(int, first))
 
     def from_chief(self, vector: Array) -> Array:
-        return self._sum(vector if self._index == 0 else np.zeros_like(vector))
+        return self._sum(vector if self.is_chief else np.zeros_like(vector))
 
     def checked(self, blocks: Iterator[Block], settings: Callable[[], Any]) -> Iterator[Block]:
         """Refuses to go on where the workers' blocks or settings differ."""
@@ -124,17 +112,6 @@ class Cluster(Solo):
         function = tf.function(total, autograph=False)
         spec = tf.TensorSpec([None], tf.float64)
         return outside_scope(lambda: function.get_concrete_function(spec))
-
-
-class _SteadySizer(BlockSizer):
-    """Keeps one size: clocks differ, and the workers must undo the same steps."""
-
-    def __init__(self, count: int) -> None:
-        super().__init__(count)
-        self.count = count
-
-    def took(self, count: int, seconds: float) -> None:
-        pass
 
 
 def cluster_of(strategy: tf.distribute.Strategy | None) -> Solo:

@@ -16,8 +16,7 @@ from tfsvi._compat import private_keras
 from tfsvi._data.batch import Batch
 from tfsvi._network.signature import Signature
 from tfsvi._training.compiled_loop import CompiledLoop, Step
-from tfsvi._training.logs import HEAD_LOSS, TERMS, Logs
-from tfsvi._training.objective import total_of
+from tfsvi._training.objective import HEAD_LOSS, TERMS, Logs, total_of
 from tfsvi._training.progress import seed_states
 from tfsvi._training.steps import Steps
 from tfsvi._utils.strategies import current_strategy, outside_scope

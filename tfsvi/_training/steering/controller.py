@@ -38,10 +38,6 @@ class Controller(NamedTuple):
     spread_at_best: float = _SPREADS[1]
     measurements: float = 0
 
-    def for_other_rows(self) -> "Controller":
-        """One that keeps its alpha, and forgets the losses."""
-        return Controller(self.log_base, self.alpha)
-
     @property
     def slowness(self) -> int:
         """How many times more seldom than at first to measure, now that less changes."""

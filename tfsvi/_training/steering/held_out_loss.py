@@ -10,10 +10,11 @@ import tensorflow_probability as tfp
 
 from tfsvi import likelihoods
 from tfsvi._data.batch import Batch, in_chunks, joined
-from tfsvi._data.subsets import Subset
+from tfsvi._data.held_out import NO_ROWS, Survey
+from tfsvi._data.identities import identities
+from tfsvi._data.subsets import Subset, joined_by_shape, size_of
 from tfsvi._network.signature import Signature
 from tfsvi._training.objective import Objective
-from tfsvi._training.steering.monitored import MonitoredRows
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.interrupts import uninterrupted
 from tfsvi.layers._base import kl_divergence
@@ -22,19 +23,40 @@ DRAWS = 4
 _VALUES_PER_CHUNK = 2**22
 
 
+class MonitoredRows:
+    """Held-out or validation rows and a few trained ones, joined so that one call measures both.
+
+    Attributes:
+        held_out: The places of the held-out rows in `batches`, in an order that depends only on
+            their values. So their losses can be paired with those of an earlier fit.
+        trained: The places of the others.
+        groups: Of the rows in `held_out`, numbered from 0. Without any, each row is its own.
+        checksum: Of the held-out inputs. A file keeps it.
+        fingerprint: Equal for the same held-out inputs, targets and weights.
+    """
+
+    def __init__(self, held_out: Subset, trained: Subset, survey: Survey | None) -> None:
+        """`survey` is that of the data which the held-out rows were taken from, if any."""
+        self.batches, order = joined_by_shape([*held_out, *trained])
+        ids = np.concatenate([NO_ROWS, *(identities(each.inputs) for each in held_out)])
+        whole = np.concatenate([NO_ROWS, *(identities(each.flat()) for each in held_out)])
+        by_value = np.argsort(whole, stable=True)
+        self.held_out = np.argsort(order)[by_value]
+        self.trained = np.flatnonzero(order >= size_of(held_out))
+        self.groups = np.arange(len(ids))
+        if survey and survey.groups is not None:
+            sorter = np.argsort(survey.ids)
+            places = sorter[np.searchsorted(survey.ids, ids[by_value], sorter=sorter)]
+            self.groups = np.unique(survey.groups[places], return_inverse=True)[1]
+        self.checksum, self.fingerprint = int(ids.sum()) % 2**52, whole[by_value].tobytes()
+
+
 class Measurement(NamedTuple):
     held_out: Array  # the losses of `MonitoredRows.held_out`
     groups: Array  # of those
     trained: Array
     kl: float
     variance: float  # of the trained rows' errors, if a head has `SquaredError`
-
-
-class RowLosses(NamedTuple):
-    sums: Array  # of each row's weighted losses
-    weights: Array  # their sum for each row
-    kl: float
-    squares: Array  # `[rows, 2]`: like the first two, of a draw's error under `SquaredError`
 
 
 def is_squared_error(likelihood: likelihoods.Likelihood) -> bool:
@@ -67,7 +89,11 @@ class HeldOutLoss:
             total / weight if weight and 0 < total < np.inf else variance,
         )
 
-    def by_row(self, subset: Subset, variance: float = 1.0) -> RowLosses:
+    def by_row(self, subset: Subset, variance: float = 1.0) -> tuple[Array, Array, float, Array]:
+        """Each row's sum of weighted losses, its sum of weights, the KL, and `squares`.
+
+        That is `[rows, 2]`: like the first two, of a draw's error under `SquaredError`.
+        """
         structure, parts = self._objective.inspector.structure(self._signature), []
         for batch in subset:
             rows = structure.rows_within(_VALUES_PER_CHUNK, batch.inputs, self._signature)
@@ -76,7 +102,7 @@ class HeldOutLoss:
                 tensors = map(tf.constant, chunk, [spec.dtype for spec in specs])
                 parts.append(self._function(specs)(tf.constant(variance, tf.float32), *tensors))
         sums, weights, squares = joined([each[:-1] for each in parts])
-        return RowLosses(sums.astype(float), weights, float(parts[0][-1]), squares.astype(float))
+        return sums.astype(float), weights, float(parts[0][-1]), squares.astype(float)
 
     def _function(self, specs: tuple[tf.TensorSpec, ...]) -> Callable[..., list[tf.Tensor]]:
         if specs not in self._functions:

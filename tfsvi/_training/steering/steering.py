@@ -54,30 +54,29 @@ class Steering:
         chosen = survey.choose()
         return chosen[self._state.history.recognizing(survey).is_unseen(chosen)]
 
-    def turn_on(self) -> None:
-        """Alpha is what a fit last reached, or else 1, until a fit has held-out rows."""
-        self.is_on = True
-        self.set_alpha()
-
     def split(
         self, data: Data, validation: Data | None, count: int, *, uses_weights: bool
     ) -> Split | None:
         """The rows of a fit, if it is to be steered."""
         if not self.is_on:
             return None
-        history = History.of_new_network() if self._is_new() else self._state.history
-        return Split(data, validation, count, history, uses_weights=uses_weights)
+        # Only a layer that was neither trained nor converted has one scale for all its weights.
+        layers = (x for x in self._objective.inspector.layers if x.built and x.trainable)
+        is_new = not any(np.ptp(layer.kernel_rho.numpy()) for layer in layers)
+        history = History.of_new_network() if is_new else self._state.history
+        return Split(data, validation, count, history, uses_weights)
 
     @contextlib.contextmanager
     def during_fit(self, split: Split | None) -> Iterator[None]:
         state = self._state
         state.history = split.history if split else History()
-        self._split = split if split and split.can_steer else None
+        # Too few or augmented rows allow none to be held out.
+        self._split = split if split and len(split.monitored.held_out) else None
         if self._split:
             self._scale_priors()
             state.controller = state.controller or Controller()
-            if self._split.monitored.checksum != state.monitored_rows:
-                state.controller = state.controller.for_other_rows()
+            if self._split.monitored.checksum != state.monitored_rows:  # so forget the losses
+                state.controller = Controller(state.controller.log_base, state.controller.alpha)
                 state.monitored_rows = self._split.monitored.checksum
         else:
             self._best = None
@@ -132,7 +131,7 @@ class Steering:
         self.set_alpha()
 
     def set_alpha(self) -> None:
-        """Gives the objective the controller's, if steering is on.
+        """If steering is on, gives the objective the controller's, or 1 until there is one.
 
         The ELBO of a squared error has an alpha of twice the noise variance. A variance above 1 is
         of targets in larger units than the priors are for, and counts as 1.
@@ -142,11 +141,6 @@ class Steering:
             variance = self._state.error_variance
             unit = 2 * min(variance, 1.0) if is_squared and variance else 1.0
             self._objective.set_alpha(unit * self.controller.alpha if self.controller else 1.0)
-
-    def _is_new(self) -> bool:
-        """Only a layer that was neither trained nor converted has one scale for all its weights."""
-        layers = (x for x in self._objective.inspector.layers if x.built and x.trainable)
-        return not any(np.ptp(layer.kernel_rho.numpy()) for layer in layers)
 
     def _stops_at_a_leak(self) -> bool:
         """From then on the fit is as one without held-out rows."""
