@@ -47,7 +47,7 @@ def wide(features, outputs=1):
 
 @pytest.mark.usefixtures("grappler")
 def test_a_wide_network_on_few_rows_is_good_and_stays_good(reusable):
-    """On average, since 150 rows alone move the coverage by a few hundredths."""
+    """On average, since the coverage ranges from 0.83 to 0.97 over these sets of 150 rows."""
 
     def early_and_late(seed):
         x = np.random.default_rng(seed).normal(size=(2150, 5))
@@ -63,7 +63,6 @@ def test_a_wide_network_on_few_rows_is_good_and_stays_good(reusable):
 
     new = reusable(compiled(wide(5), alpha="auto", rate=0.003, jit_compile=True))
     found = [list(early_and_late(seed)) for seed in (0, 2, 4, 6)]
-    print(np.round(found, 3).tolist())
     error, coverage, log_likelihood = np.mean(found, axis=0).T
     assert error.max() < 0.5
     assert 0.84 <= coverage.min() <= coverage.max() <= 0.96
