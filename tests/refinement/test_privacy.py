@@ -75,8 +75,9 @@ def rows_among(arrays, stages):
         for matrix in (y for x in matrices for y in (x, x.T) if y.shape[1] == stage.shape[1]):
             is_one_hot = np.abs(matrix).max(axis=1) > 0.99 * np.linalg.norm(matrix, axis=1)
             is_one_hot &= (np.abs(matrix) < 1e-3).any(axis=1)
+            is_flat = (matrix == matrix[:, :1]).all(axis=1)  # as an unused input's variances are
             with np.errstate(invalid="ignore", over="ignore"):
-                a, b = (x @ whitening for x in (stage, matrix[~is_one_hot]))
+                a, b = (x @ whitening for x in (stage, matrix[~is_one_hot & ~is_flat]))
                 a, b = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (a, b))
                 found |= (np.abs(a @ b.T) > 0.9999).any(axis=1)
     return found.sum()
