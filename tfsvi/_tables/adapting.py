@@ -1,5 +1,6 @@
 """Learns a table's encoding from its rows."""
 
+import contextlib
 import dataclasses
 import warnings
 from typing import Any
@@ -12,7 +13,7 @@ from tfsvi._tables.effects import level_effects, unexplained
 from tfsvi._tables.encoding import Encoding, Scaling, TrainingRows
 from tfsvi._tables.kinds import MISSING_LEVEL, SURPRISE, Category, Number, numbers_of
 from tfsvi._tables.outlining import MOST_INDICATORS, outline
-from tfsvi._tables.rows import merged
+from tfsvi._tables.rows import canonical_order, merged
 from tfsvi._utils import arguments
 from tfsvi._utils.anonymity import FEWEST_ROWS, rounded_range, with_lone_values_rounded
 from tfsvi._utils.arguments import Array
@@ -39,10 +40,8 @@ def adapted(
     for at, column in enumerate(columns):
         if isinstance(column, Number):
             numbers[:, at] = with_lone_values_rounded(numbers[:, at])
-    whole_rows = numbers if targets is None else np.c_[numbers, targets]
-    distinct, _ = merged(whole_rows, weights)  # so that a heavy row does not pass for many
-    # Shuffled in a way that does not depend on the rows' present order.
-    order = np.random.default_rng(0).permutation(np.lexsort([weights, *whole_rows.T]))
+    # So that a row with many copies does not pass for many.
+    distinct, _ = merged(numbers, np.zeros(len(numbers)) if targets is None else targets, weights)
 
     with_effects = []
     for at, column in enumerate(columns):
@@ -57,6 +56,9 @@ def adapted(
 
     encoding = Encoding(columns)
     if targets is not None and with_effects:
+        order = np.random.default_rng(0).permutation(
+            canonical_order(numbers, np.c_[targets, weights])
+        )
         encoding, shuffled = _with_effects(encoding, with_effects, numbers[order], targets[order])
         features = shuffled[np.argsort(order)]
     else:
@@ -78,13 +80,14 @@ def effect_targets(y: Any) -> Array:
     """`[rows, n]`: an indicator of each class, or the normal scores of each column of numbers."""
     if isinstance(y, dict):
         return np.hstack([*map(effect_targets, y.values())])
-    y = np.asarray(raw.in_pandas(y))
-    y = y.reshape(len(y), -1)
-    if y.shape[1] == 1 and y.dtype.kind != "f":
-        classes, places = np.unique(raw.text(y[:, 0]), return_inverse=True)
-        if y.dtype.kind not in "iu" or len(classes) <= _MOST_CLASSES:
-            return np.eye(len(classes))[places]
-    return normal_scores(raw.numbers("y", y, np.float64) if y.dtype.kind != "f" else y)
+    y = np.ma.filled(y.astype(float), np.nan) if np.ma.isMA(y) else np.asarray(raw.in_pandas(y))
+    if (y := y.reshape(len(y), -1)).dtype.kind == "f":
+        return normal_scores(y)
+    classes, places = np.unique(raw.text(y[:, 0]), return_inverse=True)
+    if y.shape[1] > 1 or len(classes) > _MOST_CLASSES:
+        with contextlib.suppress(ValueError):  # of labels that are no numbers
+            return normal_scores(raw.numbers("y", y, np.float64))
+    return np.eye(len(classes))[places]
 
 
 def normal_scores(y: Array) -> Array:
@@ -96,7 +99,7 @@ def normal_scores(y: Array) -> Array:
 def mean_and_spread(name: str, columns: Array, weights: Array) -> tuple[Array, Array]:
     """Of each column, to the same last digit however the rows are ordered or repeated."""
     refuse_huge(name, columns)
-    distinct, totals = merged(columns, weights)
+    distinct, totals = merged(columns, np.zeros(len(columns)), weights)
     return Tally().add([(columns[distinct], totals)]).mean_and_spread()
 
 

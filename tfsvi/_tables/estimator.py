@@ -130,10 +130,8 @@ class Estimator(BaseEstimator):
         weights = _checked_weights(sample_weight, len(y))
         if groups is not None:
             require_one_each(groups := read_groups(groups), len(y))
-        # Equal rows of `x` then come in an order that does not depend on the user's.
-        kept = np.lexsort([weights, *y.reshape(len(y), -1).T])
-        kept = kept[weights[kept] > 0]
-        x = x.iloc[kept] if raw.is_frame(x) else x[kept]
+        kept = weights > 0
+        x = x.loc[kept] if raw.is_frame(x) else x[kept]
         return x, y[kept], weights[kept], None if groups is None else groups[kept]
 
     def _table_fit(

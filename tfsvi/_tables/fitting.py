@@ -56,9 +56,9 @@ class TableFit:
             functools.partial(adapted, self.x, self.effect_targets, self.weights)
         )
         _, features = self._adapted(for_log_link=False)
-        groups = [] if self.groups is None else [self.groups]
-        values = np.column_stack([features, self.y.reshape(len(self.y), -1), *groups])
-        self._order, self._weights = evened(values, self.weights)
+        if self.groups is not None:
+            features = np.c_[features, self.groups]
+        self._order, self._weights = evened(features, self.y, self.weights)
         self.distinct_rows = len(np.unique(self._order))
 
     def rows(self, likelihood: Likelihood) -> Rows:

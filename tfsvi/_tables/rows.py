@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfsvi._data.identities import Copies, identities
 from tfsvi._utils.arguments import Array
 
 
@@ -26,20 +27,30 @@ class Rows(NamedTuple):
         return self.take(np.searchsorted(np.cumsum(self.weights), places))
 
 
-def evened(values: Array, weights: Array) -> tuple[Array, Array]:
+def evened(x: Array, y: Array, weights: Array) -> tuple[Array, Array]:
     """Indices and weights of the same evidence, shuffled. A weight of 2 is exactly a second copy.
 
     Equal rows are merged, and heavy ones are then split, so that batches weigh about the same.
     """
-    distinct, totals = merged(values, weights)
+    distinct, totals = merged(x, y, weights)
     copies = np.ceil(totals / max(totals.mean(), 1.0) - 1e-9).clip(1).astype(int)
     order = np.random.default_rng(0).permutation(np.repeat(np.arange(len(totals)), copies))
     return distinct[order], (totals / copies)[order]
 
 
-def merged(values: Array, weights: Array) -> tuple[Array, Array]:
-    """The index of each distinct row, in sorted order, and the total weight of its copies."""
-    ordered = values[order := np.lexsort(values.T)]
-    is_equal = (ordered[1:] == ordered[:-1]) | np.isnan(ordered[1:]) & np.isnan(ordered[:-1])
-    firsts = np.flatnonzero(np.r_[True, ~is_equal.all(axis=1)])
-    return order[firsts], np.add.reduceat(weights[order], firsts)
+def merged(x: Array, y: Array, weights: Array) -> tuple[Array, Array]:
+    """The index of each distinct row, in `canonical_order`, and the total weight of its copies."""
+    copies = Copies(identities([_bits(x), _bits(y)]))
+    order = canonical_order(x[copies.firsts], y[copies.firsts])
+    return copies.firsts[order], np.bincount(copies.numbers, weights)[order]
+
+
+def canonical_order(x: Array, y: Array) -> Array:
+    """One that depends neither on the present order nor on the units of `y`."""
+    return np.lexsort([*y.reshape(len(y), -1).T, identities([_bits(x)])])
+
+
+def _bits(values: Array) -> Array:
+    """Which `identities` tells apart beyond the digits of float32."""
+    plain = np.where(np.isnan(values), np.nan, values + 0.0)
+    return np.ascontiguousarray(plain, np.float64).reshape(len(values), -1).view(np.int32)
