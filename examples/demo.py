@@ -59,7 +59,7 @@ print("\nThe same birds; with flippers in centimetres; and as an unknown species
 for rows in (x_test, in_centimetres, new_species):
     outputs = predictor.predict(rows)
     flagged, stddev = np.mean(outputs["novelty"] > 0.95), np.sqrt(outputs["variance"]).mean()
-    print(f"{flagged:.0%} flagged, ± {stddev:.0f} g")
+    print(f"{flagged:.0%} flagged, standard deviation {stddev:.0f} g")
 
 _, (left, right) = plt.subplots(1, 2, figsize=(11, 4.2), layout="constrained")
 lengths = np.linspace(130, 260, 200)

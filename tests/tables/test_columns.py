@@ -103,6 +103,13 @@ def test_a_lone_column_of_many_levels_tells_classes_apart(labels):
     assert tfsvi.metrics.evaluate(model, frame, shops % 2)["accuracy"] > 0.98
 
 
+def test_a_table_of_targets_may_hold_numbers_and_labels():
+    frame, y = FRAME[["shop"]], {"price": Y, "kind": np.where(Y > 2, "dear", "cheap")}
+    first, second = (adapted(frame, each).encoding.columns[0] for each in (y, pd.DataFrame(y)))
+    assert first.effects == second.effects
+    assert len(first.effects[0]) == 4
+
+
 def test_other_inputs_a_column_of_its_own_and_a_data_set():
     frame = pd.DataFrame({"town": ["a", "b"] * 50, "offset": np.arange(100.0) / 50})
     extra = np.random.default_rng(0).normal(size=(100, 1))
@@ -126,6 +133,7 @@ def test_bad_uses_name_their_remedy():
         "a target for each row": lambda: adapted(frame, [1, 2]),
         "float32 cannot carry": lambda: adapted(frame + 1e9),
         "Call it on `columns.inputs`": lambda: adapted(frame)(keras.Input((5,))),
+        "must be a Functional": lambda: eager(keras.Sequential([adapted(frame), DenseFlipout(1)])),
         "No training row had a hole": lambda: eager(linear(adapted(frame))).fit(
             frame.assign(b=np.nan), frame["a"]
         ),

@@ -78,6 +78,7 @@ def test_typed_text_gives_the_clean_columns_numbers(clean, typed, hole):
         *((written(x), "must hold numbers") for x in ("{} kg", "{}kg", "{} KB", "EUR {}")),
         (PRICES.astype(str).mask(PRICES < 2e6, "<5"), "'<5'"),
         (TIMES.dt.strftime("%H:%M"), "to_timedelta"),
+        (TIMES.dt.time, "to_timedelta"),
     ],
 )
 def test_what_is_ambiguous_stops_and_names_the_column(values, message):
@@ -104,6 +105,12 @@ def test_what_is_ambiguous_stops_and_names_the_column(values, message):
 )
 def test_codes_stay_categories(values):
     assert column(values).kind == "category"
+
+
+def test_pairs_of_numbers_are_not_taken_for_levels():
+    with pytest.raises(TypeError, match="a column of its own"):
+        column([(each, 1.5) for each in PRICES])
+    assert column([("a", each % 40) for each in range(200)]).kind == "category"
 
 
 def test_what_fit_saw_settles_a_later_doubt():

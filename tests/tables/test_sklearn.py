@@ -121,11 +121,13 @@ def test_a_grid_search_over_a_pipeline():
 
 
 def test_fits_share_one_compiled_model_and_nothing_else(monkeypatch):
-    expected = regressor().fit(X, Y).predict(X)
+    noise = tfsvi.likelihoods.HeteroscedasticStudentT(7)  # or a chance skew could change it
+    expected = regressor(likelihood=noise).fit(X, Y).predict(X)
     monkeypatch.setattr(CompiledLoop, "_trace", lambda *_, **__: pytest.fail("compiled again"))
 
     def fit(rows):
-        return regressor(steps=1000 if rows == 96 else 300).fit(X[:rows], Y[:rows]).predict(X)
+        estimator = regressor(likelihood=noise, steps=1000 if rows == 96 else rows)
+        return estimator.fit(X[:rows], Y[:rows]).predict(X)
 
     with ThreadPoolExecutor(2) as pool:
         assert_same(list(pool.map(fit, [7, 50, 96, 65]))[2], expected, 0, 0)

@@ -113,8 +113,9 @@ def bayesianize(
 def mean_network(network: keras.Model) -> keras.Model:
     """A plain Keras copy of a Bayesian network, with the posterior's means as its kernels.
 
-    It outputs what `network` does, such as logits, and loads without tfsvi. Its answer is that of
-    the mean weights, which differs from the mean answer that a `Predictor` gives.
+    It outputs what `network` does, such as logits or standardised targets. Its answer is that of
+    the mean weights, which differs from the mean answer that a `Predictor` gives. It loads without
+    tfsvi, unless it has a `Columns` layer. That stays, and takes a dict of tensors, not a table.
 
     Args:
         network: A Sequential or Functional model with layers from `tfsvi.layers`.

@@ -19,6 +19,10 @@ from tfsvi._utils.arguments import Array
 
 _AUTOMATIC_NAME = re.compile(r"(input_layer|keras_tensor)(_\d+)?")
 _SHAPE_REMEDY = "Pass a batch of rows of that shape; a single row is `x[None]`."
+_ONE_TABLE = (
+    "`network` must be a Functional model that calls one `Columns` layer once, and not inside "
+    "another model. Adapt one to the whole table, and start with `columns(columns.inputs)`."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +47,8 @@ class Signature:
         """The signature of a Functional or a built Sequential model."""
         graph = private_keras.graph_of(network)
         if graph is None:
+            if any(isinstance(each, Columns) for each in private_keras.all_layers(network)):
+                raise ValueError(_ONE_TABLE)
             return None
         inputs = graph.input
         if isinstance(inputs, list | tuple) and len(inputs) == 1:
@@ -189,7 +195,7 @@ class Signature:
         received = f"the keys {keys}" if keys else f"a {type(x).__name__}"
         raise ValueError(
             f"`{name}` must hold the network's inputs, {names}. Received {received}. Pass a dict "
-            "with those keys."
+            "with those keys and a batch of rows under each, or a DataFrame."
         )
 
 
@@ -217,10 +223,7 @@ def _table_in(graph: keras.Model) -> tuple[Columns | None, tuple[int, ...]]:
         taken = tables[0].in_order((calls[0].args or [calls[0].kwargs["inputs"]])[0])
         if all(id(each) in places for each in taken):
             return tables[0], tuple(places[id(each)] for each in taken)
-    raise ValueError(
-        "`network` must call one `Columns` layer once, on its own inputs, and not inside another "
-        "model. Adapt one to the whole table, and start with `columns(columns.inputs)`."
-    )
+    raise ValueError(_ONE_TABLE)
 
 
 def _same_nesting(layout: Any, x: Any) -> bool:

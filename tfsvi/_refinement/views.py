@@ -2,6 +2,8 @@
 
 To add a kind, subclass `ActivationView` or `TokenView`, and list it in `VIEWS`. Fitting, scoring,
 saving and export follow. A saved model names its views, so it goes on without any later ones.
+A view gives a vector. Another way to score one, such as a density, is a change to `Distance` in
+`novelty.py`, and to how `fitting/novelty.py` finds it.
 """
 
 import abc

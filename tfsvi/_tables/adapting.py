@@ -78,9 +78,9 @@ def adapted(
 
 def effect_targets(y: Any) -> Array:
     """`[rows, n]`: an indicator of each class, or the normal scores of each column of numbers."""
-    if isinstance(y, dict):
-        return np.hstack([*map(effect_targets, y.values())])
-    y = np.ma.filled(y.astype(float), np.nan) if np.ma.isMA(y) else np.asarray(raw.in_pandas(y))
+    if isinstance(y := raw.in_pandas(y), dict) or raw.is_frame(y):
+        return np.hstack([effect_targets(each) for _, each in y.items()])
+    y = np.ma.filled(y.astype(float), np.nan) if np.ma.isMA(y) else np.asarray(y)
     if (y := y.reshape(len(y), -1)).dtype.kind == "f":
         return normal_scores(y)
     classes, places = np.unique(raw.text(y[:, 0]), return_inverse=True)

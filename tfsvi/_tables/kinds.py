@@ -1,15 +1,18 @@
 """The kinds of a table's columns, and the features that a network gets from each.
 
-A value first becomes one number (itself, a level's code, or days), and that becomes features. A new
-kind is a class here, listed in `KINDS`, which `outlining.column_of` must recognise. Subclass
-`Number`, as `Date` does, and replace what differs:
+A value first becomes one number (itself, a level's code, or days), and that becomes features. So a
+kind reads one column: a pair, such as latitude and longitude, is two.
 
-    read        users' values, as the network's input takes them
-    numbers     users' values as numbers, in Python
-    parse       that input as the same numbers, in a graph
-    adapted     what it learns from the training rows
-    features    from the numbers, with `indicators` to say which of them are not to be scaled
-    described   its entry in an exported file's description
+A new kind is a class here with a `kind` of its own, listed in `Column` and `KINDS`, which
+`outlining.column_of` must recognise. Subclass `Number`, as `Date` does, and replace what differs:
+
+    is_text      whether the network's input for it is a string
+    read         users' values, as that input takes them
+    numbers      users' values as numbers, in Python
+    parse        that input as the same numbers, in a graph
+    _shape       what it learns from the training rows, rounded by `_utils/anonymity.py`
+    _of_filled   its features, the number itself first; `indicators` marks those not to be scaled
+    described    its entry in an exported file's description
 
 A kind whose input is text also needs its numbers in the clients of the top-level `export/` folder,
 since a TFLite file takes those. The fields of these classes are a saved format.

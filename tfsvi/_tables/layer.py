@@ -43,8 +43,8 @@ class Columns(keras.layers.Layer):
 
         Args:
             x: The training rows, as a DataFrame of pandas or Polars.
-            y: Their targets or labels. With them, a column of many levels also gives each level's
-                effect on the target.
+            y: Their targets or labels, or a table or a dict of several. With them, a column of many
+                levels also gives each level's effect on the target.
         """
         if self._inputs:
             raise ValueError(
@@ -68,7 +68,10 @@ class Columns(keras.layers.Layer):
 
     @property
     def inputs(self) -> dict[str, keras.KerasTensor]:
-        """A `keras.Input` for each column, by its name, with `%2F` for any slash in that."""
+        """A `keras.Input` for each column, under the column's name, with `%2F` for any slash.
+
+        Keras wants names to be unique, so no layer of the network may be named as a column is.
+        """
         if not self._inputs:
             self._inputs = {
                 _key(column): input_for(column, _key(column)) for column in self.encoding.columns

@@ -61,15 +61,22 @@ def _are_codes(words: Any) -> bool:
 
 def _number(name: str, values: Any, words: Any) -> Number | None:
     label, is_text = f"X[{name!r}]", np.array([isinstance(x, str | bytes) for x in values], bool)
-    try:
-        values[~is_text].dropna().to_numpy(float)
-    except (TypeError, ValueError):  # objects of other types
-        return None
     _, written = raw.words(values[is_text])
-    if mark := spelling.decimal_mark(label, written):
+    if _are_numbers(values[~is_text]) and (mark := spelling.decimal_mark(label, written)):
         return Number(name, decimal=mark if len(written) else None)
-    spelling.refuse_near_numbers(label, words, are_few=len(words) <= MOST_INDICATORS)
+    are_few = len(words) <= MOST_INDICATORS
+    if not are_few and any(isinstance(x, tuple) and float in map(type, x) for x in values):
+        raise TypeError(f"`{label}` holds tuples of numbers. Give each part a column of its own.")
+    spelling.refuse_near_numbers(label, words, are_few=are_few)
     return None
+
+
+def _are_numbers(objects: Any) -> bool:
+    try:
+        objects.dropna().to_numpy(float)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _date(name: str, values: Any, zone: str | None, known: str = spelling.ISO) -> Date:

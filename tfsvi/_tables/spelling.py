@@ -82,7 +82,7 @@ def not_numbers(name: str, words: Any, otherwise: str = "as in `fit`.") -> Value
     return ValueError(
         f"`{name}` must hold numbers, all written in one way, but has "
         f"{(odd or words.tolist())[0]!r}. Convert it with `pandas.to_numeric` or "
-        f"`pandas.to_timedelta`, with NaN for a missing value, {otherwise}"
+        f"`pandas.to_timedelta` (from hh:mm:ss), with NaN for a missing value, {otherwise}"
     )
 
 

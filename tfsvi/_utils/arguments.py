@@ -131,7 +131,7 @@ def require_rows(name: str, array: Array) -> None:
     if array.ndim == 0 or len(array) == 0:
         raise ValueError(
             f"`{name}` has no rows. Received shape {array.shape}. Pass at least one row, with "
-            "rows along the first axis."
+            "rows along the first axis, so a single value as `[value]`."
         )
 
 

@@ -1,8 +1,8 @@
 """Every way from an old format to today's. No other code knows what an old file holds or lacks.
 
 Whatever tfsvi saves is a dict with a `format_version`, and is passed through `upgraded` when it is
-read. To change what is saved, raise `FORMAT_VERSION` if that version has been released, and add a
-step that gives older files the new shape.
+read. To change what is saved, raise `FORMAT_VERSION`, which is done once between two releases, and
+add a step to that version, which gives older files the new shape.
 
 - `steps` has those steps.
 - `class_names` has the names under which pickles look for classes that have moved.

@@ -2,6 +2,10 @@
 
 To add one, subclass `Quantizer` and list it in `QUANTIZERS`. Then add its name to `QUANTIZER_NAMES`
 in `_tfsvi_light/options.py`, for the command line, which cannot import this.
+
+One that only stores weights smaller subclasses `Float16`, as `Int8` does. `encodings.py` has the
+ways to store a constant and their sizes, and `weights.py` the ops that read it. A type that NumPy
+lacks, such as 4 bits, must also be packed where `_flatbuffer.py` makes a tensor.
 """
 
 import functools
