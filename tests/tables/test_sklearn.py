@@ -285,7 +285,16 @@ def test_a_subclass_with_its_own_arguments_pickles():
     assert pickle.loads(pickle.dumps(Narrow(4))).hidden == 4
 
 
-def test_a_wide_estimator_is_steered_and_pickles():
+def test_nothing_jumps_with_the_width():
+    x, y = regression_data(1200)
+    widths = [regressor(hidden=each, refine=False).fit(x[:200], y[:200, 0]) for each in (100, 101)]
+    (mean, stddev), (other, its_stddev) = (each.predict(x[200:], True) for each in widths)
+    assert np.std(mean - other) < 0.2 * stddev.mean()
+    assert its_stddev.mean() == pytest.approx(stddev.mean(), rel=0.05)
+    assert [each.model_.alpha for each in widths] == [1, pytest.approx(100 / 101)]
+
+
+def test_a_deep_estimator_is_steered_and_pickles():
     x, y = regression_data(1200)
     estimator = regressor(hidden=(64, 64)).fit(x[:200], y[:200, 0])
     assert len(estimator.model_.state.history.held_out) == 40

@@ -66,8 +66,9 @@ class Signature:
     @classmethod
     def guesses(cls, name: str, x: Any) -> list["Signature"]:
         """What a network that declares nothing might make of `x`, the most literal first."""
+        parts: dict[str, tf.TensorSpec] | list[tf.TensorSpec] | tf.TensorSpec
         if isinstance(x, Mapping):
-            parts: Any = {key: _describe(f"{name}[{key!r}]", value) for key, value in x.items()}
+            parts = {key: _describe(f"{name}[{key!r}]", value) for key, value in x.items()}
         elif isinstance(x, list | tuple) and x and all(getattr(each, "shape", ()) for each in x):
             parts = [_describe(f"{name}[{index}]", value) for index, value in enumerate(x)]
         else:

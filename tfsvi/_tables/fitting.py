@@ -78,10 +78,11 @@ class TableFit:
             hidden=candidate.size.hidden,
             outputs=self.width * likelihood.outputs_per_target,
             likelihood=blueprint,
+            has_groups=self.groups is not None,
         )
         layers = architecture.layers(likelihood, self.seed)
         network = table_network(encoding, layers, by_name=self._is_by_name(encoding))
-        model = BayesianModel(network, likelihood, refine=False)
+        model = BayesianModel(network, likelihood, alpha=architecture.final_alpha, refine=False)
         if ramps:
             layers[0].set_weights(ramps)
 

@@ -86,7 +86,7 @@ def _with_fixed_noise(
     """Training has learned a noise all the same, since a tiny one would stall it."""
     kind = likelihoods.Gaussian if noise.all() else Exact
     likelihood = kind(np.maximum(noise, _LEAST_NOISE * spread))
-    fixed = BayesianModel(model.network, likelihood, refine=False)
+    fixed = BayesianModel(model.network, likelihood, alpha=model.alpha, refine=False)
     likelihood.set_units(mean, spread)
     copy_training(model, fixed)
     return PrecisePredictor(fixed)

@@ -1,7 +1,6 @@
 """The network and the training that serve any standardised table. `docs/tables.md` says why."""
 
-import functools
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import keras
 import numpy as np
@@ -12,13 +11,13 @@ from tfsvi._tables.blueprint import Blueprint
 from tfsvi._tables.ramps import Ramps
 from tfsvi.layers import DenseLocalReparameterization
 from tfsvi.layers._activations import sharp_silu
-from tfsvi.likelihoods import Likelihood
+from tfsvi.likelihoods import Bernoulli, Categorical, Likelihood
 
-_PRIOR_GAIN, _NOISE_PRIOR_GAIN = 2.0, 0.2
+_HIDDEN_PRIOR, _MEAN_PRIOR, _NOISE_PRIOR, _LOGIT_PRIOR = 0.7, 0.25, 0.06, 0.7
+_GAIN, _NOISE_GAIN = 2.0, 0.2  # of a steered network's `FanIn` priors
 _INITIAL_STDDEV = 0.0025
-_BIASES = 2.0
-_LAST_GAIN = 0.06  # so every row starts at the targets' mean and spread
-_RATE, _SMALL_NETWORK = 0.02, 50
+_HIDDEN_GAIN, _LAST_GAIN = 1.7, 0.06  # so every row starts at the targets' mean and spread
+_RATE, _SMALL_NETWORK = 0.02, 100
 _SMALL_TABLE = 5_000
 _FEWEST_ROWS_FOR_RAMPS = 2_000
 
@@ -36,34 +35,65 @@ class Architecture(NamedTuple):
     hidden: tuple[int, ...]
     outputs: int
     likelihood: Blueprint
+    has_groups: bool
 
-    def layers(self, likelihood: Likelihood, seed: int) -> list[keras.Layer]:
-        dense = functools.partial(DenseLocalReparameterization, init_stddev=_INITIAL_STDDEV)
-        random = np.random.default_rng(seed)
-        layers = [Ramps(self.ramps)] if self.ramps else []
-        for units in self.hidden:
-            own, other = random.integers(2**31, size=2).tolist()
-            # With biases of 0, the units of a few inputs would all bend at one place.
-            biases = keras.initializers.RandomUniform(-_BIASES, _BIASES, other)
-            prior = priors.FanIn(_PRIOR_GAIN)
-            start = {"kernel_initializer": "he_uniform", "bias_initializer": biases}
-            layers.append(dense(units, sharp_silu, prior=prior, seed=own, **start))
-        gains = np.full(self.outputs, _PRIOR_GAIN)
-        if likelihood.has_location_and_scale and likelihood.outputs_per_target == 2:
-            gains[self.outputs // 2 :] = _NOISE_PRIOR_GAIN  # so it varies only if the data insists
-        small = keras.initializers.VarianceScaling(_LAST_GAIN**2, "fan_avg", "uniform", seed)
-        last = dense(self.outputs, kernel_initializer=small, prior=priors.FanIn(gains), seed=seed)
-        return [*layers, last]
+    @property
+    def is_steered(self) -> bool:
+        """Whether alpha is "auto". If not it is annealed, which extrapolates better."""
+        return self.has_groups or len(self.hidden) > 1
+
+    @property
+    def smallness(self) -> float:
+        """1 for a small network, and then falling smoothly, with its width and its depth."""
+        return _SMALL_NETWORK / max(sum(self.hidden) * len(self.hidden) ** 2, _SMALL_NETWORK)
+
+    @property
+    def final_alpha(self) -> float | Literal["auto"]:
+        return "auto" if self.is_steered else self.smallness
+
+    def alpha(self, steps: tf.Variable) -> "_Annealing | Literal['auto']":
+        return "auto" if self.is_steered else _Annealing(steps, self.smallness)
 
     def optimizer(self, steps: tf.Variable) -> keras.Optimizer:
-        """Its rate falls with the network's width and depth."""
-        size = max(sum(self.hidden) * len(self.hidden), _SMALL_NETWORK)
-        return schedules.adam(steps, _RATE * _SMALL_NETWORK / size)
+        return schedules.adam(steps, _RATE * self.smallness)
+
+    def layers(self, likelihood: Likelihood, seed: int) -> list[keras.Layer]:
+        inner, outer = self._priors(likelihood)
+        *seeds, last = np.random.default_rng(seed).integers(2**31, size=len(self.hidden) + 1)
+        layers = [Ramps(self.ramps)] if self.ramps else []
+        for units, own in zip(self.hidden, seeds, strict=True):
+            layers.append(_dense(units, sharp_silu, inner, _HIDDEN_GAIN, int(own)))
+        return [*layers, _dense(self.outputs, None, outer, _LAST_GAIN, int(last))]
+
+    def _priors(self, likelihood: Likelihood) -> tuple[priors.Prior, priors.Prior]:
+        """Of the hidden layers and the last. That of the noise is narrow, so it varies little."""
+        is_scale = np.zeros(self.outputs, bool)
+        if likelihood.has_location_and_scale and likelihood.outputs_per_target == 2:
+            is_scale[self.outputs // 2 :] = True
+        if self.is_steered:
+            return priors.FanIn(_GAIN), priors.FanIn(np.where(is_scale, _NOISE_GAIN, _GAIN))
+        shrinkage = np.sqrt(self.smallness)
+        if isinstance(likelihood, Categorical | Bernoulli):
+            # A learned scale keeps it nearly linear, unless the data insists.
+            return priors.Normal(scale=None), priors.Normal(scale=_LOGIT_PRIOR * shrinkage)
+        scales = np.where(is_scale, _NOISE_PRIOR, _MEAN_PRIOR)
+        return priors.Normal(scale=_HIDDEN_PRIOR), priors.Normal(scale=scales * shrinkage)
+
+
+class _Annealing(schedules.RisingAlpha):
+    """Ends below 1 for a wide layer, whose KL would otherwise switch most of its units off."""
+
+    def __init__(self, steps: tf.Variable, end: float) -> None:
+        super().__init__(steps)
+        self._end = end
+
+    def __call__(self, step: tf.Tensor) -> tf.Tensor:
+        return self._end * super().__call__(step)
 
 
 def batch_size_and_steps(rows: int) -> tuple[int, int]:
     if rows <= _SMALL_TABLE:
-        return 64, 8_000
+        return 64, 12_000
     return 128, max(30_000, 20 * rows // 128)
 
 
@@ -72,3 +102,10 @@ def automatic_sizes(rows: int) -> list[Size]:
     if rows < _FEWEST_ROWS_FOR_RAMPS:
         return [Size((50,))]
     return [Size((50,)), Size((64, 64), has_ramps=True)]
+
+
+def _dense(units: int, activation: Any, prior: priors.Prior, gain: float, seed: int) -> keras.Layer:
+    start = keras.initializers.VarianceScaling(gain**2, "fan_avg", "uniform", seed)
+    return DenseLocalReparameterization(
+        units, activation, True, start, prior=prior, init_stddev=_INITIAL_STDDEV, seed=seed
+    )

@@ -61,7 +61,11 @@ class _Twin(BayesianModel):
         self._trainer.standardizes_inputs = False  # the features are scaled already
         self.lock = threading.Lock()
         self._steps = tf.Variable(1.0, trainable=False)
+        self.alpha = architecture.alpha(self._steps)
         self.compile(architecture.optimizer(self._steps))
+
+    def _warn_of_bad_fit(self, data: Any) -> None:
+        """An estimator's user could not follow the remedy, and refining mends a tiny table."""
 
     def start_from(self, model: BayesianModel, steps: int) -> None:
         _copy_weights(model, self)
