@@ -291,7 +291,6 @@ def test_nothing_jumps_with_the_width():
     (mean, stddev), (other, its_stddev) = (each.predict(x[200:], True) for each in widths)
     assert np.std(mean - other) < 0.2 * stddev.mean()
     assert its_stddev.mean() == pytest.approx(stddev.mean(), rel=0.05)
-    assert [each.model_.alpha for each in widths] == [1, pytest.approx(100 / 101)]
 
 
 def test_a_deep_estimator_is_steered_and_pickles():

@@ -21,9 +21,9 @@ from tfsvi.likelihoods._standardization import require_float32
 class Scaling(NamedTuple):
     """`(x - center) * factor`, which grows only logarithmically past any `limits`."""
 
-    center: Any = 0.0  # these two have a value for each feature
-    factor: Any = 1.0
-    limits: Any = None  # the lower ones and the upper ones
+    center: Array | float = 0.0  # these two have a value for each feature
+    factor: Array | float = 1.0
+    limits: Array | None = None  # the lower ones and the upper ones
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         # Negated last, or TFLite's converter folds the factors into a kernel that may be quantised.
@@ -145,8 +145,10 @@ class Encoding:
 
     def require_float32(self, name: str) -> None:
         """Refuses columns whose variation a graph would round away."""
-        firsts = [span.start for span in self.spans]
-        center, factor = (np.broadcast_to(x, self.width)[firsts] for x in self.scaling[:2])
+        scaling, firsts = self.scaling, [span.start for span in self.spans]
+        center, factor = (
+            np.broadcast_to(x, self.width)[firsts] for x in (scaling.center, scaling.factor)
+        )
         require_float32(name, center, np.divide(1, factor, np.zeros(len(firsts)), where=factor > 0))
 
     def _matrix_or_columns(self, name: str, x: Any, dtype: type) -> Array | list[Any]:

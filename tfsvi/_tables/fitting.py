@@ -82,7 +82,9 @@ class TableFit:
         )
         layers = architecture.layers(likelihood, self.seed)
         network = table_network(encoding, layers, by_name=self._is_by_name(encoding))
-        model = BayesianModel(network, likelihood, alpha=architecture.final_alpha, refine=False)
+        model = BayesianModel(
+            network, likelihood, alpha="auto" if architecture.is_steered else 1.0, refine=False
+        )
         if ramps:
             layers[0].set_weights(ramps)
 

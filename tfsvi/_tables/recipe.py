@@ -1,6 +1,6 @@
 """The network and the training that serve any standardised table. `docs/tables.md` says why."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -47,13 +47,6 @@ class Architecture(NamedTuple):
         """1 for a small network, and then falling smoothly, with its width and its depth."""
         return _SMALL_NETWORK / max(sum(self.hidden) * len(self.hidden) ** 2, _SMALL_NETWORK)
 
-    @property
-    def final_alpha(self) -> float | Literal["auto"]:
-        return "auto" if self.is_steered else self.smallness
-
-    def alpha(self, steps: tf.Variable) -> "_Annealing | Literal['auto']":
-        return "auto" if self.is_steered else _Annealing(steps, self.smallness)
-
     def optimizer(self, steps: tf.Variable) -> keras.Optimizer:
         return schedules.adam(steps, _RATE * self.smallness)
 
@@ -78,17 +71,6 @@ class Architecture(NamedTuple):
             return priors.Normal(scale=None), priors.Normal(scale=_LOGIT_PRIOR * shrinkage)
         scales = np.where(is_scale, _NOISE_PRIOR, _MEAN_PRIOR)
         return priors.Normal(scale=_HIDDEN_PRIOR), priors.Normal(scale=scales * shrinkage)
-
-
-class _Annealing(schedules.RisingAlpha):
-    """Ends below 1 for a wide layer, whose KL would otherwise switch most of its units off."""
-
-    def __init__(self, steps: tf.Variable, end: float) -> None:
-        super().__init__(steps)
-        self._end = end
-
-    def __call__(self, step: tf.Tensor) -> tf.Tensor:
-        return self._end * super().__call__(step)
 
 
 def batch_size_and_steps(rows: int) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from tfsvi._tables.recipe import Architecture, batch_size_and_steps
 from tfsvi._tables.rows import Rows
 from tfsvi._utils.copying import copy_state
 from tfsvi.model import BayesianModel
+from tfsvi.schedules import RisingAlpha
 
 _MOST_MEASUREMENTS = 80  # of the held-out loss, which would take longer than the steps
 
@@ -61,7 +62,8 @@ class _Twin(BayesianModel):
         self._trainer.standardizes_inputs = False  # the features are scaled already
         self.lock = threading.Lock()
         self._steps = tf.Variable(1.0, trainable=False)
-        self.alpha = architecture.alpha(self._steps)
+        if not architecture.is_steered:
+            self.alpha = RisingAlpha(self._steps)
         self.compile(architecture.optimizer(self._steps))
 
     def _warn_of_bad_fit(self, data: Any) -> None:
