@@ -14,7 +14,7 @@ def adam(steps: int | tf.Variable, learning_rate: float = 0.02) -> keras.Optimiz
     """Adam, with each gradient clipped to norm 1, at a rate that falls to 0 along a cosine.
 
     Clipping makes a high rate safe, at which the posterior's scales settle in few steps. The
-    estimators train with it, at `alpha="auto"`.
+    estimators train with it.
 
     Args:
         steps: How many there are in the whole of training: the epochs times the batches in each.
