@@ -133,10 +133,10 @@ def test_fits_share_one_compiled_model_and_nothing_else(monkeypatch):
         assert_same(list(pool.map(fit, [7, 50, 96, 65]))[2], expected, 0, 0)
     gc.collect()
     objects = len(gc.get_objects())
-    for rows in range(30, 40):
+    for rows in range(30, 80):
         fit(rows)
     gc.collect()
-    assert len(gc.get_objects()) < objects + 10
+    assert len(gc.get_objects()) < objects + 50
 
 
 def test_the_progress_bar_and_bad_options(capsys):
@@ -213,8 +213,7 @@ def test_an_estimator_without_a_model_can_be_listed_and_displayed():
 def test_the_regressor_is_unsure_in_a_gap_until_update_fills_it():
     x = np.random.default_rng(0).uniform(-2, 2, (300, 1))
     y, in_gap = np.sin(3 * x[:, 0]) + 0.05 * regression_data(300)[0][:, 1], np.abs(x[:, 0]) < 0.8
-    estimator, grid = regressor(steps=None), np.linspace(-0.6, 0.6, 9)[:, None]
-    estimator.fit(x[~in_gap], y[~in_gap])
+    estimator, grid = regressor().fit(x[~in_gap], y[~in_gap]), np.linspace(-0.6, 0.6, 9)[:, None]
     mean, stddev = estimator.predict(grid, return_std=True)
     assert np.abs((mean - np.sin(3 * grid[:, 0])) / stddev).max() < 2.5
     assert estimator.novelty(grid).min() > 0.95
