@@ -37,11 +37,11 @@ class FeatureSignature(Signature):
     def arrays(self, name: str, x: Any) -> list[Array]:
         if self._is_packed(x):
             return super().arrays(name, x)
-        whole, encoding = self._whole, self.encoder.encoding
+        whole, encoding = self.named_whole, self.encoder.encoding
         parts = whole.parts(name, x)
         label, first = parts[whole.table_inputs[0]]
         if whole.takes_columns:
-            numbers = encoding.numbers_by_column(name, self.table_columns(name, x))
+            numbers = encoding.numbers_by_column(name, self.table_columns(parts))
         else:
             numbers = encoding.numbers(label, first)
         arguments.require_rows(label, numbers)
@@ -50,9 +50,8 @@ class FeatureSignature(Signature):
         labelled = [(label, first) if at is None else parts[at] for at in self.sources]
         return of_one_length(labelled, arrays)
 
-    def table_columns(self, name: str, x: Any) -> list[Any]:
-        """The values of each of the table's columns."""
-        parts = self._whole.parts(name, x)
+    def table_columns(self, parts: list[tuple[str, Any]]) -> list[Any]:
+        """The values of each of the table's columns, from the `parts` of `named_whole`."""
         own = [parts[at] for at in self.whole.table_inputs]
         if not self.whole.takes_columns:
             return list(self.encoder.encoding.matrix(*own[0]).T)
@@ -61,7 +60,7 @@ class FeatureSignature(Signature):
     def tensors(self, name: str, x: Any) -> list[tf.Tensor]:
         if self._is_packed(x):
             return super().tensors(name, x)
-        flat = self._whole.tensors(name, x)
+        flat = self.named_whole.tensors(name, x)
         columns = [flat[at] for at in self.whole.table_inputs]
         features = self.encoder(columns if self.whole.takes_columns else columns[0])
         return [features if at is None else flat[at] for at in self.sources]
@@ -69,10 +68,12 @@ class FeatureSignature(Signature):
     def with_columns_of(self, name: str, x: Any, y: Any) -> Signature:
         if self._is_packed(x):
             return self
-        return dataclasses.replace(self, columns=self._whole.with_columns_of(name, x, y).columns)
+        return dataclasses.replace(
+            self, columns=self.named_whole.with_columns_of(name, x, y).columns
+        )
 
     @property
-    def _whole(self) -> Signature:
+    def named_whole(self) -> Signature:
         """With the names of columns that this one has learned since."""
         return dataclasses.replace(self.whole, columns=self.columns)
 
@@ -90,7 +91,8 @@ def learning_levels(signature: Signature | None, x: Any) -> Iterator[Array]:
         yield np.ones(1, bool)
         return
     encoder, before = signature.encoder, signature.encoder.encoding
-    encoder.encoding, is_usable = with_new_levels(before, signature.table_columns("x", x))
+    columns = signature.table_columns(signature.named_whole.parts("x", x))
+    encoder.encoding, is_usable = with_new_levels(before, columns)
     try:
         yield is_usable
     except BaseException:

@@ -26,6 +26,12 @@ class Memory:
     # Of plain first layers, which cannot keep their own, by their places in `affine_weights`.
     plain_units: dict[int, InputUnits] = dataclasses.field(default_factory=dict)
 
+    def set_names(self, inputs: Sequence[str], targets: Sequence[str]) -> None:
+        """Those of an estimator's one matrix of inputs, if it has one, and of its targets."""
+        tables = {"0": list(inputs), "y": list(targets)}
+        self.columns = {key: names for key, names in tables.items() if len(names) > 1}
+        self.target_names = list(targets)
+
 
 def memory_of(network: keras.Layer) -> Memory:
     """The one that its layers carry, or else a new one."""

@@ -14,7 +14,7 @@ from tfsvi._tables import kinds, levels, raw
 from tfsvi._tables.kinds import Category, Column, Number
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
-from tfsvi._utils.numerics import constant, softly_limited
+from tfsvi._utils.numerics import constant, softly_limited, standardized
 from tfsvi.likelihoods._standardization import require_float32
 
 
@@ -26,8 +26,7 @@ class Scaling(NamedTuple):
     limits: Array | None = None  # the lower ones and the upper ones
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
-        # Negated last, or TFLite's converter folds the factors into a kernel that may be quantised.
-        x = -((constant(self.center, x.dtype) - x) * constant(self.factor, x.dtype))
+        x = standardized(x, constant(self.center, x.dtype), constant(self.factor, x.dtype))
         if self.limits is None:
             return x
         return softly_limited(x, *(constant(each, x.dtype) for each in self.limits))

@@ -170,9 +170,8 @@ class Estimator(BaseEstimator):
         names = [*getattr(y, "columns", [getattr(y, "name", None)])]
         targets = [] if names[0] is None else list(map(str, names))
         inputs = [] if _takes_columns(model) else list(getattr(self, "feature_names_in_", ()))
-        memory = model.state.memory
-        memory.columns = {key: x for key, x in {"0": inputs, "y": targets}.items() if len(x) > 1}
-        memory.target_names, memory.classes = targets, list(map(str, classes))
+        model.state.memory.set_names(inputs, targets)
+        model.state.memory.classes = list(map(str, classes))
         self._predictor = predictor
 
     def _outputs(self, X: Any, quantiles: tuple[float, ...] = ()) -> dict[str, Array]:

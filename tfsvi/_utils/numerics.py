@@ -36,6 +36,12 @@ def safe_sqrt(variance: tf.Tensor) -> tf.Tensor:
     return tf.sqrt(variance + 1e-30)
 
 
+def standardized(x: tf.Tensor, center: Any, factor: Any) -> tf.Tensor:
+    """`(x - center) * factor`."""
+    # Negated last, or TFLite's converter folds the factors into a kernel that may be quantised.
+    return -((center - x) * factor)
+
+
 def softly_limited(x: tf.Tensor, low: Any, high: Any) -> tf.Tensor:
     """`x` between the limits, and past them the logarithm of 1 plus its distance."""
     above, below = tf.nn.relu(x - high), tf.nn.relu(low - x)

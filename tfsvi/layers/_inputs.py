@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tfsvi._compat import private_keras
 from tfsvi._utils.named_weights import NamedWeightsLayer, entries_of
+from tfsvi._utils.numerics import standardized
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,11 +23,10 @@ class InputUnits:
     def __call__(self, x: Any) -> tf.Tensor:
         dtype = "float64" if x.dtype == tf.float64 else "float32"
         center, factor = np.array(self.center, dtype), 1 / np.array(self.scale, dtype)
-        # Negated last, or TFLite's converter folds the units into a kernel that may be quantised.
-        standardized = -((center - tf.cast(x, dtype)) * factor)
+        result = standardized(tf.cast(x, dtype), center, factor)
         if (mask := private_keras.get_mask(x)) is not None:
-            private_keras.set_mask(standardized, mask)
-        return standardized
+            private_keras.set_mask(result, mask)
+        return result
 
     def as_layer(self) -> keras.layers.Rescaling:
         factor = 1 / np.array(self.scale)

@@ -50,12 +50,10 @@ def migrated_estimator(state: dict[str, Any], kind: type) -> dict[str, Any]:
     memory = model.state.memory
     is_encoded = any(saved.get(key) is not None for key in ("table", "x_limits", "ramps"))
     memory.encoder_holds_rows = is_encoded and "columns" in facts
-    memory.target_names = facts.get("targets", [])
     if "classes_" in state and not state["_is_multilabel"]:
         memory.classes = list(map(str, state["classes_"]))
     inputs = names if model.network.inputs[0].ndim == 2 else []
-    columns = {"0": inputs, "y": list(memory.target_names)}
-    memory.columns = {key: each for key, each in columns.items() if len(each) > 1}
+    memory.set_names(inputs, facts.get("targets", []))
     if content := saved.get("refinement"):
         model.refiner.adopt(Refinement.from_bytes(content), state["rank"])
     return state | {"_predictor": PrecisePredictor(model), "_shift": shift}
