@@ -44,3 +44,14 @@ def test_the_size_is_foreseen(method, tmp_path):
     predictor = Predictor(untrained(network), samples=8, method=method)
     foreseen = method_of(predictor).constant_bytes()
     assert export.tflite(predictor, tmp_path / "model").size == pytest.approx(foreseen, rel=0.03)
+
+
+def test_the_printed_report_leads_with_size_time_error_and_runtimes(tmp_path):
+    report = export.tflite(Predictor(untrained(mlp())), tmp_path / "model", sample_inputs=X)
+    head, details = str(report).split("\n\n")
+    labels = [line[:9].strip() for line in head.splitlines()[1:] if line[:9].strip()]
+    assert labels[:5] == ["size", "time", "error", "runs", "not"]
+    assert f"{report.size / 1000:.1f} kB" in head
+    assert report.obstacles["tflite_micro"][0] in " ".join(head.split())
+    assert "FULLY_CONNECTED" in report.to_json()
+    assert "FULLY_CONNECTED" not in details

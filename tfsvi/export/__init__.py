@@ -4,7 +4,7 @@
 #   refuse what no file can hold   _exportable
 #   trace the predictor            _graph
 #   for TFLite, convert and edit   _converter, _quantizers/, both on a _flatbuffer
-#   describe the file              _describing
+#   describe the file              _describing, and for TFLite _draft
 #   run it                         _litert, _micro
 #   judge its answers              _comparison, _head_outputs
 #   report                         _report, _obstacles

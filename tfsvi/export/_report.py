@@ -6,7 +6,7 @@ import os
 import textwrap
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from tfsvi._utils.arguments import Shape
 from tfsvi.export._comparison import Comparison, monte_carlo_errors
 
 _TIMING_SECONDS = 0.02
+_PLACES = {"gpu_delegate": "on the GPU delegate", "tflite_micro": "in TFLite Micro"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,7 +27,7 @@ class Report:
         size: Its size in bytes.
         inputs: The shape and type of each input, by name. `None` is an axis of any length.
         outputs: Likewise for the outputs.
-        ops: How often each op occurs.
+        ops: How often each op occurs. The printed report leaves them out.
         latency: The seconds that one row, or one fixed batch, took at best on this machine.
         real_rows: How many of the user's rows the errors come from. 0 means made-up ones.
         errors: For each output, the largest difference from the predictor on the checked rows:
@@ -67,34 +68,51 @@ class Report:
         return json.dumps(dataclasses.asdict(self), indent=2, default=os.fspath)
 
     def __str__(self) -> str:
+        lines = [str(self.path)]
+        for label, text in self._headlines():
+            start, indent = f"  {label:<7}", " " * 9
+            lines += textwrap.wrap(text, 100, initial_indent=start, subsequent_indent=indent)
+        return "\n".join([*lines, "", *self._details()])
+
+    @property
+    def _rows(self) -> str:
+        return f"{self.real_rows} real rows" if self.real_rows else "made-up rows"
+
+    def _headlines(self) -> Iterator[tuple[str, str]]:
+        yield "size", f"{self.size / 1000:,.1f} kB"
+        yield "time", f"{self.latency * 1e6:,.1f} us a call"
+        worst = max(self.errors, key=self.errors.__getitem__)
+        yield "error", f"at most {self.errors[worst]:.0e}, in `{worst}`, on {self._rows}"
+        places = ["in LiteRT"] if self.obstacles else ["in TensorFlow", "in TF Serving"]
+        yield "runs", ", ".join([*places, *self._suitable()])
+        for target, reasons in self.obstacles.items():
+            if reasons:
+                yield "not", f"{_PLACES.get(target, target)}, since {'; '.join(reasons)}"
+
+    def _suitable(self) -> Iterator[str]:
+        for target in (name for name, reasons in self.obstacles.items() if not reasons):
+            has_run = target == "tflite_micro" and self.arena_bytes
+            arena = f" with an arena of {self.arena_bytes:,} bytes" if has_run else ""
+            yield _PLACES.get(target, target) + arena
+
+    def _details(self) -> Iterator[str]:
         width = max(map(len, [*self.inputs, *self.outputs]))
-        lines = [f"{self.path} ({self.size / 1000:,.1f} kB, {self.latency * 1e6:,.0f} us a call)"]
         for name, spec in self.inputs.items():
-            lines.append(f"  in  {name:<{width}}  {type_text(*spec)}")
+            yield f"  in  {name:<{width}}  {type_text(*spec)}"
         for name, spec in self.outputs.items():
             error = f"  error {self.errors[name]:.0e}" if name in self.errors else ""
-            lines.append(f"  out {name:<{width}}  {type_text(*spec)}{error}")
-        rows = f"{self.real_rows} real rows" if self.real_rows else "made-up rows"
-        lines.append(f"  {'95th percentile of ' + rows:<34}{'file':>7}{'sampling':>10}")
+            yield f"  out {name:<{width}}  {type_text(*spec)}{error}"
+        yield f"  {'95th percentile of ' + self._rows:<34}{'file':>7}{'sampling':>10}"
         for name, value in self.moment_errors.items():
-            lines.append(f"    {name:<32}{value:>7.2%}{self.monte_carlo_errors[name]:>10.2%}")
+            yield f"    {name:<32}{value:>7.2%}{self.monte_carlo_errors[name]:>10.2%}"
         if self.method == "moments":
-            lines += ["    neither holds the approximation of moments: compare with many samples"]
+            yield "    neither holds the approximation of moments: compare with many samples"
         if self.average_errors:
-            lines.append("  average of the same rows")
-            lines += [f"    {name:<32}{value:>7.4f}" for name, value in self.average_errors.items()]
+            yield "  average of the same rows"
+            yield from (f"    {name:<32}{x:>7.4f}" for name, x in self.average_errors.items())
         if self.weights:
-            lines.append("  weights")
-            lines += [f"    {storage:<17}{name}" for name, storage in self.weights.items()]
-        notes = ["ops: " + ", ".join(f"{count} {name}" for name, count in self.ops.items())]
-        for target, reasons in self.obstacles.items():
-            verdict = f"unsuitable, since {'; '.join(reasons)}" if reasons else "suitable"
-            if target == "tflite_micro" and self.arena_bytes:
-                verdict += f": it ran in an arena of {self.arena_bytes:,} bytes"
-            notes.append(f"{target} is {verdict}")
-        for note in notes:
-            lines += textwrap.wrap(f"  {note}", 100, subsequent_indent="    ")
-        return "\n".join(lines)
+            yield "  weights"
+            yield from (f"    {storage:<17}{name}" for name, storage in self.weights.items())
 
 
 def checked_report(comparison: Comparison, call: Callable[[], object], **fields: Any) -> Report:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from _tfsvi_light.description import METADATA_NAME, to_bytes
 from _tfsvi_light.options import OTHER_FORMATS
 from tfsvi._prediction import conformal
 from tfsvi._prediction.ensemble import Ensemble
@@ -14,11 +13,9 @@ from tfsvi._utils import arguments
 from tfsvi._utils.files import replacing
 from tfsvi.export import _litert
 from tfsvi.export._comparison import Comparison
-from tfsvi.export._converter import convert, make_portable
-from tfsvi.export._describing import checked_labels, describe
+from tfsvi.export._draft import Draft, Request
 from tfsvi.export._exportable import ensemble_of
 from tfsvi.export._flatbuffer import Flatbuffer
-from tfsvi.export._graph import Specs, TFLiteGraph
 from tfsvi.export._obstacles import find_obstacles, micro_verdict
 from tfsvi.export._quantizers import QUANTIZERS
 from tfsvi.export._report import Report, checked_report
@@ -66,41 +63,21 @@ def tflite(
     batch_size = batch_size or kind.batch_size
     if sample_inputs is None and calibration_data:
         sample_inputs = calibration_data[0]
-    # If the threshold is to be found again, the first file gives the scores for it.
-    asked = ensemble.calibration if calibration_data else None
-    first = conformal.probing(ensemble, asked) if asked else ensemble
+    request = Request(sample_inputs, batch_size, quantize, labels)
+    draft = Draft.of(ensemble, request)
+    if calibration_data:
+        draft = draft.recalibrated(*calibration_data)
 
-    graph = TFLiteGraph(first, sample_inputs, batch_size, kind.checked_rows)
-    names = checked_labels(graph, labels)
-    original = convert(graph)
-    quantizer = kind(graph, original)
-    content = quantizer.apply(graph, original)
-    if calibration_data and asked:
-        x, y = calibration_data
-        calibrated = conformal.calibrated(
-            ensemble, x, y, asked, lambda own: _litert.run(content, graph.rows_of(own), batch_size)
-        )
-        graph = TFLiteGraph(calibrated, sample_inputs, batch_size, kind.checked_rows)
-        original = convert(graph)
-        content = quantizer.apply(graph, original)
-
-    file = Flatbuffer(content)
-    if batch_size:
-        make_portable(file)
-    inputs, outputs = _specs_in(file, graph)
-    description = describe(graph, names, inputs, outputs) | {"quantize": quantize}
-    file.add_metadata(METADATA_NAME, to_bytes(description))
-    content = file.content()
-
-    actual = _litert.run(content, graph.rows, batch_size)
+    graph, content, description = draft.graph, draft.content, draft.description
+    actual, file = _litert.run(content, graph.rows, batch_size), Flatbuffer(content)
     report = checked_report(
         Comparison(graph, actual, kind.tolerance),
         _litert.one_call(content, graph.rows, batch_size),
         path=Path(path),
-        outputs={name: outputs[name] for name in graph.expected} | outputs,
+        outputs=draft.outputs,
         size=len(content),
         ops=file.count_ops(),
-        weights=quantizer.weights_in(original) if quantize else {},
+        weights=draft.quantizer.weights_in(draft.original) if quantize else {},
         description=description,
     )
     obstacles = find_obstacles(file)
@@ -110,16 +87,6 @@ def tflite(
     with replacing(path) as staged:
         staged.write_bytes(content)
     return dataclasses.replace(report, obstacles=obstacles, arena_bytes=arena_bytes)
-
-
-def _specs_in(file: Flatbuffer, graph: TFLiteGraph) -> tuple[Specs, Specs]:
-    """The inputs and the outputs, in the file's order. A quantiser may add or retype outputs."""
-    inputs, traced = graph.inputs(), graph.outputs()
-    outputs = {
-        name: (traced[name][0] if name in traced else tuple(file.shape(index)), file.dtype(index))
-        for name, index in file.positions("outputs").items()
-    }
-    return {name: inputs[name] for name in file.positions("inputs")}, outputs
 
 
 def _require_replaceable(path: Path) -> None:
