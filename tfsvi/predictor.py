@@ -14,6 +14,7 @@ from tfsvi._heads.quantiles import checked_levels
 from tfsvi._network.inspector import Inspector, by_head_name
 from tfsvi._prediction import chunks, conformal
 from tfsvi._prediction.calibration import Calibration
+from tfsvi._prediction.costs import read_costs
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._saving.predictor import loaded_ensemble, saved_ensemble
@@ -46,6 +47,14 @@ class Predictor:
             else is `"local"`.
         quantiles: Levels from 0.001 to 0.999. A regression then also outputs `quantiles`,
             `[batch, outputs, levels]`, of a new target, and so do its exports.
+        costs: For a classifier, `[actions, classes]`: what each action costs if each class is the
+            true one. Asking a person is one more row. It adds `action`, the int32 row of least
+            expected cost, and its `expected_cost`, each `[batch]`. A dict of rows or a DataFrame
+            also names the actions, and a DataFrame's columns are matched with an estimator's
+            `classes_`. With several heads, pass a dict by head.
+        output_draws: Adds `draws`, `[batch, samples, outputs]`, of the mean or the probabilities.
+            Each sample is one function for all rows, as Thompson sampling needs, and the other
+            outputs are their moments. A file then holds the dense kernels once for each sample.
 
     Attributes:
         ensemble: What does the work. It is for tfsvi's exports and metrics, and may change.
@@ -65,7 +74,10 @@ class Predictor:
         seed: int = 0,
         method: str = "auto",
         quantiles: Sequence[float] = (),
+        costs: Any = None,
+        output_draws: bool = False,
     ) -> None:
+        arguments.choice("output_draws", output_draws, [True, False])
         models = model if isinstance(model, list | tuple) and model else [model]
         snapshots = list(map(_snapshot, models))
         columns = {k: v for each in snapshots for k, v in each.inspector.memory.columns.items()}
@@ -74,7 +86,12 @@ class Predictor:
         _require_alike(snapshots)
         levels = checked_levels("quantiles", quantiles)
         _require_quantiles(snapshots[0], levels)
-        self.ensemble = Ensemble(snapshots, samples, seed, method, is_kept=True, quantiles=levels)
+        options: dict[str, Any] = {"quantiles": levels, "output_draws": bool(output_draws)}
+        if costs is not None:
+            first = snapshots[0].inspector
+            heads = first.heads(snapshots[0].signature)
+            options["costs"] = read_costs(costs, heads, first.memory.classes)
+        self.ensemble = Ensemble(snapshots, samples, seed, method, is_kept=True, **options)
         # Moments refuse at once what they cannot handle.
         if method == "moments" and (signature := self.ensemble.inspector.signature):
             with contextlib.suppress(tf.errors.OpError):  # which would concern the made-up rows
@@ -123,6 +140,16 @@ class Predictor:
         return self.ensemble.quantiles
 
     @property
+    def costs(self) -> Any:
+        """The matrix, with its columns in the model's order, or None. By name if it has heads."""
+        ensemble = self.ensemble
+        heads = ensemble.heads(ensemble.snapshots[0].signature)
+        found = {
+            heads[at].name: x["matrix"].copy() for at, x in ensemble.costs.items() if at in heads
+        }
+        return found.get("", found or None)
+
+    @property
     def samples(self) -> int:
         """The number of posterior samples, over all of a mixture's members."""
         return self.ensemble.samples
@@ -153,8 +180,9 @@ class Predictor:
             For regression `mean`, `variance`, `epistemic_variance` and `aleatoric_variance`, each
             `[batch, outputs]`. For classification `probabilities`, `[batch, classes]`, and
             `entropy` and `mutual_information`, `[batch]`. A refined model adds `novelty`,
-            `[batch]`: the share of familiar rows that are less novel. `calibrate` adds more. With
-            several heads each name starts with that of its head, as in `price_mean`.
+            `[batch]`: the share of familiar rows that are less novel. `calibrate` and the
+            options add more. With several heads each name starts with that of its head, as in
+            `price_mean`.
 
         Example:
             ```python
@@ -165,6 +193,8 @@ class Predictor:
         inputs = signature.tensors("x", x)
         outputs = private_tfp.call_unchecked(self.ensemble.function(signature), inputs)
         if tf.executing_eagerly():
+            if groups := self.ensemble.groups(signature):
+                groups.require_known(inputs)
             self.ensemble.check(signature, {k: v.numpy() for k, v in outputs.items()}, inputs)
         return outputs
 
@@ -181,7 +211,9 @@ class Predictor:
             stddev = np.sqrt(predictor.predict(x)["variance"])
             ```
         """
-        return chunks.predict(self.ensemble, x, batch_size, verbose=verbose)
+        return chunks.predict(
+            self.ensemble, x, batch_size, refuses_new_groups=True, verbose=verbose
+        )
 
     @tf.autograph.experimental.do_not_convert
     def draws(self, x: Any) -> Any:
@@ -224,6 +256,7 @@ class Predictor:
         y: DataLike | None = None,
         level: float = 0.9,
         *,
+        by: str | int | None = None,
         by_class: bool = False,
         jointly: bool = False,
     ) -> "Predictor":
@@ -239,6 +272,10 @@ class Predictor:
                 of (x, y) batches.
             y: Their targets. For an estimator's `model_`, labels as in `classes_`.
             level: Needs at least `level / (1 - level)` rows, and is steady with ten times that.
+            by: Makes the level hold for each value of one input column: a table's, or a named
+                input, or a position in an array. Each value needs those rows, and at least five.
+                A value that `x` lacks is later an error, but an exported file or a `tf.function`
+                gives it the widest threshold of any group.
             by_class: Makes the level hold for each true class, however rare. Each needs those rows,
                 or it is in every set.
             jointly: Makes it hold for all of a row's outputs at once, such as a forecast's steps.
@@ -252,7 +289,7 @@ class Predictor:
         for name, flag in (("by_class", by_class), ("jointly", jointly)):
             arguments.choice(name, flag, [True, False])
         asked = Calibration(level, by_class, jointly)
-        return self._with(conformal.calibrated(self.ensemble, x, y, asked))
+        return self._with(conformal.calibrated(self.ensemble, x, y, asked, by=by))
 
     def _with(self, ensemble: Ensemble) -> "Predictor":
         other = type(self).__new__(type(self))

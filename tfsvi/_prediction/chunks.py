@@ -21,6 +21,7 @@ from tfsvi._utils.arguments import Array
 
 _KERAS_BATCH_SIZE = 32  # by which `steps` count, if none is given
 _Chunks = tuple[Signature, Iterator[list[Array]], int | None]  # and how many steps they make
+_Reader = Callable[[Signature, Any], list[Array]]
 
 
 def predict(
@@ -30,18 +31,27 @@ def predict(
     steps: int | None = None,
     *,
     live: Callable[[], Snapshot] | None = None,
+    refuses_new_groups: bool = False,
     **progress: Any,
 ) -> dict[str, Array]:
     """The ensemble's outputs as arrays. `progress` goes to Keras' `CallbackList`.
 
-    `live` copies the weights again once the callbacks have begun.
+    `live` copies the weights again once the callbacks have begun. Unless it `refuses_new_groups`,
+    it answers those as an exported file does.
     """
     batch_size = arguments.optional_integer("batch_size", batch_size, minimum=1)
     steps = arguments.optional_integer("steps", steps, minimum=1)
+
+    def read(signature: Signature, rows: Any) -> list[Array]:
+        inputs = signature.arrays("x", rows)
+        if refuses_new_groups and (groups := ensemble.groups(signature)):
+            groups.require_known(inputs)
+        return inputs
+
     if stream := stream_of("x", x):
-        signature, chunks, total = _stream_chunks(ensemble, stream, batch_size, steps)
+        signature, chunks, total = _stream_chunks(ensemble, stream, read, batch_size, steps)
     else:
-        signature, chunks, total = _array_chunks(ensemble, x, batch_size, steps)
+        signature, chunks, total = _array_chunks(ensemble, x, read, batch_size, steps)
     callbacks = keras.callbacks.CallbackList(
         add_progbar=progress.get("verbose", 0) != 0, epochs=1, steps=total, **progress
     )
@@ -61,9 +71,11 @@ def predict(
     return summary
 
 
-def _array_chunks(ensemble: Ensemble, x: Any, batch_size: int | None, steps: int | None) -> _Chunks:
+def _array_chunks(
+    ensemble: Ensemble, x: Any, read: _Reader, batch_size: int | None, steps: int | None
+) -> _Chunks:
     signature = ensemble.inspector.signature_for("x", x)
-    inputs = signature.arrays("x", x)
+    inputs = read(signature, x)
     size = batch_size or (_KERAS_BATCH_SIZE if steps else ensemble.chunk_rows(signature, inputs))
     if steps:
         inputs = [each[: steps * size] for each in inputs]
@@ -71,7 +83,7 @@ def _array_chunks(ensemble: Ensemble, x: Any, batch_size: int | None, steps: int
 
 
 def _stream_chunks(
-    ensemble: Ensemble, stream: Stream, batch_size: int | None, steps: int | None
+    ensemble: Ensemble, stream: Stream, read: _Reader, batch_size: int | None, steps: int | None
 ) -> _Chunks:
     signature = ensemble.inspector.signature_for("x", stream.example_inputs())
     if stream.is_endless and steps is None:
@@ -79,7 +91,7 @@ def _stream_chunks(
 
     def chunks() -> Iterator[list[Array]]:
         for batch in itertools.islice(stream, steps):
-            inputs = signature.arrays("x", batch[0])
+            inputs = read(signature, batch[0])
             yield from in_chunks(inputs, batch_size or ensemble.chunk_rows(signature, inputs))
 
     return signature, chunks(), steps or stream.steps

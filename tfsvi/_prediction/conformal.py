@@ -1,9 +1,11 @@
 """Split conformal prediction: scores held-out rows, and finds each head's threshold on them.
 
 A new row's score is as likely to take any of the n + 1 places among those of n rows like it. So it
-is at most the ceil((n + 1) * level)-th smallest with a probability of at least `level`.
+is at most the ceil((n + 1) * level)-th smallest with a probability of at least `level`. That
+holds within any group of rows too, by the group's own scores (Mondrian conformal prediction).
 """
 
+import copy
 import dataclasses
 import functools
 import math
@@ -24,7 +26,9 @@ from tfsvi._network.signature import Signature
 from tfsvi._prediction import chunks, points
 from tfsvi._prediction.calibration import Calibration
 from tfsvi._prediction.ensemble import Ensemble
+from tfsvi._prediction.groups import Groups, grouped_by
 from tfsvi._prediction.mixture import VALUES_PER_CHUNK
+from tfsvi._utils.anonymity import FEWEST_ROWS
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import spread_over
 
@@ -42,18 +46,27 @@ def calibrated(
     y: Any,
     calibration: Calibration,
     predict: Callable[[Any], Any] | None = None,
+    *,
+    by: Any = None,
 ) -> Ensemble:
     """A copy whose intervals or sets cover. `predict` may stand in for its `probing` copy."""
     stream = stream_of("x", x)
     signature = ensemble.inspector.signature_for("x", stream.example_inputs() if stream else x)
     heads = ensemble.heads(signature)
     _require_possible(calibration, list(heads.values()), stream, y)
+    if by is not None:
+        named = signature if stream else signature.with_columns_of("x", x, None)
+        calibration = grouped_by(calibration, by, named)
+    groups = Groups(signature, calibration) if calibration.by else None
     predict = predict or functools.partial(chunks.predict, probing(ensemble, calibration))
 
     scorers = [_scorer_of(head)(ensemble, signature, index) for index, head in heads.items()]
-    rows = 0
+    rows, keys = 0, []
     for parts in stream or [(x, y)]:
         batch = read_batch(signature, list(heads.values()), *parts)
+        if groups:
+            groups.require_levels(batch.inputs)
+            keys.append(groups.keys(batch.inputs).numpy()[:, 0])
         outputs = predict(signature.pack(batch.inputs))
         for scorer, targets, weights in zip(scorers, batch.targets, batch.weights, strict=True):
             scorer.add(batch.inputs, targets, weights, outputs)
@@ -63,7 +76,14 @@ def calibrated(
     if calibration.jointly:  # then each head may miss only its share
         level = 1 - (1 - level) / len(heads)
     _require_rows(rows, level, calibration.level)
-    found = {each.index: _with_margin(each.thresholds(level, calibration)) for each in scorers}
+    if groups:
+        calibration = calibration._replace(groups=_large_groups(groups, keys, level))
+        groups = Groups(signature, calibration)
+    found = {
+        x.index: x.by_group(level, groups, keys) if groups else x.thresholds(level, calibration)
+        for x in scorers
+    }
+    found = {index: _with_margin(each) for index, each in found.items()}
     return dataclasses.replace(ensemble, calibration=calibration._replace(thresholds=found))
 
 
@@ -116,6 +136,19 @@ class _Scorer:
         found, rows = zip(*(_pooled(self.batches, x, level) for x in columns), strict=True)
         _require_rows(min(rows), level)
         return np.reshape(found, self.pooled_shape)
+
+    def by_group(self, level: Fraction, groups: Groups, keys: Sequence[Array]) -> Array:
+        """Each group's `thresholds`, along the axis of the rows. `keys` are by batch."""
+        found, own, asked = [], copy.copy(self), groups.calibration
+        for key in asked.groups:
+            pairs = zip(self.batches, keys, strict=True)
+            own.batches = [_Scores(*(x[its == key] for x in scores)) for scores, its in pairs]
+            try:
+                found.append(own.thresholds(level, asked))
+            except ValueError as error:  # as some targets are missing
+                raise ValueError(f"Where {asked.by!r} is {groups.label(key)!r}: {error}") from None
+        rank = len(self.head.target_shape()) + isinstance(self.head, CategoricalHead)
+        return np.concatenate(np.broadcast_arrays(*(np.array(x, ndmin=rank) for x in found)))
 
     @property
     def pooled_shape(self) -> tuple[int, ...]:
@@ -207,6 +240,20 @@ def _require_rows(rows: int, level: Fraction, asked: float | None = None) -> Non
             f"`level={asked or float(level):g}` needs at least {_fewest_rows(level)} rows, but `x` "
             f"has {rows}. Pass more held-out rows, or a lower level."
         )
+
+
+def _large_groups(groups: Groups, keys: Sequence[Array], level: Fraction) -> tuple[Any, ...]:
+    """The distinct keys. Files hold them, so even at a low level each needs `FEWEST_ROWS`."""
+    found, counts = np.unique(np.concatenate(keys), return_counts=True)
+    fewest, asked = max(_fewest_rows(level), FEWEST_ROWS), groups.calibration
+    pairs = zip(found.tolist(), counts.tolist(), strict=True)
+    if small := {groups.label(key): count for key, count in pairs if count < fewest}:
+        raise ValueError(
+            f"`by={asked.by!r}` needs at least {fewest} rows of each group at `level="
+            f"{asked.level:g}`, but {len(small)} of {len(found)} have fewer: {small!s:.200}. Pass "
+            "more rows of those, merge them into one group, or choose a column of fewer values."
+        )
+    return tuple(found.tolist())
 
 
 def _require_possible(asked: Calibration, heads: list[Head], stream: Stream | None, y: Any) -> None:

@@ -9,7 +9,7 @@ import functools
 import math
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,9 @@ from tfsvi._network.signature import Signature
 from tfsvi._prediction import guard
 from tfsvi._prediction.calibration import Calibration
 from tfsvi._prediction.choosing import METHODS, method_for, steady_method
+from tfsvi._prediction.costs import Costs
+from tfsvi._prediction.functions import MatchedFunctions
+from tfsvi._prediction.groups import Groups
 from tfsvi._prediction.method import AnyMethod, Sampling
 from tfsvi._prediction.mixture import HeadOutputs, Member, Mixture, MixtureDraws, is_pooled
 from tfsvi._prediction.moments.method import FIXED_POINTS, Moments
@@ -31,7 +34,6 @@ from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._refinement.mean_pass import MeanPass
 from tfsvi._refinement.refined import refined_method
 from tfsvi._utils import arguments
-from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import average
 
 _MOST_SAMPLES = 2**20
@@ -54,6 +56,8 @@ class Ensemble:
     quantiles: tuple[float, ...] = ()
     calibration: Calibration | None = None
     only: str | None = None  # a head that is to stand alone, without its name
+    costs: Mapping[int, Costs] = dataclasses.field(default_factory=dict)  # by the place of a head
+    output_draws: bool = False  # then all outputs come from samples that are whole functions
 
     def __post_init__(self) -> None:
         arguments.choice("method", self.method, METHODS)
@@ -81,9 +85,17 @@ class Ensemble:
     def level(self) -> float | None:
         return self.calibration.level if self.calibration else None
 
-    def threshold(self, index: int) -> Array | None:
-        thresholds = self.calibration and self.calibration.thresholds
-        return thresholds[index] if thresholds else None
+    def groups(self, signature: Signature) -> Groups | None:
+        """Those that have thresholds of their own."""
+        own = self.calibration
+        return Groups(signature, own) if own and own.by and own.thresholds else None
+
+    def thresholds(self, signature: Signature, inputs: Sequence[Any]) -> dict[int, Any]:
+        """By the place of each calibrated head, what its `conformal` takes for these rows."""
+        found = dict((self.calibration and self.calibration.thresholds) or {})
+        if groups := self.groups(signature):
+            return {index: groups.thresholds(inputs, each) for index, each in found.items()}
+        return found
 
     # Heads
 
@@ -122,7 +134,7 @@ class Ensemble:
     def summarize(self, signature: Signature, *inputs: tf.Tensor) -> Summary:
         """The predictor's outputs, computed or traced in place."""
         draws = self._mixture(signature).draws(*inputs, for_summary=self._is_brief(signature))
-        return self._summary(signature, draws)
+        return self._summary(signature, draws, inputs)
 
     def function(self, signature: Signature) -> Any:
         """`summarize` as a function of the inputs alone, traced if that pays."""
@@ -158,15 +170,17 @@ class Ensemble:
 
     def _outputs(self, signature: Signature) -> dict[int, HeadOutputs]:
         return {
-            index: HeadOutputs(head, self.quantiles, self.level, self.threshold(index))
-            for index, head in self.heads(signature).items()
+            at: HeadOutputs(head, self.quantiles, self.level, self.costs.get(at), self.output_draws)
+            for at, head in self.heads(signature).items()
         }
 
-    def _summary(self, signature: Signature, draws: MixtureDraws) -> Summary:
+    def _summary(self, signature: Signature, draws: MixtureDraws, inputs: Sequence[Any]) -> Summary:
         summary: Summary = {}
+        thresholds = self.thresholds(signature, inputs)
         for index, outputs in self._outputs(signature).items():
             members = self._mixture(signature).members(index, [x[index] for x in draws.outputs])
-            summary |= outputs.head.labelled(outputs.summarize(members, draws.alarm))
+            own = outputs.summarize(members, draws.alarm, thresholds.get(index))
+            summary |= outputs.head.labelled(own)
         if draws.novelties:
             summary["novelty"] = guard.with_alarm(average(draws.novelties), draws.alarm)
         return summary
@@ -178,7 +192,8 @@ class Ensemble:
         """
         heads = self.heads(signature).values()
         are_pooled = all(is_pooled(each, head) for each in self.snapshots for head in heads)
-        return (are_pooled or not self.quantiles) and not self._loops(signature)
+        needs_shape = self.output_draws or (self.quantiles and not are_pooled)
+        return not (needs_shape or self._loops(signature))
 
     # The draws of a lone head
 
@@ -204,7 +219,8 @@ class Ensemble:
 
     def expectations(self, x: Any) -> tf.Tensor:
         """The mean or the probabilities under each draw of the weights."""
-        return tf.concat([each.expectations() for each in self.members(x, "weights")], axis=0)
+        members = self.members(x, None if self.output_draws else "weights")
+        return tf.concat([each.expectations() for each in members], axis=0)
 
     def distributions(self, x: Any, *, precise: bool = False) -> list[tfd.Distribution]:
         """Each snapshot's likelihood at its draws, of batch shape `[batch, draws, ...]`."""
@@ -235,12 +251,16 @@ class Ensemble:
         return self._mixtures[key]
 
     def _sampling(self, index: int) -> Sampling:
-        return Sampling(self.samples // len(self.snapshots), [self.seed, index], self.balanced)
+        samples = self.samples // len(self.snapshots)
+        return Sampling(samples, [self.seed, index], self.balanced, self.output_draws)
 
     def _method(self, index: int, signature: Signature, name: str) -> AnyMethod:
         snapshot = self.snapshots[index]
         sampling = FIXED_POINTS if name == "moments" else self._sampling(index)
-        method = method_for(name, snapshot, signature, sampling)
+        method: Any = method_for(name, snapshot, signature, sampling)
+        if self.output_draws and name != "weights":
+            sampling = self._sampling(index)
+            method = MatchedFunctions(method_for("weights", snapshot, signature, sampling), method)
         if snapshot.refinement is None:
             return method
         return refined_method(
@@ -248,7 +268,7 @@ class Ensemble:
             MeanPass(snapshot, signature, tf.float64 if self.is_precise else self.dtype),
             method,
             sampling,
-            draws_functions=name == "weights",
+            draws_functions=name == "weights" or self.output_draws,
             balanced=None if sampling.balanced else steady_method(snapshot, signature),
         )
 
@@ -273,4 +293,4 @@ class Ensemble:
         return self._traced(self._mixture(signature, name).draws, signature, name or self.method)
 
     def _summarize_traced_draws(self, signature: Signature, *inputs: tf.Tensor) -> Summary:
-        return self._summary(signature, self._traced_draws(signature)(*inputs))
+        return self._summary(signature, self._traced_draws(signature)(*inputs), inputs)

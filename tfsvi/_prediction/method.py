@@ -19,6 +19,7 @@ class Sampling(NamedTuple):
     samples: int
     seed: Sequence[int]
     balanced: bool  # whether the noise is arranged to cut the error, or independent
+    pools_lookups: bool = False  # whether embeddings take their noise from a pool of values
 
 
 class Draws(NamedTuple):
@@ -49,7 +50,7 @@ class Method(abc.ABC):
 
     def __init__(self, snapshot: Snapshot, signature: Signature, sampling: Sampling) -> None:
         self.snapshot, self.posteriors = snapshot, snapshot.posteriors
-        self.samples, self.seed, self.balanced = sampling
+        self.samples, self.seed, self.balanced, self.pools_lookups = sampling
         self.graph = snapshot.inspector.graph(signature)
         self.structure = snapshot.inspector.structure(signature).with_layers(snapshot.own)
         self.heads = snapshot.inspector.heads(signature)

@@ -12,9 +12,9 @@ from tfsvi._heads.base import Summary
 from tfsvi._heads.quantiles import GRID_POINTS, LEAST_LEVEL, quantiles_on_line
 from tfsvi._network.signature import Signature
 from tfsvi._prediction import guard
+from tfsvi._prediction.costs import Costs, decide
 from tfsvi._prediction.method import AnyMethod
 from tfsvi._prediction.snapshot import Snapshot
-from tfsvi._utils.arguments import Array
 
 VALUES_PER_CHUNK = 2**21  # in the widest tensor: 8 MB, whatever the rows and the samples
 _MOST_BYTES = 2**32
@@ -104,25 +104,34 @@ def is_pooled(snapshot: Snapshot, head: Head) -> bool:
 
 
 class HeadOutputs(NamedTuple):
-    """What a predictor is to say of a head: the moments, the quantiles, and any interval or set."""
+    """What a predictor is to say of a head: the moments, and whatever else it was asked for."""
 
     head: Head
     quantiles: tuple[float, ...]
     level: float | None  # of its intervals or sets
-    threshold: Array | None  # which `calibrate` finds for that level
+    costs: Costs | None = None
+    has_draws: bool = False
 
-    def summarize(self, members: Sequence[Member], alarm: tf.Tensor | None) -> Summary:
+    def summarize(
+        self, members: Sequence[Member], alarm: tf.Tensor | None, threshold: Any = None
+    ) -> Summary:
+        """`threshold` is what `calibrate` found for the level: for all rows, or for each."""
         head = self.head
         summary = head.summarize([each.statistics() for each in members])
         if isinstance(head, RegressionHead) and self._levels:
             summary |= self._quantiles(head, members, summary)
+        if self.has_draws:
+            draws = tf.concat([each.expectations() for each in members], axis=0)
+            summary["draws"] = tf.transpose(draws, [1, 0, *range(2, draws.shape.rank)])
         # A skewed interval's floors and bounds could hide the alarm, so it comes before that.
         # Any other interval or set takes the alarm over from the mean or the probabilities.
-        if self.threshold is not None and head.is_skewed:
-            summary |= head.conformal(summary, self.threshold)
+        if threshold is not None and head.is_skewed:
+            summary |= head.conformal(summary, threshold)
         summary = {name: guard.with_alarm(value, alarm) for name, value in summary.items()}
-        if self.threshold is not None and not head.is_skewed:
-            summary |= head.conformal(summary, self.threshold)
+        if threshold is not None and not head.is_skewed:
+            summary |= head.conformal(summary, threshold)
+        if self.costs:
+            summary |= decide(summary["probabilities"], self.costs["matrix"])
         return summary
 
     def grid_values(self, draws: int) -> int:

@@ -12,13 +12,16 @@ from tfsvi._compat import private_keras
 from tfsvi._network.graph import Call, run
 from tfsvi._network.signature import Signature
 from tfsvi._prediction.method import Draws, Method, Sampling
-from tfsvi._prediction.noise import baked_noise, independent_noise
+from tfsvi._prediction.noise import baked_noise, independent_noise, rescaled
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._utils.arguments import Array
+from tfsvi._utils.numerics import constant
 from tfsvi.layers import Variational
 from tfsvi.layers._base import VariationalLayer
 from tfsvi.layers._each_sample import for_each, with_mask
 from tfsvi.layers._sampling import sampling
+
+_SMALLEST_POOL = 1024
 
 
 class WeightDraws(Method):
@@ -37,6 +40,8 @@ class WeightDraws(Method):
 
     def product(self, layer: VariationalLayer, inputs: Any, copies: int) -> Any:
         """`[copies * batch, ...]` times each sample's kernel, for 1 or `samples` copies."""
+        if self._is_pooled(layer):
+            return self._pooled_lookup(layer, inputs, copies)
         return layer.apply_kernels(inputs, self.kernels(layer), copies=copies)
 
     def kernels(self, layer: VariationalLayer) -> tf.Tensor:
@@ -69,7 +74,34 @@ class WeightDraws(Method):
         return tf.reshape(output, [self.samples, -1, *keras.ops.shape(output)[1:]])
 
     def extra_values(self, layer: VariationalLayer) -> int:
-        return (self.samples - 2) * math.prod(self.posteriors[layer].mean.shape)
+        shape = self.posteriors[layer].mean.shape
+        if self._is_pooled(layer):
+            return 2 * (shape[0] + self.samples * shape[1])
+        return (self.samples - 2) * math.prod(shape)
+
+    def _is_pooled(self, layer: VariationalLayer) -> bool:
+        is_embedding = type(getattr(layer, "layer", None)) is keras.layers.Embedding
+        return self.pools_lookups and type(layer) is Variational and is_embedding
+
+    def _pooled_lookup(self, layer: VariationalLayer, inputs: Any, copies: int) -> tf.Tensor:
+        """An embedding's draws without a table for each sample, from one vector of normal values.
+
+        noise[sample, item, unit] = pool[start[sample, unit] + item], for distinct random starts.
+        So in a sample each unit's noise is independent over the items, wherever they are looked up.
+        """
+        posterior, random = self.posteriors[layer], np.random.default_rng(self.seed_of(layer))
+        items, width = posterior.mean.shape
+        room = max(items, self.samples * width, _SMALLEST_POOL)
+        pool = constant(random.standard_normal(room + items, np.float32))
+        starts = constant(random.choice(room, (self.samples, 1, width), replace=False), tf.int32)
+
+        (ids,) = filter(tf.is_tensor, keras.tree.flatten(inputs))
+        noise = tf.gather(pool, starts + tf.reshape(tf.cast(ids, tf.int32), [copies, -1, 1]))
+        mean, stddev = (layer.apply_kernel(inputs, x) for x in (posterior.mean, posterior.stddev))
+        noise, shape = tf.cast(rescaled(noise, 1.0, axis=0), mean.dtype), [copies, -1, width]
+        draws = tf.reshape(mean, shape) + tf.reshape(stddev, shape) * noise
+        rows = tf.reshape(draws, [-1, *keras.ops.shape(mean)[1:]])
+        return with_mask(rows, private_keras.get_mask(mean))
 
     def _kernel_noise(self, layer: VariationalLayer) -> Array:
         posterior, seed = self.posteriors[layer], self.seed_of(layer)

@@ -16,7 +16,7 @@ from tfsvi._saving.network import network_config, pop_network, require_loadable
 from tfsvi._saving.state import ModelState
 from tfsvi._utils.named_weights import own_entries
 
-_OPTIONS = "samples", "seed", "method", "quantiles", "only"
+_OPTIONS = "samples", "seed", "method", "quantiles", "only", "costs", "output_draws"
 
 
 def saved_ensemble(ensemble: Ensemble) -> Saved:
@@ -30,7 +30,7 @@ def loaded_ensemble(saved: Saved) -> Ensemble:
     saved = migrations.upgraded("predictor", saved)
     snapshots = list(map(_loaded_snapshot, saved["snapshots"]))
     calibration = Calibration(**saved["calibration"]) if saved["calibration"] else None
-    options = {name: saved[name] for name in _OPTIONS}
+    options = {name: saved[name] for name in _OPTIONS if name in saved}
     return Ensemble(snapshots, is_kept=True, calibration=calibration, **options)
 
 

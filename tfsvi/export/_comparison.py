@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +16,7 @@ from tfsvi.export._head_outputs import HeadOutputs, outputs_of
 _OTHER_SEEDS = 4
 _NOVELTY_ERRORS = 0.01, 0.05  # a rank magnifies rounding, and yet users compare it with 0.95
 _ROUNDINGS = 4  # a file rounds as the predictor does, but on other rows and the other way
+_LEAST_TERMS = 1e-6  # of the largest cost, for an action that costs nothing
 
 
 class Tolerance(NamedTuple):
@@ -38,6 +39,8 @@ _Check = tuple[str, float, float]  # a subject, its error and its limit
 class Comparison:
     """A file's outputs for `graph.rows`, beside the predictor's or other `expected` ones.
 
+    `places` are those of the answered rows, if they are not simply all of them in turn.
+
     Attributes:
         worst: The largest error of each output.
         moments: Those of the mean and the deviations, at the 95th percentile of rows.
@@ -51,16 +54,23 @@ class Comparison:
         actual: Tensors,
         tolerance: Tolerance,
         expected: Tensors | None = None,
+        places: Array | None = None,
     ) -> None:
         self.graph, self._tolerance = graph, tolerance
         self.worst: dict[str, float] = {}
         self.moments: dict[str, float] = {}
         self.averages: dict[str, float] = {}
         expected = expected or graph.expected
+        places = np.arange(len(next(iter(expected.values())))) if places is None else places
+        inputs = [each.take(places, axis=0, mode="wrap") for each in graph.rows.values()]
+        self._thresholds = graph.ensemble.thresholds(graph.signature, inputs)
         if tolerance is not EXACT:
-            expected = expected | _conformal_outputs(graph, actual)
+            expected = expected | _conformal_outputs(graph, actual, self._thresholds)
 
-        checks = self._check_each_output(expected, actual)
+        decisions = _decision_errors(graph, actual)
+        others = {name: values for name, values in expected.items() if name not in decisions}
+        checks = self._check_each_output(others, actual)
+        self.worst |= decisions
         if math.isfinite(max(self.worst.values())):
             self.moments = _moment_errors(graph, expected, actual)
             for name, error in self.moments.items():
@@ -69,6 +79,7 @@ class Comparison:
             if limits := tolerance.averages:
                 self.averages = _average_errors(graph, expected, actual)
                 checks = [(f"{x}, on average,", self.averages[x], limits[x]) for x in self.averages]
+        checks += [(f"`{name}`", error, EXACT.worst) for name, error in decisions.items()]
         shares = [error / limit for _, error, limit in checks]
         self.share = max(shares)
         self._closest = checks[shares.index(self.share)]
@@ -88,7 +99,7 @@ class Comparison:
         slack = {name: _ROUNDINGS * each for name, each in graph.rounding.items()}
         for index, head in graph.heads.items():
             own = outputs_of(head, expected)
-            scales |= head.labelled(own.error_scales(graph.ensemble.threshold(index)))
+            scales |= head.labelled(own.error_scales(self._thresholds.get(index)))
             slack |= {name: max(slack.get(name, 0), 1) for name in map(head.label, own.counts)}
         checks = []
         for name, values in expected.items():
@@ -112,15 +123,32 @@ def monte_carlo_errors(graph: ServingGraph) -> dict[str, float]:
     return {name: error / math.sqrt(1 + 1 / _OTHER_SEEDS) for name, error in errors.items()}
 
 
-def _conformal_outputs(graph: ServingGraph, actual: Tensors) -> Tensors:
+def _conformal_outputs(graph: ServingGraph, actual: Tensors, thresholds: dict[int, Any]) -> Tensors:
     """The intervals and sets that follow from a quantised file's own means or probabilities."""
     found: dict[str, tf.Tensor] = {}
     for index, head in graph.heads.items():
-        threshold = graph.ensemble.threshold(index)
-        if threshold is not None and not head.is_skewed:
+        if index in thresholds and not head.is_skewed:
             summary = tf.nest.map_structure(tf.constant, head.summary_in(actual))
-            found |= head.labelled(head.conformal(summary, threshold))
+            found |= head.labelled(head.conformal(summary, thresholds[index]))
     return {name: values.numpy() for name, values in found.items()}
+
+
+def _decision_errors(graph: ServingGraph, actual: Tensors) -> dict[str, float]:
+    """By the file's own probabilities, and as shares of the least cost's terms.
+
+    An action's error is what it costs beyond the best, so either side of a tie is right.
+    """
+    errors = {}
+    for index in graph.heads.keys() & graph.ensemble.costs:
+        label, matrix = graph.heads[index].label, graph.ensemble.costs[index]["matrix"]
+        probabilities = actual[label("probabilities")].astype(float)
+        costs, chosen = probabilities @ matrix.T, actual[label("action")][..., None]
+        terms = np.take_along_axis(probabilities @ abs(matrix.T), costs.argmin(-1)[..., None], -1)
+        scale = terms[..., 0] + _LEAST_TERMS * abs(matrix).max() + 1e-30
+        paid = np.where(chosen == np.arange(len(matrix)), costs, np.inf).min(axis=-1)
+        for name, found in (("action", paid), ("expected_cost", actual[label("expected_cost")])):
+            errors[label(name)] = _largest_error(found, costs.min(axis=-1), scale, slack=0)
+    return errors
 
 
 def _largest_error(actual: Array, expected: Array, scale: ArrayLike, slack: float) -> float:

@@ -10,6 +10,7 @@ from _tfsvi_light import __version__
 from _tfsvi_light.description import Description
 from tfsvi._heads import CategoricalHead, Head
 from tfsvi._network.column_names import range_of
+from tfsvi._prediction.costs import Costs
 from tfsvi._utils.anonymity import FEWEST_ROWS
 from tfsvi._utils.arguments import Shape
 from tfsvi.export._graph import ServingGraph, Specs
@@ -24,7 +25,10 @@ def checked_labels(graph: ServingGraph, given: Any) -> Labels:
     counts = {name: shape[-1] for name, (shape, _) in graph.inputs().items() if len(shape) == 2}
     memory = graph.ensemble.inspector.memory
     known = {name: memory.columns.get(str(at)) for at, name in enumerate(graph.rows)}
-    for head in graph.heads.values():
+    for index, head in graph.heads.items():
+        if costs := graph.ensemble.costs.get(index):
+            counts[head.label("actions")] = len(costs["matrix"])
+            known[head.label("actions")] = costs["actions"]
         if isinstance(head, CategoricalHead):
             counts[head.label("classes")] = head.classes
         if len(head.target_shape()) == len(head.output_shape):  # and so has an axis of targets
@@ -50,19 +54,22 @@ def checked_labels(graph: ServingGraph, given: Any) -> Labels:
 def describe(graph: ServingGraph, labels: Labels, inputs: Specs, outputs: Specs) -> Description:
     """`inputs` and `outputs` are the file's, in its order."""
     ensemble, calibration = graph.ensemble, graph.ensemble.calibration
+    groups = ensemble.groups(graph.signature)
     about = {name: _input(graph, at, name, labels) for at, name in enumerate(graph.rows)}
     return {
         "version": __version__,
         "method": ensemble.method,
         "samples": ensemble.samples,
         "level": ensemble.level,
+        "by": groups and groups.calibration.by,
+        "groups": groups.labels if groups else [],
         "by_class": bool(calibration and calibration.by_class),
         "jointly": bool(calibration and calibration.jointly),
         "quantiles": list(ensemble.quantiles),
         "inputs": [_tensor(name, *spec) | about[name] for name, spec in inputs.items()],
         "input_order": list(graph.rows),
         "outputs": [_tensor(name, *spec) for name, spec in outputs.items()],
-        "heads": [_head(head, labels) for head in graph.heads.values()],
+        "heads": [_head(x, labels, ensemble.costs.get(at)) for at, x in graph.heads.items()],
     }
 
 
@@ -70,8 +77,11 @@ def _tensor(name: str, shape: Shape, dtype: str) -> dict[str, Any]:
     return {"name": name, "dtype": dtype, "shape": list(shape)}
 
 
-def _head(head: Head, labels: Labels) -> dict[str, Any]:
-    names = {x: labels[head.label(x)] for x in ("targets", "classes") if head.label(x) in labels}
+def _head(head: Head, labels: Labels, costs: Costs | None) -> dict[str, Any]:
+    keys = "targets", "classes", "actions"
+    names: dict[str, Any] = {x: labels[head.label(x)] for x in keys if head.label(x) in labels}
+    if costs:  # each as the shortest number that gives its float32
+        names["costs"] = costs["matrix"].astype(str).astype(float).tolist()
     return {"name": head.name, "likelihood": type(head.likelihood).__name__, **names}
 
 

@@ -6,9 +6,11 @@ Each class holds one head's part of the answers for some rows, and has:
     error_scales: The size against which an output's error is judged, where it is not 1.
     divergence: KL(self || other) for each target: the log-likelihood that `other` loses.
     uninformed: The answer "I don't know", if these rows are familiar, at the quantiles' `levels`.
+    uninformed_draws: So many draws that have the moments of that `answer`.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import scipy.special
@@ -16,7 +18,9 @@ from numpy.typing import ArrayLike
 
 from tfsvi._heads import CategoricalHead, Head, RegressionHead
 from tfsvi._heads.base import Summary
+from tfsvi._prediction.costs import decide
 from tfsvi._utils.arguments import Array
+from tfsvi.export._graph import ServingGraph
 
 _BORDER = 1e-4  # a class this near to a set's threshold may be rounded to either side of it
 
@@ -28,14 +32,14 @@ class _RegressionOutputs:
         self.mean, self.variance = self.summary["mean"], self.summary["variance"]
         self.epistemic_variance = self.summary["epistemic_variance"] + 1e-10 * self.variance
 
-    def error_scales(self, threshold: Array | None) -> Summary:
+    def error_scales(self, threshold: Any) -> Summary:
         # The share of the mean allows for float32's rounding where the spread is tiny beside it.
         spread = np.sqrt(self.variance) + 0.01 * np.abs(self.mean)
         scales = {
             name: value + 1e-4 * spread**2 if name.endswith("variance") else spread
             for name, value in self.summary.items()
         }
-        return scales | {"quantiles": spread[..., None]}
+        return scales | {"quantiles": spread[..., None], "draws": spread[:, None]}
 
     def divergence(self, other: "HeadOutputs") -> Array:
         """Between normal distributions of the same moments."""
@@ -66,6 +70,11 @@ class _RegressionOutputs:
             answer["quantiles"] = beyond(summary["quantiles"], scipy.special.ndtri(levels))
         return answer
 
+    def uninformed_draws(self, answer: Summary, samples: int) -> Array:
+        z = scipy.special.ndtri((np.arange(samples) + 0.5) / samples)
+        draws = answer["mean"] + np.multiply.outer(z, np.sqrt(answer["epistemic_variance"]))
+        return np.clip(draws, self._head.support.low, self._head.support.high)
+
 
 class _ClassifierOutputs:
     counts = ()
@@ -77,7 +86,7 @@ class _ClassifierOutputs:
         # Where draws are close, mutual information is a weighted sum of their variances.
         self.epistemic_variance = self.summary["mutual_information"] + 1e-4
 
-    def error_scales(self, threshold: Array | None) -> Summary:
+    def error_scales(self, threshold: Any) -> Summary:
         if threshold is None:
             return {}
         smaller, larger = (
@@ -95,6 +104,10 @@ class _ClassifierOutputs:
         doubt = dict.fromkeys(("entropy", "mutual_information"), np.log(classes))
         return {"probabilities": 1 / classes, "prediction_set": 1.0, **doubt}
 
+    def uninformed_draws(self, answer: Summary, samples: int) -> Array:
+        shape = -1, *[1] * (len(self._head.target_shape()) - 1)
+        return self._head.as_expectation(np.arange(samples).reshape(shape) % self._head.classes)
+
 
 HeadOutputs = _RegressionOutputs | _ClassifierOutputs
 
@@ -104,3 +117,18 @@ def outputs_of(head: Head, outputs: Summary) -> HeadOutputs:
         return _ClassifierOutputs(head, outputs)
     assert isinstance(head, RegressionHead)
     return _RegressionOutputs(head, outputs)
+
+
+def uninformed_outputs(graph: ServingGraph) -> Summary:
+    """The answer "I don't know" in every output, each of which broadcasts to a row."""
+    ensemble, found = graph.ensemble, {"novelty": 1.0}
+    for index, head in graph.heads.items():
+        familiar = outputs_of(head, graph.expected)
+        answer = familiar.uninformed(ensemble.quantiles)
+        answer["draws"] = familiar.uninformed_draws(answer, ensemble.samples)
+        if costs := ensemble.costs.get(index):
+            answer |= decide(
+                np.full_like(costs["matrix"][:1], answer["probabilities"]), costs["matrix"]
+            )
+        found |= head.labelled(answer)
+    return found
