@@ -126,16 +126,16 @@ def test_both_files_of_a_pickled_predictor_decide_and_name_the_actions(tmp_path)
 
 @pytest.mark.slow
 def test_an_export_forgives_a_tie_and_no_other_action():
-    costs = [*COSTS, COSTS[0] + 1e-8]
+    costs = [*COSTS, COSTS[2] + 1e-7]
     graph = ServingGraph(Predictor(classifier(), samples=8, costs=costs).ensemble, X)
     action = graph.expected["action"]
-    assert 0 in action
+    assert 2 in action
 
     def share(other):
-        changed = {"action": np.where(action == 0, other, action)}
+        changed = {"action": np.where(action == 2, other, action)}
         return Comparison(graph, graph.expected | changed, EXACT).share
 
-    assert share(3) < 1 < min(share(2), share(-1))
+    assert share(3) < 1 < min(share(1), share(-1))
 
 
 @pytest.mark.slow
