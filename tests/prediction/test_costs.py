@@ -147,3 +147,13 @@ def test_quantising_leaves_costs_of_many_sizes_exact(tmp_path):
     found = answers(path, features=X)
     assert any("int8" in each for each in report.weights.values())
     assert_same(found["expected_cost"], np.min(found["probabilities"] @ costs.T, axis=1), 1e-3)
+
+
+@pytest.mark.slow
+def test_a_clipped_row_gets_the_action_for_equal_probabilities(tmp_path):
+    model = eager(network(layers.Dense(16, "relu"), DenseFlipout(2)), Categorical())
+    predictor = Predictor(model, samples=4, costs=[[0, 1], [1, 0], [0.4, 0.4]], output_draws=True)
+    report = export.tflite(predictor, tmp_path / "model", quantize="full_int8", sample_inputs=X)
+    found = answers(report.path, features=100 * X[:1])
+    assert (found["clipped"], found["action"], found["action"].dtype) == (1, 2, np.int32)
+    assert_same(found["draws"].mean(axis=1), found["probabilities"])

@@ -8,10 +8,9 @@ import functools
 import numpy as np
 from ai_edge_litert.schema_py_generated import PackOptionsT, TensorType
 
-from tfsvi._heads.base import Summary
 from tfsvi.export._flatbuffer import Flatbuffer
 from tfsvi.export._graph import ServingGraph
-from tfsvi.export._head_outputs import outputs_of
+from tfsvi.export._head_outputs import uninformed_outputs
 from tfsvi.export._quantizers.integers import IntegerTrunk
 
 
@@ -28,20 +27,23 @@ def decline_clipped_rows(file: Flatbuffer, trunk: IntegerTrunk, graph: ServingGr
     def spread(flags: int, rank: int) -> int:
         return file.append_reshape(flags, [rows] + [1] * (rank - 1))
 
-    uninformed: Summary = {"novelty": 1.0}
-    for head in graph.heads.values():
-        familiar = outputs_of(head, graph.expected)
-        uninformed |= head.labelled(familiar.uninformed(graph.ensemble.quantiles))
+    uninformed = uninformed_outputs(graph)
     for name, output in file.positions("outputs").items():
         own, rank = _detached(file, output), len(file.shape(output))
         answer = np.array(uninformed[name], np.float32, ndmin=1)
         if file.dtype(output) == "bool":  # a set of classes. Vela fails on a boolean output
             file.graph.tensors[output].type = TensorType.FLOAT32
             own = file.append("CAST", [own], file.like(output))
-        kept = file.append("MUL", [own, spread(unclipped, rank)], file.like(output))
+        blend = output
+        if file.dtype(output) == "int32":  # an action
+            blend = file.tensor(file.shape(output))
+            own = file.append("CAST", [own], file.like(blend))
+        kept = file.append("MUL", [own, spread(unclipped, rank)], file.like(blend))
         factors = [spread(clipped, rank), file.constant(answer)]
         size = np.broadcast_shapes(file.shape(factors[0]), answer.shape)
-        file.append("ADD", [kept, file.append("MUL", factors, file.tensor(size))], output)
+        file.append("ADD", [kept, file.append("MUL", factors, file.tensor(size))], blend)
+        if blend != output:
+            file.append("CAST", [blend], output)
     file.add_output("clipped", clipped)
 
 
