@@ -52,6 +52,12 @@ def _(distribution: tfd.Gamma, y: tf.Tensor) -> tf.Tensor:
 
 
 @cdf.register
+def _(distribution: tfd.Beta, y: tf.Tensor) -> tf.Tensor:
+    odds = y / tf.maximum(1 - y, 1e-30)
+    return _ratio_cdf(odds, distribution.concentration1, distribution.concentration0)
+
+
+@cdf.register
 def _(distribution: tfd.Poisson, y: tf.Tensor) -> tf.Tensor:
     return _ratio_cdf(_ENDLESS / distribution.rate_parameter(), _ENDLESS, y)
 
