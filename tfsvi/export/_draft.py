@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from _tfsvi_light.description import METADATA_NAME, to_bytes
 from tfsvi._prediction import conformal
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi.export import _litert
@@ -11,6 +10,7 @@ from tfsvi.export._converter import convert, make_portable
 from tfsvi.export._describing import checked_labels, describe
 from tfsvi.export._flatbuffer import Flatbuffer
 from tfsvi.export._graph import Specs, TFLiteGraph
+from tfsvi.export._metadata import with_metadata
 from tfsvi.export._quantizers import QUANTIZERS, Quantizer
 
 
@@ -58,8 +58,7 @@ class Draft:
         self.outputs = {name: outputs[name] for name in graph.expected} | outputs
         self.description = describe(graph, checked_labels(graph, request.labels), inputs, outputs)
         self.description["quantize"] = request.quantize
-        file.add_metadata(METADATA_NAME, to_bytes(self.description))
-        return file.content()
+        return with_metadata(file, self.description)
 
     def recalibrated(self, x: Any, y: Any) -> "Draft":
         """The same file, with the threshold that its own outputs give on these held-out rows."""
