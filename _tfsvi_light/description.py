@@ -1,6 +1,7 @@
 """The description that travels in an exported file, read and shown without TensorFlow."""
 
 import json
+import re
 import struct
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -50,6 +51,8 @@ def _metadata(content: bytes) -> list[bytes]:
     if content[4:8] != b"TFL3":
         return []
     model = ModelT.InitFromPackedBuf(content)  # all of it, so that any cut shows
+    if re.search(rb"(?s)PK\x03\x04.{26}labels\.txt", content) and content[-22:-18] != b"PK\5\6":
+        raise ValueError("The zip archive of labels, which follows the model, has no end.")
     entries = (x for x in model.metadata or [] if x.name == METADATA_NAME.encode())
     return [bytes(model.buffers[each.buffer].data) for each in entries]
 
