@@ -7,6 +7,7 @@ from _tfsvi_light import __version__ as __version__
 from tfsvi import export, layers, likelihoods, posteriors, priors, schedules
 from tfsvi._conversion.bayesianize import bayesianize, mean_network
 from tfsvi._conversion.from_tfp import from_tfp
+from tfsvi._diagnostics.explanation import explain
 from tfsvi._saving.migrations import table_layers as _table_layers  # noqa: F401 (saved models may hold these)
 from tfsvi._saving.migrations.class_names import add_old_class_names as _add_old_class_names
 from tfsvi._tables import ramps as _ramps  # noqa: F401
@@ -19,6 +20,7 @@ __all__ = [
     "BayesianModel",
     "Predictor",
     "bayesianize",
+    "explain",
     "export",
     "from_tfp",
     "kl_divergence",
