@@ -1,93 +1,91 @@
 """Scores that tell whether a predictor's uncertainty can be trusted."""
 
-import math
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import scipy.stats
 
 from tfsvi._diagnostics.assessment import assess, novelty_of
+from tfsvi._diagnostics.comparison import comparison_of
 from tfsvi._diagnostics.diagnosis import Diagnosis, diagnosis_of
+from tfsvi._diagnostics.scores import Comparison, GroupScores, Scores
+from tfsvi._diagnostics.subgroups import subgroups
 from tfsvi._utils import arguments
 from tfsvi.model import BayesianModel
 
-__all__ = ["Diagnosis", "Scores", "detection", "diagnose", "evaluate"]
-
-_MEANINGS = {
-    "rmse": "root mean square error of the mean",
-    "accuracy": "share of rows whose likeliest class is right",
-    "log_likelihood": "for each row, in nats; higher is better",
-    "crps": "absolute error of the whole distribution",
-    "brier_score": "squared error of the probabilities, 0 to 2",
-    "calibration_error": "gap between confidence and accuracy",
-    "risk_at_50": "error rate on the surest 50% of rows",
-    "risk_at_80": "error rate on the surest 80% of rows",
-    "risk_area": "that rate, averaged over all shares",
-    "coverage": "should be {level:g}, give or take {chance:.2g} on {rows:,} rows",
-    "width": "of the average interval",
-    "set_size": "classes in the average prediction set",
-    "auroc": "chance that an unfamiliar row outscores a familiar one",
-    "false_alarms": "familiar rows flagged, to catch {level:.0%} of the others",
-}
+__all__ = ["Diagnosis", "Scores", "compare", "detection", "diagnose", "evaluate"]
 
 
-class Scores(Mapping[str, Any]):
-    """Scores by name, each a float, or an array for several outputs. Print it for a table."""
-
-    def __init__(self, outputs: list[dict[str, float]], level: float, rows: int) -> None:
-        self._columns = {name: np.array([each[name] for each in outputs]) for name in outputs[0]}
-        self._level, self._rows = level, rows
-
-    def __getitem__(self, name: str) -> Any:
-        values = self._columns[name]
-        return values.item() if len(values) == 1 else values
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._columns)
-
-    def __len__(self) -> int:
-        return len(self._columns)
-
-    def __repr__(self) -> str:
-        chance = 2 * math.sqrt(self._level * (1 - self._level) / self._rows)
-        lines = [
-            f"{name:<18}{''.join(f'{value:>11.4g}' for value in values)}   "
-            + _MEANINGS[name].format(level=self._level, chance=chance, rows=self._rows)
-            for name, values in self._columns.items()
-        ]
-        if (outputs := len(next(iter(self._columns.values())))) > 1:
-            lines.insert(0, " " * 18 + "".join(f"{f'output {i}':>11}" for i in range(outputs)))
-        return "\n".join(lines)
-
-
-def evaluate(predictor: Any, x: Any, y: Any, *, level: float | None = None) -> Scores:
+def evaluate(
+    predictor: Any, x: Any, y: Any, *, level: float | None = None, by: Any = None
+) -> Scores | GroupScores:
     """Scores each output on rows that training has not seen.
 
     Args:
-        predictor: A `Predictor`, or a model to make one from.
+        predictor: A `Predictor`, a model or an estimator.
         x: Arrays, as for `fit`.
         y: Their targets. Missing ones are left out. Censored ones give no `rmse` or `crps`, and
             for `coverage` each is drawn from the model, between its bounds.
         level: That of the intervals, 0.9 by default. A calibrated predictor is judged on its own
             intervals or sets, and any other on the central intervals of its distribution.
+        by: The name of a column of `x` or of the model, or a value for each row. The result then
+            maps each value to the scores of its rows, with empty cells under None. Its table marks
+            any group whose coverage is too low for chance.
 
     Returns:
-        Each score by name: a float, or `[outputs]` for several. It prints as a table. A regression
-        has `rmse`, `log_likelihood`, `crps`, and the `coverage` and `width` of its intervals. A
-        classifier has `accuracy`, `log_likelihood`, `brier_score`, `calibration_error` (over 15
-        bins), `risk_at_50` and `risk_at_80` (the error rates on that percentage of its surest
-        rows) and `risk_area`; and if it is calibrated, `coverage` and `set_size`.
+        Each score by name: a float, or `[outputs]` for several. It prints as a table, and has
+        `standard_errors` in the same form. A regression has `rmse`, `log_likelihood`, `crps`, and
+        the `coverage` and `width` of its intervals. A classifier has `accuracy`, `log_likelihood`,
+        `brier_score`, `calibration_error` (over 15 bins), `risk_at_50` and `risk_at_80` (the error
+        rates on that percentage of its surest rows) and `risk_area`. With two classes it has `auc`,
+        if it is calibrated `coverage` and `set_size`, and with `costs` its actions' mean `cost`.
 
     Example:
         ```python
         print(tfsvi.metrics.evaluate(predictor, x_test, y_test))
+        print(tfsvi.metrics.evaluate(predictor, x_test, y_test, by=x_test[:, 0] > 0))
         ```
     """
     assessment = assess(predictor, x, y, level)
-    rows, outputs = assessment.is_known.shape
-    scores = [assessment.scores(output) for output in range(outputs)]
-    return Scores(scores, assessment.level, rows)
+    batch, level = assessment.batch, assessment.level
+    if by is None:
+        return Scores(assessment.estimates(np.arange(batch.size)), level, batch.size)
+    groups = subgroups(by, x, assessment.signature, batch.inputs)
+    estimates = {value: assessment.estimates(rows) for value, rows in groups.items()}
+    targets = {value: assessment.is_known[rows].sum(0).tolist() for value, rows in groups.items()}
+    return GroupScores(estimates, targets, level)
+
+
+def compare(
+    a: Any, b: Any, x: Any, y: Any, *, level: float | None = None, groups: Any = None
+) -> Comparison:
+    """Tells which of two predictors is better, from their scores on the same rows.
+
+    The verdict is one paired t-test, so it calls equally good predictors different 5% of the time.
+    It judges the log-likelihood, summed over any outputs. If one predictor gives some targets a
+    probability where the other gives a density, it judges `crps`. The verdict is on these two
+    predictors: another seed of either may score differently.
+
+    Args:
+        a: A `Predictor`, a model or an estimator.
+        b: Another, for the same targets.
+        x: Rows that neither has seen in training.
+        y: Their targets.
+        level: As for `evaluate`. Intervals or sets of different levels are not compared.
+        groups: A label for each row, such as its patient, if a group's rows have like errors.
+
+    Returns:
+        For each score of `evaluate`, a's less b's and the standard error of that. It prints as a
+        table that ends with its `verdict`. Its `better` is `"a"`, `"b"`, or None if neither is.
+
+    Example:
+        ```python
+        comparison = tfsvi.metrics.compare(predictor, model, x_test, y_test)
+        difference, standard_error = comparison["log_likelihood"]
+        print(comparison)
+        ```
+    """
+    return comparison_of(assess(a, x, y, level), assess(b, x, y, level), groups)
 
 
 def diagnose(model: BayesianModel, x: Any, y: Any, *, head: str | None = None) -> Diagnosis:
@@ -139,4 +137,4 @@ def detection(predictor: Any, familiar: Any, unfamiliar: Any, *, recall: float =
     wins = scipy.stats.mannwhitneyu(high, low, method="asymptotic").statistic
     threshold = -np.quantile(-high, recall, method="inverted_cdf")
     scores = {"auroc": wins / (len(low) * len(high)), "false_alarms": np.mean(low >= threshold)}
-    return Scores([scores], recall, len(low))
+    return Scores([{name: (float(x), np.nan) for name, x in scores.items()}], recall, len(low))

@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 import functools
-import math
 from typing import Any, ClassVar
 
 import keras
@@ -12,7 +11,8 @@ import scipy.special
 import scoringrules
 
 from tfsvi._data.batch import Batch, in_chunks, joined, read_batch
-from tfsvi._diagnostics.curves import reliability, risk_curve
+from tfsvi._diagnostics import pseudovalues
+from tfsvi._diagnostics.predictors import predictor_of
 from tfsvi._heads import CategoricalHead, CensoredHead, Head, RegressionHead
 from tfsvi._heads.base import Summary
 from tfsvi._network.signature import Signature
@@ -25,14 +25,12 @@ from tfsvi.predictor import Predictor
 
 Columns = dict[str, Array]
 
-_BINS = 15
-
 
 def assess(
     predictor: Any, x: Any, y: Any, level: float | None = None, *, needs_y: bool = True
 ) -> "Assessment":
     """Checks the arguments of a metric or a plot. `predictor` may be a model to make one from."""
-    predictor = predictor if isinstance(predictor, Predictor) else Predictor(predictor)
+    predictor = predictor_of(predictor)
     level = arguments.fraction("level", (predictor.level or 0.9) if level is None else level)
     if predictor.level not in (None, level):
         raise ValueError(
@@ -94,9 +92,20 @@ class Assessment(abc.ABC):
             raise ValueError(f"`y` has no target for output {output}. Pass rows that have one.")
         return {name: values[kept, output] for name, values in self.columns.items()}
 
+    def estimates(self, among: Array) -> list[dict[str, tuple[float, float]]]:
+        """Each output's scores on the rows of these numbers, with their standard errors."""
+        found = []
+        for output, is_known in enumerate(self.is_known[among].T):
+            if not is_known.any():
+                found.append(dict.fromkeys(self.scores(self.rows(output)), (np.nan, np.nan)))
+                continue
+            rows = {name: each[among[is_known], output] for name, each in self.columns.items()}
+            found.append({k: pseudovalues.mean_and_error(v) for k, v in self.scores(rows).items()})
+        return found
+
     @abc.abstractmethod
-    def scores(self, output: int) -> dict[str, float]:
-        """Those of `metrics.evaluate`."""
+    def scores(self, rows: Columns) -> Columns:
+        """Those of `metrics.evaluate` on some rows of one output, as `pseudovalues`."""
 
     @abc.abstractmethod
     def coverage(self) -> tuple[float, float]:
@@ -125,14 +134,13 @@ class RegressionAssessment(Assessment):
     def __post_init__(self) -> None:
         self._random = np.random.default_rng(SEED)
 
-    def scores(self, output: int) -> dict[str, float]:
-        rows = self.rows(output)
+    def scores(self, rows: Columns) -> Columns:
         return {
-            "rmse": math.sqrt(rows["loss"].mean()),
-            "log_likelihood": rows["log_likelihood"].mean(),
-            "crps": rows["crps"].mean(),
-            "coverage": rows["covered"].mean(),
-            "width": np.mean(rows["upper"] - rows["lower"]),
+            "rmse": pseudovalues.root_mean(rows["loss"].astype(float)),
+            "log_likelihood": rows["log_likelihood"],
+            "crps": rows["crps"],
+            "coverage": rows["covered"].astype(float),
+            "width": rows["upper"].astype(float) - rows["lower"],
         }
 
     def coverage(self) -> tuple[float, float]:
@@ -172,9 +180,9 @@ class RegressionAssessment(Assessment):
 class CensoredAssessment(RegressionAssessment):
     """Each target is drawn from the model, between its bounds."""
 
-    def scores(self, output: int) -> dict[str, float]:
+    def scores(self, rows: Columns) -> Columns:
         """Without the errors, since values that the model made up would flatter it."""
-        return {k: v for k, v in super().scores(output).items() if k not in ("rmse", "crps")}
+        return {k: v for k, v in super().scores(rows).items() if k not in ("rmse", "crps")}
 
     def _values(self, y: Array, points: Array) -> Array:
         return values_between(y, points, self._random)
@@ -190,22 +198,18 @@ class ClassificationAssessment(Assessment):
         labels = [self.head.labels("y", each) for each in self.batch.targets]
         self.batch = self.batch._replace(targets=labels)
 
-    def scores(self, output: int) -> dict[str, float]:
-        rows = self.rows(output)
-        confidence, accuracy, counts = reliability(rows["loss"], rows["uncertainty"], _BINS)
-        risk = risk_curve(rows["loss"], rows["uncertainty"])
-        scores = {
-            "accuracy": 1 - rows["loss"].mean(),
-            "log_likelihood": rows["log_likelihood"].mean(),
-            "brier_score": rows["brier_score"].mean(),
-            "calibration_error": np.average(np.abs(confidence - accuracy), weights=counts),
-            "risk_at_50": risk[math.ceil(len(risk) / 2) - 1],
-            "risk_at_80": risk[math.ceil(len(risk) * 4 / 5) - 1],
-            "risk_area": risk.mean(),
+    def scores(self, rows: Columns) -> Columns:
+        scores = {"accuracy": 1 - rows["loss"]}
+        if self.head.classes == 2:
+            scores["auc"] = pseudovalues.auc(rows["log_odds"], rows["label"] == 1)
+        scores |= {
+            "log_likelihood": rows["log_likelihood"],
+            "brier_score": rows["brier_score"],
+            "calibration_error": pseudovalues.calibration_error(rows["loss"], rows["uncertainty"]),
+            **pseudovalues.risks(rows["loss"], rows["uncertainty"]),
         }
-        if "covered" in rows:
-            scores |= {"coverage": rows["covered"].mean(), "set_size": rows["set_size"].mean()}
-        return scores
+        optional = {"coverage": "covered", "set_size": "set_size", "cost": "cost"}
+        return scores | {k: rows[v].astype(float) for k, v in optional.items() if v in rows}
 
     def coverage(self) -> tuple[float, float]:
         errors, doubt = (self.columns[x][self.is_known].mean() for x in ("loss", "uncertainty"))
@@ -225,6 +229,8 @@ class ClassificationAssessment(Assessment):
             "brier_score": np.sum((probabilities - is_label) ** 2, axis=-1),
             "loss": (probabilities.argmax(axis=-1) != labels[..., 0]).astype(float),
             "uncertainty": 1 - probabilities.max(axis=-1),
+            "label": labels[..., 0],
+            "log_odds": log_probabilities[..., 1] - log_probabilities[..., 0],
         }
         if self.predictor.level:
             sets = self.predictor.predict(x)["prediction_set"].reshape(is_label.shape)
@@ -242,7 +248,7 @@ _KINDS: dict[type[Head], type[Assessment]] = {  # the first that fits
 def novelty_of(predictor: Any, **groups: Any) -> list[Array]:
     """The novelty of each group of rows, or their scores if `predictor` is a plain function."""
     if isinstance(predictor, keras.Model) or not callable(predictor):
-        predictor = Predictor(predictor)
+        predictor = predictor_of(predictor)
     if isinstance(predictor, Predictor) and not predictor.ensemble.is_refined:
         raise ValueError(
             "`predictor` has no `novelty`, since its model was not refined. Call "

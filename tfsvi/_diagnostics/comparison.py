@@ -1,0 +1,45 @@
+"""Two predictors' scores, paired by row."""
+
+from typing import Any
+
+import numpy as np
+import scipy.stats
+
+from tfsvi._data.groups import read_groups, require_one_each
+from tfsvi._diagnostics.assessment import Assessment, RegressionAssessment
+from tfsvi._diagnostics.pseudovalues import mean_and_error
+from tfsvi._diagnostics.scores import Comparison
+
+
+def comparison_of(a: Assessment, b: Assessment, groups: Any) -> Comparison:
+    if type(a) is not type(b) or not np.array_equal(a.is_known, b.is_known):
+        raise ValueError(
+            f"`a` and `b` must predict the same targets, but they read `y` differently, with the "
+            f"likelihoods {type(a.head.likelihood).__name__} and "
+            f"{type(b.head.likelihood).__name__}. Pass two regressions, or two classifiers."
+        )
+    everything = np.arange(a.batch.size)
+    groups = everything if groups is None else read_groups(groups)
+    require_one_each(groups, a.batch.size)
+    unlike = () if a.level == b.level else ("coverage", "width", "set_size")
+    judge, sign = ("log_likelihood", 1) if _atoms(a) == _atoms(b) else ("crps", -1)
+
+    paired, leads = [], np.zeros(a.batch.size)
+    for output, is_known in enumerate(a.is_known.T):
+        ours, theirs = (each.scores(each.rows(output)) for each in (a, b))
+        gaps = {x: ours[x] - theirs[x] for x in ours if x in theirs and x not in unlike}
+        paired.append({name: mean_and_error(x, groups[is_known]) for name, x in gaps.items()})
+        judge, sign = (judge, sign) if judge in gaps else ("log_likelihood", 1)
+        leads[is_known] += sign * gaps[judge]
+
+    counts = a.is_known.any(axis=1)
+    lead, error = mean_and_error(leads[counts], groups[counts])
+    t = np.inf if np.isinf(lead) else abs(lead) / (error or 1e-300)
+    p_value = 2 * scipy.stats.t.sf(t, len(np.unique(groups[counts])) - 1)
+    outputs = [a.estimates(everything), b.estimates(everything), paired]
+    return Comparison(outputs, judge, lead, p_value)
+
+
+def _atoms(assessment: Assessment) -> Any:
+    """Tells which targets have a probability, and not a density."""
+    return isinstance(assessment, RegressionAssessment) and assessment.head.support.is_discrete
