@@ -6,9 +6,11 @@ from tensorflow_probability import distributions as tfd
 from tfsvi._heads.base import Head
 from tfsvi._heads.censored import CensoredHead
 from tfsvi._heads.classification import BernoulliHead, CategoricalHead
+from tfsvi._heads.point_masses import HurdleHead, PointMassHead
 from tfsvi._heads.regression import RegressionHead
 from tfsvi._utils.arguments import Shape
-from tfsvi.likelihoods import Censored, Likelihood
+from tfsvi.likelihoods import Censored, Hurdle, Likelihood
+from tfsvi.likelihoods._point_mass import PointMass
 
 __all__ = ["BernoulliHead", "CategoricalHead", "CensoredHead", "Head", "RegressionHead", "attach"]
 
@@ -29,7 +31,8 @@ def attach(name: str, likelihood: Likelihood, output_shape: Shape, output_op: st
             f"{width}. Give each model a likelihood of its own."
         )
     example = likelihood.distribution(tf.ones((2, 3, width)))
-    head = _head_class(likelihood, example)(name, likelihood, output_shape, type(example).__name__)
+    family = kind if isinstance(example, PointMass) else type(example).__name__
+    head = _head_class(likelihood, example)(name, likelihood, output_shape, family)
     head.require_suitable(example, output_op)
     return head
 
@@ -37,6 +40,8 @@ def attach(name: str, likelihood: Likelihood, output_shape: Shape, output_op: st
 def _head_class(likelihood: Likelihood, distribution: tfd.Distribution) -> type[Head]:
     if isinstance(likelihood, Censored):
         return CensoredHead
+    if isinstance(distribution, PointMass):
+        return HurdleHead if isinstance(likelihood, Hurdle) else PointMassHead
     if isinstance(distribution, tfd.Categorical):
         return CategoricalHead
     if isinstance(distribution, tfd.Bernoulli):

@@ -11,6 +11,7 @@ from tfsvi._heads.cdf import cdf
 from tfsvi._heads.regression import RegressionHead
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
+from tfsvi.likelihoods._point_mass import PointMass
 
 _LEAST_PROBABILITY = 1e-3  # that the difference of two approximate cdfs still resolves
 
@@ -23,6 +24,11 @@ class CensoredHead(RegressionHead):
             raise ValueError(
                 f"Censored needs a likelihood of single values, but this one gives a "
                 f"{self.family}. Choose another, such as `LogNormal`."
+            )
+        if isinstance(example, PointMass):
+            raise ValueError(
+                "Censored cannot take Beta, whose exact 0 and 1 have probabilities of their own. "
+                "Use `Beta()` alone, or `Censored(Gaussian())` on the fractions' logits."
             )
         super().require_suitable(example, output_op)
         self.require_cdf("Censored")

@@ -27,6 +27,7 @@ class Support(NamedTuple):
     high: float = math.inf
     is_discrete: bool = False
     is_open: bool = False  # whether the bounds themselves are impossible
+    point_masses: tuple[float, ...] = ()  # the bounds that are possible all the same
 
     @classmethod
     def of(cls, distribution: tfd.Distribution) -> "Support":
@@ -84,10 +85,14 @@ class Support(NamedTuple):
         if self.is_real:
             return
         is_wrong = (y < self.low) | (y > self.high)
-        is_wrong |= self.is_open & np.isin(y, [self.low, self.high])
+        is_wrong |= self.is_open & np.isin(y, [*{self.low, self.high} - {*self.point_masses}])
         wanted, remedy = f"above {self.low:g}", "Correct those rows, or choose another likelihood."
+        if self.point_masses:
+            wanted = f"at least {self.low:g}"
         if self.high < math.inf:
-            wanted += f" and below {self.high:g}"
+            wanted += (
+                f" and {'at most' if self.high in self.point_masses else 'below'} {self.high:g}"
+            )
         if self.is_discrete:
             is_wrong, wanted = is_wrong | (y != np.floor(y)), "a count"
             remedy = "For a rate, pass the count, and add the log of its exposure to the output."

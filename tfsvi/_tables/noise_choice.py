@@ -21,7 +21,7 @@ _DEGREES_OF_FREEDOM = 7.0
 _LEAST_NOISE = 1e-4  # of the targets' spread
 _LEVELS = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
 _SMALL_COUNT = 100  # whole numbers that are all larger are as good as amounts
-_FEWEST_FOR_MODES = 1_000
+_FEWEST_AMOUNTS, _FEWEST_FOR_MODES = 10, 1_000
 _CHECKED_ROWS = 20_000
 _LEAST_BIAS = {1: 0.1, 4: 0.15}  # of the residuals' spread, by the number of groups of rows
 _LEAST_SHARE = 0.02  # of the targets' spread
@@ -59,12 +59,21 @@ def _suitable(y: Array, default: Likelihood) -> list[Likelihood]:
     if not np.ptp(y, axis=0).all():
         return [default]
     options: list[Likelihood] = []
-    if (y == np.round(y)).all() and 0 <= y.min() < _SMALL_COUNT:
+    are_counts = (y == np.round(y)).all() and 0 <= y.min() < _SMALL_COUNT
+    are_fractions = not are_counts and y.min() >= 0 and y.max() <= 1
+    if are_counts:
         options.append(likelihoods.NegativeBinomial())
+    elif are_fractions:
+        options.append(likelihoods.Beta())
     elif y.min() > 0:
         options.append(likelihoods.Gamma())
     if y.min() > 0:
         options.append(likelihoods.LogNormal())
+    elif y.min() == 0 and (y > 0).sum(axis=0).min() >= _FEWEST_AMOUNTS:
+        if are_fractions:
+            options.append(likelihoods.Hurdle(likelihoods.Beta()))
+        elif not are_counts or np.median(y[y > 0]) >= _SMALL_COUNT:
+            options += map(likelihoods.Hurdle, (likelihoods.Gamma(), likelihoods.LogNormal()))
     options.append(default)
     if len(y) >= _FEWEST_FOR_MODES:
         options.append(likelihoods.GaussianMixture())

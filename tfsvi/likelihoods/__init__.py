@@ -6,6 +6,7 @@
 #   LocationScale (_regression.py)    real values, as a location plus scaled noise
 #   Standardized (_standardized.py)   other real values, which the network sees standardised
 #   LogLink (_log_link.py)            counts and amounts, whose log mean the network gives
+#   Wrapper (_base.py)                a likelihood that is made of another
 #   BuiltIn (_base.py)                anything else
 # For quantiles in a TFLite file, also give a new TFP family its function in `_heads/cdf.py`.
 # Limit a link that saturates, as `LogLink` does, or the variance is 0 far from the data.
@@ -17,11 +18,14 @@ from tfsvi.likelihoods._classification import Bernoulli, Categorical
 from tfsvi.likelihoods._constant_noise import Gaussian, SquaredError, StudentT
 from tfsvi.likelihoods._correlated import CorrelatedGaussian
 from tfsvi.likelihoods._counts import NegativeBinomial, Poisson
+from tfsvi.likelihoods._fractions import Beta
+from tfsvi.likelihoods._hurdle import Hurdle
 from tfsvi.likelihoods._mixture import GaussianMixture
 from tfsvi.likelihoods._varying_noise import HeteroscedasticGaussian, HeteroscedasticStudentT
 
 __all__ = [
     "Bernoulli",
+    "Beta",
     "Categorical",
     "Censored",
     "CorrelatedGaussian",
@@ -30,6 +34,7 @@ __all__ = [
     "GaussianMixture",
     "HeteroscedasticGaussian",
     "HeteroscedasticStudentT",
+    "Hurdle",
     "Likelihood",
     "LogNormal",
     "NegativeBinomial",

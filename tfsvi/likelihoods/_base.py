@@ -2,8 +2,9 @@
 
 import contextlib
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
+import keras
 import tensorflow as tf
 import tensorflow_probability as tfp
 
@@ -129,3 +130,38 @@ class BuiltIn(Likelihood):
             owner = next(each for each in cls.__mro__ if name in vars(each))
             if owner is not cls and issubclass(owner, BuiltIn):
                 setattr(cls, name, getattr(Likelihood, name))
+
+
+class Wrapper(BuiltIn):
+    """The base of those that are made of another likelihood."""
+
+    def __init__(self, likelihood: Likelihood, values: str, **kwargs: Any) -> None:
+        """`values` is what a message calls those that the inner one describes."""
+        if not isinstance(likelihood, Likelihood) or isinstance(likelihood, Wrapper):
+            raise TypeError(
+                f"`likelihood` must be that of {values}, and neither Censored nor Hurdle. "
+                f"Received: {likelihood!r}. Pass, for example, `tfsvi.likelihoods.LogNormal()`."
+            )
+        super().__init__(**kwargs)
+        self.likelihood = likelihood
+        self.outputs_per_target = likelihood.outputs_per_target
+        self.accepts_float64 = likelihood.accepts_float64
+
+    def get_config(self) -> dict[str, Any]:
+        inner = keras.saving.serialize_keras_object(self.likelihood)
+        return {**super().get_config(), "likelihood": inner}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        inner = keras.saving.deserialize_keras_object(config["likelihood"])
+        return cls(**{**config, "likelihood": inner})
+
+    def build(self, input_shape: Shape) -> None:
+        if not self.likelihood.built:
+            self.likelihood.build(input_shape)
+
+    def is_fitted(self) -> bool:
+        return self.likelihood.is_fitted()
+
+    def prepare_to_predict(self) -> None:
+        self.likelihood.prepare_to_predict()

@@ -1,18 +1,17 @@
 """A likelihood for targets that are only known to lie between two bounds."""
 
 import contextlib
-from typing import Any, Self
+from typing import Any
 
 import keras
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
-from tfsvi._utils.arguments import Shape
-from tfsvi.likelihoods._base import BuiltIn, Likelihood, TrainingTargets
+from tfsvi.likelihoods._base import Likelihood, TrainingTargets, Wrapper
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
-class Censored(BuiltIn):
+class Censored(Wrapper):
     """Targets of which some are known only by bounds, such as lifetimes that have not ended.
 
     `y` is `[rows, 2]`, or `[rows, k, 2]`: a lower and an upper bound, which are equal for a value
@@ -29,28 +28,7 @@ class Censored(BuiltIn):
     """
 
     def __init__(self, likelihood: Likelihood, **kwargs: Any) -> None:
-        if not isinstance(likelihood, Likelihood) or isinstance(likelihood, Censored):
-            raise TypeError(
-                f"`likelihood` must be that of the uncensored values. Received: {likelihood!r}. "
-                "Pass, for example, `tfsvi.likelihoods.LogNormal()`."
-            )
-        super().__init__(**kwargs)
-        self.likelihood = likelihood
-        self.outputs_per_target = likelihood.outputs_per_target
-        self.accepts_float64 = likelihood.accepts_float64
-
-    def get_config(self) -> dict[str, Any]:
-        inner = keras.saving.serialize_keras_object(self.likelihood)
-        return {**super().get_config(), "likelihood": inner}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        inner = keras.saving.deserialize_keras_object(config["likelihood"])
-        return cls(**{**config, "likelihood": inner})
-
-    def build(self, input_shape: Shape) -> None:
-        if not self.likelihood.built:
-            self.likelihood.build(input_shape)
+        super().__init__(likelihood, "the uncensored values", **kwargs)
 
     def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
         return self.likelihood.distribution(outputs)
@@ -63,9 +41,3 @@ class Censored(BuiltIn):
 
     def fitting(self, targets: TrainingTargets) -> contextlib.AbstractContextManager[None]:
         return self.likelihood.fitting(targets)
-
-    def is_fitted(self) -> bool:
-        return self.likelihood.is_fitted()
-
-    def prepare_to_predict(self) -> None:
-        self.likelihood.prepare_to_predict()

@@ -1,5 +1,7 @@
 """The noise that a regressor gives to skewed targets, and to exact ones."""
 
+from typing import Any
+
 import keras
 import tensorflow as tf
 
@@ -21,9 +23,10 @@ class MeanSeekingGaussian(HeteroscedasticGaussian):
         targets = (input_shape[-1] or 0) // 2
         self._log_typical = self.add_weight([targets], "zeros", name="log_typical")
 
-    def data_loss(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        mean, scale = self._location_and_scale(outputs)
-        of_mean = self._family(mean, tf.exp(self._log_typical)).log_prob(y)
+    def data_loss(self, y: tf.Tensor, outputs: tf.Tensor, noise_stddev: Any = None) -> tf.Tensor:
+        mean, own = self._location_and_scale(outputs)
+        typical, scale = (self._widened(x, noise_stddev) for x in (tf.exp(self._log_typical), own))
+        of_mean = self._family(mean, typical).log_prob(y)
         return -of_mean - self._family(tf.stop_gradient(mean), scale).log_prob(y)
 
 

@@ -85,6 +85,6 @@ class LogLink(BuiltIn):
 
 
 def log_link_of(likelihood: Likelihood) -> LogLink | None:
-    """The likelihood, or the one that it censors, if that is one."""
+    """The likelihood, or the one that it is made of, if that is one."""
     inner = getattr(likelihood, "likelihood", likelihood)
     return inner if isinstance(inner, LogLink) else None

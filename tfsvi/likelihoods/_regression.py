@@ -47,9 +47,10 @@ class LocationScale(Standardized):
         scaled.noise_factors = factors
         return scaled
 
-    def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
+    def distribution(self, outputs: tf.Tensor, noise_stddev: Any = None) -> tfd.Distribution:
+        """Of targets that have a known noise too, if `noise_stddev` gives one for each."""
         deviation, scale, offset = self._in_target_units(outputs)
-        return self._family(offset + deviation, scale)
+        return self._family(offset + deviation, self._widened(scale, noise_stddev))
 
     def pooled(self, draws: tf.Tensor, axis: int) -> tfd.Distribution:
         """One distribution with the mean and the variance of all the draws along `axis`.
@@ -63,10 +64,11 @@ class LocationScale(Standardized):
             squares = tf.reduce_mean(squares, axis=axis, keepdims=True)
         return self._family(offset + deviation, tf.sqrt(squares + spread / self._noise_variance))
 
-    def data_loss(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+    def data_loss(self, y: tf.Tensor, outputs: tf.Tensor, noise_stddev: Any = None) -> tf.Tensor:
         standardized = (y - self._target_mean) / self._target_scale
-        log_density = self._family(*self._location_and_scale(outputs)).log_prob(standardized)
-        return tf.math.log(self._target_scale) - log_density
+        location, scale = self._location_and_scale(outputs)
+        family = self._family(location, self._widened(scale, noise_stddev, self._target_scale))
+        return tf.math.log(self._target_scale) - family.log_prob(standardized)
 
     def moments(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         deviation, scale, offset = self._in_target_units(outputs)
@@ -89,6 +91,12 @@ class LocationScale(Standardized):
         if factors is not None:
             scale *= factors
         return [location * unit, scale * unit, mean]
+
+    def _widened(self, scale: tf.Tensor, stddev: Any, unit: Any = 1.0) -> tf.Tensor:
+        """A `scale` in this `unit`, after the variance of any further noise has been added."""
+        if stddev is None:
+            return scale
+        return tf.sqrt(tf.square(scale) + tf.square(stddev / unit) / self._noise_variance)
 
     def _family(self, loc: tf.Tensor, scale: tf.Tensor) -> tfd.Distribution:
         return tfd.Normal(loc, scale) if self.df == math.inf else tfd.StudentT(self.df, loc, scale)

@@ -33,6 +33,10 @@ class Tally:
             self._second = self._second + np.einsum("ij,ij,ij->j", weights, values, values)
         return self
 
+    def means(self) -> Array:
+        """0 for a column without any weight."""
+        return np.where(self._total > 0, self._origin + self._first / (self._total + 1e-300), 0)
+
     def mean_and_spread(self) -> tuple[Array, Array]:
         if not np.all(self._total):
             raise ValueError(

@@ -10,12 +10,13 @@ import tensorflow as tf
 
 from tfsvi._data.batch import Batch, in_chunks, joined
 from tfsvi._heads import CategoricalHead
+from tfsvi._heads.point_masses import HurdleHead
 from tfsvi._network.graph import UnsupportedNetworkError
 from tfsvi._network.output_range import output_range
 from tfsvi._network.signature import Signature
 from tfsvi._prediction.choosing import steady_method
 from tfsvi._prediction.snapshot import Snapshot
-from tfsvi._refinement.fitting.observations import ClassResponse, RegressionResponse
+from tfsvi._refinement.fitting.observations import ClassResponse, HurdleResponse, RegressionResponse
 from tfsvi._refinement.mean_pass import MeanPass, Trace
 from tfsvi._refinement.views import activation_views
 from tfsvi._utils.arguments import Array
@@ -91,10 +92,14 @@ class FeatureExtractor(MeanPass):
         head, outputs, y = self.heads[index], trace.outputs[index], batch.targets[index]
         ones = tf.constant(np.ones(head.target_shape(outputs.shape), np.float32))
         weights = np.asarray(head.weighted(ones, outputs, batch.weights[index]), float)
+        if isinstance(head, HurdleHead):
+            y, weights = HurdleResponse.in_parts(head, y, weights)
         return y.reshape(rows, -1, *y.shape[weights.ndim :]), weights.reshape(rows, -1)
 
     def response(self, index: int, width: int, activate: Any = None) -> Response:
         head = self.heads[index]
+        if isinstance(head, HurdleHead):
+            return HurdleResponse(self.snapshot, head, width)
         kind = ClassResponse if isinstance(head, CategoricalHead) else RegressionResponse
         return kind(self.snapshot, head, width, activate)
 

@@ -2,18 +2,21 @@
 
 import abc
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tfsvi._heads import CategoricalHead, Head, RegressionHead
+from tfsvi._heads.point_masses import HurdleHead
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._utils.arguments import Array
 
 _MOST_WEIGHT = 4.0  # of a row, beside its variance's inverse; Laplace noise would give any
 _STEP, _FARTHEST = 0.2, 3.0  # deviations of the noise
 _LEAST_KEPT = 1e-3
+_LEAST_CURVATURE = 0.02  # of a hurdle's logit, or one surprise would outweigh many rows
 
 
 class Observations(NamedTuple):
@@ -96,6 +99,12 @@ class RegressionResponse(WorkingResponse):
         own = np.abs(moved - same).argmax(axis=0)
         return (np.arange(0, self._width, width)[:, None] + own).ravel()
 
+    @property
+    def are_logarithms(self) -> Array:
+        """Whether each column is taken as the logarithm of a mean."""
+        support = self.head.support
+        return np.full(len(self.columns), not support.is_real and support.high == math.inf)
+
     def __call__(self, latent: Array, targets: Array) -> Observations:
         values, likelihood = tf.constant(latent, self._dtype), self.head.likelihood
         with tf.GradientTape() as tape, self._frozen():
@@ -133,6 +142,61 @@ class RegressionResponse(WorkingResponse):
         least = np.maximum(score**2 / precisions / _FARTHEST**2, _LEAST_KEPT)
         shares = np.minimum(np.maximum(curvatures / precisions, least), 1)
         return np.where(bounds[..., 0] == bounds[..., 1], 1, shares)
+
+
+class HurdleResponse(RegressionResponse):
+    """A target counts as two, each with its own output: its amount, and whether it has one."""
+
+    head: HurdleHead
+
+    def __init__(self, snapshot: Snapshot, head: HurdleHead, width: int) -> None:
+        super().__init__(snapshot, head, width)
+        self._inner_width = head.amounts.output_shape[-1] or 0
+        self._amounts = RegressionResponse(snapshot, head.amounts, self._inner_width)
+        self._positions, self._targets = (
+            width // (head.output_shape[-1] or 1),
+            head.target_shape()[-1],
+        )
+
+    @staticmethod
+    def in_parts(head: HurdleHead, y: Array, weights: Array) -> tuple[Array, Array]:
+        """k targets and their weights as 2k. A zero leaves its amount missing."""
+        amounts = np.where(y > 0, y, head.support.inner_value)
+        return np.concatenate([amounts, y > 0], -1), np.concatenate(
+            [weights * (y > 0), weights], -1
+        )
+
+    @functools.cached_property
+    def columns(self) -> Array:
+        own = np.r_[self._amounts.columns, self._inner_width + np.arange(self._targets)]
+        return np.arange(self._width).reshape(self._positions, -1)[:, own].ravel()
+
+    @property
+    def are_logarithms(self) -> Array:
+        return np.tile(
+            np.r_[self._amounts.are_logarithms, [False] * self._targets], self._positions
+        )
+
+    def log_likelihood(self, latent: Any, targets: Array) -> tf.Tensor:
+        inner, logits, amounts, has_amount = self._parts(latent, targets)
+        of_odds = tf.math.log_sigmoid(logits * (2 * has_amount - 1))
+        logs = tf.concat([self._amounts.log_likelihood(inner, amounts), of_odds], axis=-1)
+        return tf.reshape(logs, targets.shape)
+
+    def __call__(self, latent: Array, targets: Array) -> Observations:
+        inner, logits, amounts, has_amount = self._parts(latent, targets)
+        chances = np.asarray(tf.sigmoid(logits), float)
+        precisions = np.maximum(chances * (1 - chances), _LEAST_CURVATURE)
+        of_odds = (has_amount - chances) / precisions, precisions, 1 / precisions
+        pairs = zip(self._amounts(inner.numpy(), amounts), of_odds, strict=True)
+        return Observations(*(np.hstack(each).reshape(targets.shape) for each in pairs))
+
+    def _parts(self, latent: Any, targets: Array) -> tuple[tf.Tensor, tf.Tensor, Array, Array]:
+        """With a row for each position."""
+        with self._frozen():
+            inner, logits = self.head.likelihood.parts(self._outputs(latent))
+        amounts, has_amount = np.split(targets.reshape(len(logits), -1), 2, axis=-1)
+        return inner, logits, amounts, has_amount
 
 
 def by_column(weights: Array, columns: int) -> Array:

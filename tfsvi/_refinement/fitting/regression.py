@@ -89,7 +89,7 @@ class _Stack:
         assert isinstance(response, RegressionResponse)
         process, scored = validation.process, validation.scored
         self._head, self._bounds, likelihood = response.head, bounds, response.head.likelihood
-        self._df, self._noise_is_free = 1e6, False
+        self._df, self._noise_is_free, self._are_logarithms = 1e6, False, response.are_logarithms
         if likelihood.has_location_and_scale and isinstance(likelihood, LocationScale):
             self._df, self._noise_is_free = min(likelihood.df, 1e6), likelihood.noise_is_free
         self._noise_varies = self._noise_is_free and likelihood.has_additive_noise
@@ -209,13 +209,13 @@ class _Stack:
 
     def _jensen_gap(self, chosen: Hyperparameters[Array]) -> Array | float:
         """log E exp(shift) - E shift: by how much the spread of a logarithm raises its mean."""
-        if self._head.support.is_real:
+        if not self._are_logarithms.any():
             return 0.0
         shift, validation = self._shift(chosen), self._validation
         added = np.exp(chosen.log_process) * self._amplitude * self._process_variance
         weights = (self._observations.precisions * validation.shares)[validation.scored] + 1e-30
         raised = np.log(np.average(np.exp(shift + added / 2), axis=0, weights=weights))
-        return raised - np.average(shift, axis=0, weights=weights)
+        return self._are_logarithms * (raised - np.average(shift, axis=0, weights=weights))
 
     def _noise_bounds(self, chosen: Hyperparameters[Array]) -> Array:
         return np.clip(chosen.steepness * self._extreme_sizes, *np.log(_NOISE_RANGE))
