@@ -137,17 +137,18 @@ class BayesianModel(TrainableModel):
         sample_weight: DataLike | None = None,
         num_examples: int | None = None,
         groups: DataLike | None = None,
+        noise_stddev: DataLike | None = None,
         verbose: Verbosity = "auto",
     ) -> RefinementReport:
         """Makes a trained model unsure away from its data, and adds `novelty` to its outputs.
 
         `fit` ends with this by default, and always once it has been called. It stacks the network
         with a Gaussian process, in place and with no training. The rows that `fit` held out judge
-        the two, so pass the rows, weights and groups that `fit` had.
+        the two, so pass the rows, weights, groups and known noise that `fit` had.
 
         Args:
-            x: The training rows, in any form that `fit` takes, as are `y`, `sample_weight` and
-                `groups`.
+            x: The training rows, in any form that `fit` takes, as are `y`, `sample_weight`,
+                `groups` and `noise_stddev`.
             y: Their targets.
             rank: The most features of each head's process, from 8 to 4096. The added size and time
                 grow in proportion. `None` takes 320.
@@ -164,7 +165,7 @@ class BayesianModel(TrainableModel):
             ```
         """
         rank = checked_rank(rank)
-        data = self._rows(x, y, sample_weight, groups)
+        data = self._rows(x, y, sample_weight, groups=groups, noise_stddev=noise_stddev)
         self._finish_building()
         return self.refiner.refine(data, rank, num_examples, verbose)
 
@@ -175,6 +176,7 @@ class BayesianModel(TrainableModel):
         *,
         sample_weight: DataLike | None = None,
         num_examples: int | None = None,
+        noise_stddev: DataLike | None = None,
     ) -> None:
         """Conditions a refined model on more rows, with no training.
 
@@ -201,7 +203,7 @@ class BayesianModel(TrainableModel):
                 "training rows first."
             )
         with learning_levels(self._inspector.signature, x) as is_usable:
-            data = self._rows(x, y, sample_weight)
+            data = self._rows(x, y, sample_weight, noise_stddev=noise_stddev)
             if not is_usable.all():
                 data.first = data.first.scaled(is_usable.astype(np.float32))
             if is_usable.any():
@@ -357,11 +359,9 @@ class BayesianModel(TrainableModel):
     def _snapshot(self) -> Snapshot:
         return Snapshot(self._whole).refined(self.refiner.for_prediction())
 
-    def _rows(
-        self, x: DataLike, y: Any, sample_weight: Any, groups: DataLike | None = None
-    ) -> Data:
+    def _rows(self, x: DataLike, y: Any, sample_weight: Any, **by_row: Any) -> Data:
         batching = Batching(None, takes_steps=False)
-        return read_data(self._inspector, (x, y, sample_weight), batching, groups=groups)
+        return read_data(self._inspector, (x, y, sample_weight), batching, **by_row)
 
     def _build_for(self, x: DataLike) -> None:
         if not self.built:

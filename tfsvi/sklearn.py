@@ -10,12 +10,14 @@ from sklearn.utils.multiclass import check_classification_targets, is_multilabel
 from sklearn.utils.validation import check_array, column_or_1d
 
 from tfsvi import likelihoods
+from tfsvi._data.error_bars import checked_noise_stddev
 from tfsvi._heads import attach
 from tfsvi._heads.quantiles import checked_levels
+from tfsvi._network.column_names import in_order, names_of
 from tfsvi._tables import noise_choice, raw
 from tfsvi._tables.adapting import normal_scores
 from tfsvi._tables.blueprint import Blueprint
-from tfsvi._tables.estimator import Estimator, all_or_nothing
+from tfsvi._tables.estimator import Estimator, all_or_nothing, checked_weights
 from tfsvi._tables.fitting import Candidate, target_units
 from tfsvi._tables.levels import trimmed
 from tfsvi._tables.precise import PrecisePredictor
@@ -49,7 +51,8 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
             number, or one for each target. 0 is for exact values, and makes the estimator keep
             its rows. `None` learns it.
         likelihood: Another kind of noise, from `tfsvi.likelihoods`. `"auto"` chooses among those
-            for counts, amounts, any numbers and several modes, by short fits with rows held out.
+            for counts, fractions, amounts with or without zeros, any numbers and several modes, by
+            short fits with rows held out.
 
     Example:
         ```python
@@ -77,7 +80,15 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         self.likelihood = likelihood
 
     @all_or_nothing
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
+        noise_stddev: Any = None,
+    ) -> Self:
         """Trains on a table. If that fails, the estimator stays as it was.
 
         Args:
@@ -87,6 +98,8 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
             sample_weight: How many rows each counts as, or one number for all.
             groups: A label for each row, such as its patient or its month, if new rows will come
                 from new groups. Whole groups are then held out, to judge the fit.
+            noise_stddev: The known standard deviation of each row's error, or of each target's.
+                Predictions are of a target without that error.
         """
         self._require_likelihood()
         is_censored = isinstance(self.likelihood, likelihoods.Censored)
@@ -100,14 +113,14 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         )
         self._target_shape = y.shape[1 : -1 if is_censored else None]
         width = math.prod(self._target_shape)
-        x, y, weights, groups = self._read(
-            X, self._checked_targets(y, width), sample_weight, groups
-        )
+        y, counts = self._checked_targets(y, width), checked_weights(sample_weight, len(y))
+        known = _known_noise(noise_stddev, given, (len(y), width), counts)
+        x, y, weights, groups = self._read(X, y, counts, groups)
         is_given = isinstance(self.likelihood, Likelihood)
         self._shift = TargetShift() if is_given else TargetShift.of(*target_units(y, weights))
-        y = self._shift(y)
+        y, known = self._shift(y), None if known is None else known / self._shift.scale
         values = np.nanmean(np.where(np.isfinite(y), y, np.nan), axis=2) if is_censored else y
-        fit = self._table_fit(x, y, weights, groups, normal_scores(values), width)
+        fit = self._table_fit(x, y, weights, groups, normal_scores(values), width, known)
 
         noise = (
             None if self.noise is None else _checked_noise(self.noise, width) / self._shift.scale
@@ -119,14 +132,15 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         raise_surprises(predictor.model, rows)
         return self
 
-    def update(self, X: Any, y: Any) -> Self:
+    def update(self, X: Any, y: Any, *, noise_stddev: Any = None) -> Self:
         """Takes in new rows with no training, as [`update`][tfsvi.BayesianModel.update] does."""
         self._require_refined("update")
-        y = arguments.numeric("y", self._in_order(y)).astype(np.float64)
+        y = arguments.numeric("y", given := self._in_order(y)).astype(np.float64)
         if not isinstance(self.likelihood_, likelihoods.Censored):
             shape = None, math.prod(self._target_shape)
             y = arguments.with_shape("y", y, shape, "Pass the targets of `fit`.")
-        self._update(X, self._shift(y))
+        known = _known_noise(noise_stddev, given, y.shape, np.ones(len(y)))
+        self._update(X, self._shift(y), None if known is None else known / self._shift.scale)
         return self
 
     def predict(
@@ -320,11 +334,21 @@ def _log_losses(predictor: PrecisePredictor, rows: Rows) -> Array:
     return -np.log(own + 1e-30).reshape(len(own), -1).mean(axis=1)
 
 
+def _known_noise(given: Any, y: Any, shape: tuple[int, ...], weights: Array) -> Array | None:
+    """A `noise_stddev`, for the rows of weight above 0. A table's columns follow those of `y`."""
+    if given is None:
+        return None
+    if sorted(names_of(given := raw.in_pandas(given))) == sorted(names_of(y)):
+        given = in_order("noise_stddev", given, names_of(y))
+    return checked_noise_stddev("noise_stddev", given, shape, weights)[weights > 0]
+
+
 def _checked_noise(noise: Any, targets: int) -> Array:
     stddev = arguments.parameter("noise", noise)
     if stddev.shape not in ((), (targets,)) or (stddev < 0).any():
         raise ValueError(
             f"`noise` must be a standard deviation, or one for each of the {targets} target(s). "
-            f"Received: {noise}. Pass 0 for exact values, or `None` to learn it."
+            f"Received: {noise}. Pass 0 for exact values, or `None` to learn it. "
+            "For one in each row, give `fit` a `noise_stddev`."
         )
     return np.broadcast_to(stddev, targets)

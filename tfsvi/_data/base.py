@@ -106,6 +106,11 @@ class Data(abc.ABC):
         """Whether every pass gives the same rows in the same order, as far as is known."""
         return True
 
+    @property
+    def has_error_bars(self) -> list[bool]:
+        """For each head."""
+        return [x.has_error_bars(y) for x, y in zip(self.heads, self.first.targets, strict=True)]
+
     def check_groups(self) -> None:
         if self.groups is not None:
             require_one_each(self.groups, self.size)

@@ -21,6 +21,7 @@ from tfsvi._data.blocks import (
     blocks_by_index,
     blocks_of_stacks,
 )
+from tfsvi._data.error_bars import with_error_bars
 from tfsvi._data.groups import read_groups
 from tfsvi._data.identities import identities
 from tfsvi._data.streams import Bundle, Parts, Stream, stream_of
@@ -40,6 +41,7 @@ def read_data(
     *,
     like: Data | None = None,
     groups: Any = None,
+    noise_stddev: Any = None,
 ) -> Data:
     """Checks (x, y, sample_weight) in any form that `fit` takes. Columns follow those of `like`."""
     (x, y, weights), names = parts, batching.names
@@ -55,6 +57,9 @@ def read_data(
                 f"`{name}` cannot be given beside a data set. Received a {type(value).__name__}. "
                 "Put it in the batches: (x, y) or (x, y, sample_weight)."
             )
+    noise_name = "validation_data[3]" if like else "noise_stddev"
+    if stream and noise_stddev is not None:
+        raise ValueError(f"`{noise_name}` cannot be given beside a data set. Pass arrays.")
     signature = inspector.signature_for(names[0], stream.example_inputs() if stream else x)
     if like:
         signature = dataclasses.replace(signature, columns=like.signature.columns)
@@ -65,7 +70,13 @@ def read_data(
         data = StreamData(signature, heads, batching, stream)
     else:
         batch = read_batch(signature, heads, x, y, weights, names, has_plain_metrics=has_metrics)
+        batch = with_error_bars(signature, heads, batch, noise_name, noise_stddev)
         data = ArrayData(signature, heads, batching, batch)
+    if like and like.has_error_bars != data.has_error_bars:
+        raise ValueError(
+            "`validation_data` must have a known noise just where `noise_stddev` gives one. Pass "
+            "arrays (x, y, sample_weight or None, noise_stddev), with 0 for rows that have none."
+        )
     if groups is not None:
         data.groups = read_groups(groups)
         if not stream:  # whose length may not be known yet

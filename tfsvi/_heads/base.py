@@ -83,6 +83,10 @@ class Head(abc.ABC):
     def class_weights(self, y: Array, class_weight: dict[int, float]) -> Array:
         """The weight of each target under the `class_weight` of `fit`."""
 
+    def has_error_bars(self, y: Any) -> bool:
+        """Whether checked targets have a last axis of a value and the stddev of its known noise."""
+        return False
+
     def target_spec(self, y: Any) -> tf.TensorSpec:
         """Of checked targets like these."""
         return tf.TensorSpec(self.target_shape(), self.target_dtype)

@@ -33,6 +33,9 @@ class CensoredHead(RegressionHead):
         super().require_suitable(example, output_op)
         self.require_cdf("Censored")
 
+    def has_error_bars(self, y: Any) -> bool:
+        return False
+
     def targets(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         shape = *self.target_shape(keras.ops.shape(outputs)), 2
         return tf.reshape(tf.cast(y, tf.float32), shape)

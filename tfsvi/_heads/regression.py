@@ -112,8 +112,32 @@ class RegressionHead(Head):
             "define `moments`."
         )
 
+    def has_error_bars(self, y: Any) -> bool:
+        shape = tuple(getattr(y, "shape", None) or ())
+        return shape[len(self.output_shape) - 1 :] == (self.target_shape()[-1], 2)
+
+    def target_spec(self, y: Any) -> tf.TensorSpec:
+        shape = self.target_shape()
+        return tf.TensorSpec((*shape, 2) if self.has_error_bars(y) else shape)
+
+    def targets(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        return super().targets(y[..., 0] if self.has_error_bars(y) else y, outputs)
+
+    def as_expectation(self, y: Array) -> Array:
+        return super().as_expectation(y[..., 0] if self.has_error_bars(y) else y)
+
+    def losses(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        values, known = self.targets(y, outputs), self._known_noise(y, tf.float32)
+        return self.likelihood.data_loss(values, tf.cast(outputs, tf.float32), **known)
+
     def log_likelihoods(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        return self.log_probabilities(self.likelihood.distribution(outputs), y)
+        known = self._known_noise(y, outputs.dtype)
+        distribution = self.likelihood.distribution(outputs, **known)
+        return self.log_probabilities(distribution, y[..., 0] if known else y)
+
+    def _known_noise(self, y: tf.Tensor, dtype: tf.DType) -> dict[str, tf.Tensor]:
+        """As a keyword, which only some likelihoods take."""
+        return {"noise_stddev": tf.cast(y[..., 1], dtype)} if self.has_error_bars(y) else {}
 
     def log_probabilities(self, distribution: tfd.Distribution, y: Any) -> tf.Tensor:
         """Of each target on its own."""

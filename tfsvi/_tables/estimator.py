@@ -127,7 +127,7 @@ class Estimator(BaseEstimator):
         checked_rank(self.rank)
         arguments.choice("refine", self.refine, [True, False])
         check_consistent_length(x := self._checked(X, reset=True), y)
-        weights = _checked_weights(sample_weight, len(y))
+        weights = checked_weights(sample_weight, len(y))
         if groups is not None:
             require_one_each(groups := read_groups(groups), len(y))
         kept = weights > 0
@@ -135,11 +135,19 @@ class Estimator(BaseEstimator):
         return x, y[kept], weights[kept], None if groups is None else groups[kept]
 
     def _table_fit(
-        self, x: Any, y: Array, weights: Array, groups: Array | None, effects: Array, width: int
+        self,
+        x: Any,
+        y: Array,
+        weights: Array,
+        groups: Array | None,
+        effects: Array,
+        width: int,
+        noise_stddev: Array | None = None,
     ) -> TableFit:
         steps = arguments.optional_integer("steps", self.steps, minimum=1)
         seed = check_random_state(self.random_state).randint(2**31 - 1)
-        return TableFit(x, y, weights, groups, effects, width, steps, seed, int(bool(self.verbose)))
+        verbose = int(bool(self.verbose))
+        return TableFit(x, y, weights, groups, effects, width, steps, seed, verbose, noise_stddev)
 
     def _sizes(self, fit: TableFit) -> list[recipe.Size]:
         """The networks to choose among."""
@@ -165,6 +173,7 @@ class Estimator(BaseEstimator):
                 self.rank,
                 sample_weight=rows.weights,
                 groups=rows.groups,
+                noise_stddev=rows.noise_stddev,
                 verbose=self.verbose,
             )
         names = [*getattr(y, "columns", [getattr(y, "name", None)])]
@@ -180,9 +189,9 @@ class Estimator(BaseEstimator):
         features = encoding.features(encoding.numbers("X", self._checked(X, reset=False)))
         return self._predictor.predict(features, quantiles)
 
-    def _update(self, X: Any, y: Array) -> None:
+    def _update(self, X: Any, y: Array, noise_stddev: Array | None = None) -> None:
         check_consistent_length(x := self._checked(X, reset=False), y)
-        self._predictor.model.update(x, y)
+        self._predictor.model.update(x, y, noise_stddev=noise_stddev)
 
     def _require_refined(self, method: str) -> None:
         check_is_fitted(self)
@@ -248,7 +257,7 @@ def _takes_columns(model: BayesianModel) -> bool:
     return model.network.inputs[0].ndim == 1
 
 
-def _checked_weights(given: Any, rows: int) -> Array:
+def checked_weights(given: Any, rows: int) -> Array:
     if given is None:
         return np.ones(rows)
     weights = arguments.weights("sample_weight", given, rows, np.float64)

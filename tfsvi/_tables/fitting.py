@@ -50,20 +50,23 @@ class TableFit:
     steps: int | None
     seed: int
     verbose: int
+    noise_stddev: Array | None = None
 
     def __post_init__(self) -> None:
         self._adapted = functools.cache(
             functools.partial(adapted, self.x, self.effect_targets, self.weights)
         )
         _, features = self._adapted(for_log_link=False)
-        if self.groups is not None:
-            features = np.c_[features, self.groups]
+        features = np.column_stack(
+            [x for x in (features, self.groups, self.noise_stddev) if x is not None]
+        )
         self._order, self._weights = evened(features, self.y, self.weights)
         self.distinct_rows = len(np.unique(self._order))
 
     def rows(self, likelihood: Likelihood) -> Rows:
         """Evened, and with the features that this likelihood gets."""
-        rows = Rows(self._encoded(likelihood)[1], self.y, self.weights, self.groups)
+        features = self._encoded(likelihood)[1]
+        rows = Rows(features, self.y, self.weights, self.groups, self.noise_stddev)
         return rows.take(self._order)._replace(weights=self._weights)
 
     def trained(self, candidate: Candidate, only: Array | None = None) -> PrecisePredictor:
@@ -130,7 +133,8 @@ class TableFit:
             return
         mean, spread = target_units(self.y, self.weights)
         likelihood.set_units(np.zeros_like(mean), np.ones_like(mean))
-        yield rows._replace(y=(rows.y - mean) / spread)
+        known = None if rows.noise_stddev is None else rows.noise_stddev / spread
+        yield rows._replace(y=(rows.y - mean) / spread, noise_stddev=known)
         likelihood.set_units(mean, spread)
 
     def _encoded(self, likelihood: Likelihood) -> tuple[Encoding, Array]:

@@ -39,17 +39,17 @@ def trained(
     likelihood: Likelihood = default if noise is None else likelihoods.Gaussian()
     if isinstance(given, Likelihood):
         likelihood = given
-    elif given == "auto":
+    elif given == "auto" and fit.noise_stddev is None:  # which none of the others takes
         candidates = [Candidate(sizes[0], each) for each in _suitable(fit.y, default)]
         likelihood = fit.chosen(candidates, _pinball_losses).likelihood
     candidate = fit.chosen([Candidate(size, likelihood) for size in sizes], _pinball_losses)
     predictor = fit.trained(candidate)
     if noise is not None:
-        return _with_fixed_noise(predictor.model, noise, *target_units(fit.y, fit.weights))
+        return _with_fixed_noise(predictor.model, noise, fit)
     if likelihood is default:
         rows = fit.rows(default).sample(_CHECKED_ROWS)
         found = predictor.predict(rows.features)
-        if any(map(_misses_the_mean, rows.y.T, found["mean"].T, found["variance"].T)):
+        if any(map(_misses_the_mean, rows.y.T, found["mean"].T, _variances(found, rows).T)):
             return fit.trained(candidate._replace(likelihood=MeanSeekingGaussian()))
     return predictor
 
@@ -82,18 +82,24 @@ def _suitable(y: Array, default: Likelihood) -> list[Likelihood]:
 
 def _pinball_losses(predictor: PrecisePredictor, rows: Rows) -> Array:
     """A censored target counts by the distance to its bounds."""
-    quantiles = predictor.predict(rows.features, tuple(_LEVELS))["quantiles"]
+    found = predictor.predict(rows.features, tuple(_LEVELS))
+    mean, widening = found["mean"][..., None], np.sqrt(_variances(found, rows) / found["variance"])
+    quantiles = found["quantiles"] + (widening[..., None] - 1) * (found["quantiles"] - mean)
     y = rows.y.reshape(*quantiles.shape[:2], -1)
     errors = np.clip(quantiles, y[..., :1], y[..., -1:]) - quantiles
     losses = np.maximum(_LEVELS * errors, (_LEVELS - 1) * errors).mean(axis=-1)
     return np.mean(losses / (y.std(axis=(0, 2), where=np.isfinite(y)) + 1e-30), axis=1)
 
 
-def _with_fixed_noise(
-    model: BayesianModel, noise: Array, mean: Array, spread: Array
-) -> PrecisePredictor:
+def _variances(found: dict[str, Array], rows: Rows) -> Array:
+    """Of the rows' own targets, which may have a known error too."""
+    return found["variance"] + (0 if rows.noise_stddev is None else rows.noise_stddev**2)
+
+
+def _with_fixed_noise(model: BayesianModel, noise: Array, fit: TableFit) -> PrecisePredictor:
     """Training has learned a noise all the same, since a tiny one would stall it."""
-    kind = likelihoods.Gaussian if noise.all() else Exact
+    mean, spread = target_units(fit.y, fit.weights)
+    kind = likelihoods.Gaussian if noise.all() or fit.noise_stddev is not None else Exact
     likelihood = kind(np.maximum(noise, _LEAST_NOISE * spread))
     fixed = BayesianModel(model.network, likelihood, alpha=model.alpha, refine=False)
     likelihood.set_units(mean, spread)

@@ -13,10 +13,10 @@ class Rows(NamedTuple):
     y: Array
     weights: Array
     groups: Array | None = None  # a hash of each row's group, if the user gave any
+    noise_stddev: Array | None = None  # in the shape of `y`
 
     def take(self, index: Array | slice) -> "Rows":
-        groups = None if self.groups is None else self.groups[index]
-        return Rows(self.features[index], self.y[index], self.weights[index], groups)
+        return Rows._make(None if each is None else each[index] for each in self)
 
     def sample(self, most: int) -> "Rows":
         """Up to this many of the evened rows, which count alike."""

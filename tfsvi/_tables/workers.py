@@ -34,6 +34,7 @@ def train(
             sample_weight=rows.weights,
             steps_per_epoch=steps,
             groups=rows.groups,
+            noise_stddev=rows.noise_stddev,
         )
         _copy_weights(twin, model)
         copy_training(twin, model)

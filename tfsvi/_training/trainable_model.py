@@ -167,6 +167,7 @@ class TrainableModel(keras.Model):
         *,
         num_examples: int | None = None,
         groups: DataLike | None = None,
+        noise_stddev: DataLike | None = None,
     ) -> keras.callbacks.History:
         """Minimises `data_loss + alpha * kl / N`, and logs each of those terms.
 
@@ -183,8 +184,11 @@ class TrainableModel(keras.Model):
             num_examples: N, the number of distinct training rows. It is counted, after
                 `validation_split` and without weights, unless `x` is endless or a generator.
             groups: Any hashable label for each row, such as its patient, if new rows will come from
-                new groups. Whole groups are then held out. A data set must keep its order. The
-                other arguments are as in Keras.
+                new groups. Whole groups are then held out. A data set must keep its order.
+            noise_stddev: The known standard deviation of each target's error, in its units, in any
+                shape of `sample_weight`. Its variance adds to the likelihood's own, so predictions
+                are of a target without that error. It is a fourth part of `validation_data` too.
+                The other arguments are as in Keras.
 
         Example:
             ```python
@@ -202,8 +206,9 @@ class TrainableModel(keras.Model):
         options = {"shuffle": bool(shuffle), "class_weight": class_weight}
         batching = self._batching(batch_size, steps_per_epoch, "steps_per_epoch", **options)
         size = validation_batch_size or batch_size
+        by_row = {"groups": groups, "noise_stddev": noise_stddev}
         data, validation = self._with_validation(
-            read_data(self._inspector, (x, y, sample_weight), batching, groups=groups),
+            read_data(self._inspector, (x, y, sample_weight), batching, **by_row),
             validation_data,
             validation_split,
             self._batching(size, validation_steps, "validation_steps", _VALIDATION_NAMES),
@@ -246,6 +251,8 @@ class TrainableModel(keras.Model):
         steps: int | None = None,
         callbacks: Callbacks = None,
         return_dict: bool = False,
+        *,
+        noise_stddev: DataLike | None = None,
     ) -> Any:
         """Gives the data loss without KL, and the metrics, under noise that never changes.
 
@@ -257,8 +264,8 @@ class TrainableModel(keras.Model):
             ```
         """
         self._require_compiled("evaluate")
-        data = read_data(self._inspector, (x, y, sample_weight), self._batching(batch_size, steps))
-        data = data.limited()
+        parts, batching = (x, y, sample_weight), self._batching(batch_size, steps)
+        data = read_data(self._inspector, parts, batching, noise_stddev=noise_stddev).limited()
         self._finish_building()
         self._trainer.prepare()
         callbacks = run.callback_list(self._trainer, callbacks, verbose, epochs=1, steps=data.steps)
@@ -274,6 +281,7 @@ class TrainableModel(keras.Model):
         return_dict: bool = False,
         *,
         num_examples: int | None = None,
+        noise_stddev: DataLike | None = None,
     ) -> Any:
         """Takes one step. The arguments are as for `fit`.
 
@@ -291,7 +299,9 @@ class TrainableModel(keras.Model):
         self._require_compiled("train_on_batch")
         trainer, rows = self._trainer, self._require_num_examples(num_examples)
         batching = self._batching(_ALL_ROWS, class_weight=class_weight)
-        data = read_data(self._inspector, (x, y, sample_weight), batching)
+        data = read_data(
+            self._inspector, (x, y, sample_weight), batching, noise_stddev=noise_stddev
+        )
         with training_on(trainer, data, self._checked_count(data, rows), None, is_one_batch=True):
             trainer.reset_metrics()
             blocks = data.evaluation_blocks(BlockSizer(1))
@@ -337,14 +347,15 @@ class TrainableModel(keras.Model):
     def _with_validation(self, data: Data, given: Any, split: float, batching: Batching) -> Any:
         """The rows to train on, and those to validate on or None."""
         if given is not None:
-            is_arrays = isinstance(given, list | tuple) and len(given) in (2, 3)
+            is_arrays = isinstance(given, list | tuple) and len(given) in (2, 3, 4)
             if not (is_arrays or is_stream(given)):
                 raise ValueError(
-                    "`validation_data` must be (x, y), (x, y, sample_weight) or a data set. "
-                    f"Received a {type(given).__name__}."
+                    "`validation_data` must be (x, y), (x, y, sample_weight), (x, y, "
+                    f"sample_weight, noise_stddev) or a data set. Received a {type(given).__name__}."
                 )
-            parts = keras.utils.unpack_x_y_sample_weight(tuple(given) if is_arrays else (given,))
-            return data, read_data(self._inspector, parts, batching, like=data)
+            x, y, weights, noise, *_ = *(given if is_arrays else [given]), None, None, None
+            parts = x, y, weights
+            return data, read_data(self._inspector, parts, batching, like=data, noise_stddev=noise)
         if not split:
             return data, None
         if not isinstance(data, ArrayData):

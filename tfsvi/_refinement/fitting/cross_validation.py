@@ -71,8 +71,12 @@ class CrossValidation:
         folds: Folds,
         rank: int,
         precisions: Array | float = 1.0,
+        reliabilities: Array | float = 1.0,
     ) -> None:
-        """`precisions` say how much each row tells, beside its weight."""
+        """`precisions` say how much each row tells, beside its weight.
+
+        `reliabilities` are their part that is known beforehand, by which left-out errors count too.
+        """
         self.response, self.data, self.folds = response, data, folds
         columns, weights, is_scored = len(response.columns), data.weights.max(1), folds.is_scored()
         self.shares = by_column(data.weights / weights[:, None], columns)
@@ -87,7 +91,9 @@ class CrossValidation:
         self.amplitudes = amplitudes_of(self.features)[:, None]
         design = self.features(self.coordinates).numpy() * self.amplitudes.T
         teaching /= teaching[teaching > 0].mean()
-        self.process = LeaveOutRidge(design, teaching, folds.groups, weights * is_scored)
+        self.process = LeaveOutRidge(
+            design, teaching, folds.groups, weights * reliabilities * is_scored
+        )
 
     def function(self, fit: RidgeFit, factor: Array, offset: Array | float = 0.0) -> Linear:
         """factor times a fit of the process, plus offset, as a function of the stored features."""

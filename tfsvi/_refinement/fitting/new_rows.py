@@ -109,6 +109,8 @@ def read_new_rows(
         noise_factors = np.resize(refinement.noise_factors.get(head.name, 1), weights.shape)
         if prior.noise_factor is not None:
             noise_factors = noise_factors * prior.noise_factor.numpy()
+        response = extractor.response(index, outputs.shape[1])
+        noise_factors = 1 + (noise_factors - 1) * response.own_shares(outputs, targets)
         by_row = {
             "outputs": outputs,
             "network_variance": variance,
@@ -123,7 +125,6 @@ def read_new_rows(
         }
         numbers = np.flatnonzero(weights.any(axis=1))
         by_row = {name: np.asarray(values)[numbers] for name, values in by_row.items()}
-        response = extractor.response(index, outputs.shape[1])
         kind = NewLabels if isinstance(response, ClassResponse) else NewValues
         found.append(kind(response, correction, numbers, **by_row))
     return found

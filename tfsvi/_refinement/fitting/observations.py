@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._heads import CategoricalHead, Head, RegressionHead
+from tfsvi._heads import CategoricalHead, CensoredHead, Head, RegressionHead
 from tfsvi._heads.point_masses import HurdleHead
 from tfsvi._prediction.snapshot import Snapshot
 from tfsvi._utils.arguments import Array
@@ -51,6 +51,10 @@ class WorkingResponse(abc.ABC):
         with self._frozen():
             logs = self.head.log_likelihoods(tf.constant(y), outputs)
         return tf.reshape(logs, targets.shape[:2])
+
+    def own_shares(self, latent: Array, targets: Array) -> Array | float:
+        """Of each target's noise variance, what is the likelihood's and not a known error's."""
+        return 1.0
 
     def _score(self, latent: Array, targets: Array) -> Array:
         """The log-likelihood's gradient along the columns."""
@@ -117,8 +121,10 @@ class RegressionResponse(WorkingResponse):
         def shaped(each: Any) -> Array:
             return np.broadcast_to(np.asarray(each, float), mean.shape).reshape(slope.shape)
 
-        variances, score = shaped(variance) / slope**2, self._score(latent, targets)
-        is_censored = targets.ndim > 2
+        variances, score = shaped(variance), self._score(latent, targets)
+        if self._has_error_bars(targets):
+            targets, variances = targets[..., 0], variances + targets[..., 1] ** 2
+        variances, is_censored = variances / slope**2, targets.ndim > 2
         if information is not None or is_censored:
             precisions = 1 / variances if information is None else shaped(information)
             if is_censored:
@@ -130,6 +136,17 @@ class RegressionResponse(WorkingResponse):
         secant = np.minimum(score / np.where(agrees, residuals, 1), _MOST_WEIGHT / variances)
         precisions = np.where(agrees, secant, 1 / variances)
         return Observations(np.where(agrees, residuals, score * variances), precisions, variances)
+
+    def own_shares(self, latent: Array, targets: Array) -> Array | float:
+        if not self._has_error_bars(targets):
+            return 1.0
+        with self._frozen():
+            mean, variance, _ = self.head.likelihood.moments(self._outputs(latent))
+        own = np.broadcast_to(variance, mean.shape).reshape(targets.shape[:2])
+        return own / (own + targets[..., 1] ** 2)
+
+    def _has_error_bars(self, targets: Array) -> bool:
+        return targets.ndim > 2 and not isinstance(self.head, CensoredHead)
 
     def _kept_by_bounds(
         self, latent: Array, bounds: Array, score: Array, precisions: Array

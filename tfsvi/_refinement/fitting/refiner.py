@@ -232,4 +232,4 @@ def _lift_floors(data: Data, targets: Iterable[Any]) -> None:
     """`targets` has, for each batch, those of each head."""
     for head, own in zip(data.heads, zip(*targets, strict=True), strict=True):
         if isinstance(head.likelihood, Standardized):
-            head.likelihood.lift_floor(own)
+            head.likelihood.lift_floor(map(head.as_expectation, own))

@@ -4,7 +4,7 @@ With m and v the moments of the network's draws and σ² its noise, g and h the 
 third of the residuals' sizes, s their variance, and A its amplitude:
 
     mean     = m + trust (w₁ g + w₂ (h - m))
-    noise    = c₁ σ² exp(trust k q)
+    noise    = c₁ σ² exp(trust k q), to which a scored row's known error adds its variance
     variance = c₂ v + A (c₃ s + c₄ max(s - s₀, 0))
 
 The w, c and k of each column maximise the posterior given the left-out errors.
@@ -64,7 +64,9 @@ def fit_regression(
     """Also gives how often 90% intervals cover the left-out rows."""
     observed = response(data.mean, data.targets)
     quietness = np.mean(observed.precisions / np.median(observed.precisions, axis=0), axis=1)
-    stack = _Stack(CrossValidation(response, data, folds, rank, quietness), observed, bounds)
+    own = np.broadcast_to(response.own_shares(data.mean, data.targets), observed.variances.shape)
+    validation = CrossValidation(response, data, folds, rank, quietness, own.mean(axis=1))
+    stack = _Stack(validation, observed, own, bounds)
     priors = PRIORS
     if not response.head.support.is_real:  # a wider logarithm would blow up the mean
         priors = priors._replace(log_network=priors.log_network._replace(high=0))
@@ -82,8 +84,13 @@ class _Stack:
     """What a `RegressionCorrection` would predict for each scored row, had it not seen that one."""
 
     def __init__(
-        self, validation: CrossValidation, observations: Observations, bounds: Array | None
+        self,
+        validation: CrossValidation,
+        observations: Observations,
+        own: Array,
+        bounds: Array | None,
     ) -> None:
+        """`own` is the likelihood's share of each target's noise variance."""
         self._validation, self._observations = validation, observations
         response, data = validation.response, validation.data
         assert isinstance(response, RegressionResponse)
@@ -98,7 +105,10 @@ class _Stack:
         residuals, precisions, noise = observations
         damped = residuals * np.minimum(2 * precisions * noise, 1) * validation.shares
         network = data.mean[:, response.columns]
-        targets, sizes = network + damped, np.sqrt(np.abs(damped))
+        # Where sizes count, rows with known errors are scaled to the noise of a typical one.
+        evening = np.sqrt(own / own.mean(axis=0))
+        targets, evened, typical = network + damped, network + evening * damped, noise * evening**2
+        sizes = np.sqrt(np.abs(evening * damped))
         cavity = optimism.Cavity(validation, observations)
         self._of_residuals = cavity.applied_to(process.fit(damped))
         self._of_targets = cavity.applied_to(process.fit(targets))
@@ -106,21 +116,23 @@ class _Stack:
         self._extreme_sizes = np.quantile(self._of_sizes.left_out, [0.02, 0.98], axis=0)
 
         if self._head.support.is_real:
-            spreads = targets.var(axis=0), variance_off_a_plane(validation.coordinates, targets)
-            self._spread, self._amplitude = np.maximum(spreads, np.median(noise, axis=0))
+            spreads = evened.var(axis=0), variance_off_a_plane(validation.coordinates, evened)
+            self._spread, self._amplitude = np.maximum(spreads, np.median(typical, axis=0))
         else:
             least, most = _LOG_AMPLITUDES
             self._spread = self._amplitude = np.minimum(network.var(axis=0) + least, most)
-        ridge = max(float(np.median(noise / self._amplitude)), 1e-9)
+        ridge = max(float(np.median(typical / self._amplitude)), 1e-9)
         self._draws, process_variance = process.draws(ridge, _DRAWS)
         self._familiar = max(float(familiar_level(process_variance)), 1e-12)
 
         # From here on, of the scored rows.
-        self._process_variance, self._noise = process_variance[:, None], noise[scored]
+        self._process_variance, self._noise = process_variance[:, None], (own * noise)[scored]
+        self._known_noise = ((1 - own) * noise)[scored]
         self._network_variance = data.variance[scored][:, response.columns]
         self._trust = RegressionCorrection.trust(self._process_variance / self._familiar).numpy()
         self._means, self._errors = network[scored] + cavity.shift, residuals[scored] - cavity.shift
-        self._ratio = optimism.error_ratio(validation, self._of_targets.left_out - targets[scored])
+        left_out_errors = evening[scored] * (self._of_targets.left_out - targets[scored])
+        self._ratio = optimism.error_ratio(validation, left_out_errors)
         # Few groups give the objective heavy tails, so that one wild group does not set the width.
         self._objective_df = min(self._df, optimism.effective_groups(validation) + 2)
 
@@ -201,7 +213,7 @@ class _Stack:
         near = np.exp(chosen.log_process) * self._process_variance
         far = np.exp(chosen.log_far) * np.maximum(self._process_variance - self._familiar, 0)
         errors = self._ratio * (self._errors - self._shift(chosen))
-        return errors, noise + network + self._amplitude * (near + far)
+        return errors, noise + self._known_noise + network + self._amplitude * (near + far)
 
     def _shift(self, chosen: Hyperparameters[Array]) -> Array:
         in_its_place = chosen.target_share * (self._of_targets.left_out - self._means)
