@@ -23,6 +23,7 @@ RATES = np.float32([0.01, 0.3, 1, 3, 30, 1e6])
         (tfd.LogNormal(0.0, SHAPES[:4]), stats.lognorm(SHAPES[:4])),
         (tfd.StudentT(SHAPES + 2, 1.0, 2.0), stats.t(SHAPES + 2.0, 1, 2)),
         (tfd.Gamma(SHAPES, 2.0), stats.gamma(SHAPES, scale=0.5)),
+        (tfd.Beta(SHAPES[:, None], SHAPES[2:]), stats.beta(SHAPES[:, None], SHAPES[2:])),
         (tfd.Poisson(RATES), stats.poisson(RATES)),
         (
             tfd.NegativeBinomial(SHAPES[:, None], np.log(RATES / SHAPES[:, None])),

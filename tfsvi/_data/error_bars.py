@@ -1,6 +1,5 @@
 """A known noise for each target. It travels with the targets, as a last axis of (value, stddev)."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import spread_over
 from tfsvi.likelihoods._for_tables import Exact
+from tfsvi.likelihoods._regression import LocationScale
 from tfsvi.likelihoods._standardization import SPREAD_RANGE
 
 
@@ -38,7 +38,7 @@ def with_error_bars(
 
 def checked_noise_stddev(name: str, given: Any, shape: tuple[int, ...], weights: Array) -> Array:
     """In the targets' `shape`. Where a target has no weight, anything counts as 0."""
-    given = given.astype(float).filled(np.nan) if np.ma.isMA(given) else given
+    given = np.ma.filled(given.astype(float), np.nan) if np.ma.isMA(given) else given
     stddev = arguments.numeric(name, given).astype(np.float64)
     if stddev.shape not in (shape, (*shape, 1), *(shape[:n] for n in range(3)), (shape[0], 1)):
         raise ValueError(
@@ -56,7 +56,7 @@ def checked_noise_stddev(name: str, given: Any, shape: tuple[int, ...], weights:
 
 def _require_additive(head: Head, name: str) -> None:
     likelihood = head.likelihood
-    takes_it = "noise_stddev" in inspect.signature(likelihood.data_loss).parameters
+    takes_it = type(likelihood).data_loss is LocationScale.data_loss
     if not (takes_it and likelihood.has_location_and_scale) or isinstance(likelihood, Exact):
         raise ValueError(
             f"`{name}` adds to the noise of Gaussian, StudentT or their heteroscedastic forms, but "

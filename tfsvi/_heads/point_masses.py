@@ -65,7 +65,7 @@ class PointMassHead(RegressionHead):
 
     @functools.cached_property
     def support(self) -> ClosedSupport:
-        rest, points = self._example, []
+        rest, points = self._example, list[float]()
         while isinstance(rest, PointMass):
             rest, points = rest.rest, [*points, rest.point]
         with tf.init_scope():

@@ -16,6 +16,7 @@ from tfsvi._heads.support import Support
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import average
+from tfsvi.likelihoods._regression import LocationScale
 
 _IF_MISSING = (
     "Drop, fill or rescale those rows, or mark targets as missing with `np.ma.masked_invalid`."
@@ -127,17 +128,16 @@ class RegressionHead(Head):
         return super().as_expectation(y[..., 0] if self.has_error_bars(y) else y)
 
     def losses(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        values, known = self.targets(y, outputs), self._known_noise(y, tf.float32)
-        return self.likelihood.data_loss(values, tf.cast(outputs, tf.float32), **known)
+        if not (self.has_error_bars(y) and isinstance(self.likelihood, LocationScale)):
+            return super().losses(y, outputs)
+        values, stddev = tf.unstack(tf.cast(y, tf.float32), axis=-1)
+        return self.likelihood.noisy_loss(values, tf.cast(outputs, tf.float32), stddev)
 
     def log_likelihoods(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        known = self._known_noise(y, outputs.dtype)
-        distribution = self.likelihood.distribution(outputs, **known)
-        return self.log_probabilities(distribution, y[..., 0] if known else y)
-
-    def _known_noise(self, y: tf.Tensor, dtype: tf.DType) -> dict[str, tf.Tensor]:
-        """As a keyword, which only some likelihoods take."""
-        return {"noise_stddev": tf.cast(y[..., 1], dtype)} if self.has_error_bars(y) else {}
+        if not (self.has_error_bars(y) and isinstance(self.likelihood, LocationScale)):
+            return self.log_probabilities(self.likelihood.distribution(outputs), y)
+        values, stddev = tf.unstack(tf.cast(y, outputs.dtype), axis=-1)
+        return self.log_probabilities(self.likelihood.distribution(outputs, stddev), values)
 
     def log_probabilities(self, distribution: tfd.Distribution, y: Any) -> tf.Tensor:
         """Of each target on its own."""

@@ -206,7 +206,7 @@ class TrainableModel(keras.Model):
         options = {"shuffle": bool(shuffle), "class_weight": class_weight}
         batching = self._batching(batch_size, steps_per_epoch, "steps_per_epoch", **options)
         size = validation_batch_size or batch_size
-        by_row = {"groups": groups, "noise_stddev": noise_stddev}
+        by_row: dict[str, Any] = {"groups": groups, "noise_stddev": noise_stddev}
         data, validation = self._with_validation(
             read_data(self._inspector, (x, y, sample_weight), batching, **by_row),
             validation_data,
@@ -351,9 +351,10 @@ class TrainableModel(keras.Model):
             if not (is_arrays or is_stream(given)):
                 raise ValueError(
                     "`validation_data` must be (x, y), (x, y, sample_weight), (x, y, "
-                    f"sample_weight, noise_stddev) or a data set. Received a {type(given).__name__}."
+                    "sample_weight, noise_stddev) or a data set. "
+                    f"Received a {type(given).__name__}."
                 )
-            x, y, weights, noise, *_ = *(given if is_arrays else [given]), None, None, None
+            x, y, weights, noise = [*(given if is_arrays else [given]), None, None, None][:4]
             parts = x, y, weights
             return data, read_data(self._inspector, parts, batching, like=data, noise_stddev=noise)
         if not split:

@@ -23,7 +23,7 @@ class MeanSeekingGaussian(HeteroscedasticGaussian):
         targets = (input_shape[-1] or 0) // 2
         self._log_typical = self.add_weight([targets], "zeros", name="log_typical")
 
-    def data_loss(self, y: tf.Tensor, outputs: tf.Tensor, noise_stddev: Any = None) -> tf.Tensor:
+    def noisy_loss(self, y: tf.Tensor, outputs: tf.Tensor, noise_stddev: Any = None) -> tf.Tensor:
         mean, own = self._location_and_scale(outputs)
         typical, scale = (self._widened(x, noise_stddev) for x in (tf.exp(self._log_typical), own))
         of_mean = self._family(mean, typical).log_prob(y)

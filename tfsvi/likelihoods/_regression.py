@@ -64,7 +64,11 @@ class LocationScale(Standardized):
             squares = tf.reduce_mean(squares, axis=axis, keepdims=True)
         return self._family(offset + deviation, tf.sqrt(squares + spread / self._noise_variance))
 
-    def data_loss(self, y: tf.Tensor, outputs: tf.Tensor, noise_stddev: Any = None) -> tf.Tensor:
+    def data_loss(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        return self.noisy_loss(y, outputs)
+
+    def noisy_loss(self, y: tf.Tensor, outputs: tf.Tensor, noise_stddev: Any = None) -> tf.Tensor:
+        """`data_loss` with any known noise. A subclass that replaces that one takes none."""
         standardized = (y - self._target_mean) / self._target_scale
         location, scale = self._location_and_scale(outputs)
         family = self._family(location, self._widened(scale, noise_stddev, self._target_scale))
