@@ -144,5 +144,6 @@ def test_a_file_finds_each_groups_threshold_again(tmp_path):
     predictor = Predictor(untrained(mlp()), samples=8).calibrate(x, 9 * y, by=1)
     report = export.tflite(predictor, tmp_path / "model", batch_size=2, calibration_data=(x, y))
     assert report.obstacles["tflite_micro"] == []
+    assert report.description["by_place"] == ["features", 1]
     found = coverages(_litert.run(report.path.read_bytes(), {"features": x}, 2), y, group)
     assert_same(found, np.ceil(0.9 * (np.bincount(group) + 1)) / np.bincount(group))

@@ -55,6 +55,7 @@ def describe(graph: ServingGraph, labels: Labels, inputs: Specs, outputs: Specs)
     """`inputs` and `outputs` are the file's, in its order."""
     ensemble, calibration = graph.ensemble, graph.ensemble.calibration
     groups = ensemble.groups(graph.signature)
+    column = groups.calibration.column if groups else ()
     about = {name: _input(graph, at, name, labels) for at, name in enumerate(graph.rows)}
     return {
         "version": __version__,
@@ -62,6 +63,7 @@ def describe(graph: ServingGraph, labels: Labels, inputs: Specs, outputs: Specs)
         "samples": ensemble.samples,
         "level": ensemble.level,
         "by": groups and groups.calibration.by,
+        "by_place": [list(graph.rows)[column[0]], *column[1:]] if column else None,
         "groups": groups.labels if groups else [],
         "by_class": bool(calibration and calibration.by_class),
         "jointly": bool(calibration and calibration.jointly),
