@@ -28,9 +28,9 @@ def evaluate(
             for `coverage` each is drawn from the model, between its bounds.
         level: That of the intervals, 0.9 by default. A calibrated predictor is judged on its own
             intervals or sets, and any other on the central intervals of its distribution.
-        by: The name of a column of `x` or of the model, or a value for each row. The result then
-            maps each value to the scores of its rows, with empty cells under None. Its table marks
-            any group whose coverage is too low for chance.
+        by: The name or the position of a column, or a value for each row. The model need not take
+            a column of `x`. The result then maps each value to the scores of its rows, with empty
+            cells under None. Its table marks any group whose coverage is too low for chance.
 
     Returns:
         Each score by name: a float, or `[outputs]` for several. It prints as a table, and has

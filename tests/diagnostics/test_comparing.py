@@ -16,7 +16,7 @@ from tfsvi._diagnostics import pseudovalues
 from tfsvi._diagnostics.assessment import assess
 from tfsvi._diagnostics.comparison import comparison_of
 from tfsvi._diagnostics.subgroups import subgroups
-from tfsvi.likelihoods import Bernoulli, Poisson
+from tfsvi.likelihoods import Bernoulli, Categorical, Poisson
 
 X, _ = regression_data(120)
 Y = np.random.default_rng(1).normal(size=(120, 2)) * [0.5, 2]
@@ -135,11 +135,18 @@ def test_groups_by_any_column_of_a_table(houses):
             subgroups(by, *table)
 
 
+def test_the_mean_cost_is_that_of_the_actions():
+    costs, labels = np.array([[0, 5, 5], [1, 0, 2], [0.9, 0.9, 0.9]]), X.argmax(axis=1)
+    predictor = tfsvi.Predictor(tfsvi.BayesianModel(mlp(3), Categorical()), costs=costs)
+    actions = np.argmin(predictor.predict(X)["probabilities"] @ costs.T, axis=1)
+    assert len(set(actions)) > 1
+    cost = metrics.evaluate(predictor, X, labels)["cost"]
+    assert cost == pytest.approx(costs[actions, labels].mean())
+
+
 def test_a_group_without_targets_has_no_scores(regressor):
     x = X[:8].copy()
     x[:, 2] = np.arange(8) % 2
-    groups = metrics.evaluate(
-        regressor, x, np.ma.array(Y[:8], mask=x[:, [2, 2]] * [0, 1]), by="x[2]"
-    )
+    groups = metrics.evaluate(regressor, x, np.ma.array(Y[:8], mask=x[:, [2, 2]] * [0, 1]), by=2)
     assert np.isnan(groups[1]["rmse"]).tolist() == [False, True]
     assert "1.0, output 1   0      nan" in str(groups)

@@ -144,6 +144,17 @@ def test_a_frame_names_the_columns_of_a_model_that_knows_none():
     found = tfsvi.explain(untrained(mlp()), frame[:1], frame[["c", "b", "a"]][:1], orders=1)
     assert found.feature_names == ["a", "b", "c"]
     assert_same(found.values, np.zeros((1, 3)))
+    lone = frame[["b"]]
+    assert tfsvi.explain(untrained(mlp(features=1)), lone[:1], lone).feature_names == ["b"]
+
+
+@pytest.mark.slow
+def test_a_predictor_with_quantiles_explains_its_own_answers():
+    predictor = tfsvi.Predictor(untrained(mlp()), samples=8, quantiles=[0.1, 0.9])
+    outputs = predictor.predict(X[:2])
+    for name in ("mean", "quantiles"):
+        explanation = tfsvi.explain(predictor, X[:2], X[:4], name, orders=4)
+        assert_same(total(explanation), outputs[name][:, 0])
 
 
 def test_what_cannot_be_explained_is_refused(regressor, monkeypatch):

@@ -232,8 +232,12 @@ class ClassificationAssessment(Assessment):
             "label": labels[..., 0],
             "log_odds": log_probabilities[..., 1] - log_probabilities[..., 0],
         }
+        costs = self.predictor.costs
+        outputs = self.predictor.predict(x) if self.predictor.level or costs is not None else {}
+        if costs is not None:
+            columns["cost"] = costs[outputs["action"].reshape(len(y), -1), labels[..., 0]]
         if self.predictor.level:
-            sets = self.predictor.predict(x)["prediction_set"].reshape(is_label.shape)
+            sets = outputs["prediction_set"].reshape(is_label.shape)
             columns |= {"covered": (sets & is_label).any(axis=-1), "set_size": sets.sum(axis=-1)}
         return columns
 

@@ -1,18 +1,20 @@
 """Which columns drive a predictor's answer for a row, in the form that SHAP's plots take."""
 
-import dataclasses
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfsvi._data.batch import in_chunks, joined
+from tfsvi._data.batch import in_chunks
 from tfsvi._diagnostics.predictors import predictor_of
 from tfsvi._diagnostics.shapley import shapley_values
 from tfsvi._network.input_columns import InputColumn, input_columns
+from tfsvi._network.signature import Signature
 from tfsvi._prediction import chunks
+from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._tables.kinds import Date
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
@@ -60,9 +62,7 @@ def explain(
     """
     orders = arguments.integer("orders", orders, minimum=1)
     random = np.random.default_rng(arguments.integer("seed", seed, minimum=0))
-    ensemble = (made := predictor_of(predictor)).ensemble
-    if made is not predictor:  # so a trace would not be used again
-        ensemble = dataclasses.replace(ensemble, is_kept=False)
+    ensemble = predictor_of(predictor).ensemble
     signature = ensemble.inspector.signature_for("x", x).with_columns_of("x", x, None)
     rows, typical = signature.arrays("x", x), signature.arrays("background", background)
     _require_explicable(rows, typical)
@@ -78,12 +78,9 @@ def explain(
         remedy = "" if ensemble.is_refined else " Only a refined model has `novelty`."
         raise ValueError(f"`output` must be one of {list(outputs)}. Received: {output!r}.{remedy}")
 
-    def answers(inputs: list[Array]) -> Array:
-        parts = in_chunks(inputs, ensemble.chunk_rows(signature, inputs))
-        summaries = (ensemble.function(signature)(*map(tf.constant, each)) for each in parts)
-        return joined([_real(each)[output] for each in summaries]).astype(float)
-
-    values, base = shapley_values(answers, rows, typical, orders, random)
+    values, base = shapley_values(
+        _answers(ensemble, signature, output), rows, typical, orders, random
+    )
     if not np.isfinite(values).all():
         raise ValueError(
             f"The predictor has no finite {output} for `background`, or for its rows mixed with "
@@ -94,12 +91,13 @@ def explain(
     names = next((list(each) for each in known if len(each) == width), None)
     columns, kept = input_columns(signature, rows), 0 if width == 1 else slice(None)
     data = _table([_cells(each, rows) for each in columns.values()])
+    labels = [*map(str, getattr(x, "columns", ()))]  # a model keeps no name for a lone column
     return shap.Explanation(
         values[..., kept],
         np.tile(base, (len(values), 1))[:, kept],
         data,
         _quoted(data),
-        feature_names=list(columns),
+        feature_names=labels if len(labels) == len(columns) == 1 else list(columns),
         output_names=names if width > 1 else None,
     )
 
@@ -116,6 +114,26 @@ def _require_explicable(rows: Sequence[Array], background: Sequence[Array]) -> N
         raise ValueError(
             f"`background` has rows of shape {others}, but `x` has {shapes}. Pad them alike."
         )
+
+
+def _answers(ensemble: Ensemble, signature: Signature, output: str) -> Callable[..., Array]:
+    """A function from checked inputs to one output, `[rows, n]`."""
+    summarize, name = ensemble.function(signature), re.sub("stddev$", "variance", output)
+
+    def run(*inputs: tf.Tensor) -> tf.Tensor:
+        return summarize(*inputs)[name]
+
+    is_skewed = any(each.is_skewed for each in ensemble.heads(signature).values())
+    if ensemble.quantiles or (ensemble.level and is_skewed):  # a graph drops their slow search
+        specs = [tf.TensorSpec(each.shape, each.dtype) for each in signature.specs]
+        run = tf.function(run, specs, autograph=False)
+
+    def answers(inputs: list[Array]) -> Array:
+        parts = in_chunks(inputs, ensemble.chunk_rows(signature, inputs))
+        found = np.concatenate([run(*map(tf.constant, each)) for each in parts], dtype=float)
+        return _real({name: found})[output]
+
+    return answers
 
 
 def _real(summary: dict[str, Any]) -> dict[str, Array]:

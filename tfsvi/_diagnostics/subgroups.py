@@ -17,7 +17,7 @@ _FEW_VALUES = 20
 
 def subgroups(by: Any, x: Any, signature: Signature, inputs: Sequence[Array]) -> dict[Any, Array]:
     """The numbers of each value's rows, in the values' order. Empty cells come last, as None."""
-    labels = _column(by, x, signature, inputs) if isinstance(by, str | int) else by
+    labels = _column(by, x, signature, inputs) if np.isscalar(by) else by
     remedy = "Pass a column's name, or a value for each row."
     labels = arguments.with_shape("by", np.asarray(labels, object), (len(inputs[0]),), remedy)
     found: dict[Any, list[int]] = {}
@@ -37,11 +37,10 @@ def subgroups(by: Any, x: Any, signature: Signature, inputs: Sequence[Array]) ->
 def _column(name: Any, x: Any, signature: Signature, inputs: Sequence[Array]) -> Any:
     """One of `x`, which the model need not take, or else one of the model's."""
     own = list(x) if isinstance(x, Mapping) else list(getattr(x, "columns", ()))
-    if name not in own:
-        return column_named("by", name, signature).of(inputs)
     column = input_columns(signature).get(str(name))
+    column = column if name in own else column_named("by", name, signature)
     if not (column and isinstance(kind := column.kind, Category) and kind.is_text):
-        return x[name]
+        return column.of(inputs) if column and name not in own else x[name]
     codes = kind.numbers("by", texts := column.of(inputs)).astype(int)  # however it is spelled
     return np.where(codes < 0, texts, np.array(kind.levels, object)[codes])
 

@@ -1,5 +1,6 @@
 """The single values among a network's inputs, by the names that users know them by."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,9 +8,11 @@ import numpy as np
 
 from tfsvi._network.signature import Signature
 from tfsvi._tables.kinds import Column
+from tfsvi._utils import arguments
 
 
 class InputColumn(NamedTuple):
+    name: str
     input: int  # among the signature's `specs`
     place: tuple[int, ...]  # within one row of that input
     kind: Column | None  # how a `Columns` layer reads it, if one does
@@ -39,15 +42,22 @@ def input_columns(signature: Signature, inputs: Sequence[Any] = ()) -> dict[str,
             kinds = columns[at : at + len(places)]
         for name, place, kind in zip(names, places, kinds, strict=True):
             key = f"{stem}.{name}" if name in found else name  # two tables may share a name
-            found[key] = InputColumn(index, place, kind)
+            found[key] = InputColumn(key, index, place, kind)
     return found
 
 
-def column_named(argument: str, name: str, signature: Signature) -> InputColumn:
-    columns = input_columns(signature)
+def column_named(argument: str, given: Any, signature: Signature) -> InputColumn:
+    """By its name, or else its position. A lone column also has its input's name."""
+    columns, name = input_columns(signature), str(given)
+    if len(columns) == 1 and name == signature.specs[0].name:
+        name = next(iter(columns))
+    elif name not in columns and isinstance(given, numbers.Integral):
+        name = list(columns)[
+            arguments.integer(argument, given, minimum=0, maximum=len(columns) - 1)
+        ]
     if name not in columns:
         raise ValueError(
             f"`{argument}` must name one of the model's columns, {list(columns)!s:.500}. "
-            f"Received: {name!r}."
+            f"Received: {given!r}."
         )
     return columns[name]
