@@ -77,3 +77,4 @@ def test_importing_tfsvi_registers_all_that_a_saved_model_can_hold():
     registering = {x for x, path in MODULES.items() if "\n@keras.saving.reg" in path.read_text()}
     assert registering
     assert registering - set(loaded) == set()
+    assert "shap" not in loaded  # which is an extra

@@ -106,6 +106,9 @@ def test_a_narrow_density_does_not_beat_the_true_probabilities():
     comparison = metrics.compare(linear([-4, 0, 0], Poisson()), density, x, counts)
     assert comparison["log_likelihood"][0] < 0
     assert comparison.verdict.startswith("a is better: crps")
+    hurdle = tfsvi.BayesianModel(mlp(2), tfsvi.likelihoods.Hurdle(tfsvi.likelihoods.LogNormal()))
+    assert "crps differs" in metrics.compare(hurdle, density, x[:4], counts[:4]).verdict
+    assert "log_likelihood differs" in metrics.compare(hurdle, density, x[:2], counts[:2]).verdict
 
 
 @pytest.mark.slow

@@ -6,9 +6,11 @@ import numpy as np
 import scipy.stats
 
 from tfsvi._data.groups import read_groups, require_one_each
-from tfsvi._diagnostics.assessment import Assessment, RegressionAssessment
+from tfsvi._diagnostics.assessment import Assessment, CensoredAssessment
 from tfsvi._diagnostics.pseudovalues import mean_and_error
 from tfsvi._diagnostics.scores import Comparison
+from tfsvi._heads import RegressionHead
+from tfsvi._utils.arguments import Array
 
 
 def comparison_of(a: Assessment, b: Assessment, groups: Any) -> Comparison:
@@ -22,14 +24,14 @@ def comparison_of(a: Assessment, b: Assessment, groups: Any) -> Comparison:
     groups = everything if groups is None else read_groups(groups)
     require_one_each(groups, a.batch.size)
     unlike = () if a.level == b.level else ("coverage", "width", "set_size")
-    judge, sign = ("log_likelihood", 1) if _atoms(a) == _atoms(b) else ("crps", -1)
+    is_alike = isinstance(a, CensoredAssessment) or (_has_mass(a) == _has_mass(b)).all()
+    judge, sign = ("log_likelihood", 1) if is_alike else ("crps", -1)
 
     paired, leads = [], np.zeros(a.batch.size)
     for output, is_known in enumerate(a.is_known.T):
         ours, theirs = (each.scores(each.rows(output)) for each in (a, b))
         gaps = {x: ours[x] - theirs[x] for x in ours if x in theirs and x not in unlike}
         paired.append({name: mean_and_error(x, groups[is_known]) for name, x in gaps.items()})
-        judge, sign = (judge, sign) if judge in gaps else ("log_likelihood", 1)
         leads[is_known] += sign * gaps[judge]
 
     counts = a.is_known.any(axis=1)
@@ -37,9 +39,15 @@ def comparison_of(a: Assessment, b: Assessment, groups: Any) -> Comparison:
     t = np.inf if np.isinf(lead) else abs(lead) / (error or 1e-300)
     p_value = 2 * scipy.stats.t.sf(t, len(np.unique(groups[counts])) - 1)
     outputs = [a.estimates(everything), b.estimates(everything), paired]
-    return Comparison(outputs, judge, lead, p_value)
+    comparison = Comparison(outputs, judge, lead, p_value)
+    if not is_alike:
+        comparison.verdict += " Ignore log_likelihood: it sets probabilities against densities."
+    return comparison
 
 
-def _atoms(assessment: Assessment) -> Any:
-    """Tells which targets have a probability, and not a density."""
-    return isinstance(assessment, RegressionAssessment) and assessment.head.support.is_discrete
+def _has_mass(assessment: Assessment) -> Array:
+    """For each target, whether its likelihood is a probability, and not a density."""
+    head, (y,) = assessment.head, assessment.batch.targets
+    if not isinstance(head, RegressionHead) or head.support.is_discrete:
+        return assessment.is_known
+    return assessment.is_known & np.isin(y, head.support.point_masses)
