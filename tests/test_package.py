@@ -60,7 +60,8 @@ def test_a_public_name_has_an_example_and_is_in_the_reference(name):
 
 def test_the_lowest_versions_are_those_that_the_project_allows():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = [project["optional-dependencies"][name] for name in ("plots", "sklearn", "serving")]
+    names = "explain", "plots", "sklearn", "serving"
+    extras = [project["optional-dependencies"][name] for name in names]
     wanted = " ".join(
         x for each in (project["dependencies"], *extras) for x in each if ";" not in x
     )

@@ -14,10 +14,12 @@ from tfsvi._tables import ramps as _ramps  # noqa: F401
 from tfsvi.layers._base import kl_divergence
 from tfsvi.likelihoods import _for_tables  # noqa: F401
 from tfsvi.model import BayesianModel
+from tfsvi.online import OnlinePredictor
 from tfsvi.predictor import Predictor
 
 __all__ = [
     "BayesianModel",
+    "OnlinePredictor",
     "Predictor",
     "bayesianize",
     "explain",

@@ -24,7 +24,7 @@ def read_groups(given: Any) -> Array:
     else:
         values, codes = np.unique(labels, return_inverse=True)
         distinct = values.tolist()
-    is_missing = np.array([*map(_is_missing, distinct)], bool)[codes]
+    is_missing = np.array([*map(is_empty, distinct)], bool)[codes]
     if np.ma.is_masked(given):
         is_missing |= given.mask.ravel()
     if is_missing.any():
@@ -61,7 +61,7 @@ def _one_for_each_row(given: Any) -> Array:
     return labels
 
 
-def _is_missing(label: Any) -> bool:
+def is_empty(label: Any) -> bool:
     try:
         return label is None or bool(label != label)
     except TypeError:  # pandas' NA

@@ -42,6 +42,11 @@ def standardized(x: tf.Tensor, center: Any, factor: Any) -> tf.Tensor:
     return -((center - x) * factor)
 
 
+def limited(x: tf.Tensor, low: Any, high: Any) -> tf.Tensor:
+    """Unlike `tf.clip_by_value`, it lets the limits broadcast `x`."""
+    return tf.minimum(tf.maximum(x, low), high)
+
+
 def softly_limited(x: tf.Tensor, low: Any, high: Any) -> tf.Tensor:
     """`x` between the limits, and past them the logarithm of 1 plus its distance."""
     above, below = tf.nn.relu(x - high), tf.nn.relu(low - x)

@@ -1,6 +1,5 @@
 """How far a file's outputs are from its predictor's, and how far they may be."""
 
-import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -8,7 +7,6 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from tfsvi._prediction import chunks
 from tfsvi._utils.arguments import Array
 from tfsvi.export._graph import ServingGraph, Tensors
 from tfsvi.export._head_outputs import HeadOutputs, outputs_of
@@ -62,10 +60,15 @@ class Comparison:
         self.averages: dict[str, float] = {}
         expected = expected or graph.expected
         places = np.arange(len(next(iter(expected.values())))) if places is None else places
-        inputs = [each.take(places, axis=0, mode="wrap") for each in graph.rows.values()]
-        self._thresholds = graph.ensemble.thresholds(graph.signature, inputs)
+        self._thresholds = graph.thresholds(places)
         if tolerance is not EXACT:
             expected = expected | _conformal_outputs(graph, actual, self._thresholds)
+
+        if online := graph.online:  # a state is judged by the answers that it leads to
+            expected, actual = (
+                each | {"next_state": online.expectations_after(each["next_state"], places)}
+                for each in (expected, actual)
+            )
 
         decisions = _decision_errors(graph, actual)
         others = {name: values for name, values in expected.items() if name not in decisions}
@@ -101,10 +104,12 @@ class Comparison:
             own = outputs_of(head, expected)
             scales |= head.labelled(own.error_scales(self._thresholds.get(index)))
             slack |= {name: max(slack.get(name, 0), 1) for name in map(head.label, own.counts)}
+        if "mean" in scales:
+            scales["next_state"], slack["next_state"] = scales["mean"], slack.get("mean", 0)
         checks = []
         for name, values in expected.items():
             scale, limit = scales.get(name, 1), self._tolerance.worst
-            if name == "novelty":
+            if name in ("novelty", "drift"):
                 limit = np.clip(limit, *_NOVELTY_ERRORS)
             self.worst[name] = _largest_error(actual[name], values, scale, slack=0)
             error = _largest_error(actual[name], values, scale, slack.get(name, 0))
@@ -114,9 +119,7 @@ class Comparison:
 
 def monte_carlo_errors(graph: ServingGraph) -> dict[str, float]:
     """The predictor's own distance from what other seeds give, as a yardstick for the file's."""
-    ensemble, rows = graph.ensemble, graph.raw_rows
-    seeds = range(ensemble.seed + 1, ensemble.seed + 1 + _OTHER_SEEDS)
-    others = [chunks.predict(dataclasses.replace(ensemble, seed=seed), rows) for seed in seeds]
+    others = [graph.answers_with(seed=graph.ensemble.seed + 1 + x) for x in range(_OTHER_SEEDS)]
     average = {name: np.mean([each[name] for each in others], 0, float) for name in graph.expected}
     errors = _moment_errors(graph, average, graph.expected)
     # The average has an error too, which adds to the predictor's in squares.

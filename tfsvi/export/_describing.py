@@ -24,7 +24,7 @@ def checked_labels(graph: ServingGraph, given: Any) -> Labels:
     """The user's, on top of those that the data of `fit` had."""
     counts = {name: shape[-1] for name, (shape, _) in graph.inputs().items() if len(shape) == 2}
     memory = graph.ensemble.inspector.memory
-    known = {name: memory.columns.get(str(at)) for at, name in enumerate(graph.rows)}
+    known = {name: memory.columns.get(str(at)) for at, name in enumerate(graph.all_rows)}
     for index, head in graph.heads.items():
         if costs := graph.ensemble.costs.get(index):
             counts[head.label("actions")] = len(costs["matrix"])
@@ -56,23 +56,23 @@ def describe(graph: ServingGraph, labels: Labels, inputs: Specs, outputs: Specs)
     ensemble, calibration = graph.ensemble, graph.ensemble.calibration
     groups = ensemble.groups(graph.signature)
     column = groups.calibration.column if groups else ()
-    about = {name: _input(graph, at, name, labels) for at, name in enumerate(graph.rows)}
+    about = {name: _input(graph, at, name, labels) for at, name in enumerate(graph.all_rows)}
     return {
         "version": __version__,
         "method": ensemble.method,
         "samples": ensemble.samples,
         "level": ensemble.level,
         "by": groups and groups.calibration.by,
-        "by_place": [list(graph.rows)[column[0]], *column[1:]] if column else None,
+        "by_place": [list(graph.all_rows)[column[0]], *column[1:]] if column else None,
         "groups": groups.labels if groups else [],
         "by_class": bool(calibration and calibration.by_class),
         "jointly": bool(calibration and calibration.jointly),
         "quantiles": list(ensemble.quantiles),
-        "inputs": [_tensor(name, *spec) | about[name] for name, spec in inputs.items()],
-        "input_order": list(graph.rows),
+        "inputs": [_tensor(name, *spec) | about.get(name, {}) for name, spec in inputs.items()],
+        "input_order": list(graph.all_rows),
         "outputs": [_tensor(name, *spec) for name, spec in outputs.items()],
         "heads": [_head(x, labels, ensemble.costs.get(at)) for at, x in graph.heads.items()],
-    }
+    } | ({"online": graph.online.description} if graph.online else {})
 
 
 def _tensor(name: str, shape: Shape, dtype: str) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from tfsvi._refinement.refinement import Refinement
 from tfsvi._saving.migrations.table_layers import SoftLimits
 from tfsvi._tables.layer import Columns
 from tfsvi._tables.ramps import Ramps
+from tfsvi.online import OnlinePredictor
 from tfsvi.predictor import Predictor
 
 _INTERVAL = 0.05, 0.95  # the quantiles in a regressor's file
@@ -21,11 +22,11 @@ _LARGEST_FILE = 2**31 - 2**22  # protobufs and flatbuffers end at 2 GB, and the 
 
 
 def ensemble_of(predictor: Any) -> Ensemble:
-    """That of a `Predictor` or a fitted estimator."""
+    """That of a `Predictor`, an `OnlinePredictor` or a fitted estimator."""
     if hasattr(type(predictor), "model_"):  # an estimator, whose module needs an extra
         quantiles = _INTERVAL if hasattr(predictor, "predict_interval") else ()
         predictor = Predictor(predictor.model_, quantiles=quantiles)
-    if not isinstance(predictor, Predictor):
+    if not isinstance(predictor, Predictor | OnlinePredictor):
         raise TypeError(
             f"`predictor` must be a `tfsvi.Predictor`. Received: {type(predictor).__name__}. "
             "Pass `tfsvi.Predictor(model)`, or a fitted estimator."

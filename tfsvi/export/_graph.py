@@ -16,11 +16,13 @@ import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
 from tfsvi._compat import private_keras, private_tfp
+from tfsvi._online.ensemble import OnlineEnsemble
 from tfsvi._prediction import chunks, guard
 from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._tables.layer import Columns
 from tfsvi._utils.arguments import Array, Shape
 from tfsvi.export._exportable import refuse_oversized, refuse_unservable
+from tfsvi.export._online import OnlineInputs
 from tfsvi.layers._each_sample import unrolled
 
 SIGNATURE_KEY = "serving_default"
@@ -39,7 +41,8 @@ class ServingGraph:
     Attributes:
         all_rows: All of `sample_inputs`, or a few made-up rows, by input name.
         raw_rows: Up to `most_rows` of those, which check the file, as the predictor takes them.
-        rows: The same as the graph takes them, by input name.
+        rows: The same as the graph takes them, by input name, and then any of `online`.
+        online: The states and the targets of an `OnlinePredictor`.
         real_rows: How many of them the user gave.
         expected: The predictor's outputs for them.
         rounding: The most that float32 moves each of those in a refinement, whose sums cancel.
@@ -69,10 +72,14 @@ class ServingGraph:
         checked = np.linspace(0, given, count, endpoint=False, dtype=int)  # as rows may be sorted
         self.all_rows = {spec.name: x for spec, x in zip(signature.specs, arrays, strict=True)}
         self.raw_rows = signature.pack([each[checked] for each in arrays])
-        self.rows = self.rows_of(self.raw_rows)
         self.real_rows = 0 if sample_inputs is None else min(given, most_rows)
+        self.rows, self.online = self.network_rows(self.raw_rows), None
         self.expected = _finite_outputs(ensemble, self.raw_rows)
-        self.rounding = _rounding(ensemble, self.raw_rows, self.expected)
+        if isinstance(ensemble, OnlineEnsemble):
+            self.online = OnlineInputs(ensemble, self.expected, self.all_rows)
+            self.rows |= self.online.rows
+            self.expected = self.online.answers(self.expected)
+        self.rounding = self._rounding()
 
         self.user_names = _by_argument_name(list(self.rows))
         inputs = self.inputs()
@@ -82,17 +89,37 @@ class ServingGraph:
 
     def serve(self, *inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         """What the file computes."""
+        if isinstance(self.ensemble, OnlineEnsemble):
+            *own, state, target = inputs
+            return self.ensemble.step(self.ensemble.summarize(self.signature, *own), state, target)
         return self.ensemble.summarize(self.signature, *inputs)
 
+    def answers_with(self, **options: Any) -> Tensors:
+        """For `rows`, of the predictor with these fields of its ensemble changed."""
+        outputs = chunks.predict(dataclasses.replace(self.ensemble, **options), self.raw_rows)
+        return self.online.answers(outputs) if self.online else outputs
+
+    def thresholds(self, places: Array) -> dict[int, Any]:
+        """Each calibrated head's, for the `rows` at these places."""
+        if self.online:
+            return self.online.thresholds(places)
+        inputs = [each.take(places, axis=0, mode="wrap") for each in self.rows.values()]
+        return self.ensemble.thresholds(self.signature, inputs)
+
     def rows_of(self, x: Any) -> Tensors:
-        """Users' rows as the graph takes them."""
+        """Users' rows as the graph takes them, an online one before any outcome."""
+        rows = self.network_rows(x)
+        return rows | self.online.blank(len(next(iter(rows.values())))) if self.online else rows
+
+    def network_rows(self, x: Any) -> Tensors:
         arrays = zip(self.signature.specs, self.signature.arrays("x", x), strict=True)
         return {spec.name: array for spec, array in arrays}
 
     def inputs(self) -> Specs:
+        declared = {spec.name: spec.shape for spec in self.signature.specs}
         return {
-            spec.name: ((self.batch_size, *spec.shape[1:]), tf.as_dtype(x.dtype).name)
-            for spec, x in zip(self.signature.specs, self.rows.values(), strict=True)
+            name: ((self.batch_size, *declared.get(name, x.shape)[1:]), tf.as_dtype(x.dtype).name)
+            for name, x in self.rows.items()
         }
 
     def outputs(self) -> Specs:
@@ -115,6 +142,12 @@ class ServingGraph:
         tf.saved_model.save(module, str(folder), {SIGNATURE_KEY: self._function, **signatures})
         if any(argument != name for argument, name in self.user_names.items()):
             _rename_inputs(folder / "saved_model.pb", self.user_names)
+
+    def _rounding(self) -> dict[str, float]:
+        if not self.ensemble.is_refined:
+            return {}
+        precise, own = self.answers_with(is_precise=True), self.expected
+        return {k: np.abs(v - precise[k]).max() for k, v in own.items() if v.dtype.kind == "f"}
 
     def _lookup_tables(self) -> list[tf.lookup.StaticHashTable]:
         return [each.lookup_table for each in self.layers() if hasattr(each, "lookup_table")]
@@ -145,8 +178,8 @@ class TFLiteGraph(ServingGraph):
         with unrolled(True):
             return super().serve(*inputs)
 
-    def rows_of(self, x: Any) -> Tensors:
-        rows, table = super().rows_of(x), self.signature.table
+    def network_rows(self, x: Any) -> Tensors:
+        rows, table = super().network_rows(x), self.signature.table
         return table.encoding.coded(rows) if table else rows
 
 
@@ -169,13 +202,6 @@ def _finite_outputs(ensemble: Ensemble, x: Any) -> Tensors:
             "The predictor's outputs are not finite on the rows that check the export, so nothing "
             "was written. Pass a few real rows as `sample_inputs`."
         ) from None
-
-
-def _rounding(ensemble: Ensemble, x: Any, outputs: Tensors) -> dict[str, float]:
-    if not ensemble.is_refined:
-        return {}
-    precise = chunks.predict(dataclasses.replace(ensemble, is_precise=True), x)
-    return {k: np.abs(v - precise[k]).max() for k, v in outputs.items() if v.dtype.kind == "f"}
 
 
 def _by_argument_name(names: list[str]) -> dict[str, str]:

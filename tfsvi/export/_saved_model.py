@@ -161,8 +161,9 @@ def _write_warmup(folder: Path, graph: SavedModelGraph, serve: Any) -> None:
             f"`warmup=True` needs tensorflow-serving-api, but importing it failed: {error}. "
             "Install tfsvi with its `serving` extra, or leave `warmup` out."
         ) from error
-    examples = zip(graph.rows.items(), graph.signature.example(1), strict=True)
+    examples = zip(graph.all_rows.items(), graph.signature.example(1), strict=True)
     rows = {name: np.resize(x, real[:1].shape) for (name, real), x in examples}
+    rows |= graph.online.blank(1) if graph.online else {}
     try:
         serve(**{key: tf.constant(rows[name]) for key, name in graph.user_names.items()})
     except tf.errors.OpError as error:

@@ -102,15 +102,17 @@ def _require_replaceable(path: Path) -> None:
 
 
 def _check_calibration_data(ensemble: Ensemble, quantize: str | None, data: Any) -> None:
+    # An online predictor has a level, but keeps it by itself.
+    is_calibrated = bool(ensemble.calibration and ensemble.calibration.thresholds)
     if data is None:
-        if quantize and ensemble.level:
+        if quantize and is_calibrated:
             raise ValueError(
                 f'`quantize="{quantize}"` moves the outputs that `predictor` was calibrated on, '
                 "so its threshold must be found again. Pass the held-out rows as "
                 "`calibration_data=(x, y)`."
             )
         return
-    if ensemble.calibration is None:
+    if not (ensemble.calibration and is_calibrated):
         raise ValueError(
             "`calibration_data` was given, but `predictor` is not calibrated. Pass "
             "`predictor.calibrate(x, y)` for intervals or sets, or pass the rows as "

@@ -29,6 +29,8 @@ def decline_clipped_rows(file: Flatbuffer, trunk: IntegerTrunk, graph: ServingGr
 
     uninformed = uninformed_outputs(graph)
     for name, output in file.positions("outputs").items():
+        if name not in uninformed:  # an online file's state, and its drift
+            continue
         own, rank = _detached(file, output), len(file.shape(output))
         answer = np.array(uninformed[name], np.float32, ndmin=1)
         if file.dtype(output) == "bool":  # a set of classes. Vela fails on a boolean output

@@ -90,7 +90,7 @@ def _with_extremes(graph: ServingGraph) -> Tensors:
 
 def _values_in_keras(graph: ServingGraph, rows: int) -> tuple[list[Array], list[Array]]:
     """Of the trunk's calls for the first rows: those that learned weights reach, and the others."""
-    inputs = [tf.constant(x[np.arange(rows) % len(x)]) for x in graph.rows.values()]
+    inputs = [tf.constant(graph.rows[x].take(range(rows), 0, mode="wrap")) for x in graph.all_rows]
     learned: list[Array] = []
     fixed: list[Array] = []
 

@@ -1,0 +1,213 @@
+"""One step: from a row's readings, a state and a target, to the outputs and the next state."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfsvi._heads import Head
+from tfsvi._heads.base import Summary
+from tfsvi._online import drift
+from tfsvi._online.drift import Chart, InputSignals
+from tfsvi._online.features import Features, Scaler
+from tfsvi._online.filters import Filters, Observation, Posterior, Rates
+from tfsvi._online.outcomes import Experts, Lesson, outcomes_of
+from tfsvi._saving import records
+from tfsvi._utils.arguments import Array
+from tfsvi._utils.numerics import constant, limited
+
+_HOPELESS = 60.0  # nats behind the best expert, at which one has no say, and can still come back
+_NOISE_FACTORS = 1e-6, 1e10
+_LARGEST = 1e30  # sum of a sound state
+
+
+class State(NamedTuple):
+    """Each part has a first axis for the batch. A caller sees them as one vector, in this order."""
+
+    mark: Any  # `[1]`, which tells this learner's states from others
+    means: Any  # these two are the filters' `Posterior`
+    covariances: Any
+    noise_factors: Any  # `[rates, columns]`
+    log_weights: Any  # `[experts, targets]`
+    has_learned: Any  # `[targets]`, 0 or 1, as are the next two
+    has_floor: Any
+    thresholds: Any
+    input_averages: Any  # `[2, signals]`: of calls without a target, and of those with one
+    error_averages: Any  # `[1, signals]`
+
+
+class Step(NamedTuple):
+    outputs: Summary
+    experts: Experts
+    lesson: Lesson
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Learner:
+    """The names of its fields, and of its parts' fields, are a saved format."""
+
+    level: float
+    features: Features
+    units: Array  # of each column's shift
+    rates: Sequence[Rates]
+    noise_factors: Array  # at the start, `[rates, columns]`
+    thresholds: Array  # `[2, targets]`: before the first outcome, and at the start after it
+    input_signals: InputSignals
+    input_chart: Chart
+    error_chart: Chart
+    weight_memory: float  # of the experts' log-likelihoods
+    threshold_step: float = 0.05
+    mark: int = 1
+
+    @functools.cached_property
+    def filters(self) -> Filters:
+        return Filters(self.rates, len(self.units), self.features.count)
+
+    @functools.cached_property
+    def start(self) -> State:
+        """What a state of zeros stands for, without the batch."""
+        prior, targets = self.filters.prior, self.thresholds.shape[1]
+        return State(
+            mark=np.array([self.mark]),
+            means=np.zeros(prior.shape[:-1]),
+            covariances=prior,
+            noise_factors=self.noise_factors,
+            log_weights=np.zeros((1 + len(self.rates), targets)),
+            has_learned=np.zeros(targets),
+            has_floor=np.ones(targets),
+            thresholds=self.thresholds[1],
+            input_averages=np.zeros((2, len(self.input_chart.scaler.center))),
+            error_averages=np.zeros((1, len(self.error_chart.scaler.center))),
+        )
+
+    @property
+    def state_size(self) -> int:
+        return sum(each.size for each in self.start)
+
+    def step(self, head: Head, readings: Summary, vector: tf.Tensor, target: tf.Tensor) -> Step:
+        """A row without a finite answer leaves the state as it was."""
+        vector = self.own(vector)
+        state, summary = self.unpacked(vector), dict(readings)
+        hidden, inputs = summary.pop("hidden"), summary.pop("inputs")
+
+        posterior = Posterior(state.means, state.covariances)
+        forecast = self.filters.forecast(posterior, self.features(hidden))
+        experts = self._experts(state, forecast.mean, forecast.variance)
+        outcomes = outcomes_of(head)(head, self.units, summary, experts)
+        threshold = self.thresholds_in(state)
+        outputs = summary | outcomes.outputs(threshold, state.has_floor)
+
+        lesson = outcomes.lesson(target)
+        learned = self.filters.updated(posterior, forecast, self._of_filters(lesson.observation))
+        following = self._learned(head, state, self.filters.aged(learned), lesson, threshold)
+        following = self._charted(following, self.input_signals(inputs), lesson)
+        parts = zip(following, self.start, strict=True)
+        after = tf.concat([tf.reshape(x, [-1, like.size]) for x, like in parts], axis=-1)
+        # Limits can hide a NaN, so the predictor's own answer is checked too.
+        answer = summary["variance" if "variance" in summary else "probabilities"]
+        answer = tf.reshape(answer, [-1, math.prod(answer.shape[1:])])
+        outputs["next_state"] = tf.where(_is_sound(after) & _is_sound(answer), after, vector)
+        outputs["drift"] = drift.evidence(
+            tf.maximum(
+                self.input_chart.excursions(state.input_averages),
+                self.error_chart.excursions(state.error_averages),
+            )
+        )
+        return Step(outputs, experts, lesson)
+
+    def own(self, vector: tf.Tensor) -> tf.Tensor:
+        """Zeros, and whatever else is no sound state of this learner, start afresh."""
+        is_own = _is_sound(vector) & (tf.abs(vector[:, :1] - self.mark) < 0.5)
+        return tf.where(is_own, vector, constant([np.concatenate(self.start, None)], tf.float32))
+
+    def thresholds_in(self, state: State) -> tf.Tensor:
+        first = constant(self.thresholds[0], tf.float32)
+        return tf.where(state.has_learned > 0.5, state.thresholds, first)
+
+    def unpacked(self, vector: tf.Tensor) -> State:
+        parts = tf.split(vector, [each.size for each in self.start], axis=-1)
+        pairs = zip(parts, self.start, strict=True)
+        return State(*(tf.reshape(part, [-1, *like.shape]) for part, like in pairs))
+
+    def _experts(self, state: State, means: tf.Tensor, variances: tf.Tensor) -> Experts:
+        """Until a target's first outcome, the predictor as it is has all of the weight."""
+        first, shape = [(0, 0), (1, 0), (0, 0)], [-1, *self.noise_factors.shape]
+        is_filter = np.arange(1 + len(self.rates))[:, None] > 0
+        waiting = tf.expand_dims(1 - state.has_learned, 1)
+        weights = tf.exp(state.log_weights - waiting * constant(_HOPELESS * is_filter, tf.float32))
+        return Experts(
+            tf.pad(tf.reshape(means, shape), first),
+            tf.pad(tf.reshape(variances, shape), first),
+            tf.pad(state.noise_factors, first) + constant(~is_filter, tf.float32),
+            weights / tf.reduce_sum(weights, axis=1, keepdims=True),
+        )
+
+    def _of_filters(self, seen: Observation) -> Observation:
+        """Without the first expert, and with one axis for all the filters."""
+        count, reach = self.noise_factors.size, seen.reach
+        like = tf.ones_like(seen.gradient)
+        gradient, curvature, trust = (tf.reshape((x * like)[:, 1:], [-1, count]) for x in seen[:3])
+        return Observation(
+            gradient, curvature, trust, reach if reach is None else np.resize(reach, count)
+        )
+
+    def _learned(
+        self, head: Head, state: State, posterior: Posterior, lesson: Lesson, threshold: tf.Tensor
+    ) -> State:
+        """A target that is not known changes nothing of its own: not even by forgetting."""
+        known = tf.expand_dims(lesson.is_known, 1)
+        by_filter = known * np.ones(self.noise_factors.shape, np.float32)
+        by_filter = tf.reshape(by_filter, [-1, self.noise_factors.size, 1])
+
+        noise_factors, noise_rates = state.noise_factors, [[1 / x.noise_memory] for x in self.rates]
+        if np.any(noise_rates):
+            noise_factors *= 1 + known * noise_rates * lesson.noise_excess[:, 1:]
+            noise_factors = limited(noise_factors, *_NOISE_FACTORS)
+
+        # Dynamic model averaging (Raftery et al., 2010).
+        logs = state.log_weights * math.exp(-1 / self.weight_memory) + lesson.log_likelihoods
+        logs = tf.maximum(logs - tf.reduce_max(logs, axis=1, keepdims=True), -_HOPELESS)
+
+        # Adaptive conformal inference (Gibbs and Candès, 2021). A miss is a short ramp, and no
+        # jump, so that runtimes which round differently stay together.
+        missed = tf.minimum(tf.nn.relu((lesson.scores - threshold) / self.threshold_step + 0.5), 1)
+        change = self.threshold_step * lesson.is_known * (missed - (1 - self.level))
+        low, high = outcomes_of(head).threshold_range(self.level)
+        return state._replace(
+            means=tf.where(by_filter > 0.5, posterior.means, state.means),
+            covariances=tf.where(
+                tf.expand_dims(by_filter, -1) > 0.5, posterior.covariances, state.covariances
+            ),
+            noise_factors=noise_factors,
+            log_weights=tf.where(known > 0.5, logs, state.log_weights),
+            has_learned=tf.maximum(state.has_learned, lesson.is_known),
+            has_floor=tf.minimum(state.has_floor, lesson.has_floor + (1 - lesson.is_known)),
+            thresholds=limited(state.thresholds + change, low, high),
+        )
+
+    def _charted(self, state: State, signals: tf.Tensor, lesson: Lesson) -> State:
+        known = lesson.is_known * np.ones(len(self.units), np.float32)
+        has_target = tf.reduce_max(known, axis=-1, keepdims=True)
+        which = tf.expand_dims(tf.concat([1 - has_target, has_target], axis=-1), -1)
+        errors, counts = drift.error_signals(lesson.errors), tf.concat([known, known], axis=-1)
+        return state._replace(
+            input_averages=self.input_chart.updated(state.input_averages, signals, which),
+            error_averages=self.error_chart.updated(
+                state.error_averages, errors, tf.expand_dims(counts, 1)
+            ),
+        )
+
+    def to_bytes(self) -> bytes:
+        return records.to_bytes(self)
+
+    @staticmethod
+    def from_bytes(content: bytes) -> "Learner":
+        return records.from_bytes(content, (Learner, Features, Scaler, Rates, InputSignals, Chart))
+
+
+def _is_sound(rows: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.abs(rows), axis=-1, keepdims=True) < _LARGEST
