@@ -150,12 +150,16 @@ def _add_export(commands: Any) -> None:
     add("--seed", type=int, help="fixes the noise (default: 0)")
     add("--method", choices=["auto", "local", "weights", "moments"], help="default: auto")
     add("--quantiles", type=_share, nargs="+", metavar="LEVEL", help="adds these to the outputs")
+    add("--costs", type=Path, metavar="FILE.json", help="[actions, classes]: adds the best action")
+    add("--output-draws", action="store_true", default=None, help="adds each sample's prediction")
     add("--sample-inputs", type=Path, metavar="X", help="real rows on which to check the export")
     add("--calibration-data", nargs=2, type=Path, metavar=("X", "Y"), help="held-out rows and "
         "targets, which add intervals or sets to the outputs")  # fmt: skip
     add("--level", type=_share, help="their coverage (default: 0.9)")
+    add("--by", type=_column, metavar="COLUMN", help="holds it for each value of that input")
     add("--by-class", action="store_true", default=None, help="holds it for each class")
     add("--jointly", action="store_true", default=None, help="holds it for whole rows")
+    add("--max-bytes", type=_count, help="TFLite only: writes the most faithful file that fits")
     add("--quantize", choices=QUANTIZER_NAMES, help="TFLite only: shrinks the stored weights, "
         "or runs the trunk in integers")  # fmt: skip
     add("--batch-size", type=_count, help="TFLite only: fixes the batch size")
@@ -170,6 +174,10 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be an integer of at least 1. Received: {text!r}")
     return int(text)
+
+
+def _column(text: str) -> str | int:
+    return int(text) if text.isdecimal() else text
 
 
 def _share(text: str) -> float:

@@ -14,9 +14,9 @@ OTHER_FORMATS = {
 _FILE_SUFFIXES = {*OTHER_FORMATS, ".bin", ".fb", ".litert", ".tfl", ".h"}
 QUANTIZER_NAMES = "float16", "int8", "full_int8"
 # The options that only a TFLite file, only a SavedModel, and only a calibration takes.
-FOR_TFLITE = "quantize", "batch_size"
+FOR_TFLITE = "max_bytes", "quantize", "batch_size"
 FOR_FOLDER = ("warmup",)
-FOR_COVERAGE = "level", "by_class", "jointly"
+FOR_COVERAGE = "level", "by", "by_class", "jointly"
 
 
 def check(options: argparse.Namespace) -> None:

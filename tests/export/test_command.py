@@ -18,7 +18,7 @@ import pytest
 from _tfsvi_light.command import main
 from tests.export.files import answers
 from tests.helpers import QUICK_IMPORT, assert_same, mlp, regression_data, run_python, untrained
-from tfsvi import Predictor
+from tfsvi import BayesianModel, Predictor, likelihoods
 from tfsvi.export._graph import ServingGraph
 
 pytestmark = pytest.mark.slow
@@ -80,6 +80,26 @@ def test_a_pipeline_gets_json_and_no_logs_and_the_predictors_answers():
     assert_same(answers(Path("out.tflite"), features=X), expected, 1e-4, 1e-5)
     result, has_imported = installed_command("inspect out.tflite")
     assert ("8 samples" in result.stdout, has_imported) == (True, False)
+
+
+def test_a_budget_reaches_the_export(capsys):
+    assert status("model.keras fits.tflite --max-bytes 50000 --output-draws --json") == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["max_bytes"], "draws" in report["outputs"]) == (50_000, True)
+    assert status("model.keras tight.tflite --max-bytes 500") == 2
+    assert "least size" in capsys.readouterr().err
+    assert not Path("tight.tflite").exists()
+
+
+def test_costs_and_groups_reach_the_predictor(capsys):
+    BayesianModel(mlp(2), likelihoods.Categorical()).save("classes.keras")
+    Path("costs.json").write_text('{"keep": [0, 5], "drop": [1, 0]}')
+    np.save("grouped.npy", np.c_[X[:, :2], X[:, 2] > 0])
+    np.save("labels.npy", np.int32(X[:, 0] > 0))
+    options = "--costs costs.json --calibration-data grouped.npy labels.npy --by 2 --json"
+    assert status(f"classes.keras decides.tflite {options}") == 0
+    description = json.loads(capsys.readouterr().out)["description"]
+    assert (description["groups"], description["heads"][0]["actions"]) == ([0, 1], ["keep", "drop"])
 
 
 def test_any_other_output_is_a_saved_model(capsys):

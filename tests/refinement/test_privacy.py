@@ -52,10 +52,13 @@ def constants_of(path):
 def stages_of(model, x):
     """The rows at each step of the model's graph, each `[rows, width]`."""
     graph = _graph.TFLiteGraph(Predictor(model, samples=2).ensemble, x)
-    content = convert(graph)
+    return stages_in(convert(graph), graph.rows_of(x), len(x))
+
+
+def stages_in(content, rows, count):
     indices = range(len(Flatbuffer(content).graph.tensors))
-    (found,) = _litert.tensors(content, graph.rows_of(x), len(x), indices)
-    return [y for y in map(np.squeeze, found.values()) if y.ndim == 2 and len(y) == len(x)]
+    (found,) = _litert.tensors(content, rows, count, indices)
+    return [y for y in map(np.squeeze, found.values()) if y.ndim == 2 and len(y) == count]
 
 
 def rows_among(arrays, stages):
@@ -192,6 +195,21 @@ def test_no_file_of_a_keras_model_holds_a_row(seed, quantize, tmp_path):
     files.append(("full_int8", path.read_bytes(), constants_of(path)))
     values = [*np.float64([*x.min(axis=0), *x.max(axis=0), *x[0]]), *identities([x])]
     assert_nothing_in(files, stages_of(model, x), values)
+
+
+def test_a_student_holds_none_of_the_rows_that_taught_it(tmp_path):
+    x, y = regression_data(150, WIDE + 2)
+    x[:, 0] = 4321.125 * (np.arange(150) == 0)  # which a mean would give away
+    (model := untrained(mlp(features=WIDE + 2))).refine(x[:100] / 100, y[:100] - 10)
+    report = export.tflite(Predictor(model), tmp_path / "m", max_bytes=9_000, sample_inputs=x)
+    assert "student" in report.choice
+    content, arrays = report.path.read_bytes(), constants_of(report.path)
+    values = np.float64([*x[:, 1:].min(axis=0), *x.max(axis=0), *x[0], *x[-1, 1:]])
+    assert_nothing_in(
+        [("student", content, arrays)], stages_in(content, {"features": x}, 150), values
+    )
+    stored = np.abs(np.concatenate([each.ravel() for each in arrays]))
+    assert not np.isclose(stored[:, None], 4321.125 / np.array([1, 149, 150, 132]), 1e-3).any()
 
 
 @pytest.mark.parametrize(("in_centers", "expected"), [(True, 60), (False, 3)])

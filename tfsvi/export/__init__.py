@@ -5,6 +5,7 @@
 #   trace the predictor            _graph
 #   for TFLite, convert and edit   _converter, _quantizers/, both on a _flatbuffer
 #   describe the file              _describing, and for TFLite _draft
+#   make it fit `max_bytes`        _budget/
 #   run it                         _litert, _micro
 #   judge its answers              _comparison, _head_outputs
 #   report                         _report, _obstacles

@@ -29,18 +29,22 @@ def _export(options: argparse.Namespace) -> export.Report:
     options.progress("Reading the files")
     rows = options.sample_inputs and _read_arrays("--sample-inputs", options.sample_inputs)
     held_out = [_read_arrays("--calibration-data", each) for each in options.calibration_data or []]
-    labels = options.labels and _read_labels(options.labels)
+    labels = options.labels and _read_json(
+        "--labels", options.labels, '{"classes": ["cat", "dog"]}'
+    )
+    costs = options.costs and _read_json("--costs", options.costs, "[[0, 5], [1, 0]]")
     for module in options.modules:
         _import(module)
     models = [_read_model(path) for path in options.models]
 
-    predictor = Predictor(models, **given(options, "samples", "seed", "method", "quantiles"))
+    settings = given(options, "samples", "seed", "method", "quantiles", "output_draws")
+    predictor = Predictor(models, costs=costs, **settings)
     rows = _as_inputs(predictor, rows)
     if held_out:
         options.progress("Calibrating")
         predictor, x, y = _calibrate(predictor, held_out, options.calibration_data, coverage)
         rows = x if rows is None else rows
-        if options.quantize:
+        if options.quantize or options.max_bytes:
             own["calibration_data"] = x, y
     options.progress("Converting and checking")
     write = export.tflite if is_tflite(options.output) else export.saved_model
@@ -100,13 +104,12 @@ def _import(module: str) -> None:
         ) from error
 
 
-def _read_labels(path: Path) -> Any:
+def _read_json(option: str, path: Path, example: str) -> Any:
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(
-            f'--labels must be a JSON file such as {{"classes": ["cat", "dog"]}}. Received: '
-            f"{path}: {error}."
+            f"{option} must be a JSON file such as {example}. Received: {path}: {error}."
         ) from error
 
 

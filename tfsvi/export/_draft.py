@@ -21,6 +21,8 @@ class Request(NamedTuple):
     batch_size: int | None
     quantize: str | None
     labels: Mapping[str, Sequence[Any]] | None
+    max_bytes: int | None = None
+    reduced: str | None = None  # what stands in for the predictor, to fit `max_bytes`
 
     def graph(self, ensemble: Ensemble) -> TFLiteGraph:
         rows = QUANTIZERS[self.quantize].checked_rows
@@ -54,10 +56,14 @@ class Draft:
         graph, request = self.graph, self.request
         if request.batch_size:
             make_portable(file)
+        if request.max_bytes:
+            file.drop_inner_names()
         inputs, outputs = _specs_in(file, graph)
         self.outputs = {name: outputs[name] for name in graph.expected} | outputs
         self.description = describe(graph, checked_labels(graph, request.labels), inputs, outputs)
         self.description["quantize"] = request.quantize
+        if request.reduced:
+            self.description["reduced"] = request.reduced
         return with_metadata(file, self.description)
 
     def recalibrated(self, x: Any, y: Any) -> "Draft":

@@ -15,6 +15,11 @@ from tfsvi._utils.arguments import Shape
 from tfsvi.export._comparison import Comparison, monte_carlo_errors
 
 _TIMING_SECONDS = 0.02
+_COSTS = {
+    "log_likelihood": "{:.3f} nats of log-likelihood lost",
+    "coverage": "coverage {:+.1%}",
+    "novelty": "novelty off by {:.3f}",
+}
 _PLACES = {"gpu_delegate": "on the GPU delegate", "tflite_micro": "in TFLite Micro"}
 
 
@@ -37,8 +42,11 @@ class Report:
         monte_carlo_errors: The same measures of the predictor's own sampling error.
         method: The predictor's. The approximation of `"moments"` is in none of these errors.
         weights: For a quantised file, how each large constant is stored.
-        average_errors: For `"full_int8"`, over the rows: the `log_likelihood` that the file loses,
-            the relative shift of `epistemic_stddev`, and the error of `novelty`.
+        average_errors: For `"full_int8"` or `max_bytes`, over the rows: the `log_likelihood` that
+            the file loses, the relative shift of `epistemic_stddev`, and the error of `novelty`.
+            `max_bytes` adds the change in the `coverage` of 90% intervals or sets.
+        max_bytes: The budget, if there was one.
+        choice: What was written to fit it. The errors are still from the whole predictor.
         description: What the file says about itself: labels, ranges, vocabularies and settings.
         arena_bytes: The memory in which TFLite Micro ran the file. None if it could not, or is not
             installed.
@@ -59,6 +67,8 @@ class Report:
     method: str = "local"
     weights: dict[str, str] = dataclasses.field(default_factory=dict)
     average_errors: dict[str, float] = dataclasses.field(default_factory=dict)
+    max_bytes: int | None = None
+    choice: str | None = None
     description: dict[str, Any] = dataclasses.field(default_factory=dict)
     arena_bytes: int | None = None
     obstacles: dict[str, list[str]] = dataclasses.field(default_factory=dict)
@@ -79,21 +89,35 @@ class Report:
         return f"{self.real_rows} real rows" if self.real_rows else "made-up rows"
 
     def _headlines(self) -> Iterator[tuple[str, str]]:
-        yield "size", f"{self.size / 1000:,.1f} kB"
+        budget = f", of the {self.max_bytes / 1000:,.1f} kB allowed" if self.max_bytes else ""
+        yield "size", f"{self.size / 1000:,.1f} kB{budget}"
         yield "time", f"{self.latency * 1e6:,.1f} us a call"
-        worst = max(self.errors, key=self.errors.__getitem__)
-        yield "error", f"at most {self.errors[worst]:.0e}, in `{worst}`, on {self._rows}"
+        if self.choice:
+            yield "chose", self.choice
+        yield "error", f"{self._error()}, on {self._rows}"
         places = ["in LiteRT"] if self.obstacles else ["in TensorFlow", "in TF Serving"]
-        yield "runs", ", ".join([*places, *self._suitable()])
+        unsuitable = []
         for target, reasons in self.obstacles.items():
-            if reasons:
-                yield "not", f"{_PLACES.get(target, target)}, since {'; '.join(reasons)}"
+            place = _PLACES.get(target, target)
+            if binding := [each for each in reasons if "OpenGL" not in each]:
+                unsuitable.append(f"{place}, since {'; '.join(binding)}")
+            elif reasons:
+                places.append(f"{place} (OpenCL and Metal)")
+            elif target == "tflite_micro" and self.arena_bytes:
+                places.append(f"{place} with an arena of {self.arena_bytes:,} bytes")
+            else:
+                places.append(place)
+        yield "runs", ", ".join(places)
+        yield from (("not", each) for each in unsuitable)
 
-    def _suitable(self) -> Iterator[str]:
-        for target in (name for name, reasons in self.obstacles.items() if not reasons):
-            has_run = target == "tflite_micro" and self.arena_bytes
-            arena = f" with an arena of {self.arena_bytes:,} bytes" if has_run else ""
-            yield _PLACES.get(target, target) + arena
+    def _error(self) -> str:
+        if not self.average_errors:
+            worst = max(self.errors, key=self.errors.__getitem__)
+            return f"at most {self.errors[worst]:.0e}, in `{worst}`"
+        costs = (
+            x.format(self.average_errors[k]) for k, x in _COSTS.items() if k in self.average_errors
+        )
+        return ", ".join(costs)
 
     def _details(self) -> Iterator[str]:
         width = max(map(len, [*self.inputs, *self.outputs]))

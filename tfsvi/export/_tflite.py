@@ -12,6 +12,8 @@ from tfsvi._prediction.ensemble import Ensemble
 from tfsvi._utils import arguments
 from tfsvi._utils.files import replacing
 from tfsvi.export import _litert
+from tfsvi.export._budget.judge import costs
+from tfsvi.export._budget.search import Search
 from tfsvi.export._comparison import Comparison
 from tfsvi.export._draft import Draft, Request
 from tfsvi.export._exportable import ensemble_of
@@ -26,6 +28,7 @@ def tflite(
     predictor: Predictor | Any,
     path: str | os.PathLike[str],
     *,
+    max_bytes: int | None = None,
     quantize: str | None = None,
     batch_size: int | None = None,
     sample_inputs: Any = None,
@@ -37,6 +40,10 @@ def tflite(
     Args:
         predictor: What to export, or a fitted estimator. Its noise goes into the file as constants.
         path: The file. It appears whole or not at all, and never replaces a saved Keras model.
+        max_bytes: Writes the most faithful file of at most this size, or refuses and gives the
+            least. That may have fewer draws, be quantised, or be a small network that is taught
+            the predictor's answers. The report says which, and what it costs. Pass the training
+            rows as `sample_inputs`.
         quantize: `"float16"` or `"int8"` shrinks the stored weights; inputs and outputs keep
             their types. A weight stays more exact where the measured error demands it, which the
             report's `weights` shows. `"full_int8"` runs the layers before the variational ones in
@@ -46,9 +53,10 @@ def tflite(
             quantise, pass hundreds of real ones. Without them, those of `calibration_data` serve,
             or else rows are made up.
         calibration_data: Held-out `(x, y)`, on which a calibrated predictor's threshold is found
-            again from the file's own outputs. Quantising such a predictor needs it.
-        labels: Lists of names for the file's description: under `"classes"`, `"targets"`, or an
-            input's name for its values. With several heads, under `"price_targets"` and the like.
+            again from the file's own outputs. Quantising or shrinking such a predictor needs it.
+        labels: Lists of names for the file's description: under `"classes"`, `"targets"`,
+            `"actions"`, or an input's name for its values. With several heads, under
+            `"price_targets"` and the like.
 
     Example:
         ```python
@@ -58,26 +66,34 @@ def tflite(
     arguments.choice("quantize", quantize, list(QUANTIZERS))
     batch_size = arguments.optional_integer("batch_size", batch_size, minimum=1)
     _require_replaceable(Path(path))
-    ensemble, kind = ensemble_of(predictor), QUANTIZERS[quantize]
-    _check_calibration_data(ensemble, quantize, calibration_data)
+    max_bytes = arguments.optional_integer("max_bytes", max_bytes, minimum=1)
+    kind = QUANTIZERS[quantize]
+    ensemble = _calibrated(ensemble_of(predictor), quantize, calibration_data)
     batch_size = batch_size or kind.batch_size
     if sample_inputs is None and calibration_data:
         sample_inputs = calibration_data[0]
-    request = Request(sample_inputs, batch_size, quantize, labels)
-    draft = Draft.of(ensemble, request)
-    if calibration_data:
-        draft = draft.recalibrated(*calibration_data)
+    request = Request(sample_inputs, batch_size, quantize, labels, max_bytes)
+    if max_bytes:
+        draft, choice, judge = Search(ensemble, request, calibration_data).best()
+    else:
+        draft, choice, judge = Draft.of(ensemble, request), None, None
+        draft = draft.recalibrated(*calibration_data) if calibration_data else draft
 
     graph, content, description = draft.graph, draft.content, draft.description
     actual, file = _litert.run(content, graph.rows, batch_size), Flatbuffer(content)
+    comparison = judge.comparison(content) if judge else Comparison(graph, actual, kind.tolerance)
+    if max_bytes and not judge:
+        comparison.averages = costs(graph, actual)
     report = checked_report(
-        Comparison(graph, actual, kind.tolerance),
+        comparison,
         _litert.one_call(content, graph.rows, batch_size),
         path=Path(path),
         outputs=draft.outputs,
         size=len(content),
         ops=file.count_ops(),
-        weights=draft.quantizer.weights_in(draft.original) if quantize else {},
+        weights=draft.quantizer.weights_in(draft.original) if draft.request.quantize else {},
+        max_bytes=max_bytes,
+        choice=choice,
         description=description,
     )
     obstacles = find_obstacles(file)
@@ -101,7 +117,8 @@ def _require_replaceable(path: Path) -> None:
                 )
 
 
-def _check_calibration_data(ensemble: Ensemble, quantize: str | None, data: Any) -> None:
+def _calibrated(ensemble: Ensemble, quantize: str | None, data: Any) -> Ensemble:
+    """On any `calibration_data`, which this checks."""
     # An online predictor has a level, but keeps it by itself.
     is_calibrated = bool(ensemble.calibration and ensemble.calibration.thresholds)
     if data is None:
@@ -111,7 +128,7 @@ def _check_calibration_data(ensemble: Ensemble, quantize: str | None, data: Any)
                 "so its threshold must be found again. Pass the held-out rows as "
                 "`calibration_data=(x, y)`."
             )
-        return
+        return ensemble
     if not (ensemble.calibration and is_calibrated):
         raise ValueError(
             "`calibration_data` was given, but `predictor` is not calibrated. Pass "
@@ -124,6 +141,6 @@ def _check_calibration_data(ensemble: Ensemble, quantize: str | None, data: Any)
             "Pass held-out rows and their targets as `(x, y)`."
         )
     try:
-        conformal.calibrated(ensemble, data[0], data[1], ensemble.calibration)
+        return conformal.calibrated(ensemble, data[0], data[1], ensemble.calibration)
     except ValueError as error:
         raise ValueError(f"In `calibration_data=(x, y)`: {error}") from None

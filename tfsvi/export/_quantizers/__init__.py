@@ -20,7 +20,7 @@ from tfsvi.export._graph import CHECKED_ROWS, ServingGraph
 from tfsvi.export._quantizers.clipping import decline_clipped_rows
 from tfsvi.export._quantizers.encodings import Encoding
 from tfsvi.export._quantizers.integers import IntegerTrunk
-from tfsvi.export._quantizers.trunk import find_trunk
+from tfsvi.export._quantizers.trunk import TrunkValues, find_trunk
 from tfsvi.export._quantizers.weights import Weight, find_weights, rewrite
 
 _AIM = 0.6  # of the tolerance, which leaves room for rows that were not checked
@@ -141,8 +141,12 @@ class Int8(Float16):
         return not encoding.rounds_inputs
 
 
+class NoTrunkError(ValueError):
+    """A network has no layer that could run in integers."""
+
+
 class FullInt8(Quantizer):
-    """Runs the layers before the variational ones in integers.
+    """Runs the layers before the variational ones in integers, or those behind `values_of`.
 
     Kernels have 8 bits. Activations have the first of `activation_bits` that is good enough.
     """
@@ -158,20 +162,22 @@ class FullInt8(Quantizer):
     batch_size = 1
     activation_bits: tuple[int, ...] = 8, 16
 
-    def __init__(self, graph: ServingGraph, content: bytes) -> None:
+    def __init__(
+        self, graph: ServingGraph, content: bytes, values_of: TrunkValues | None = None
+    ) -> None:
         super().__init__(graph, content)
         if graph.real_rows < _ROWS_FOR_RANGES:
             raise ValueError(
                 f'`quantize="full_int8"` takes its ranges from `sample_inputs`, and needs at least '
                 f"{_ROWS_FOR_RANGES} real rows. Received: {graph.real_rows}. Pass training rows."
             )
-        self._trunk_of = functools.cache(find_trunk)
+        self._trunk_of = functools.cache(functools.partial(find_trunk, values_of=values_of))
         if not self._trunk_of(graph, content).products:
-            raise ValueError(
+            raise NoTrunkError(
                 '`quantize="full_int8"` needs plain convolutions or dense layers before the first '
                 "variational one, and `predictor` has none. Integers would drown the differences "
                 "between its draws. Make only the last layers variational, as `tfsvi.bayesianize` "
-                "does by default. Or export in float32 with `batch_size=1`, as an estimator must."
+                "does by default. Or pass `max_bytes`, as an estimator must, for a plain student."
             )
         for bits in self.activation_bits:
             self._bits = bits

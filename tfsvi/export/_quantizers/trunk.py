@@ -6,6 +6,7 @@ so a tensor is recognised by its values.
 
 import dataclasses
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -22,6 +23,9 @@ from tfsvi.export._graph import ServingGraph, Tensors
 PRODUCTS = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"}
 _MATCHED = 4  # batches
 _MOST_COLUMNS = 256
+
+# For some inputs, a trunk's flattened tensors: those that learned weights reach, and the others.
+TrunkValues = Callable[[list[tf.Tensor]], tuple[list[Array], ...]]
 
 
 @dataclasses.dataclass
@@ -49,7 +53,7 @@ class Trunk:
     extents: dict[int, Extent]
 
 
-def find_trunk(graph: ServingGraph, content: bytes) -> Trunk:
+def find_trunk(graph: ServingGraph, content: bytes, values_of: TrunkValues | None = None) -> Trunk:
     file, rows = Flatbuffer(content), graph.batch_size or 1
     ops = file.graph.operators
     computed = {*file.graph.inputs, *(index for op in ops for index in op.outputs)}
@@ -61,7 +65,10 @@ def find_trunk(graph: ServingGraph, content: bytes) -> Trunk:
     def leading_to(known: list[Array]) -> set[int]:
         return _with_sources(ops, {i for i in floats if any(_match(found[i], x) for x in known)})
 
-    learned, fixed = map(leading_to, _values_in_keras(graph, rows * len(batches)))
+    places = range(rows * len(batches))
+    inputs = [tf.constant(graph.rows[x].take(places, 0, mode="wrap")) for x in graph.all_rows]
+    known = values_of(inputs) if values_of else _values_in_keras(graph, inputs)
+    learned, fixed = map(leading_to, known)
     members = learned | fixed
     products = {
         int(op.outputs[0])
@@ -88,9 +95,8 @@ def _with_extremes(graph: ServingGraph) -> Tensors:
     return {name: np.concatenate([x, extra[name]]) for name, x in graph.rows.items()}
 
 
-def _values_in_keras(graph: ServingGraph, rows: int) -> tuple[list[Array], list[Array]]:
-    """Of the trunk's calls for the first rows: those that learned weights reach, and the others."""
-    inputs = [tf.constant(graph.rows[x].take(range(rows), 0, mode="wrap")) for x in graph.all_rows]
+def _values_in_keras(graph: ServingGraph, inputs: list[tf.Tensor]) -> tuple[list[Array], ...]:
+    """The `TrunkValues` of the calls before the variational layers."""
     learned: list[Array] = []
     fixed: list[Array] = []
 

@@ -88,7 +88,7 @@ def _weights_of(file: Flatbuffer, op: Op) -> Iterator[tuple[int, Weight]]:
             continue
         encoder = _encoder(file, op, place, values)
         if encoder or np.squeeze(values).ndim > 1:
-            names = [file.graph.tensors[each].name.decode() for each in (index, op.outputs[0])]
+            names = [(file.graph.tensors[x].name or b"").decode() for x in (index, op.outputs[0])]
             paths = [part for name in names for part in name.split(";") if "/" in part]
             digest = hashlib.sha256(str(values.shape).encode() + values.tobytes()).digest()
             yield place, Weight(digest, encoder, (paths or names)[0], values)
