@@ -11,6 +11,8 @@ import tensorflow as tf
 import tfsvi
 from tests.helpers import assert_same, client, eager
 from tests.tables.test_raw_tables import messy, served
+from tfsvi._tables.encoding import Encoding
+from tfsvi._tables.kinds import Category, Date, Number
 from tfsvi.layers import Columns, DenseFlipout
 
 pytestmark = pytest.mark.slow
@@ -145,3 +147,23 @@ def test_bad_uses_name_their_remedy():
         columns.adapt(frame)
     with pytest.raises(ValueError, match="not inside another model"):
         eager(keras.Model(columns.inputs, inner(columns.inputs)))
+
+
+@pytest.mark.parametrize("as_matrix", [True, False])
+def test_numbers_that_share_their_ops_get_the_features_that_each_would_alone(as_matrix):
+    columns = [
+        Number("skewed", 2.0, knee=(1.0, 0.5), surprise=3.0),
+        Category("level", ("a", "b", "c"), common=2),
+        Number("holes", 0.0, has_holes=True),
+        Date("day", periods=(7.0,)),
+        Number("both", -1.0, has_holes=True, knee=(0.0, 2.0)),
+        Number("plain", 5.0),
+    ]
+    numbers = np.random.default_rng(0).integers(-1, 3, (40, 6)).astype(float)
+    numbers[:, [0, 2, 3, 4, 5]] += np.random.default_rng(1).choice([0.3, np.nan], (40, 5))
+    each = [tf.constant(x[:, None]) for x in numbers.T]
+    alone = [column.features(x) for column, x in zip(columns, each, strict=True)]
+    surprise = np.sqrt(sum(np.square(x) for _, x in alone))
+    expected = np.hstack([*(x for blocks, _ in alone for x in blocks), surprise])
+    found = Encoding(columns).unscaled(tf.constant(numbers) if as_matrix else each)
+    np.testing.assert_allclose(found, expected, rtol=1e-12, equal_nan=False)

@@ -90,19 +90,35 @@ class Encoding:
         texts = (x for x in self.columns if isinstance(x, Category) and x.is_text)
         return {column.name: levels.lookup_table(column.levels) for column in texts}
 
-    def unscaled(self, numbers: Sequence[tf.Tensor]) -> tf.Tensor:
-        """The features, from each column's numbers, `[rows, 1]`."""
+    def unscaled(self, numbers: tf.Tensor | list[tf.Tensor]) -> tf.Tensor:
+        """The features, from a matrix or a list of columns, `[rows, 1]`."""
+        alike = {at: x for at, x in enumerate(self.columns) if type(x) is Number}
         if self.is_plain:
-            return tf.concat(numbers, axis=1)
-        parts = [x.features(own) for x, own in zip(self.columns, numbers, strict=True)]
-        squares = sum((surprise * surprise for _, surprise in parts), tf.zeros_like(numbers[0]))
-        return tf.concat([*(x for blocks, _ in parts for x in blocks), tf.sqrt(squares)], axis=1)
+            return _taken(numbers, list(alike))
+        blocks: list[tf.Tensor] = []
+        squares, owners = [], []  # for each feature of the blocks, its column, or -1 to drop it
+        if alike:  # they share a few ops, which keeps a file small
+            blocks, _ = _joined(list(alike.values())).features(_taken(numbers, list(alike)))
+            owners = list(alike)
+            if any(x.knee for x in alike.values()):
+                owners += [at if x.knee else -1 for at, x in alike.items()]
+            owners += [at if x.has_holes else -1 for at, x in alike.items()]
+            if any(weights := [0 if x.has_holes else x.surprise**2 for x in alike.values()]):
+                weighted = blocks[-1] * constant(weights, blocks[-1].dtype)
+                squares.append(tf.reduce_sum(weighted, axis=1, keepdims=True))
+        for at, column in enumerate(self.columns):
+            if at not in alike:
+                own, surprise = column.features(_taken(numbers, [at]))
+                blocks += own
+                owners += [at] * len(column.indicators)
+                squares += [tf.square(surprise)] if tf.is_tensor(surprise) else []
+        surprise = tf.sqrt(sum(squares)) if squares else tf.zeros_like(_taken(numbers, [0]))
+        order = np.argsort([*owners, len(self.columns)], stable=True)[owners.count(-1) :]
+        return _taken(tf.concat([*blocks, surprise], axis=1), order.tolist())
 
     def features(self, numbers: Array) -> Array:
         """Those of new rows, in float64, from what `numbers` gave."""
-        if self.is_plain:
-            return self.scaling(tf.constant(numbers)).numpy()
-        return self.scaling(self.unscaled([tf.constant(x[:, None]) for x in numbers.T])).numpy()
+        return self.scaling(self.unscaled(tf.constant(numbers))).numpy()
 
     def training_features(self, numbers: Array) -> Array:
         """The same, but no row of `adapt` gets a level's effect that its own target went into."""
@@ -160,6 +176,23 @@ class Encoding:
         remedy = "Pass the columns of `fit`; a single row is `x[None]`."
         matrix = arguments.with_shape(name, raw.numbers(name, x, dtype), (None, count), remedy)
         return self.require_no_holes(name, matrix) if are_numbers else list(matrix.T)
+
+
+def _joined(columns: Sequence[Number]) -> Number:
+    """One whose `features` are those of all these, with a knee if any has one, and with holes."""
+    fills: Any = np.array([each.fill for each in columns])
+    knees: Any = tuple(np.transpose([each.knee or (0.0, 1.0) for each in columns]))
+    return Number("", fills, True, knees if any(each.knee for each in columns) else None)
+
+
+def _taken(values: tf.Tensor | list[tf.Tensor], columns: list[int]) -> tf.Tensor:
+    """Those columns, as a matrix."""
+    if not isinstance(values, list):
+        is_whole = columns == list(range(values.shape[1]))
+        return values if is_whole else tf.gather(values, columns, axis=1)
+    if len(columns) == 1:
+        return values[columns[0]]
+    return tf.stack([tf.reshape(values[at], [-1]) for at in columns], axis=1)  # one op in a file
 
 
 def _keys(features: Array) -> Array:

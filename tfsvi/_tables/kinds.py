@@ -100,11 +100,10 @@ class Number:
 
     def features(self, x: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
         """From `[rows, 1]` to blocks `[rows, n]`, and a surprise at what `fit` never saw."""
-        is_missing = tf.not_equal(x, x)
-        x, missing = (
-            tf.where(is_missing, tf.constant(self.fill, x.dtype), x),
-            tf.cast(is_missing, x.dtype),
-        )
+        # Only NaN fails these tests. A GPU refuses `x != x`, and a test that two ops read.
+        zero = tf.zeros((), x.dtype)
+        missing = tf.where(x <= math.inf, zero, 1 + zero)
+        x = tf.where(x >= -math.inf, x, zero) + missing * tf.constant(self.fill, x.dtype)
         blocks = self._of_filled(x, missing)
         return ([*blocks, missing], 0.0) if self.has_holes else (blocks, self.surprise * missing)
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfsvi._tables import raw
 from tfsvi._tables.adapting import adapted, effect_targets
 from tfsvi._tables.encoding import Encoding
-from tfsvi._tables.kinds import Column
+from tfsvi._tables.kinds import Column, Number
 
 
 @keras.saving.register_keras_serializable(package="tfsvi")
@@ -105,8 +105,8 @@ class Columns(keras.layers.Layer):
         """A column of text or dates may come as its numbers, which is how TFLite takes it."""
         encoding, parts = self.encoding, self.in_order(inputs)
         if not isinstance(inputs, Mapping | list | tuple):
-            if encoding.is_plain:
-                return encoding.scaling(inputs)
+            if all(type(each) is Number for each in encoding.columns):
+                return encoding.scaling(encoding.unscaled(inputs))
             parts = [inputs[:, at : at + 1] for at in range(len(encoding.columns))]
         numbers = []
         for column, values in zip(encoding.columns, parts, strict=True):
