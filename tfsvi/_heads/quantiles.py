@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import scipy.special
 import tensorflow as tf
@@ -78,22 +79,26 @@ def _search(
 ) -> tf.Tensor:
     """Lays a grid over the bracket, and then a finer one over the cell that holds the level."""
     halvings = _halvings_per_grid(members, len(wanted))
-    steps = spread_over(np.arange(1, 2**halvings, dtype=wanted.dtype), low.shape.rank + 1)
+    # The rows and their targets share an axis, since a GPU broadcasts constants along only three.
+    shape = keras.ops.shape(low)
+    low, width = (tf.reshape(each, [len(wanted), -1]) for each in (low, width))
+    wanted, steps = wanted.reshape(-1, 1), spread_over(np.arange(1, 2**halvings), 3)
     at_low = tf.constant(_LEAST_PROBABILITY, low.dtype)
     at_high = 1 - at_low
     for _ in range(_HALVINGS // halvings):
         width /= 2**halvings
-        at_grid = _mixture_cdf(members, support.from_line(low + width * steps))
-        is_short = at_grid < wanted
-        low += width * tf.reduce_sum(tf.cast(is_short, low.dtype), axis=0)
-        at_low = tf.reduce_max(tf.where(is_short, at_grid, at_low), axis=0)
-        at_high = tf.reduce_min(tf.where(is_short, at_high, at_grid), axis=0)
+        places = tf.reshape(low + width * steps, [len(steps) * len(wanted), 1, *shape[1:]])
+        grid = support.from_line(places)
+        below = average([tf.reduce_mean(cdf(each, grid), axis=1) for each in members])
+        at_grid = tf.reshape(below, [len(steps), len(wanted), -1])
+        is_short = tf.cast(at_grid < wanted, low.dtype)
+        low += width * tf.reduce_sum(is_short, axis=0)
+        at_low = tf.maximum(at_low, tf.reduce_max(at_grid * is_short, axis=0))
+        at_high = tf.minimum(at_high, tf.reduce_min(at_grid + 2 * is_short, axis=0))
 
     # Within the last cell, the log-odds are nearly a straight line.
-    at_low = tf.maximum(at_low, _LEAST_PROBABILITY)
-    at_high = tf.minimum(at_high, 1 - _LEAST_PROBABILITY)
-    below, above = _log_odds_ratio(wanted, at_low), _log_odds_ratio(at_high, wanted)
-    return low + width * below / tf.maximum(below + above, 1e-30)
+    under, over = _log_odds_ratio(wanted, at_low), _log_odds_ratio(at_high, wanted)
+    return tf.reshape(low + width * under / tf.maximum(under + over, 1e-30), shape)
 
 
 def _halvings_per_grid(members: Sequence[tfd.Distribution], levels: int) -> int:
@@ -102,15 +107,6 @@ def _halvings_per_grid(members: Sequence[tfd.Distribution], levels: int) -> int:
     values = levels * max(math.prod(n or 1 for n in (draws, *rest)) for draws, _, *rest in shapes)
     fitting = (n for n in _HALVINGS_PER_GRID if (2**n - 1) * values <= _MOST_VALUES_PER_ROW)
     return next(fitting, 1)
-
-
-def _mixture_cdf(members: Sequence[tfd.Distribution], y: tf.Tensor) -> tf.Tensor:
-    """At `[points, levels, batch, ...]`. The first two share an axis, since devices take few."""
-    points, levels, *known = y.shape
-    rest = [tf.shape(y)[2 + axis] if n is None else n for axis, n in enumerate(known)]
-    flat = tf.reshape(y, [points * levels, 1, *rest])
-    below = average([tf.reduce_mean(cdf(each, flat), axis=1) for each in members])
-    return tf.reshape(below, [points, levels, *rest])
 
 
 def _log_odds_ratio(p: Any, q: Any) -> tf.Tensor:

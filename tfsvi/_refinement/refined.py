@@ -174,7 +174,8 @@ class Refined:
         if change.noise_factor is None:
             return outputs
         # As further columns, which the likelihood splits off.
-        factors = _in_shape_of(own, tf.sqrt(change.noise_factor) + tf.zeros_like(moved))
+        zeros = tf.zeros((count, 1, width), moved.dtype)
+        factors = _in_shape_of(own, tf.sqrt(change.noise_factor) + zeros)
         return tf.concat([outputs, factors], axis=-1)
 
     def _noise(self, index: int, count: int, width: int) -> tf.Tensor:

@@ -80,7 +80,7 @@ def by_quadrature(function: Function, mean: tf.Tensor, variance: tf.Tensor) -> A
     stddev, spacing = safe_sqrt(variance), _QUADRATURE_WIDTH / NODES
     grid = spacing * (np.arange(NODES) - (NODES - 1) / 2)
     cells = tf.clip_by_value(-mean / stddev, -5.0, 5.0) / spacing
-    shift = spacing * tf.stop_gradient(cells - tf.floor(cells + 0.5))
+    shift = spacing * tf.stop_gradient(cells - _rounded(cells))
     nodes = constant(grid[:, None, None], mean.dtype) + shift
     density = tf.exp(-0.5 * tf.square(nodes))
     weights = density / tf.reduce_sum(density, axis=0)
@@ -93,3 +93,9 @@ def by_quadrature(function: Function, mean: tf.Tensor, variance: tf.Tensor) -> A
         variance=tf.reduce_sum(weights * tf.square(deviations), axis=0),
         slope=linear / (stddev + 1e-6 * tf.abs(average)),  # less than that is only rounding
     )
+
+
+def _rounded(x: tf.Tensor) -> tf.Tensor:
+    """To a whole number, by a sum that leaves no bits for a fraction. Not every GPU has a floor."""
+    large = 1.5 / float(np.finfo(x.dtype.as_numpy_dtype).eps)
+    return tf.nn.relu(x + large) - large  # the ReLU keeps an optimiser from cancelling the two
