@@ -10,10 +10,11 @@ from keras import layers
 from sklearn.datasets import load_digits
 
 import tfsvi
-from tests.helpers import mlp, untrained
+from tests.helpers import mlp, regression_data, untrained
 from tfsvi import Predictor
 from tfsvi.export._quantizers import QUANTIZERS, FullInt8
 from tfsvi.layers import DenseFlipout
+from tfsvi.sklearn import BayesianRegressor
 
 
 def answers(path, interpreter_options=None, /, **inputs):
@@ -75,3 +76,33 @@ def digit_classifier():
 def digits_in_integers(path):
     rows = {"sample_inputs": IMAGES[::2], "calibration_data": (IMAGES[1::4], LABELS[1::4])}
     return tfsvi.export.tflite(digit_classifier(), path, quantize="full_int8", **rows)
+
+
+DENSE_FILES = ["regression", "classifier", "tanh", "table"]
+DENSE_FILES += ["calibrated_regression", "calibrated_classifier"]
+
+
+@functools.cache
+def _dense_model(kind):
+    """Refined, with its rows and targets."""
+    keras.utils.set_random_seed(0)
+    x, y = regression_data(200)
+    if kind == "table":  # with a skewed column, and one with holes
+        x = np.c_[np.exp(3 * x[:, 0]), np.where(x[:, 1] > 1, np.nan, x[:, 1]), x[:, 2]]
+        return BayesianRegressor(random_state=0, steps=20, rank=32).fit(x, y), x, y
+    if kind == "classifier":
+        y, model = x.argmax(axis=1), tfsvi.BayesianModel(mlp(3), tfsvi.likelihoods.Categorical())
+    else:  # by moments, which for tanh come from quadrature
+        hidden = [DenseFlipout(8, "tanh" if kind == "tanh" else "relu") for _ in range(2)]
+        network = keras.Sequential([keras.Input((3,), name="features"), *hidden, DenseFlipout(1)])
+        model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian())
+    model.compile("adam", run_eagerly=True)
+    model.fit(x, y, batch_size=len(x), verbose=0)
+    return Predictor(model), x, y
+
+
+def dense_file(name, folder, **options):
+    """The report of one of `DENSE_FILES`, and its rows."""
+    predictor, x, y = _dense_model(name.removeprefix("calibrated_"))
+    predictor = predictor.calibrate(x, y) if name.startswith("calibrated") else predictor
+    return tfsvi.export.tflite(predictor, folder / "m.tflite", sample_inputs=x, **options), x

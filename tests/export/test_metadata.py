@@ -57,8 +57,8 @@ def described_as(report, **description):
     return with_metadata(Flatbuffer(report.path.read_bytes()), report.description | description)
 
 
-def tensors(*names, shape=(None, 3)):
-    return [{"name": name, "shape": list(shape)} for name in names]
+def tensors(*names, shape=(None, 3), dtype="float32"):
+    return [{"name": name, "shape": list(shape), "dtype": dtype} for name in names]
 
 
 def test_tensors_are_named_in_the_files_order(report):
@@ -82,6 +82,12 @@ def test_each_head_has_its_own_labels_on_one_tensor(report):
     found = standard(described_as(report, heads=heads, outputs=outputs))[1]
     assert [x[1:] for x in found.values()] == [(["i", "é", "猫"],), (), (["x", "y", "z"],), (), ()]
     assert all(about for about, *_ in found.values())
+
+
+def test_an_action_is_an_index_into_its_labels(report):
+    heads, outputs = [{"name": "", "actions": ["go", "ask"]}], tensors("action", dtype="int32")
+    found = standard(described_as(report, heads=heads, outputs=outputs))[1]
+    assert found["action"][1] == ["go", "ask"]
 
 
 def test_no_label_shifts_the_list(report):

@@ -15,6 +15,7 @@ from tfsvi.layers import Conv2DFlipout, DenseFlipout
 pytestmark = pytest.mark.slow
 
 X, _ = regression_data()
+MEAN = "its OpenGL backend has a MEAN only over height and width"  # as every guard has another
 
 
 @without_spread
@@ -24,17 +25,9 @@ def test_the_report_says_what_keeps_a_file_off_a_device(tmp_path):
 
     predictor = Predictor(untrained(mlp()), samples=16)
     open_shape = "an input's shape is open (see `batch_size`)"
-    samples_first = "tensors differ in their first axis, which its OpenGL backend refuses"
-    assert obstacles(predictor, batch_size=1) == {
-        "gpu_delegate": [samples_first],
-        "tflite_micro": [],
-    }
+    assert obstacles(predictor, batch_size=1) == {"gpu_delegate": [MEAN], "tflite_micro": []}
     assert obstacles(predictor) == {
-        "gpu_delegate": [
-            open_shape,
-            "it has no ZEROS_LIKE",
-            samples_first,
-        ],
+        "gpu_delegate": [open_shape, "its OpenGL backend has no LESS, SELECT_V2", MEAN],
         "tflite_micro": [open_shape],
     }
     trunk = [keras.Input((3,)), keras.layers.Dense(128, "gelu"), keras.layers.Dense(3)]
@@ -42,7 +35,7 @@ def test_the_report_says_what_keeps_a_file_off_a_device(tmp_path):
     assert obstacles(
         Predictor(untrained(network), samples=1), batch_size=1, quantize="float16"
     ) == {
-        "gpu_delegate": ["it has no LOG_SOFTMAX"],
+        "gpu_delegate": ["it has no LOG_SOFTMAX", MEAN],
         "tflite_micro": ["it has no GELU", "it takes no float16 weights"],
     }
 
@@ -74,6 +67,10 @@ def test_the_report_knows_the_limits_of_micros_kernels(make, expected, tmp_path)
             ["it has no CAST, RESHAPE of int16", "its OpenGL backend has no CAST"],
         ),
         (
+            lambda x: keras.ops.where(keras.ops.isnan(x), 0.0, x),
+            ["it refuses this use of NOT_EQUAL", "its OpenGL backend has no NOT_EQUAL, SELECT_V2"],
+        ),
+        (
             lambda x: keras.ops.matmul(x[:, None], np.float32([[[1], [2]], [[3], [4]]])),
             [
                 "its BATCH_MATMUL takes no stack of constant kernels",
@@ -86,7 +83,7 @@ def test_the_report_knows_the_limits_of_micros_kernels(make, expected, tmp_path)
 def test_the_report_says_which_gpu_backend_refuses_an_op(function, expected, tmp_path):
     predictor = ending_in_one_output((3, 2), layers.Lambda(function), samples=1)
     report = export.tflite(predictor, tmp_path / "model", batch_size=1)
-    assert report.obstacles["gpu_delegate"] == expected
+    assert report.obstacles["gpu_delegate"] == [*expected, MEAN]
 
 
 def with_a_skip():

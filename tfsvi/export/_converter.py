@@ -14,6 +14,7 @@ from ai_edge_litert.schema_py_generated import ConcatenationOptionsT
 
 from tfsvi.export._flatbuffer import Flatbuffer
 from tfsvi.export._graph import SIGNATURE_KEY, TFLiteGraph, kept_log_level
+from tfsvi.export._layout import lay_out_for_gpus
 
 _MOST_JOINED = 10  # inputs of Micro's CONCATENATION
 
@@ -66,7 +67,7 @@ def _why_unconverted(graph: TFLiteGraph, said: str) -> str:
 
 
 def make_portable(file: Flatbuffer) -> None:
-    """Replaces ops that Micro lacks, or that its older builds do. It takes only fixed shapes."""
+    """Replaces ops that GPUs, Micro or its older builds lack, and lays the axes out for GPUs."""
     for graph in file.each_graph():
         for op in file.each_op():
             name, first, output = file.name_of(op), [*op.inputs, -1][0], [*op.outputs, -1][0]
@@ -81,12 +82,19 @@ def make_portable(file: Flatbuffer) -> None:
                 # An older build logs that it cannot do this, and carries on with what was there.
                 ends = [file.constant(np.array(each, np.float32)) for each in (1, 0)]
                 file.append("SELECT_V2", [first, *ends], output)
+            elif (
+                name == "ZEROS_LIKE" and file.dtype(first) == "float32"
+            ):  # which NaN must not spoil
+                zero, shape = file.constant(np.zeros((), np.float32)), file.open_shape(first)
+                either = file.append("LESS", [first, zero], file.tensor(shape, "bool"))
+                file.append("SELECT_V2", [either, zero, zero], output)
             elif name == "REDUCE_MIN" and is_fixed and file.dtype(first) == "float32":
                 negated = [file.append("NEG", [first], file.like(first)), op.inputs[1]]
                 peak = file.append("REDUCE_MAX", negated, file.like(output), op.builtinOptions)
                 file.append("NEG", [peak], output)
             else:
                 graph.operators.append(op)
+    lay_out_for_gpus(file)
 
 
 def _append_tile(file: Flatbuffer, part: int, output: int) -> None:

@@ -54,8 +54,7 @@ class Draft:
 
     def finished(self, file: Flatbuffer) -> bytes:
         graph, request = self.graph, self.request
-        if request.batch_size:
-            make_portable(file)
+        make_portable(file)
         if request.max_bytes:
             file.drop_inner_names()
         inputs, outputs = _specs_in(file, graph)

@@ -22,11 +22,13 @@ _FIRST_RELEASES = {
     ("DEQUANTIZE", 3): "1.15.0",
     ("FULLY_CONNECTED", 6): "2.1.0",
     ("FULLY_CONNECTED", 9): "2.3.0",
+    ("LESS", 1): "1.14.0",
     ("MUL", 1): "1.5.0",
     ("NEG", 1): "1.9.0",
     ("REDUCE_MAX", 1): "1.11.0",
     ("RESHAPE", 1): "1.5.0",
     ("SELECT_V2", 1): "2.2.0",
+    ("SUB", 1): "1.6.0",
 }
 # NPU compilers give up a graph in which an op lacks its options, even empty ones.
 _PLAIN_OPTIONS = {

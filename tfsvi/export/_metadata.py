@@ -14,10 +14,10 @@ import flatbuffers
 from _tfsvi_light.description import METADATA_NAME, Description, to_bytes
 from tfsvi.export._flatbuffer import Flatbuffer
 
-_AXIS_LABELS = 2  # an `AssociatedFileType`
+_AXIS_LABELS, _VALUE_LABELS = 2, 3  # of `AssociatedFileType`
 _FEATURES = 1, ()  # a `Content`: plain numbers, which an app passes on as they are
 _MOST_LISTED = 12
-_LABELLED = {"probabilities": "classes", "mean": "targets"}
+_LABELLED = {"probabilities": "classes", "mean": "targets", "action": "actions"}
 _MEANINGS = {
     "state": "The last next_state, or zeros",
     "target": "The outcome, or NaN",
@@ -43,7 +43,7 @@ _MEANINGS = {
 
 
 def with_metadata(file: Flatbuffer, description: Description) -> bytes:
-    """The finished file, which ends in a zip archive if its classes or targets have names."""
+    """The finished file, which ends in a zip archive if it has names of classes or the like."""
     labels: dict[str, list[str]] = {}
     inputs = [(name, _about_input(x), None, _FEATURES) for name, x in _named(description, "input")]
     outputs, others = [], []
@@ -52,8 +52,10 @@ def with_metadata(file: Flatbuffer, description: Description) -> bytes:
         own = []
         if names:
             labels[file_name := f"labels{len(labels) + 1 if labels else ''}.txt"] = names
-            # The generated class pairs a list with one tensor, which must be a vector of several.
-            if len(names) > 1 and tensor["shape"][1:] == [len(names)]:
+            # The generated class pairs a list with one tensor: an index, or a vector of several.
+            if tensor["dtype"] == "int32":
+                own.append((file_name, None, _VALUE_LABELS))
+            elif len(names) > 1 and tensor["shape"][1:] == [len(names)]:
                 own.append((file_name, None, _AXIS_LABELS))
             else:
                 others.append((file_name, f"Of {name}", _AXIS_LABELS))
@@ -84,7 +86,7 @@ def _named(description: Description, side: str) -> list[tuple[str, Description]]
 
 def _about_input(tensor: Description) -> str:
     if not (values := tensor.get("values")):
-        return _MEANINGS.get(tensor["name"], tensor["name"])
+        return _MEANINGS.get(tensor["name"]) or tensor["name"]
     about, first = _listed([each["label"] for each in values]), values[0]
     if len(values) == 1 and "levels" in first:
         return f"{about}: an index into {_listed(first['levels'])}"

@@ -1,7 +1,7 @@
 """What would stop a TFLite file from running whole on the GPU delegate or on TFLite Micro.
 
-The delegate's limits follow its source, and Micro's come from running its kernels. TensorFlow's
-`Analyzer` is no help: in its wheel, it calls every file compatible with the GPU.
+The delegate's limits follow its source, and Micro's come from running its kernels. The `Analyzer`
+of TensorFlow or LiteRT is no help: in their wheels, it calls every file compatible with the GPU.
 """
 
 import collections
@@ -16,14 +16,9 @@ from tfsvi.export import _litert, _micro
 from tfsvi.export._comparison import Comparison, Tolerance
 from tfsvi.export._flatbuffer import Flatbuffer
 from tfsvi.export._graph import ServingGraph, Tensors
+from tfsvi.export._layout import BROADCASTING, COMPARISONS, RANK, SLICES, is_a_row, op_names, padded
 
-
-def _names(text: str) -> set[str]:
-    return set(text.split())
-
-
-_COMPARISONS = _names("EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL")
-_ON_BOTH = _COMPARISONS | _names("""
+_ON_BOTH = COMPARISONS | op_names("""
     ABS ADD ADD_N AVERAGE_POOL_2D BATCH_MATMUL CAST CONCATENATION CONV_2D COS CUMSUM DEPTH_TO_SPACE
     DEPTHWISE_CONV_2D DEQUANTIZE DIV ELU EXP FLOOR FLOOR_DIV FLOOR_MOD FULLY_CONNECTED GATHER
     HARD_SWISH LEAKY_RELU LOG LOGICAL_AND LOGISTIC MAX_POOL_2D MAXIMUM MEAN MINIMUM MIRROR_PAD MUL
@@ -34,36 +29,36 @@ _ON_BOTH = _COMPARISONS | _names("""
 
 # The delegate reads these ops (gpu/common/model_builder.cc), and hands them to a backend, which
 # may lack some (gpu/gl/kernels/registry.cc, gpu/common/selectors/operation_selector.cc).
-_ON_THE_GPU = _ON_BOTH | _names(
+_ON_THE_GPU = _ON_BOTH | op_names(
     "GELU ONE_HOT POW REDUCE_PROD RELU_0_TO_1 RELU_N1_TO_1 SELECT SIGN TILE"
 )
-_NOT_ON_OPENGL = _COMPARISONS | _names("""
+_NOT_ON_OPENGL = COMPARISONS | op_names("""
     BATCH_MATMUL CAST CUMSUM GATHER LOGICAL_AND ONE_HOT REDUCE_MAX REDUCE_MIN REDUCE_PROD SELECT
     SELECT_V2 SIGN SPLIT SPLIT_V SUM TRANSPOSE UNPACK
 """)
-_NOT_ON_OPENCL_OR_METAL = _names("FLOOR FLOOR_DIV FLOOR_MOD")
+_NOT_ON_OPENCL_OR_METAL = op_names("FLOOR FLOOR_DIV FLOOR_MOD")
 _GPU_TYPES = {  # other than floats, and the ops that take each
-    "bool": _COMPARISONS | _names("CAST LOGICAL_AND SELECT SELECT_V2"),
-    "int32": _names("CAST GATHER ONE_HOT"),
+    "bool": COMPARISONS | op_names("CAST LOGICAL_AND SELECT SELECT_V2"),
+    "int32": op_names("CAST GATHER ONE_HOT"),
 }
-_GPU_RANK = 4
+_SELECTS = op_names("SELECT SELECT_V2")
 
-_ON_MICRO = _ON_BOTH | _names("""
+_ON_MICRO = _ON_BOTH | op_names("""
     ARG_MAX ARG_MIN BATCH_TO_SPACE_ND BROADCAST_ARGS BROADCAST_TO CEIL DYNAMIC_UPDATE_SLICE
     EMBEDDING_LOOKUP EXPAND_DIMS FILL GATHER_ND IF L2_NORMALIZATION L2_POOL_2D LOG_SOFTMAX
     LOGICAL_NOT LOGICAL_OR QUANTIZE REDUCE_ALL REVERSE_V2 ROUND SHAPE SPACE_TO_BATCH_ND SQUEEZE
     UNIDIRECTIONAL_SEQUENCE_LSTM WHILE ZEROS_LIKE
 """)
-_COPIES = _names("BROADCAST_TO IF RESHAPE SQUEEZE WHILE")
+_COPIES = op_names("BROADCAST_TO IF RESHAPE SQUEEZE WHILE")
 _MICRO_RARE_TYPES = {  # and the only ops that take each
     "float64": _COPIES,
-    "int64": _COPIES | _COMPARISONS | _names("CONCATENATION MAXIMUM MINIMUM PACK"),
+    "int64": _COPIES | COMPARISONS | op_names("CONCATENATION MAXIMUM MINIMUM PACK"),
     "uint8": _COPIES,
     "uint16": _COPIES,
 }
 _MICRO_COMMON_TYPES = {  # and the ops that cannot give each
-    "bool": _names("GATHER PAD SELECT_V2 TRANSPOSE UNPACK"),
-    "int32": _names(
+    "bool": op_names("GATHER PAD SELECT_V2 TRANSPOSE UNPACK"),
+    "int32": op_names(
         "ABS CUMSUM FLOOR_DIV FLOOR_MOD GATHER MEAN NEG REDUCE_MAX REDUCE_MIN SELECT_V2 SUM "
         "TRANSPOSE"
     ),
@@ -116,7 +111,7 @@ def micro_verdict(
     except _micro.RefusedError as error:
         return None, known or [f"it said: {error}"]
     expected = {name: values[batches.ravel()] for name, values in actual.items()}
-    if not Comparison(graph, outputs, tolerance, expected).share <= 1:
+    if not Comparison(graph, outputs, tolerance, expected, batches.ravel()).share <= 1:
         return None, ["its answers are not LiteRT's"]
     return arena_bytes, []
 
@@ -140,17 +135,63 @@ def _for_the_gpu(ops: list[_Op]) -> Iterator[str]:
         return dtype not in ("float32", "float16") and op.name not in _GPU_TYPES.get(dtype, ())
 
     yield from _missing_kernels(ops, _ON_THE_GPU, refuses)
-    if any(op.rank > _GPU_RANK for op in ops):
-        yield f"a tensor has more than {_GPU_RANK} axes"
+    if any(op.rank > RANK for op in ops):
+        yield f"a tensor has more than {RANK} axes"
+    else:
+        yield from _listed("it would misread the axes of", {x.name for x in ops if _misreads(x)})
+    yield from _listed("it refuses this use of", {x.name for x in ops if _is_misused(x, ops)})
     kernels = [(op.inputs[1], op) for op in ops if op.name == "BATCH_MATMUL"]
     if any(len(kernel.shape) > 2 and kernel not in op.computed for kernel, op in kernels):
         yield "its BATCH_MATMUL takes no stack of constant kernels"
     names = {op.name for op in ops}
     yield from _listed("its OpenCL and Metal backends have no", names & _NOT_ON_OPENCL_OR_METAL)
     yield from _listed("its OpenGL backend has no", names & _NOT_ON_OPENGL)
+    means = [(op.inputs[0].shape, op.outputs[0].shape or [1]) for op in ops if op.name == "MEAN"]
+    if any(len(x or ()) != RANK or x[-1] != y[-1] for x, y in means):
+        yield "its OpenGL backend has a MEAN only over height and width"
     shapes = [tensor.shape or [] for op in ops if op.computed for tensor in op.outputs]
     if len({shape[0] for shape in shapes if len(shape) > 1}) > 1:
         yield "tensors differ in their first axis, which its OpenGL backend refuses"
+
+
+def _misreads(op: _Op) -> bool:
+    """Whether a GPU would refuse its shapes, or take one axis for another. See `_layout.py`."""
+
+    def held(shape: list[int]) -> list[int]:
+        return padded(shape[:1], 1) + padded(shape[1:], RANK - 1)
+
+    if not op.computed:
+        return False
+    shapes, whole = [list(x.shape or ()) for x in op.inputs], list(op.outputs[0].shape or ())
+    if op.name in SLICES:
+        return not (3 if op.name == "SLICE" else RANK) <= len(shapes[0]) == len(whole)
+    if op.name == "MEAN":
+        return any(x not in (1, y) for x, y in zip(held(whole), held(shapes[0]), strict=True))
+    if op.name not in BROADCASTING:
+        return False
+    for tensor, shape in zip(op.inputs, shapes, strict=True):
+        found = held(shape) if tensor in op.computed else [1, *padded(shape)[1:]]
+        if found != held(padded(shape, len(whole))):
+            return True
+    if op.name == "ADD" and held(list(op.computed[0].shape or ())) != held(whole):
+        return True
+    matrices = [x for x in shapes if len(x) == 2 < len(whole) and op.name in ("ADD", "MUL")]
+    return any(len(whole) == 3 or not is_a_row(x, whole) for x in matrices)
+
+
+def _is_misused(op: _Op, ops: list[_Op]) -> bool:
+    """A comparison that nothing reads does not count: it ends the file, and the CPU makes it."""
+    if op.name in _SELECTS:
+        branches = [(list(x.shape or ()), x in op.computed) for x in op.inputs[1:]]
+        whole = list(op.outputs[0].shape or ())
+        return any(
+            x not in ([], [1], whole) or (len(x) == 2 and not is_own) for x, is_own in branches
+        )
+    if op.name not in COMPARISONS:
+        return False
+    readers = [each.name for each in ops if op.outputs[0] in each.inputs]
+    is_read_once = len(readers) <= 1 and set(readers) <= _SELECTS | {"CAST"}
+    return op.inputs[0] is op.inputs[1] or not is_read_once
 
 
 def _for_micro(ops: list[_Op]) -> Iterator[str]:
