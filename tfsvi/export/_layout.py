@@ -32,10 +32,8 @@ _ON_FIRST_INPUT = {*_REDUCTIONS, *SLICES} | op_names("""
 
 
 def lay_out_for_gpus(file: Flatbuffer) -> None:
-    """Leaves a file alone if an op that has no rule here takes three axes, as that would copy."""
-    ops, tensors = file.graph.operators, _Reshaped(file)
-    if any(3 in _ranks(file, [*op.inputs, *op.outputs]) and not _data(file, op) for op in ops):
-        return
+    """An op that has no rule here keeps its shapes."""
+    tensors = _Reshaped(file)
     for op in file.each_op():
         name, places = file.name_of(op), _data(file, op)
         shapes = [file.open_shape(index) for index in op.inputs]
@@ -119,6 +117,8 @@ def _data(file: Flatbuffer, op: Op) -> list[int]:
         suits = all(file.value(x) is not None and file.dtype(x) == "int32" for x in arguments)
     suits &= all(len(shape) <= RANK and shape.count(-1) <= 1 for shape in shapes)
     suits &= file.dtype(op.outputs[0]) in ("float32", "bool") if op.outputs else False
+    # A computed tensor without axes may be one whose rank is unknown.
+    suits &= all(file.shape(x) or file.value(x) is not None for x in op.inputs if x >= 0)
     adds_axes = name == "STRIDED_SLICE" and (options.ellipsisMask or options.newAxisMask)
     return places if suits and not adds_axes else []
 
