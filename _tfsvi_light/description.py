@@ -64,7 +64,10 @@ def _lines(description: Description) -> Iterator[str]:
     if level := description["level"]:
         scopes = {"by_class": " for each class", "jointly": " jointly"}
         scope = "".join(words for key, words in scopes.items() if description[key])
+        scope += f" for each value of {description['by']!r}" if description.get("by") else ""
         yield f"Calibrated to cover {100 * level:g}%{scope}"
+    if online := description.get("online"):
+        yield f"Online, with the mark {online['mark']}. A drift over {online['alarm']} is an alarm"
     if description["quantiles"]:
         yield f"Quantiles: {_listed(description['quantiles'])}"
     for side in ("inputs", "outputs"):
@@ -76,7 +79,8 @@ def _lines(description: Description) -> Iterator[str]:
     for head in description["heads"]:
         whose = f" of {head['name']}" if head["name"] else ""
         yield f"Likelihood{whose}: {head['likelihood']}"
-        yield from (f"  {x}: {_listed(head[x])}" for x in ("targets", "classes") if x in head)
+        keys = "targets", "classes", "actions"
+        yield from (f"  {x}: {_listed(head[x])}" for x in keys if x in head)
 
 
 def _range(value: dict[str, Any]) -> str:

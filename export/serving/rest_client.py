@@ -2,21 +2,31 @@
 
 Reads a JSON object of inputs by name, such as {"features": [[1, 2, 3]]}, and prints the outputs.
 A table's model takes its cells as the estimator does, with null for a missing one.
+An online model also takes each row's outcome, as in "target": [4.5], and `--state` keeps its state.
 """
 
 import argparse
 import contextlib
+import functools
 import json
 import math
+import operator
+import os
 import re
+import sqlite3
+import struct
 import sys
 import urllib.error
 import urllib.parse
 import urllib.request
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any
 
 MISSING = "", "na", "n/a", "nan", "nat", "null", "none", "<na>"  # for a number or a date
+UNCALIBRATED = "Some rows' {by!r} is none of {groups!s:.200}, so the level may not hold for them."
 
 Columns = dict[str, list[Any]]
 
@@ -45,6 +55,7 @@ def predict(
             description = describe(url=url, model=model, version=version, timeout=timeout)
     abouts = {each["name"]: each for each in description["inputs"]} if description else {}
     inputs = {name: _typed(name, rows, abouts.get(name, {})) for name, rows in inputs.items()}
+    _warn_of_other_groups(inputs, description)
     outputs: Columns = {}
     for start in range(0, count, batch_size):
         batch = {name: rows[start : start + batch_size] for name, rows in inputs.items()}
@@ -65,14 +76,117 @@ def describe(
     return json.loads(_post(_address(url, model, version), body, timeout)["outputs"][0])
 
 
+class Online:
+    """Keeps an online model's state for each user, in an SQLite file or else in memory.
+
+    `predict` is this client's, and `description` is the model's. Make one for each thread:
+    several can share the file.
+    """
+
+    def __init__(self, predict: Callable[..., Any], description: Any, path: Any = None) -> None:
+        if not description or "online" not in description:
+            raise ValueError("This model has no state. Export a `tfsvi.OnlinePredictor`.")
+        self._predict, self._about, self._path = predict, description["online"], path
+        sizes = {x["name"]: x["shape"][-1] for x in description["outputs"] + description["inputs"]}
+        self._layout = struct.Struct(f"<{sizes[self._about['state']]}f")
+        self._targets, head = sizes[self._about["target"]], description["heads"][0]
+        classes = sizes.get(f"{head['name']}_probabilities", sizes.get("probabilities", 0))
+        self._classes = head.get("classes", list(map(str, range(classes))))
+        place = ":memory:" if path is None else os.path.abspath(path)
+        self._file = sqlite3.connect(place, timeout=60)  # seconds to wait for another writer
+        self._file.execute("CREATE TABLE IF NOT EXISTS tfsvi (user TEXT PRIMARY KEY, state BLOB)")
+
+    def step(self, inputs: Any, target: Any = None, users: Any = "", keep: bool = True) -> Any:
+        """Answers each row, and then learns from it and from its `target`, which may be None.
+
+        `users` is one name, or one for each row. A user's rows run in order, and those of different
+        users together. With `keep=False`, or after an error, every state is as it was.
+        """
+        state, outcome = self._about["state"], self._about["target"]
+        if not isinstance(inputs, Mapping) or inputs.keys() & {state, outcome}:
+            raise ValueError(f"`inputs` must be a dict without the keys {state!r} and {outcome!r}.")
+        columns = {name: _listed(rows) for name, rows in inputs.items()}
+        count = max(map(len, columns.values()), default=0)
+        users = list(map(_text, _listed(users) or [users] * count))
+        columns[outcome] = [None] * count if target is None else _listed(target)
+        if {len(each) for each in (users, *columns.values())} != {count or 1}:
+            raise ValueError("`inputs`, `target` and `users` must be lists of as many rows.")
+        columns[outcome] = list(map(self._outcomes, columns[outcome]))
+        batches, turns, answers = defaultdict(list), Counter(), defaultdict(dict)
+        for row, user in enumerate(users):
+            turns[user] += 1
+            batches[turns[user] if keep else 1].append(row)
+        with self._file:  # one transaction
+            self._file.execute("BEGIN IMMEDIATE" if keep else "BEGIN")
+            for batch in batches.values():
+                sent = {name: [rows[at] for at in batch] for name, rows in columns.items()}
+                outputs = self._predict(sent | {state: [self.state(users[at]) for at in batch]})
+                for at, values in zip(batch, outputs.pop("next_state"), strict=True):
+                    saved = users[at], self._layout.pack(*self._checked(values, "The next state"))
+                    if keep:
+                        self._file.execute("REPLACE INTO tfsvi VALUES (?, ?)", saved)
+                for name, rows in outputs.items():
+                    answers[name].update(zip(batch, rows, strict=True))
+        return {name: [x[at] for at in range(count)] for name, x in answers.items()}
+
+    def state(self, user: Any = "") -> list[float]:
+        """Zeros for a new user."""
+        query = self._file.execute("SELECT state FROM tfsvi WHERE user = ?", [_text(user)])
+        (saved,) = query.fetchone() or [bytes(self._layout.size)]
+        values = self._layout.unpack(saved) if len(saved) == self._layout.size else []
+        return self._checked(values, f"The state of user {user!r} in {self._path}")
+
+    def reset(self, user: Any = "") -> None:
+        with self._file:
+            self._file.execute("DELETE FROM tfsvi WHERE user = ?", [_text(user)])
+
+    def _checked(self, values: Any, subject: str) -> list[float]:
+        """The model itself would take a wrong state, and silently start afresh."""
+        fits = 4 * len(values) == self._layout.size and all(map(math.isfinite, values))
+        if not fits or (any(values) and values[0] != self._about["mark"]):
+            raise ValueError(f"{subject} is damaged or another model's. Reset it, or use that one.")
+        return list(values)
+
+    def _outcomes(self, row: Any) -> list[float]:
+        cells = _listed(row) or [row] * (self._targets if row is None else 1)
+        with contextlib.suppress(ValueError):
+            values = list(map(self._outcome, cells))
+            if len(values) == self._targets and not any(abs(each) > 3.4e38 for each in values):
+                return values
+        kind = f"of {self._classes!s:.200}" if self._classes else "as numbers"
+        raise ValueError(f"`target` takes {self._targets} a row, {kind}. Received: {row!r:.80}.")
+
+    def _outcome(self, cell: Any) -> float:
+        """A class goes by its name, and also by its index unless some name is a number."""
+        text, names = _text(cell), self._classes
+        if text and text in names:
+            return float(names.index(text))
+        if not names or _key(text) == "nan":
+            return _number(text, None)
+        keys = list(map(_key, names))
+        indices = [] if any(isinstance(each, float) for each in keys) else range(len(names))
+        return float([*keys, *indices].index(_key(text)) % len(names))
+
+
+def _listed(rows: Any) -> list[Any]:
+    """Empty for a single value."""
+    is_single = isinstance(rows, str | bytes | Mapping) or not hasattr(rows, "__len__")
+    return [] if is_single else list(rows.values if hasattr(rows, "columns") else rows)
+
+
+def _key(cell: Any) -> float | str:
+    """The same however a value is written."""
+    with contextlib.suppress(ValueError):
+        number = _number(_text(cell), None)
+        return number if number.is_integer() else f"{number:.6g}"
+    return _text(cell).lower()
+
+
 def converted(cell: Any, about: dict[str, Any]) -> Any:
     """A table's cell in the type of the input that `about` describes. The server converts none."""
-    cell = cell.decode() if isinstance(cell, bytes) else cell
-    (column,), is_missing = about["values"], cell is None or str(cell) == "<NA>" or cell != cell
-    is_whole = isinstance(cell, float) and cell.is_integer()
-    text = "" if is_missing else str(int(cell) if is_whole else cell).strip()
+    (column,), text = about["values"], _text(cell)
     if about["dtype"] != "string":
-        return _number(text, column.get("decimal") if isinstance(cell, str) else None)
+        return _number(text, column.get("decimal") if isinstance(cell, str | bytes) else None)
     if "days_since" not in column:
         return text
     if text.lower() in MISSING:
@@ -82,6 +196,14 @@ def converted(cell: Any, about: dict[str, Any]) -> Any:
     if (time := datetime.fromisoformat(text)).tzinfo and not column["time_zone"]:
         raise ValueError(f"{text!r} has a time zone, and the model's dates had none")
     return time.isoformat()
+
+
+def _text(cell: Any) -> str:
+    cell = cell.decode() if isinstance(cell, bytes) else cell
+    if cell is None or str(cell) == "<NA>" or cell != cell:
+        return ""
+    is_whole = isinstance(cell, float) and cell.is_integer()
+    return " ".join(str(int(cell) if is_whole else cell).split())
 
 
 def _number(text: str, mark: str | None) -> float:
@@ -142,26 +264,51 @@ def _post(address: str, body: Any, timeout: float) -> Any:
         ) from None
 
 
-def _read_json() -> Any:
-    """From bytes where there are any, since JSON is UTF-8 whatever the locale."""
-    return json.load(getattr(sys.stdin, "buffer", sys.stdin))
+def _warn_of_other_groups(inputs: Any, description: Any) -> None:
+    """After `calibrate(by=)`, the model silently gives them the widest of its thresholds."""
+    if description and description.get("by_place"):
+        name, *place = description["by_place"]
+        values = {_key(functools.reduce(operator.getitem, place, row)) for row in inputs[name]}
+        if not values <= set(map(_key, description["groups"])):
+            warnings.warn(UNCALIBRATED.format_map(description), stacklevel=3)
+
+
+def _answer(predict: Callable[..., Any], description: Any, options: argparse.Namespace) -> Any:
+    # From bytes where there are any, since JSON is UTF-8 whatever the locale.
+    inputs = json.load(getattr(sys.stdin, "buffer", sys.stdin))
+    names, keys = (description or {}).get("online"), inputs if isinstance(inputs, dict) else {}
+    if options.state is None and not options.users and (not names or names["state"] in keys):
+        return predict(inputs)
+    if options.users and options.users not in keys:
+        raise ValueError(f"--users must be a key of the JSON object. Received: {options.users!r}.")
+    try:
+        online = Online(predict, description, options.state)
+        target, users = keys.pop(names["target"], None), keys.pop(options.users, "")
+        return online.step(inputs, target, users, keep=not options.peek)
+    except sqlite3.Error as error:
+        raise ValueError(f"{options.state} cannot hold the state: {error}.") from None
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
-    parser.add_argument("--url", help="default: http://localhost:8501")
-    parser.add_argument("--model", help="its name in models.config; default: model")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--url", default="http://localhost:8501", help="default: %(default)s")
+    parser.add_argument("--model", default="model", help="its name; default: %(default)s")
     parser.add_argument("--version", type=int, help="default: the latest")
-    parser.add_argument("--batch-size", type=int, help="rows in a request; default: 256")
-    parser.add_argument("--timeout", type=float, help="seconds for a request; default: 30")
+    parser.add_argument("--batch-size", type=int, default=256, help="rows in a request")
+    parser.add_argument("--timeout", type=float, default=30, help="seconds for a request")
     parser.add_argument("--describe", action="store_true", help="print the description, and stop")
-    options = vars(parser.parse_args())
+    parser.add_argument("--state", help="the file that keeps an online model's state")
+    parser.add_argument("--users", help="a key of the JSON object that names each row's user")
+    parser.add_argument("--peek", action="store_true", help="answer, and change no state")
+    options, description = parser.parse_args(), None
+    server = {name: getattr(options, name) for name in ("url", "model", "version", "timeout")}
     try:
-        if options.pop("describe", False):
-            options.pop("batch_size", None)
-            print(json.dumps(describe(**options)))
-        else:
-            print(json.dumps(predict(_read_json(), **options)))
+        with contextlib.suppress(() if options.describe or options.state else RuntimeError):
+            description = describe(**server)  # a model may have none
+        ask = functools.partial(
+            predict, **server, batch_size=options.batch_size, description=description
+        )
+        print(json.dumps(description if options.describe else _answer(ask, description, options)))
     except json.JSONDecodeError as error:
         sys.exit(f"Expected JSON, but: {error}.")
     except (OSError, RuntimeError, ValueError) as error:

@@ -2,11 +2,9 @@
 
 import contextlib
 import http.server
-import io
 import json
 import re
 import socket
-import sys
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +21,7 @@ from tensorflow_serving.apis import prediction_service_pb2_grpc as service
 
 from tests import table_rows
 from tests.export.files import on_columns
-from tests.helpers import ROOT, assert_same, client, regression_data, untrained
+from tests.helpers import ROOT, assert_same, client, mlp, regression_data, untrained
 from tests.session_loader import Served
 from tfsvi import Predictor, export
 from tfsvi.layers import DenseFlipout
@@ -143,25 +141,6 @@ def litert_fixed(predictor, tmp_path_factory):
     return ["litert_client", export.tflite(predictor, path, batch_size=7).path]
 
 
-@pytest.fixture
-def ask(request, monkeypatch, capsys):
-    """Runs a command, or that of the fixture with this name, and returns what it printed."""
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-
-    def ask(name, inputs, *options):
-        start = request.getfixturevalue(name) if isinstance(name, str) else name
-        command = [*map(str, start), *options]
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", command)
-        text = inputs if isinstance(inputs, str) else json.dumps(inputs, ensure_ascii=False)
-        # As in a Windows console, whose locale is not that of JSON.
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode()), "cp1252"))
-        client(command[0]).main()
-        return json.loads(capsys.readouterr().out)
-
-    return ask
-
-
 @pytest.mark.parametrize("name", ["rest", "rpc", "litert", "litert_fixed"])
 @pytest.mark.parametrize("rows", [1, 300])
 def test_a_client_prints_the_predictors_answers(name, rows, ask, predictor):
@@ -235,6 +214,22 @@ def test_every_client_reads_text_as_fit_did_and_refuses_a_zone_that_it_lacked(as
                 ask(command, {"day": ["2023-02-01T10:00Z"], "sum": [1]})
             with pytest.raises(SystemExit, match="could not convert"):
                 ask(command, {"day": [None], "sum": ["12.5"]})
+
+
+@pytest.mark.parametrize("by", ["town", "x[1]"])
+def test_every_client_warns_of_a_group_that_was_not_calibrated(by, ask, tmp_path):
+    if by == "town":
+        x = pd.DataFrame({"town": ["Oslo", None, "Bonn"] * 40})
+        predictor, x = on_columns(x), x[x["town"] != "Bonn"]
+        known, other = {"town": [" oslo", None]}, {"town": ["Oslo", "Bonn"]}
+    else:
+        predictor, x = Predictor(untrained(mlp())), np.float32([[5, 0.1, 5], [5, 7, 5]] * 20)
+        known, other = {"features": x.tolist()}, {"features": [[7, 5, 7]]}
+    with clients_of(predictor.calibrate(x, np.arange(len(x)), by=by), tmp_path) as commands:
+        for command in commands.values():
+            ask(command, known)  # a warning is an error here
+            with pytest.warns(UserWarning, match=re.escape(f"{by!r} is none of")):
+                ask(command, other)
 
 
 def test_the_rest_client_makes_floats_of_what_the_server_would_refuse(ask):

@@ -101,8 +101,17 @@ def _lines(name: str, content: bytes, description: Description, arena_bytes: int
             kind = type_text(tensor["shape"], tensor["dtype"])
             yield f"#define {macro}_{side.upper()}_{word} {at}  // {kind}"
         yield _strings(f"{name}_{side}_names", [each["name"] for each in tensors])
+    if online := description.get("online"):
+        names = [each["name"] for each in description["inputs"]]
+        state = names.index(online["state"])
+        yield "\n// Pass each `next_state` back in. A state is all zeros, or starts with the mark."
+        yield f"#define {macro}_STATE_INPUT {state}"
+        yield f"#define {macro}_TARGET_INPUT {names.index(online['target'])}"
+        yield f"#define {macro}_STATE_SIZE {description['inputs'][state]['shape'][-1]}"
+        yield f"#define {macro}_STATE_MARK {float(online['mark'])}f"
+        yield f"#define {macro}_DRIFT_ALARM {float(online['alarm'])}f"
     for head in description["heads"]:
-        for kind in (each for each in ("targets", "classes") if each in head):
+        for kind in (each for each in ("targets", "classes", "actions") if each in head):
             yield _strings("_".join(filter(None, [name, head["name"], kind])), head[kind])
     yield f"\nalignas(16) static const unsigned char {name}_data[{len(content)}] = {{"
     for at in range(0, len(content), _BYTES_PER_LINE):
