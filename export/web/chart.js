@@ -4,14 +4,15 @@ const MARGIN = { right: 14, top: 12, bottom: 46 };
 const CHARACTER = 8; // pixels, at most, in a tick's label
 
 /**
- * `bands` are `{low, high, color, opacity}` and `lines` are `{values, color}`, with one value for
- * each of `xs`. `marker` is `{x, points}`, and a point is `{value, color}`. `format` writes an x,
- * and `whole` keeps the ticks from fractions.
+ * `bands` are `{low, high, color, opacity}` and `lines` are `{values, color, style}`, with one value
+ * for each of `xs`. `marker` is `{x, points}`, and a point is `{value, color}`. `format` writes an
+ * x, and `whole` keeps the ticks from fractions.
  */
 export function draw(svg, { xs, bands, lines, marker, xLabel, format, range, whole }) {
   const { width, height } = svg.getBoundingClientRect();
   const right = width - MARGIN.right, bottom = height - MARGIN.bottom;
   const all = [...bands.flatMap((b) => [...b.low, ...b.high]), ...lines.flatMap((l) => l.values)];
+  all.push(...marker.points.map(({ value }) => value));
   const [low, high] = range ?? padded(Math.min(...all), Math.max(...all));
   const levels = ticks(low, high, 6), left = 12 + room(levels.map(String));
   const x = (value) => left + ((right - left) * (value - xs[0])) / (xs.at(-1) - xs[0]);
@@ -42,8 +43,8 @@ export function draw(svg, { xs, bands, lines, marker, xLabel, format, range, who
     const outline = [...points(low), ...points(high).reverse()];
     add("polygon", { points: outline.join(" "), fill: color, opacity });
   }
-  for (const { values, color } of lines) {
-    add("polyline", { points: points(values).join(" "), stroke: color });
+  for (const { values, color, style = "" } of lines) {
+    add("polyline", { points: points(values).join(" "), stroke: color, class: style });
   }
   if (Number.isNaN(marker.x)) return; // a missing value has no place
   add("line", { class: "marker", x1: x(marker.x), x2: x(marker.x), y1: MARGIN.top, y2: bottom });

@@ -15,8 +15,8 @@ export function breakable(name) {
  * Calls `changed` after each edit, which `field.entered` keeps. It starts from any that is there.
  * While what is typed cannot be read, `field.fault` says why.
  */
-export function control(field, index, changed) {
-  const id = `field-${index}`, label = element("label", { htmlFor: id }, ...breakable(field.label));
+export function control(field, id, changed) {
+  const label = element("label", { htmlFor: id }, ...breakable(field.label));
   const parts = field.choices ? [choice(field, id, changed)] : quantity(field, id, changed);
   field.element = element("div", { className: "field" }, label, ...parts);
   return field.element;
@@ -36,11 +36,11 @@ function choice(field, id, changed) {
 }
 
 function quantity(field, id, changed) {
-  const { label, min, max, value, whole, inputMode, takes_missing: takesMissing } = field;
-  const placeholder = takesMissing ? "missing" : "", text = field.entered ?? field.format(value);
+  const { label, min, max, value, whole, inputMode, bare, takes_missing: takesMissing } = field;
+  const placeholder = bare ? "unknown" : takesMissing ? "missing" : "", text = field.entered ?? field.format(value);
   const typed = element("input", { id, value: text, placeholder, inputMode, autocomplete: "off" });
   const steps = whole ? { min: Math.floor(min), max: Math.ceil(max), step: 1 } : { min, max, step: "any" };
-  const slider = element("input", { type: "range", ...steps, value });
+  const slider = element("input", { type: "range", ...steps, value, hidden: Boolean(bare) });
   const remark = element("small", { id: `${id}-remark` });
   // An iPhone's keypad for numbers has no minus.
   const sign = element("button", { type: "button", tabIndex: -1, hidden: inputMode === "text" }, "±");

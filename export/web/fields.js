@@ -7,7 +7,8 @@ const MISSING = ["", "na", "n/a", "nan", "nat", "null", "none", "<na>"];
 const DATE = /^(\d{4})-?(\d\d)-?(\d\d)(?:[T ](\d\d:\d\d(?::\d\d(?:\.\d+)?)?)(Z|[+-]\d\d:?\d\d)?)?$/;
 const SETTINGS = { label: "string", min: "number", max: "number", value: "number" };
 
-export function fieldsFor({ inputs, description }, settings = {}) {
+export function fieldsFor({ inputs: all, description }, settings = {}) {
+  const inputs = all.filter(({ name }) => ![description.online?.state, description.online?.target].includes(name));
   const count = inputs.reduce((sum, { width }) => sum + width, 0);
   if (count > MOST_FIELDS) {
     throw new Error(`A row has ${count} values, and this page shows at most ${MOST_FIELDS}.`);
@@ -21,10 +22,30 @@ export function fieldsFor({ inputs, description }, settings = {}) {
       const given = Object.hasOwn(settings, name) ? settings[name][index] : {};
       const Kind = own.levels ? Category : own.days_since ? Day : Quantity;
       const integer = dtype !== "float32";
-      return new Kind({ ...own, name, integer, whole: integer || own.whole }, given);
+      const groups = index === groupIndex(description, name) ? description.groups : undefined;
+      return Object.assign(new Kind({ ...own, name, integer, whole: integer || own.whole }, given), { groups });
     });
   });
   return fields.sort((a, b) => order.indexOf(a.name) - order.indexOf(b.name));
+}
+
+/** Which value of this input, if any, has the groups of `calibrate(by=)`. */
+function groupIndex({ by_place: where, inputs }, name) {
+  const [input, ...place] = where ?? [];
+  if (input !== name) return undefined;
+  const { shape } = inputs.find((each) => each.name === name);
+  return place.reduce((index, at, axis) => index * shape[axis + 1] + at, 0);
+}
+
+/** A field for each of the `count` values of an online model's target. They start unknown. */
+export function outcomesFor({ description: { heads: [head], outputs } }, count) {
+  const classes = outputs.find(({ name }) => /(^|_)probabilities$/.test(name))?.shape.at(-1);
+  const names = head.classes ?? Array.from({ length: classes ?? 0 }, (_, i) => `Class ${i}`);
+  return Array.from({ length: count }, (_, index) => {
+    const label = `True ${head.targets?.[index] ?? (count > 1 ? `output ${index}` : classes ? "class" : "outcome")}`;
+    if (classes) return { label, choices: [["(unknown)", NaN], ...names.map((name, code) => [name, code])] };
+    return Object.assign(new Quantity({ label, takes_missing: true }), { value: NaN, entered: "", bare: true });
+  });
 }
 
 function checkSettings(inputs, settings) {
@@ -107,6 +128,10 @@ class Quantity {
     return String(Number(value.toPrecision(digits)));
   }
 
+  isAmong(values) {
+    return values.some((each) => Object.is(Math.fround(each ?? NaN) + 0, Math.fround(this.value) + 0));
+  }
+
   /** Empty within the rows that the file knows of. */
   get remark() {
     const [low, high] = this.known ?? [], slack = 1e-6 * Math.abs(this.value);
@@ -165,6 +190,11 @@ class Category {
     });
     const other = isText ? -1 : 2 * levels.reduce((most, each) => Math.max(most, each), 0) + 1;
     this.choices.push(["(another)", other]);
-    Object.assign(this, { name, label: given.label ?? label, value: this.choices[0][1] });
+    Object.assign(this, { name, levels, label: given.label ?? label, value: this.choices[0][1] });
+  }
+
+  isAmong(values) {
+    const level = this.levels[this.entered ?? 0];
+    return values.includes(level === "" ? null : level);
   }
 }

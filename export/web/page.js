@@ -3,14 +3,24 @@
 import { loadLiteRt } from "@litertjs/core";
 import { draw } from "./chart.js";
 import { breakable, control, element } from "./controls.js";
-import { fieldsFor } from "./fields.js";
+import { fieldsFor, outcomesFor } from "./fields.js";
 import { Model } from "./model.js";
-import { viewsOf, warningFor } from "./views.js";
+import { Online } from "./online.js";
+import { addOnline, viewsOf, warningFor } from "./views.js";
 
 const byId = (id) => document.getElementById(id);
 const runtime = loadLiteRt("node_modules/@litertjs/core/wasm/");
-let model, fields, swept;
+let model, fields, swept, online, outcomes;
 let queue = Promise.resolve(), waiting = false;
+
+/** A browser may refuse its storage, and then a state lasts only as long as the page. */
+const storage = (() => {
+  try {
+    if (localStorage) return localStorage;
+  } catch {}
+  const items = new Map();
+  return { getItem: (key) => items.get(key) ?? null, setItem: items.set.bind(items), removeItem: items.delete.bind(items) };
+})();
 
 /** Runs one task at a time, so that a model is never swapped in mid-run, and shows what fails. */
 function schedule(task) {
@@ -50,8 +60,12 @@ async function open(name, source, settings) {
       throw new Error("It has no uncertainty outputs. Choose a file from tfsvi.export.tflite.");
     });
     const [made, notice] = settings ? [await fieldsBy(opened, settings), ""] : await beside(opened, own);
+    const learner = opened.description.online && new Online(opened, storage);
     model?.delete();
-    model = opened;
+    [model, online] = [opened, learner];
+    outcomes = online ? outcomesFor(model, online.targets) : [];
+    byId("outcomes").replaceChildren(...outcomes.map((each, at) => control(each, `outcome-${at}`, refresh)));
+    byId("learn").hidden = !online;
     byId("name").replaceChildren(...breakable(name));
     byId("column").replaceChildren();
     await show(made, notice);
@@ -93,7 +107,7 @@ async function relabel(settings) {
 async function show(made, notice, axis = made.find(({ choices }) => !choices)) {
   [fields, swept] = [made, axis];
   const controls = fields.map((field, index) => {
-    return control(field, index, () => {
+    return control(field, `field-${index}`, () => {
       swept = field.choices ? swept : field;
       refresh();
     });
@@ -121,16 +135,30 @@ function withhold(reason) {
   for (const id of ["figures", "classes", "chart", "legend", "caption"]) byId(id).replaceChildren();
 }
 
+/** Each input's values in the row as entered, with `x` for that of the field `axis`. */
+function rowWith(axis, x) {
+  const row = new Map(fields.map(({ name }) => [name, []]));
+  for (const each of fields) row.get(each.name).push(each === axis ? x : each.value);
+  return Object.fromEntries(row);
+}
+
 async function update() {
   const fault = fields.find((each) => each.fault)?.fault;
   if (fault) return withhold(fault);
   const axis = swept, now = axis?.value, { places: xs = [], caption } = axis?.sweep() ?? {};
-  const inputs = model.inputs.map(({ name }) => {
-    const own = fields.filter((field) => field.name === name);
-    return [name, [now, ...xs].map((x) => own.map((each) => (each === axis ? x : each.value)))];
-  });
-  const outputs = await model.predict(Object.fromEntries(inputs));
-  if (!Object.values(outputs).flat(2).every(Number.isFinite)) {
+  const rows = [now, ...xs].map((x) => rowWith(axis, x));
+  const inputs = Object.fromEntries(fields.map(({ name }) => [name, rows.map((row) => row[name])]));
+  let state;
+  try {
+    state = online?.state;
+  } catch (error) {
+    byId("memory").textContent = "";
+    return withhold(error.message);
+  }
+  const place = storage instanceof Storage ? "This browser keeps what it learns." : "A reload resets it.";
+  byId("memory").textContent = `The model ${state ? "has learned from your rows" : "is as exported"}. ${place}`;
+  const outputs = await (online ? online.peek(inputs, state) : model.predict(inputs));
+  if (!Object.values(outputs).every((rows) => rows.every((row) => row.every(Number.isFinite)))) {
     return withhold("The model has no answer here. Enter values nearer to those of its data.");
   }
 
@@ -138,6 +166,11 @@ async function update() {
   if (!select.length) select.append(...views.map(({ title }) => new Option(title)));
   select.hidden = views.length === 1;
   const view = views[select.selectedIndex].make();
+  if (online) {
+    const exported = state && viewsOf(await online.peek(inputs), model.description)[select.selectedIndex].make();
+    const { fault, value } = outcomes[select.selectedIndex];
+    addOnline(view, outputs, exported, fault ? NaN : value);
+  }
 
   const figure = ([title, text]) => {
     return element("div", {}, element("dt", {}, ...breakable(title)), element("dd", {}, text));
@@ -147,21 +180,21 @@ async function update() {
     Object.assign(bar.style, { background: color, width: `${100 * value}%` });
     return element("li", {}, element("span", {}, ...breakable(label)), element("b", {}, text), bar);
   };
-  const key = ({ label, color, opacity = 1 }) => {
-    const swatch = element("i");
+  const key = ({ label, color, opacity = 1, style = "" }) => {
+    const swatch = element("i", { className: style });
     Object.assign(swatch.style, { background: color, opacity });
     return element("li", {}, swatch, element("span", {}, ...breakable(label)));
   };
   byId("figures").replaceChildren(...view.figures.map(figure));
   byId("classes").replaceChildren(...(view.classes ?? []).map(share));
-  byId("warning").textContent = warningFor(outputs, fields);
+  byId("warning").textContent = warningFor(outputs, fields, model.description);
   // So that the keyboard never leaves a field under the answer, which stays in view.
   document.documentElement.style.setProperty("--answer", `${byId("answer").offsetHeight}px`);
   if (!axis) return;
-  byId("legend").replaceChildren(...[...view.lines, ...view.bands].map(key));
+  byId("legend").replaceChildren(...[...view.lines, ...view.bands].filter(({ label }) => label).map(key));
   byId("caption").textContent = caption;
   for (const field of fields) field.element.classList.toggle("swept", field === axis);
-  const points = view.lines.map(({ now, color }) => ({ value: now, color }));
+  const points = view.lines.flatMap(({ now, color }) => (now === undefined ? [] : { value: now, color }));
   const format = (value) => axis.format(value, 12);
   draw(byId("chart"), { ...view, xs, marker: { x: now, points }, xLabel: axis.label, format, whole: axis.whole });
 }
@@ -178,6 +211,26 @@ byId("files").addEventListener("change", ({ target }) => {
   });
 });
 document.querySelector("main").addEventListener("input", () => say(""), { capture: true }); // moving on
+byId("teach").addEventListener("submit", (event) => {
+  event.preventDefault();
+  // As they are now, since the visitor may type on before the task runs.
+  const fault = [...fields, ...outcomes].find((each) => each.fault)?.fault;
+  const learner = online, row = rowWith(), target = outcomes.map(({ value }) => value);
+  schedule(async () => {
+    if (fault) throw new Error(`Nothing was learned. ${fault}`);
+    await learner.step(row, target);
+    await update();
+  });
+});
+byId("reset").addEventListener("click", () => {
+  if (!confirm("Forget all that this model has learned in this browser?")) return;
+  schedule(async () => {
+    online.reset();
+    say("");
+    await update();
+  });
+});
+addEventListener("storage", refresh); // another tab has learned
 byId("column").addEventListener("change", refresh);
 addEventListener("resize", refresh);
 

@@ -20,6 +20,18 @@ PREDICT = """async ([bytes, requests]) => {
   for (const inputs of requests) answers.push(await model.predict(inputs));
   return answers;
 }"""
+LOOP = """async ([bytes, steps]) => {
+  const { Model } = await import("./model.js");
+  await (await import("@litertjs/core")).getGlobalLiteRtPromise();
+  const model = await Model.load(new Uint8Array(bytes).buffer), answers = [];
+  const { width } = model.inputs.find(({ name }) => name === "state");
+  let state = steps[0].target.map(() => Array(width).fill(0)), outputs;
+  for (const inputs of steps) {
+    ({ next_state: state, ...outputs } = await model.predict({ ...inputs, state }));
+    answers.push(outputs);
+  }
+  return JSON.stringify([answers, state], (_, x) => (Number.isNaN(x) ? "nan" : x));
+}"""
 SHOWN = """() => {
   const all = (selector, read) => [...document.querySelectorAll(selector)].map(read);
   const box = (element) => element.getBoundingClientRect();
@@ -38,6 +50,8 @@ SHOWN = """() => {
         range.selectNode(node);
         return new Set([...range.getClientRects()].map(({ top }) => top)).size > 1;
       }).map(({ data }) => data),
+    memory: document.getElementById("memory").textContent,
+    stored: { ...localStorage },
     warning: document.getElementById("warning").textContent,
     visible: document.querySelector("main").checkVisibility(),
     labels: all("#fields label", (label) => label.textContent),
@@ -84,6 +98,18 @@ def fill_row(page, row):
         field = page.get_by_label(label, exact=True)
         is_choice = field.evaluate("(field) => field.tagName === 'SELECT'")
         field.select_option(label=text) if is_choice else field.fill(text)
+    return look(page)
+
+
+def click(page, name, times=1):
+    for _ in range(times):
+        page.get_by_role("button", name=name, exact=True).click()
+    return look(page)
+
+
+def reload(page, stored=None):
+    page.evaluate("(items) => Object.assign(localStorage, items)", stored)
+    page.reload()
     return look(page)
 
 
@@ -139,6 +165,10 @@ def predict(page, path, requests):
     return page.evaluate(PREDICT, [list(Path(path).read_bytes()), requests])
 
 
+def closed_loop(page, path, steps):
+    return json.loads(page.evaluate(LOOP, [list(Path(path).read_bytes()), steps]))
+
+
 class Handler(http.server.SimpleHTTPRequestHandler):
     def translate_path(self, path):
         """The page's files are the repository's, and the rest come from the test."""
@@ -157,6 +187,7 @@ if __name__ == "__main__":
     origin, faults = f"http://127.0.0.1:{server.server_port}/", []
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=sys.argv[1]).new_page(has_touch=True)
+        page.on("dialog", lambda question: question.accept())
         page.on("pageerror", lambda error: faults.append(error.message))
         page.on("request", lambda sent: sent.url.startswith(origin) or faults.append(sent.url))
         page.goto(origin)

@@ -13,6 +13,7 @@ from environments import in_browser
 
 import tfsvi
 from tests import table_rows
+from tests.export.files import on_columns
 from tests.helpers import mlp, untrained
 from tfsvi.layers import DenseFlipout
 from tfsvi.likelihoods import Categorical, Gaussian
@@ -270,3 +271,42 @@ def test_each_head_has_its_own_view(tmp_path):
     )
     assert numbers(cost["figures"]["Mean"]) == four_digits(predictor.predict([[1, 2]])["cost_mean"])
     assert kind["legend"] == ["a", "b"]
+
+
+def test_the_answer_leads_with_the_action_of_least_cost(tmp_path):
+    model = tfsvi.BayesianModel(mlp(2), Categorical())
+    predictor = tfsvi.Predictor(model, costs=[[0, 5], [1, 0], [0.3, 0.3]], output_draws=True)
+    actions = ["lend", "refuse", "<b>ask"]
+    tfsvi.export.tflite(predictor, tmp_path / "model.tflite", labels={"actions": actions})
+    x = np.random.default_rng(0).integers(-9, 9, (200, 3))
+    x = x[np.unique(predictor.predict(x)["action"], return_index=True)[1]]
+    shown, outputs = (
+        in_browser(tmp_path, *(["type_row", *map(str, r)] for r in x)),
+        predictor.predict(x),
+    )
+    assert len(x) > 1
+    for each, action, cost in zip(shown, outputs["action"], outputs["expected_cost"], strict=True):
+        assert next(iter(each["figures"].items())) == ("Best action", actions[action])
+        assert numbers(each["figures"]["Expected cost"]) == four_digits(cost)
+
+
+def test_each_draw_is_a_curve(tmp_path):
+    predictor = tfsvi.Predictor(untrained(mlp(2, 1, init_stddev=0.3)), samples=4, output_draws=True)
+    tfsvi.export.tflite(predictor, tmp_path / "model.tflite")
+    (tmp_path / "inputs.json").write_text('{"features": [{"min": -1, "max": 2}]}')
+    shown, _ = in_browser(tmp_path, ["select", "Output 1"], ["screenshot", tmp_path / "page.png"])
+    heights = np.array(shown["shapes"][2:])[..., 1]
+    outputs = predictor.predict(np.linspace(-1, 2, heights.shape[1])[:, None])
+    values = np.c_[outputs["mean"][:, 1], outputs["draws"][..., 1]].T
+    scale = np.polyfit(values.ravel(), heights.ravel(), 1)
+    assert np.polyval(scale, values) == pytest.approx(heights, abs=0.01)  # pixels
+    assert shown["legend"].count("Draws") == 1
+
+
+@pytest.mark.parametrize(("by", "known", "other"), [("Town", "Oslo", "Bonn"), ("Age", "30", "31")])
+def test_a_group_that_was_not_calibrated_is_named(by, known, other, tmp_path):
+    frame = houses()[0][["Town", "Age"]]
+    rows, predictor = frame.assign(Town="Oslo", Age=30), on_columns(frame)
+    tfsvi.export.tflite(predictor.calibrate(rows, frame["Age"], by=by), tmp_path / "model.tflite")
+    shown = in_browser(tmp_path, ["fill_row", {by: known}], ["fill_row", {by: other}])
+    assert [f"not calibrated for this {by}" in each["warning"] for each in shown] == [False, True]
