@@ -53,7 +53,7 @@ class Features:
     def of(cls, hidden: Array, slopes: int) -> "Features":
         """Each component's variance is in proportion to its spread, so that small ones count."""
         # A unit that seldom fires would look important at a spread of 1.
-        scaler = Scaler.of(hidden, limit=6.0, least_spread=LEAST * np.median(hidden.std(axis=0)))
+        scaler = Scaler.of(hidden, limit=6.0, least_spread=np.median(hidden.std(axis=0)))
         axes, spreads = principal_axes(scaler(hidden).numpy(), slopes)
         return cls(scaler, np.pad(axes / np.sqrt(spreads * spreads.sum()), [(0, 0), (2, 0)]))
 
@@ -64,6 +64,3 @@ class Features:
     def __call__(self, hidden: tf.Tensor) -> tf.Tensor:
         components = tf.matmul(self.scaler(hidden), constant(self.axes, tf.float32), name="online")
         return components + constant(np.arange(self.count) < 2, tf.float32)
-
-
-LEAST = 1.0

@@ -198,11 +198,11 @@ class RegressionOutcomes(Outcomes):
         return tf.maximum(-low, 0.1 * stddev), tf.maximum(high, 0.1 * stddev)
 
     def _past_any_atom(self, quantile: tf.Tensor, mean: tf.Tensor) -> tf.Tensor:
-        """How far it is from the mean. An amount's exact zero stays one, whatever the stretch."""
-        support = self._head.support
-        if support.is_real or support.is_discrete:
-            return quantile - mean
-        return (quantile - mean) * tf.where(quantile > support.low, 1.0, 1e6)
+        """How far it is from the mean. One at a point mass stays there, whatever the stretch."""
+        distance = quantile - mean
+        for bound in self._head.support.point_masses:
+            distance *= tf.where(tf.abs(quantile - bound) > 0, 1.0, 1e6)
+        return distance
 
     def _possible(self, values: tf.Tensor, floor: tf.Tensor) -> tf.Tensor:
         """The nearest that a target can be. A NaN stays one, which a limit alone might hide."""
