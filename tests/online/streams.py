@@ -37,7 +37,7 @@ def rows(count, seed, predictor=None):
 @functools.cache
 def online(predictor=regressor):
     """Its rows show no drift."""
-    return tfsvi.OnlinePredictor(predictor(), *rows(400, 0, predictor()))
+    return tfsvi.OnlinePredictor(predictor(), *rows(1000, 0, predictor()))
 
 
 def coverage(outputs, y):

@@ -38,7 +38,7 @@ def test_one_absurd_target_is_ignored(absurd):
     state = online().predict(x, learned(), [absurd])["next_state"]
     assert mean_error(state, SHIFT) < mean_error(learned(), SHIFT) + 0.1
     before, after = (online().predict(x, each)["variance"] for each in (learned(), state))
-    assert after < 2 * before
+    assert after < 1.2 * before
 
 
 def test_an_absurd_row_is_ignored():

@@ -44,7 +44,7 @@ def test_bad_arguments_are_refused(arguments, message):
 
 
 def test_another_models_state_is_refused():
-    other = OnlinePredictor(regressor(), *rows(400, 7))
+    other = OnlinePredictor(regressor(), *rows(1000, 7))
     state = other.replay(X, Y)["next_state"]
     assert other.state_size == online().state_size
     with pytest.raises(ValueError, match="from another model"):
@@ -89,7 +89,7 @@ def test_targets_may_come_as_people_have_them():
 def test_a_classifier_takes_its_labels_by_name(tmp_path):
     frame, y = table()
     labels = pd.Series(np.where(y > 5.5, "high", "low"))
-    estimator = BayesianClassifier(epochs=5, random_state=0).fit(frame[:100], labels[:100])
+    estimator = BayesianClassifier(steps=300, random_state=0).fit(frame[:100], labels[:100])
     own = OnlinePredictor(estimator, frame[100:200], labels[100:200])
     named = own.predict(frame[:3], target=["low", None, "high"])
     assert_same(named, own.predict(frame[:3], target=[1, np.nan, 0]))
@@ -101,7 +101,7 @@ def test_a_classifier_takes_its_labels_by_name(tmp_path):
 
 def test_a_floor_under_the_intervals_gives_way_to_a_target_below_it():
     frame, y = table()
-    estimator = BayesianRegressor(epochs=5, random_state=0).fit(frame[:100], y[:100])
+    estimator = BayesianRegressor(steps=300, random_state=0).fit(frame[:100], y[:100])
     own = OnlinePredictor(estimator, frame[100:200], y[100:200])
     assert own.predict(frame.assign(age=-20))["lower"].min() == 0
     later = y[200:].to_numpy()[:, None] - 10

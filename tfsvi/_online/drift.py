@@ -17,6 +17,7 @@ _LIMIT = 4.0  # deviations, at which a signal is cut off
 _WIDEST = 0.3  # spread of an average, so that its limit stays within the signal's reach
 _MOST_COLUMNS, _AXES = 64, 32  # wider inputs are charted by their principal components
 _LAGS = 100
+_CAUTION = 0.25  # since tails so far out are known only roughly
 _STEEPNESS = 20.0
 
 
@@ -34,7 +35,7 @@ class Chart:
 
         `starts` marks the first row of each sequence.
         """
-        inflation = _inflation(scaler(rows).numpy(), starts)
+        inflation, lags = _inflation(scaler(rows).numpy(), starts)
         spread = np.sqrt(inflation * _RATE / (2 - _RATE))
         shrinking = np.minimum(_WIDEST / spread, 1)
         scaler = dataclasses.replace(scaler, factors=scaler.factors * shrinking)
@@ -42,12 +43,16 @@ class Chart:
         mean, stddev = signals.mean(axis=0), np.maximum(signals.std(axis=0), shrinking)
         spread *= stddev * np.sqrt(1 + (2 - _RATE) / _RATE / len(rows))
 
-        independent_rows = np.maximum(len(rows) / inflation, 20)
-        z = scipy.stats.t.isf(false_alarms / (2 * rows.shape[1]), independent_rows)
-        skew = np.mean(((signals - mean) / stddev) ** 3, axis=0)
-        skew *= np.minimum(np.sqrt(inflation * _RATE) * 2**1.5 / 3, 1)  # that of the average
+        freedom = np.maximum(len(rows) / (1 + 4 * lags), 10)  # of the spread's estimate
+        z = scipy.stats.t.isf(_CAUTION * false_alarms / (2 * rows.shape[1]), freedom)
+        # The average's skewness and excess kurtosis move that quantile, by Cornish and Fisher.
+        standard, share = (signals - mean) / stddev, np.minimum(inflation * _RATE, 1)
+        skewness = np.mean(standard**3, axis=0) * np.sqrt(share)
+        kurtosis = np.maximum(np.mean(standard**4, axis=0) - 3, 0) * share
         sides = np.array([[-1], [1]])
-        reach = spread * (z + (z**2 - 1) * np.maximum(sides * skew, 0) / 6)  # by Cornish and Fisher
+        for_skew = (z**2 - 1) * np.maximum(sides * skewness, 0) / 6
+        for_tails = (z**3 - 3 * z) * np.maximum(kurtosis / 24 - skewness**2 / 18, 0)
+        reach = spread * (z + for_skew + for_tails)
         limits = np.minimum(reach + np.maximum(sides * mean, 0), 0.9 * scaler.limit)
         return cls(scaler, sides / limits)
 
@@ -109,19 +114,20 @@ def evidence(excursions: tf.Tensor) -> tf.Tensor:
     return tf.sigmoid(_STEEPNESS * (excursions - 1))
 
 
-def _inflation(signals: Array, starts: Array) -> Array:
-    """How many times runs raise the variance of each signal's moving average.
+def _inflation(signals: Array, starts: Array) -> tuple[Array, Array]:
+    """How many times runs raise the variance of each signal's average, and over what lag.
 
-    The correlations count up to the first that chance explains. Past the length of the sequences,
-    the last one stands for the rest.
+    If chance cannot explain the first correlation, all count up to the first that is negative. Past
+    the length of the sequences, the last one stands for the rest.
     """
     signals, sequences = signals - signals.mean(axis=0), np.cumsum(starts)
     variance = np.maximum(signals.var(axis=0), 1e-12)
-    total, correlation = np.ones(signals.shape[1]), np.zeros(signals.shape[1])
+    total, (correlation, lags) = np.ones(signals.shape[1]), np.zeros((2, signals.shape[1]))
     counts = np.ones(signals.shape[1], bool)
     for lag in range(1, _LAGS):
         if (pairs := (is_pair := sequences[lag:] == sequences[:-lag]).sum()) >= len(signals) / 2:
             correlation = np.mean((signals[lag:] * signals[:-lag])[is_pair], axis=0) / variance
-            counts &= correlation > 2 / np.sqrt(pairs)
+            counts &= correlation > (2.5 / np.sqrt(pairs) if lag == 1 else 0)
+            lags += counts * (1 - _RATE) ** lag
         total += 2 * (1 - _RATE) ** lag * np.minimum(correlation, 1) * counts
-    return total
+    return total, lags

@@ -9,11 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfsvi._utils.arguments import Array
-from tfsvi._utils.numerics import constant, limited
+from tfsvi._utils.numerics import blend, constant, limited
 
 
 class Rates(NamedTuple):
-    """A filter's prior, in units of the noise. A memory is the outcomes in which 1/e is left."""
+    """A filter's prior, in units of the noise. In a memory of outcomes, certainty falls to 1/e."""
 
     variance: float  # of the lasting offset, and of the slopes together
     memory: float
@@ -25,6 +25,14 @@ class Rates(NamedTuple):
 class Posterior(NamedTuple):
     means: tf.Tensor  # `[batch, filters, features]`
     covariances: tf.Tensor  # `[batch, filters, features, features]`
+
+    def towards(self, other: "Posterior", shares: tf.Tensor) -> "Posterior":
+        """`other` for the filters whose share is 1, and itself for those with 0."""
+        shares = tf.expand_dims(shares, -1)
+        return Posterior(
+            blend(self.means, other.means, shares),
+            blend(self.covariances, other.covariances, tf.expand_dims(shares, -1)),
+        )
 
 
 class Forecast(NamedTuple):
@@ -48,8 +56,9 @@ class Observation(NamedTuple):
 class Filters:
     """One for each of the `rates` and, within that, for each of a head's `columns`.
 
-    The features are the passing offset, the lasting one, and then the slopes. Each coefficient is
-    an Ornstein-Uhlenbeck process, so what no row tests returns to its prior, and never past it.
+    The features are the passing offset, the lasting one, and then the slopes. Forgetting takes
+    the covariance toward the prior, as in an Ornstein-Uhlenbeck process, and so never past it,
+    whatever the rows leave untested. Of the means, only the passing offset fades.
     """
 
     rates: Sequence[Rates]
@@ -87,6 +96,7 @@ class Filters:
         pairs = kept[..., None] * kept[:, None]
         renewed = constant(self.prior * (1 - pairs), tf.float32)
         covariances = posterior.covariances * constant(pairs, tf.float32) + renewed
+        kept[:, 1:] = 1
         return Posterior(posterior.means * constant(kept, tf.float32), covariances)
 
     def _by_feature(self, pairs: list[tuple[float, float]]) -> Array:

@@ -14,11 +14,11 @@ from tfsvi._heads.base import Summary
 from tfsvi._online import drift
 from tfsvi._online.drift import Chart, InputSignals
 from tfsvi._online.features import Features, Scaler
-from tfsvi._online.filters import Filters, Observation, Posterior, Rates
+from tfsvi._online.filters import Filters, Forecast, Observation, Posterior, Rates
 from tfsvi._online.outcomes import Experts, Lesson, outcomes_of
 from tfsvi._saving import records
 from tfsvi._utils.arguments import Array
-from tfsvi._utils.numerics import constant, limited
+from tfsvi._utils.numerics import blend, constant, limited
 
 _HOPELESS = 60.0  # nats behind the best expert, at which one has no say, and can still come back
 _NOISE_FACTORS = 1e-6, 1e10
@@ -33,8 +33,9 @@ class State(NamedTuple):
     covariances: Any
     noise_factors: Any  # `[rates, columns]`
     log_weights: Any  # `[experts, targets]`
-    has_learned: Any  # `[targets]`, 0 or 1, as are the next two
-    has_floor: Any
+    surprise: Any  # `[targets]`, as are the next three: how far the last was an outlier, 0 to 1
+    has_learned: Any  # 0 or 1
+    has_floor: Any  # 1 until a target lies below the head's `lowest`
     thresholds: Any
     input_averages: Any  # `[2, signals]`: of calls without a target, and of those with one
     error_averages: Any  # `[1, signals]`
@@ -77,6 +78,7 @@ class Learner:
             covariances=prior,
             noise_factors=self.noise_factors,
             log_weights=np.zeros((1 + len(self.rates), targets)),
+            surprise=np.zeros(targets),
             has_learned=np.zeros(targets),
             has_floor=np.ones(targets),
             thresholds=self.thresholds[1],
@@ -102,8 +104,8 @@ class Learner:
         outputs = summary | outcomes.outputs(threshold, state.has_floor)
 
         lesson = outcomes.lesson(target)
-        learned = self.filters.updated(posterior, forecast, self._of_filters(lesson.observation))
-        following = self._learned(head, state, self.filters.aged(learned), lesson, threshold)
+        following = self._weighed(self._filtered(state, forecast, lesson), experts, lesson)
+        following = self._calibrated(head, self._without_ruins(following), lesson, threshold)
         following = self._charted(following, self.input_signals(inputs), lesson)
         parts = zip(following, self.start, strict=True)
         after = tf.concat([tf.reshape(x, [-1, like.size]) for x, like in parts], axis=-1)
@@ -126,7 +128,7 @@ class Learner:
 
     def thresholds_in(self, state: State) -> tf.Tensor:
         first = constant(self.thresholds[0], tf.float32)
-        return tf.where(state.has_learned > 0.5, state.thresholds, first)
+        return blend(first, state.thresholds, state.has_learned)
 
     def unpacked(self, vector: tf.Tensor) -> State:
         parts = tf.split(vector, [each.size for each in self.start], axis=-1)
@@ -146,54 +148,82 @@ class Learner:
             weights / tf.reduce_sum(weights, axis=1, keepdims=True),
         )
 
-    def _of_filters(self, seen: Observation) -> Observation:
-        """Without the first expert, and with one axis for all the filters."""
-        count, reach = self.noise_factors.size, seen.reach
-        like = tf.ones_like(seen.gradient)
-        gradient, curvature, trust = (tf.reshape((x * like)[:, 1:], [-1, count]) for x in seen[:3])
-        return Observation(
-            gradient, curvature, trust, reach if reach is None else np.resize(reach, count)
-        )
+    def _by_filter(self, values: tf.Tensor) -> tf.Tensor:
+        """`[batch, filters]`, from what broadcasts to `[batch, rates, columns]`."""
+        if values.shape[1:] != self.noise_factors.shape:
+            values *= np.ones(self.noise_factors.shape, np.float32)
+        return tf.reshape(values, [-1, self.noise_factors.size])
 
-    def _learned(
-        self, head: Head, state: State, posterior: Posterior, lesson: Lesson, threshold: tf.Tensor
-    ) -> State:
+    def _filtered(self, state: State, forecast: Forecast, lesson: Lesson) -> State:
         """A target that is not known changes nothing of its own: not even by forgetting."""
-        known = tf.expand_dims(lesson.is_known, 1)
-        by_filter = known * np.ones(self.noise_factors.shape, np.float32)
-        by_filter = tf.reshape(by_filter, [-1, self.noise_factors.size, 1])
+        before, seen = Posterior(state.means, state.covariances), lesson.observation
+        gradient, curvature, trust = (
+            self._by_filter(x if x.shape[1] == 1 else x[:, 1:]) for x in seen[:3]
+        )
+        reach = None if seen.reach is None else np.resize(seen.reach, self.noise_factors.size)
+        after = self.filters.updated(
+            before, forecast, Observation(gradient, curvature, trust, reach)
+        )
+        known = self._by_filter(tf.expand_dims(lesson.is_known, 1))
+        return state._replace(**before.towards(self.filters.aged(after), known)._asdict())
 
+    def _weighed(self, state: State, experts: Experts, lesson: Lesson) -> State:
+        """Dynamic model averaging (Raftery et al., 2010), and each filter's factor on the noise.
+
+        One outlier may be a fault, and counts for little. The next in a row counts in full.
+        """
+        known = lesson.is_known
+        surprise = 1 - tf.reduce_sum(experts.weights * lesson.observation.trust, axis=1)
+        counts = tf.expand_dims(known * (1 - surprise * (1 - state.surprise)), 1)
         noise_factors, noise_rates = state.noise_factors, [[1 / x.noise_memory] for x in self.rates]
         if np.any(noise_rates):
-            noise_factors *= 1 + known * noise_rates * lesson.noise_excess[:, 1:]
+            noise_factors *= 1 + counts * noise_rates * lesson.noise_excess[:, 1:]
             noise_factors = limited(noise_factors, *_NOISE_FACTORS)
+        forgotten = state.log_weights * math.expm1(-1 / self.weight_memory)
+        return state._replace(
+            noise_factors=noise_factors,
+            log_weights=state.log_weights + counts * (forgotten + lesson.log_likelihoods),
+            surprise=blend(state.surprise, surprise, known),
+        )
 
-        # Dynamic model averaging (Raftery et al., 2010).
-        logs = state.log_weights * math.exp(-1 / self.weight_memory) + lesson.log_likelihoods
-        logs = tf.maximum(logs - tf.reduce_max(logs, axis=1, keepdims=True), -_HOPELESS)
+    def _without_ruins(self, state: State) -> State:
+        """A filter that is hopelessly behind the predictor as it is starts again, if it forgets."""
+        logs = state.log_weights
+        if self.weight_memory < math.inf:
+            own, filters = tf.split(logs, [1, len(self.rates)], axis=1)
+            is_ruined = tf.minimum(tf.nn.relu(own - filters - _HOPELESS) * 1e3, 1)
+            prior = Posterior(*(constant(x, tf.float32) for x in self.start[1:3]))
+            posterior = Posterior(state.means, state.covariances)
+            state = state._replace(
+                **posterior.towards(prior, self._by_filter(is_ruined))._asdict(),
+                noise_factors=state.noise_factors * (1 - is_ruined)
+                + is_ruined * self.noise_factors,
+            )
+            logs = tf.concat([own, blend(filters, own - _HOPELESS / 4, is_ruined)], axis=1)
+        logs -= tf.reduce_max(logs, axis=1, keepdims=True)
+        return state._replace(log_weights=tf.maximum(logs, -_HOPELESS))
 
-        # Adaptive conformal inference (Gibbs and Candès, 2021). A miss is a short ramp, and no
-        # jump, so that runtimes which round differently stay together.
+    def _calibrated(self, head: Head, state: State, lesson: Lesson, threshold: tf.Tensor) -> State:
+        """Adaptive conformal inference (Gibbs and Candès, 2021).
+
+        A miss is a short ramp, and no jump, so that runtimes which round differently stay together.
+        """
         missed = tf.minimum(tf.nn.relu((lesson.scores - threshold) / self.threshold_step + 0.5), 1)
         change = self.threshold_step * lesson.is_known * (missed - (1 - self.level))
-        low, high = outcomes_of(head).threshold_range(self.level)
         return state._replace(
-            means=tf.where(by_filter > 0.5, posterior.means, state.means),
-            covariances=tf.where(
-                tf.expand_dims(by_filter, -1) > 0.5, posterior.covariances, state.covariances
+            thresholds=limited(
+                state.thresholds + change, *outcomes_of(head).threshold_range(self.level)
             ),
-            noise_factors=noise_factors,
-            log_weights=tf.where(known > 0.5, logs, state.log_weights),
             has_learned=tf.maximum(state.has_learned, lesson.is_known),
-            has_floor=tf.minimum(state.has_floor, lesson.has_floor + (1 - lesson.is_known)),
-            thresholds=limited(state.thresholds + change, low, high),
+            has_floor=tf.minimum(state.has_floor, lesson.has_floor),
         )
 
     def _charted(self, state: State, signals: tf.Tensor, lesson: Lesson) -> State:
-        known = lesson.is_known * np.ones(len(self.units), np.float32)
-        has_target = tf.reduce_max(known, axis=-1, keepdims=True)
+        known = lesson.is_known
+        has_target = known if known.shape[1] == 1 else tf.reduce_max(known, axis=-1, keepdims=True)
         which = tf.expand_dims(tf.concat([1 - has_target, has_target], axis=-1), -1)
-        errors, counts = drift.error_signals(lesson.errors), tf.concat([known, known], axis=-1)
+        errors = drift.error_signals(lesson.errors)
+        counts = known if known.shape[1] == 1 else tf.concat([known, known], axis=-1)
         return state._replace(
             input_averages=self.input_chart.updated(state.input_averages, signals, which),
             error_averages=self.error_chart.updated(

@@ -185,8 +185,15 @@ class RegressionOutcomes(Outcomes):
             log_likelihoods=-0.5 * deviance,
             errors=errors,
             scores=tf.math.log(tf.maximum(away, 1e-6)),
-            has_floor=tf.cast(target >= constant(self._head.lowest, tf.float32), tf.float32),
+            has_floor=self._has_floor(target, is_known),
         )
+
+    def _has_floor(self, target: tf.Tensor, is_known: tf.Tensor) -> tf.Tensor | float:
+        """An estimator cuts intervals off at 0 if no target was below, which need not last."""
+        if (self._head.lowest <= self._head.support.low).all():
+            return 1.0
+        is_below = is_known & (target < constant(self._head.lowest, tf.float32))
+        return 1 - tf.cast(is_below, tf.float32)
 
     def _reaches(self) -> tuple[tf.Tensor, tf.Tensor]:
         """Of the interval, below and above the mean, at a threshold of 0."""
@@ -284,7 +291,7 @@ class ClassOutcomes(Outcomes):
         curvature = tf.nn.relu(chances * (1 - chances))
         return Lesson(
             tf.reduce_sum(is_label, axis=-1),
-            Observation(gradient, curvature, trust=tf.ones_like(gradient), reach=2.0),
+            Observation(gradient, curvature, trust=tf.ones((1, 1, 1)), reach=2.0),
             noise_excess=tf.zeros_like(gradient),
             log_likelihoods=tf.math.log(tf.reduce_sum(by_expert * self._probabilities, -1) + 1e-30),
             errors=(gradient * tf.math.rsqrt(curvature + 1e-6))[:, 0],

@@ -10,6 +10,7 @@ from tfsvi._data.groups import is_empty
 from tfsvi._data.streams import stream_of
 from tfsvi._heads import CategoricalHead
 from tfsvi._network.column_names import in_order
+from tfsvi._network.signature import require_same_length
 from tfsvi._online.ensemble import OnlineEnsemble
 from tfsvi._online.learner import Learner
 from tfsvi._online.outcomes import outcomes_of
@@ -28,6 +29,7 @@ def rows(ensemble: OnlineEnsemble, x: Any, y: Any, name: str) -> tuple[Any, Arra
         y = _masked(in_order(name, y, signature.columns.get("y")))
     if y is None or y.mask.all():
         arrays = signature.arrays("x", x)
+        require_same_length(name, arrays[0] if y is None else y, "x", arrays[0])
         return signature.pack(arrays), np.full((len(arrays[0]), shape[1]), np.nan, np.float32)
     inputs, (targets,), (weights,) = read_batch(signature, [head], x, y, names=("x", name, name))
     targets = head.labels(name, targets) if isinstance(head, CategoricalHead) else targets

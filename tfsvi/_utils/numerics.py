@@ -47,6 +47,11 @@ def limited(x: tf.Tensor, low: Any, high: Any) -> tf.Tensor:
     return tf.minimum(tf.maximum(x, low), high)
 
 
+def blend(start: tf.Tensor, end: tf.Tensor, share: tf.Tensor) -> tf.Tensor:
+    """That share of the way. With shares of 0 and 1, it is a quicker `tf.where` in LiteRT."""
+    return start + share * (end - start)
+
+
 def softly_limited(x: tf.Tensor, low: Any, high: Any) -> tf.Tensor:
     """`x` between the limits, and past them the logarithm of 1 plus its distance."""
     above, below = tf.nn.relu(x - high), tf.nn.relu(low - x)
