@@ -261,6 +261,34 @@ def tflite(networks=files.DENSE_NETWORKS):
     print_table(table.values())
 
 
+def explain(columns=20):
+    """One row's Shapley values against 100 background rows, beside SHAP's own explainer."""
+    import shap
+
+    x = np.random.default_rng(0).normal(size=(1000, columns))
+    estimator = tfsvi.sklearn.BayesianRegressor(random_state=0).fit(x, x[:, 0] * x[:, 1] * x[:, 2])
+    ours, theirs = (tfsvi.Predictor(estimator.model_) for _ in range(2))
+    peer = shap.PermutationExplainer(
+        lambda rows: theirs.predict(rows)["mean"][:, 0], x[:100], seed=0
+    )
+    ways = {
+        "`tfsvi.explain`": lambda rows: tfsvi.explain(ours, rows, x[:100], seed=1),
+        "`shap.PermutationExplainer`": lambda rows: peer(rows, silent=True),
+    }
+    rows, lines = x[-5:], []
+    exact = tfsvi.explain(estimator, rows, x[:100], orders=4000).values
+    for name, way in ways.items():
+        seconds, values = [], []
+        for row in rows:
+            start = time.process_time()
+            values.append(way(row[None]).values[0])
+            seconds.append(time.process_time() - start)
+        error = np.linalg.norm(values - exact) / np.linalg.norm(exact)
+        times = {"First call": f"{seconds[0]:.2f} s", "Later": f"{np.median(seconds[1:]):.2f} s"}
+        lines.append({"": name, **times, "Error": f"{error:.1%}"})
+    print_table(lines)
+
+
 def mobilenet():
     """MobileNetV2 with a Bayesian head beside the plain network, for one image in LiteRT."""
     keras.utils.set_random_seed(0)
@@ -346,7 +374,7 @@ def growth(works=tuple(GROWTH)):
     print_table(row(work, *sizes) for work in works for sizes in GROWTH[work][1])
 
 
-PARTS = [script, step, epochs, estimator, loop, predict, tflite, mobilenet, growth]
+PARTS = [script, step, epochs, estimator, loop, predict, tflite, explain, mobilenet, growth]
 
 if __name__ == "__main__":
     harness.run_part(__doc__, PARTS)

@@ -17,7 +17,7 @@ def delay(x, y, own=None):
 
 @pytest.mark.parametrize("predictor", [regressor, classifier])
 def test_it_is_quiet_while_nothing_moves(predictor):
-    x, y = rows(4000, 1, predictor())
+    x, y = rows(2000, 2, predictor())
     twice = np.stack([np.nan * y, y], axis=1).reshape(-1)  # as late labels come
     found = online(predictor).replay(x.repeat(2, axis=0), twice)["drift"]
     assert found.max() < 0.5

@@ -14,7 +14,7 @@ FALSE_ALARMS = 1e-4  # the share of rows with a `drift` over `ALARM`, while noth
 ALARM = 0.5
 _RATE = 0.05  # of the moving averages
 _LIMIT = 4.0  # deviations, at which a signal is cut off
-_WIDEST = 0.3  # spread of an average, so that its limit stays within the signal's reach
+_WIDEST = 0.2  # spread of an average, so that its limit stays within the signal's reach
 _MOST_COLUMNS, _AXES = 64, 32  # wider inputs are charted by their principal components
 _LAGS = 100
 _CAUTION = 0.25  # since tails so far out are known only roughly
@@ -53,7 +53,7 @@ class Chart:
         for_skew = (z**2 - 1) * np.maximum(sides * skewness, 0) / 6
         for_tails = (z**3 - 3 * z) * np.maximum(kurtosis / 24 - skewness**2 / 18, 0)
         reach = spread * (z + for_skew + for_tails)
-        limits = np.minimum(reach + np.maximum(sides * mean, 0), 0.9 * scaler.limit)
+        limits = np.minimum(reach + np.maximum(sides * mean, 0), 0.75 * scaler.limit)
         return cls(scaler, sides / limits)
 
     def updated(self, averages: tf.Tensor, signals: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
