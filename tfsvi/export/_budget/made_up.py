@@ -11,7 +11,7 @@ from tfsvi._utils.columns import column_scales
 from tfsvi.export._graph import Tensors, TFLiteGraph
 
 # For each step, the share of the rows that take it, and its least and largest size.
-_CROSSING = 0.3, 0.05, 0.5  # the chance for each value
+_CROSSING = 0.6, 0.05, 0.5  # the chance for each value
 _BLEND = 0.5, 0.05, 0.6  # of the way to another row, or away from it
 _NOISE, _WILD_NOISE = (0.35, 0.02, 1.0), (0.02, 1.0, 10.0)  # this and the next are in spreads
 _JUMP, _WILD_JUMP = (0.2, 0.5, 2.0), (0.02, 2.0, 20.0)

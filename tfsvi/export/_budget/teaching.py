@@ -21,10 +21,9 @@ from tfsvi.export._graph import TFLiteGraph
 
 _MOST_ROWS, _FEWEST_ROWS = 60_000, 256
 _MOST_CHUNKS, _MOST_VALUES = 128, 2**25  # which bound the work and the memory for large inputs
-_ROUNDS, _SOUGHT_SHARE = 4, 0.1
-_STEPS_PER_UNIT, _MOST_STEPS = 300, 12_000
-_BLOCK, _BATCH, _RATE = 100, 256, 0.01
-SEEK = True
+_STEPS_PER_UNIT, _MOST_STEPS = 400, 16_000
+_BLOCK, _BATCH = 100, 256
+_RATE, _RATE_BY_UNITS = 0.01, 0.5
 
 
 class Teacher:
@@ -45,32 +44,17 @@ class Teacher:
         self._lessons = self._answers(maker.around(seeds, count, np.random.default_rng(0)))
 
     def taught(self, units: int) -> Weights:
-        """By Adam. Between rounds, it makes up more rows near those that the student gets wrong."""
+        """By Adam, in compiled blocks of steps."""
         random, lessons = np.random.default_rng(1), self._lessons
         weights = {k: tf.Variable(v) for k, v in self.design.initial(units, random).items()}
-        steps = min(_STEPS_PER_UNIT * units, _MOST_STEPS)
-        train = self._training(weights, steps)
-        for turn in range(_ROUNDS):
-            if turn and SEEK:
-                count = math.ceil(_SOUGHT_SHARE * len(self._lessons["rows"]))
-                tried = taken(lessons, random.integers(len(lessons["rows"]), size=3 * count))
-                worst = tried["rows"][np.argsort(self._losses(weights, tried))[-count // 3 :]]
-                lessons = _joined(
-                    [lessons, self._answers(self._maker.around(worst, count, random))]
-                )
-            answers = {name: each for name, each in lessons.items() if name != "rows"}
-            for _ in range(steps // _ROUNDS // _BLOCK):
-                train(taken(answers, random.integers(len(lessons["rows"]), size=(_BLOCK, _BATCH))))
-        return {name: each.numpy() for name, each in weights.items()}
-
-    def _training(self, weights: Weights, steps: int) -> Any:
-        """A compiled function that takes a step on each of a block of batches."""
+        steps, rate = min(_STEPS_PER_UNIT * units, _MOST_STEPS), min(_RATE, _RATE_BY_UNITS / units)
         schedule = keras.optimizers.schedules.CosineDecay(
-            0.0, steps - _BLOCK, warmup_target=_RATE, warmup_steps=_BLOCK
+            0.0, steps - _BLOCK, warmup_target=rate, warmup_steps=_BLOCK
         )
         optimizer = keras.optimizers.Adam(schedule, beta_2=0.99, global_clipnorm=1.0)
         optimizer.build(variables := list(weights.values()))
 
+        @tf.function(jit_compile=True, autograph=False)
         def train(batches: Summary) -> None:
             def step(at: tf.Tensor) -> list[tf.Tensor]:
                 with tf.GradientTape() as tape:
@@ -81,7 +65,9 @@ class Teacher:
 
             tf.while_loop(lambda at: at < _BLOCK, step, [0])
 
-        return tf.function(train, jit_compile=True, autograph=False)
+        for _ in range(steps // _BLOCK):
+            train(taken(lessons, random.integers(len(lessons["features"]), size=(_BLOCK, _BATCH))))
+        return {name: each.numpy() for name, each in weights.items()}
 
     def _losses(self, weights: Weights, lessons: Summary) -> tf.Tensor:
         outputs, novelty = self.design.answers(weights, lessons["features"])
@@ -98,7 +84,7 @@ class Teacher:
         """For those of the rows that have any."""
         chunks = in_chunks(list(self._maker.inputs(rows).values()), self._chunk)
         found = _joined([self._answer(*each) for each in chunks])
-        return taken(found | {"rows": rows}, are_finite(found))
+        return taken(found, are_finite(found))
 
     def _lesson(self, *inputs: tf.Tensor) -> Summary:
         ensemble, signature = self._ensemble, self._graph.signature

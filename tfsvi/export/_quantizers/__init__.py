@@ -128,7 +128,7 @@ class Int8(Float16):
                 "the file may be out of tolerance on real data, and variances stay in float16. "
                 f"Pass at least {_ROWS_FOR_ERRORS} rows as `sample_inputs`, and a few hundred if "
                 "you have them.",
-                stacklevel=3,
+                stacklevel=4,
             )
         super().__init__(graph, content)
 
