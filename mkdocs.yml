@@ -23,7 +23,7 @@ plugins:
             filters: ["!^_", "^__call__$"]
 nav:
   - Start: [Overview: index.md, tutorial.md]
-  - Guide: [networks.md, targets.md, training.md, prediction.md, refining.md, tables.md, export.md, deploying.md]
+  - Guide: [networks.md, targets.md, training.md, prediction.md, deciding.md, refining.md, tables.md, export.md, deploying.md, online.md]
   - Look up: [glossary.md, reference.md, privacy.md, extending.md]
   - Background: [method.md, architecture.md]
   - Benchmarks: [how-right.md, how-fast.md, how-small.md]

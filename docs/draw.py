@@ -16,6 +16,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PICTURES_OF_EXAMPLE = {
     "demo.py": ["penguins_check.png", "penguins_novelty.png"],
     "gap.py": ["gap.png"],
+    "keep_learning.py": ["keep_learning.png"],
 }
 
 

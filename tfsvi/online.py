@@ -13,6 +13,7 @@ from tfsvi._online import reading
 from tfsvi._online.ensemble import OnlineEnsemble
 from tfsvi._online.fitting import Options, Rows, fitted_learner
 from tfsvi._online.learner import Learner
+from tfsvi._online.outcomes import outcomes_of
 from tfsvi._prediction import chunks
 from tfsvi._prediction.calibration import Calibration
 from tfsvi._prediction.ensemble import Ensemble
@@ -24,7 +25,9 @@ from tfsvi.predictor import Predictor
 __all__ = ["OnlinePredictor"]
 
 _FEWEST_ROWS, _MOST_ROWS = 20, 3000
-_MOST_SLOPES, _MOST_COLUMNS = 64, 1000
+_MOST_COLUMNS = 1000
+_MOST_OUTPUTS = 300_000  # of the rows that are read, since every candidate filter answers each
+_MOST_COVARIANCES = 10_000  # of one filter's coefficients, over all columns
 
 
 class OnlinePredictor:
@@ -41,9 +44,9 @@ class OnlinePredictor:
         level: The share of outcomes that intervals or sets are to hold, over time.
         groups: Each row's user, if each user is to have a state. Then `x` should be of users that
             training has not seen, and each one's rows in order of time.
-        memory: The number of outcomes after which 1/e of a lesson is left. `None` chooses it, and
-            `math.inf` forgets nothing.
-        slopes: How many principal components of the last hidden layer it learns from, up to 64.
+        memory: The number of outcomes over which the certainty of what it has learned falls
+            to 1/e. `None` chooses it, and `math.inf` forgets nothing.
+        slopes: How many principal components of the last hidden layer it learns from.
             By default, as many as keep the state under 2 kB.
         learn_noise: Also learns a factor on a regression's variance.
 
@@ -73,11 +76,12 @@ class OnlinePredictor:
         level = arguments.fraction("level", level)
         if memory not in (None, math.inf):
             memory = arguments.number("memory", memory, minimum=1)
-        if slopes is not None:
-            slopes = arguments.integer("slopes", slopes, minimum=0, maximum=_MOST_SLOPES)
         arguments.choice("learn_noise", learn_noise, [True, False])
         ensemble = _online(predictor_of(predictor).ensemble, level)
         _require_suitable(head := ensemble.lone_head)
+        if slopes is not None:
+            most = math.isqrt(_MOST_COVARIANCES // outcomes_of(head).sizes(head)[1]) - 2
+            slopes = arguments.integer("slopes", slopes, minimum=0, maximum=most)
         rows = _rows_in_order(ensemble, x, y, groups)
         ensemble.learner = fitted_learner(head, rows, Options(level, memory, slopes, learn_noise))
         self.ensemble = ensemble
@@ -185,7 +189,8 @@ def _rows_in_order(ensemble: OnlineEnsemble, x: Any, y: Any, groups: Any) -> Row
     labels = np.zeros(len(targets), int) if groups is None else read_groups(groups)
     require_one_each(labels, len(targets))
     _, firsts, places = np.unique(labels, return_index=True, return_inverse=True)
-    order = np.argsort(firsts[places], kind="stable")[-_MOST_ROWS:]
+    most = min(_MOST_ROWS, _MOST_OUTPUTS // (ensemble.lone_head.output_shape[-1] or 1))
+    order = np.argsort(firsts[places], kind="stable")[-most:]
     if (count := np.isfinite(targets[order]).sum(axis=0).min()) < _FEWEST_ROWS:
         raise ValueError(
             f"`y` must have at least {_FEWEST_ROWS} outcomes of each target, from which the rates "

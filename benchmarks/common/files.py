@@ -89,8 +89,8 @@ def _table_for(network):
     return x - x.mean(axis=0), digits
 
 
-def microseconds(files, row):
-    """Each file's time for `row` on one thread, as the best of many short turns."""
+def microseconds(files, row, **named):
+    """Each file's time for `row`, and any `named` inputs, as the best of many short turns."""
 
     def turn(timer):
         calls = max(1, int(SECONDS_A_TURN / timer.timeit(1)))  # which also warms the cache
@@ -100,7 +100,9 @@ def microseconds(files, row):
     for name, content in files.items():
         interpreter = Interpreter(model_content=content, num_threads=1)
         interpreter.allocate_tensors()
-        interpreter.set_tensor(interpreter.get_input_details()[0]["index"], row)
+        for each in interpreter.get_input_details():
+            own = each["name"].removeprefix("serving_default_").removesuffix(":0")
+            interpreter.set_tensor(each["index"], named.get(own, row))
         turns[name] = functools.partial(turn, timeit.Timer(interpreter.invoke))
     return harness.in_turns(turns, ROUNDS, min)
 

@@ -96,3 +96,12 @@ def test_active_learning():
 def test_optimisation():
     errors = run("optimisation.py")["y"]
     assert errors.min() < 54.2 < errors[:5].min()
+
+
+def test_keeping_on_learning():
+    names = run("keep_learning.py")
+    truth, frozen, learning = names["truth"].to_numpy(), names["frozen"], names["learning"]
+    is_held = (learning["lower"] <= truth) & (truth <= learning["upper"])
+    assert all(0.87 < each.mean() < 0.93 for each in np.array_split(is_held, 4))
+    assert np.abs(learning["mean"] - truth).mean() < 0.7 * np.abs(frozen["mean"] - truth).mean()
+    assert learning["drift"][:200].max() < 0.5 < learning["drift"][800:1000].min()

@@ -148,7 +148,9 @@ def test_other_likelihoods_follow_a_shift_of_their_link(make, outputs):
     assert np.all(
         abs((found["mean"] - truth["mean"])[200:].mean(0)) < 0.1 * truth["variance"].mean(0) ** 0.5
     )
-    assert_same(np.median(found["aleatoric_variance"] / truth["variance"], 0), np.ones(y.shape[1]), rtol=0.3)
+    assert_same(
+        np.median(found["aleatoric_variance"] / truth["variance"], 0), np.ones(y.shape[1]), rtol=0.3
+    )
     assert 0.87 <= coverage(found, y[200:]) <= 0.93
     errors = (found["quantiles"] - truth["quantiles"])[..., 0] / np.sqrt(truth["variance"])
     assert abs(errors.mean()) < 0.2

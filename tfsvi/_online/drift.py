@@ -18,7 +18,6 @@ _WIDEST = 0.2  # spread of an average, so that its limit stays within the signal
 _MOST_COLUMNS, _AXES = 64, 32  # wider inputs are charted by their principal components
 _LAGS = 100
 _CAUTION = 0.25  # since tails so far out are known only roughly
-_STEEPNESS = 20.0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -107,11 +106,6 @@ def error_chart(errors: Array, starts: Array) -> Chart:
     chart = Chart.of(signals, dataclasses.replace(scaler, center=center), starts, FALSE_ALARMS / 2)
     chart.reciprocal_limits[0, is_square] = -1e-6
     return chart
-
-
-def evidence(excursions: tf.Tensor) -> tf.Tensor:
-    """From 0 to 1, and `ALARM` at a limit."""
-    return tf.sigmoid(_STEEPNESS * (excursions - 1))
 
 
 def _inflation(signals: Array, starts: Array) -> tuple[Array, Array]:

@@ -23,6 +23,7 @@ from tfsvi._utils.arguments import Array
 
 _MOST_STATE = 499  # floats, so under 2 kB
 _WEIGHT_MEMORY = 100.0
+_FAULTY = 50  # times the median, at which a squared error is cut off
 # The rows may show no drift, above all if the network was trained on them. So whichever filter
 # they choose, this one stands by, and gets its say once it predicts better.
 _STANDBY = Rates(3, 3000, passing_variance=0.3, passing_memory=3, noise_memory=20)
@@ -107,7 +108,8 @@ def _with_best_rates(head: Head, rows: Rows, learner: Learner, options: Options)
     run, is_known = _replaying(head, trial), ~np.isnan(rows.targets)[:, None]
     found = run(rows, _states(trial, 1))
     if learns_noise:
-        factors = np.mean(found["noise_factors"][:, 1:], axis=0, where=is_known)
+        by_row = np.where(is_known, found["noise_factors"][:, 1:], np.nan)
+        factors = np.nanmean(np.minimum(by_row, _FAULTY * np.nanmedian(by_row, axis=0)), axis=0)
         trial = dataclasses.replace(trial, noise_factors=factors)
         found = run(rows, _states(trial, 1))
     totals = np.sum(found["log_likelihoods"][:, 1:], axis=(0, 2), where=is_known, dtype=float)

@@ -20,7 +20,6 @@ from tfsvi._saving import records
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import blend, constant, limited
 
-_HOPELESS = 60.0  # nats behind the best expert, at which one has no say, and can still come back
 _NOISE_FACTORS = 1e-6, 1e10
 _LARGEST = 1e30  # sum of a sound state
 
@@ -49,7 +48,10 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Learner:
-    """The names of its fields, and of its parts' fields, are a saved format."""
+    """The names of its fields, and of its parts' fields, are a saved format.
+
+    They hold the constants that could be tuned, so that retuning changes no saved learner.
+    """
 
     level: float
     features: Features
@@ -61,7 +63,10 @@ class Learner:
     input_chart: Chart
     error_chart: Chart
     weight_memory: float  # of the experts' log-likelihoods
+    hopeless: float = 60.0  # nats behind the best, at which an expert has no say
+    outlier: float = 4.0  # standard deviations
     threshold_step: float = 0.05
+    drift_steepness: float = 20.0
     mark: int = 1
 
     @functools.cached_property
@@ -103,7 +108,7 @@ class Learner:
         threshold = self.thresholds_in(state)
         outputs = summary | outcomes.outputs(threshold, state.has_floor)
 
-        lesson = outcomes.lesson(target)
+        lesson = outcomes.lesson(target, self.outlier)
         following = self._weighed(self._filtered(state, forecast, lesson), experts, lesson)
         following = self._calibrated(head, self._without_ruins(following), lesson, threshold)
         following = self._charted(following, self.input_signals(inputs), lesson)
@@ -113,12 +118,7 @@ class Learner:
         answer = summary["variance" if "variance" in summary else "probabilities"]
         answer = tf.reshape(answer, [-1, math.prod(answer.shape[1:])])
         outputs["next_state"] = tf.where(_is_sound(after) & _is_sound(answer), after, vector)
-        outputs["drift"] = drift.evidence(
-            tf.maximum(
-                self.input_chart.excursions(state.input_averages),
-                self.error_chart.excursions(state.error_averages),
-            )
-        )
+        outputs["drift"] = self._drift(state)
         return Step(outputs, experts, lesson)
 
     def own(self, vector: tf.Tensor) -> tf.Tensor:
@@ -140,7 +140,9 @@ class Learner:
         first, shape = [(0, 0), (1, 0), (0, 0)], [-1, *self.noise_factors.shape]
         is_filter = np.arange(1 + len(self.rates))[:, None] > 0
         waiting = tf.expand_dims(1 - state.has_learned, 1)
-        weights = tf.exp(state.log_weights - waiting * constant(_HOPELESS * is_filter, tf.float32))
+        weights = tf.exp(
+            state.log_weights - waiting * constant(self.hopeless * is_filter, tf.float32)
+        )
         return Experts(
             tf.pad(tf.reshape(means, shape), first),
             tf.pad(tf.reshape(variances, shape), first),
@@ -191,17 +193,17 @@ class Learner:
         logs = state.log_weights
         if self.weight_memory < math.inf:
             own, filters = tf.split(logs, [1, len(self.rates)], axis=1)
-            is_ruined = tf.minimum(tf.nn.relu(own - filters - _HOPELESS) * 1e3, 1)
+            is_ruined = tf.minimum(tf.nn.relu(own - filters - self.hopeless) * 1e3, 1)
             prior = Posterior(*(constant(x, tf.float32) for x in self.start[1:3]))
             posterior = Posterior(state.means, state.covariances)
+            kept = state.noise_factors * (1 - is_ruined)  # since a huge one would round the other
             state = state._replace(
                 **posterior.towards(prior, self._by_filter(is_ruined))._asdict(),
-                noise_factors=state.noise_factors * (1 - is_ruined)
-                + is_ruined * self.noise_factors,
+                noise_factors=kept + is_ruined * self.noise_factors,
             )
-            logs = tf.concat([own, blend(filters, own - _HOPELESS / 4, is_ruined)], axis=1)
+            logs = tf.concat([own, blend(filters, own - self.hopeless / 4, is_ruined)], axis=1)
         logs -= tf.reduce_max(logs, axis=1, keepdims=True)
-        return state._replace(log_weights=tf.maximum(logs, -_HOPELESS))
+        return state._replace(log_weights=tf.maximum(logs, -self.hopeless))
 
     def _calibrated(self, head: Head, state: State, lesson: Lesson, threshold: tf.Tensor) -> State:
         """Adaptive conformal inference (Gibbs and Candès, 2021).
@@ -210,13 +212,18 @@ class Learner:
         """
         missed = tf.minimum(tf.nn.relu((lesson.scores - threshold) / self.threshold_step + 0.5), 1)
         change = self.threshold_step * lesson.is_known * (missed - (1 - self.level))
+        low, high = outcomes_of(head).threshold_range(self.level)
         return state._replace(
-            thresholds=limited(
-                state.thresholds + change, *outcomes_of(head).threshold_range(self.level)
-            ),
+            thresholds=limited(state.thresholds + change, low, high),
             has_learned=tf.maximum(state.has_learned, lesson.is_known),
             has_floor=tf.minimum(state.has_floor, lesson.has_floor),
         )
+
+    def _drift(self, state: State) -> tf.Tensor:
+        """It is `drift.ALARM` when an average reaches its limit."""
+        of_inputs = self.input_chart.excursions(state.input_averages)
+        of_errors = self.error_chart.excursions(state.error_averages)
+        return tf.sigmoid(self.drift_steepness * (tf.maximum(of_inputs, of_errors) - 1))
 
     def _charted(self, state: State, signals: tf.Tensor, lesson: Lesson) -> State:
         known = lesson.is_known

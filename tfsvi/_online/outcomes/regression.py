@@ -1,83 +1,20 @@
-"""What the filters' shifts mean for each kind of head.
+"""Learning from numbers: real values, amounts, counts and fractions."""
 
-A class here holds one batch under several experts: first the predictor as it is, and then each
-filter. Its tensors are `[batch, experts, columns]`, or `[batch, experts, targets]`.
-"""
-
-import abc
 import math
-from typing import NamedTuple
 
 import numpy as np
 import scipy.special
 import tensorflow as tf
 
-from tfsvi._heads import BernoulliHead, CategoricalHead, Head, RegressionHead
+from tfsvi._heads import Head, RegressionHead
 from tfsvi._heads.base import Summary
 from tfsvi._heads.support import Support
 from tfsvi._online.filters import Observation
+from tfsvi._online.outcomes.base import LARGEST_SHIFT, Experts, Lesson, Outcomes
 from tfsvi._utils.arguments import Array
 from tfsvi._utils.numerics import constant, limited, safe_sqrt
 
-_OUTLIER = 4.0  # deviations, past which a target counts for less and less
 _ABSURD = 1e6  # deviations, past which all targets are alike
-_LARGEST_SHIFT = 30.0  # of a logarithm or a logit
-_LEAST_PROBABILITY = 1e-12  # which that shift can still overcome
-
-
-class Experts(NamedTuple):
-    shifts: tf.Tensor
-    variances: tf.Tensor  # of the shifts
-    noise_factors: tf.Tensor
-    weights: tf.Tensor  # for each target
-
-
-class Lesson(NamedTuple):
-    """What a batch's targets say."""
-
-    is_known: tf.Tensor  # `[batch, targets]`, 1 or 0
-    observation: Observation  # for each expert and column
-    noise_excess: tf.Tensor  # the squared error over its expectation, less 1
-    log_likelihoods: tf.Tensor
-    errors: tf.Tensor  # of the predictor as it is, in its deviations, `[batch, columns]`
-    scores: tf.Tensor  # `[batch, targets]`: the least threshold at which the answer holds each
-    has_floor: tf.Tensor | float = 1.0  # or else the target lies below the head's `lowest`
-
-
-class Outcomes(abc.ABC):
-    """`units` are those of each column's shift."""
-
-    def __init__(self, head: Head, units: Array, summary: Summary, experts: Experts) -> None:
-        self.summary, self.experts = summary, experts
-
-    @staticmethod
-    @abc.abstractmethod
-    def sizes(head: Head) -> tuple[int, int]:
-        """How many targets a row has, and how many columns are shifted."""
-
-    @staticmethod
-    @abc.abstractmethod
-    def units(head: Head, summary: Summary) -> Array:
-        """Those that suit rows with these outputs."""
-
-    @staticmethod
-    @abc.abstractmethod
-    def threshold_range(level: float) -> tuple[float, float]:
-        """Outside which a threshold would only take longer to come back."""
-
-    @abc.abstractmethod
-    def outputs(self, threshold: tf.Tensor, has_floor: tf.Tensor) -> Summary:
-        """The predictor's under the mixture of the experts, with an interval or a set."""
-
-    @abc.abstractmethod
-    def lesson(self, target: tf.Tensor) -> Lesson:
-        """A target that is NaN, or that the likelihood cannot give, is not known."""
-
-    def _mixed(self, values: tf.Tensor) -> tf.Tensor:
-        weights = self.experts.weights
-        return tf.reduce_sum(
-            values * (weights if values.shape.rank == 3 else tf.expand_dims(weights, -1)), axis=1
-        )
 
 
 class RegressionOutcomes(Outcomes):
@@ -86,14 +23,16 @@ class RegressionOutcomes(Outcomes):
     Only means and variances are used, as in a quasi-likelihood, so it serves any distribution.
     """
 
+    _head: RegressionHead
+
     def __init__(self, head: RegressionHead, units: Array, summary: Summary, experts: Experts):
         super().__init__(head, units, summary, experts)
-        self._head, self._units, line = head, units, _line(head)
+        line = _line(head)
         mean, variance = (tf.expand_dims(summary[x], 1) for x in ("mean", "variance"))
         self._slope: tf.Tensor = constant(units, tf.float32)  # of the mean, along the shift
         self._moved, self._noise, self._skew = experts.shifts * self._slope, variance, 0.0
         if not line.is_real:
-            shift = limited(self._moved, -_LARGEST_SHIFT, _LARGEST_SHIFT)
+            shift = limited(self._moved, -LARGEST_SHIFT, LARGEST_SHIFT)
             shifted = line.from_line(line.to_line(mean) + shift)
             slope, before = _slope(line, shifted), _slope(line, mean)
             # The noise of an amount grows as its square, and that of a count or a share as itself.
@@ -157,7 +96,7 @@ class RegressionOutcomes(Outcomes):
             outputs["draws"] = new + tf.expand_dims(stretch, 1) * (summary["draws"] - old)
         return outputs
 
-    def lesson(self, target: tf.Tensor) -> Lesson:
+    def lesson(self, target: tf.Tensor, outlier: float) -> Lesson:
         support, mean = self._head.support, self.summary["mean"]
         is_known = tf.abs(target) < 3e38
         if not support.is_real:
@@ -167,7 +106,7 @@ class RegressionOutcomes(Outcomes):
         residuals = tf.expand_dims(errors * stddev, 1) - self._moved
 
         squares = tf.square(residuals * tf.math.rsqrt(self._variances))
-        limit = tf.square(_OUTLIER * (1 + self._skew))
+        limit = tf.square(outlier * (1 + self._skew))
         trust = limit / tf.maximum(squares, limit)
         capped = tf.minimum(squares, limit)
         # Normal up to the limit, and with tails like Student's past it.
@@ -221,88 +160,6 @@ class RegressionOutcomes(Outcomes):
         return limited(values, floor, min(support.high, 3e38)) + (size - tf.abs(size))
 
 
-class ClassOutcomes(Outcomes):
-    """A shift adds to a class's logit. Two classes share one."""
-
-    def __init__(self, head: CategoricalHead, units: Array, summary: Summary, experts: Experts):
-        super().__init__(head, units, summary, experts)
-        self._head, (targets, _) = head, self.sizes(head)
-        shifts = limited(experts.shifts, -_LARGEST_SHIFT, _LARGEST_SHIFT)
-        shifts = shifts[..., None] * [-0.5, 0.5] if head.classes == 2 else tf.expand_dims(shifts, 2)
-        self._before = tf.reshape(summary["probabilities"], [-1, 1, targets, head.classes])
-        self._before += _LEAST_PROBABILITY
-        self._probabilities = _normalized(self._before * tf.exp(shifts))
-        self._mixture = self._mixed(self._probabilities)
-        # On the scale of this score, one step of a threshold suits sure and unsure models alike.
-        logits = tf.math.log(self._mixture / (1 + 1e-6 - self._mixture))
-        self._scores = tf.math.log((1 + tf.nn.relu(-logits)) / (1 + tf.nn.relu(logits))) / 2
-
-    @staticmethod
-    def sizes(head: Head) -> tuple[int, int]:
-        assert isinstance(head, CategoricalHead)
-        targets = head.target_shape()[-1] if isinstance(head, BernoulliHead) else 1
-        return targets, targets if head.classes == 2 else head.classes
-
-    @staticmethod
-    def units(head: Head, summary: Summary) -> Array:
-        return np.ones(ClassOutcomes.sizes(head)[1])
-
-    @staticmethod
-    def threshold_range(level: float) -> tuple[float, float]:
-        return -1.4, 1.8  # which are past the scores of the probabilities 1 and 0
-
-    @staticmethod
-    def least_probability(threshold: Array) -> Array:
-        """Of a class in the set."""
-        return scipy.special.expit(-np.sign(threshold) * np.expm1(2 * np.abs(threshold)))
-
-    def outputs(self, threshold: tf.Tensor, has_floor: tf.Tensor) -> Summary:
-        summary, shape = self.summary, [-1, *self.summary["probabilities"].shape[1:]]
-        probabilities = tf.reshape(self._mixture, shape)
-        entropy = -tf.reduce_sum(probabilities * tf.math.log(probabilities + 1e-30), axis=-1)
-        information = summary["mutual_information"]
-        margins = tf.reshape(self._scores - tf.expand_dims(threshold, -1), shape)
-        outputs = {
-            "probabilities": probabilities,
-            "entropy": tf.abs(entropy),
-            "mutual_information": information - tf.nn.relu(information - tf.abs(entropy)),
-            "prediction_set": margins <= 0,
-        }
-        if "draws" in summary:
-            draws, factors = summary["draws"], tf.expand_dims(self._mixture, 1) / self._before
-            if isinstance(self._head, BernoulliHead):
-                both = tf.stack([1 - draws, draws], axis=-1)
-                outputs["draws"] = _normalized(both * factors)[..., 1]
-            else:
-                outputs["draws"] = _normalized(draws * factors[:, 0])
-        return outputs
-
-    def lesson(self, target: tf.Tensor) -> Lesson:
-        classes = self._head.classes
-        target = tf.where(tf.abs(target) < classes, target, -1.0)
-        distances = tf.expand_dims(target, -1) - np.arange(classes, dtype=np.float32)
-        is_label = tf.cast(tf.abs(distances) < 1e-3, tf.float32)
-        by_expert = tf.expand_dims(is_label, 1)
-
-        def columns(values: tf.Tensor) -> tf.Tensor:
-            return values[..., 1] if classes == 2 else tf.squeeze(values, 2)
-
-        gradient, chances = columns(by_expert - self._probabilities), columns(self._probabilities)
-        curvature = tf.nn.relu(chances * (1 - chances))
-        return Lesson(
-            tf.reduce_sum(is_label, axis=-1),
-            Observation(gradient, curvature, trust=tf.ones((1, 1, 1)), reach=2.0),
-            noise_excess=tf.zeros_like(gradient),
-            log_likelihoods=tf.math.log(tf.reduce_sum(by_expert * self._probabilities, -1) + 1e-30),
-            errors=(gradient * tf.math.rsqrt(curvature + 1e-6))[:, 0],
-            scores=tf.reduce_sum(is_label * self._scores, axis=-1),
-        )
-
-
-def outcomes_of(head: Head) -> type[Outcomes]:
-    return ClassOutcomes if isinstance(head, CategoricalHead) else RegressionOutcomes
-
-
 def _line(head: RegressionHead) -> Support:
     """That of the mean, which need not be a whole number."""
     return Support(head.support.low, head.support.high)
@@ -312,7 +169,3 @@ def _slope(line: Support, mean: tf.Tensor) -> tf.Tensor:
     """Of the mean along its line."""
     room = 1 if line.high == math.inf else (line.high - mean) / (line.high - line.low) + 1e-7
     return (mean - line.low + 1e-30) * room
-
-
-def _normalized(weights: tf.Tensor) -> tf.Tensor:
-    return weights / tf.reduce_sum(weights, axis=-1, keepdims=True)
