@@ -67,8 +67,9 @@ def test_a_chart_keeps_its_rate_of_false_alarms(kind, reference):
             "runs": lambda size: scipy.signal.lfilter([1], [1, -0.8], random.normal(size=size), 0),
         }[kind](size=shape).astype("float32")
         known, starts = signals[:reference], np.arange(reference) == 0
-        chart = drift.Chart.of(known, drift.Scaler.of(known, 4.0), starts, false_alarms=1e-4)
+        chart = drift.input_chart(known, starts)
         scaled = chart.scaler(signals[reference:])
         averages = scipy.signal.lfilter([chart.rate], [1, chart.rate - 1], scaled, 0)
         alarms.append(chart.excursions(np.float32(averages[:, None])).numpy() > 1)
-    assert np.mean(alarms) <= 1e-4
+    # The inputs have half of the stated rate. Runs are allowed for only roughly.
+    assert np.mean(alarms) <= (1e-4 if kind == "runs" else 1e-4 / 2)

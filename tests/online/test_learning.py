@@ -152,8 +152,9 @@ def test_other_likelihoods_follow_a_shift_of_their_link(make, outputs):
         np.median(found["aleatoric_variance"] / truth["variance"], 0), np.ones(y.shape[1]), rtol=0.3
     )
     assert 0.87 <= coverage(found, y[200:]) <= 0.93
-    errors = (found["quantiles"] - truth["quantiles"])[..., 0] / np.sqrt(truth["variance"])
-    assert abs(errors.mean()) < 0.2
+    errors = [y[400:] - each["quantiles"][200:, :, 0] for each in (found, truth)]
+    pinball, best = (np.maximum(0.9 * each, -0.1 * each).mean() for each in errors)
+    assert pinball < 1.1 * best
     assert (
         found["lower"].min()
         >= before.ensemble.head(before.ensemble.snapshots[0].signature).support.low

@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import scipy.integrate
 import scipy.stats
 import tensorflow as tf
 
@@ -13,7 +14,7 @@ from tfsvi._utils.numerics import constant
 FALSE_ALARMS = 1e-4  # the share of rows with a `drift` over `ALARM`, while nothing has changed
 ALARM = 0.5
 _RATE = 0.05  # of the moving averages
-_LIMIT = 4.0  # deviations, at which a signal is cut off
+_INPUT_LIMIT, _ERROR_LIMIT = 2.5, 4.0  # deviations, at which a signal is cut off
 _WIDEST = 0.2  # spread of an average, so that its limit stays within the signal's reach
 _MOST_COLUMNS, _AXES = 64, 32  # wider inputs are charted by their principal components
 _LAGS = 100
@@ -25,35 +26,30 @@ class Chart:
     """Keeps a moving average of each signal, with limits that it seldom passes by chance."""
 
     scaler: Scaler
-    reciprocal_limits: Array  # `[2, signals]`: the lower, which is negative or 0, and the upper
+    reciprocal_limits: Array  # `[2, signals]`: the lower, which is negative, and the upper
     rate: float = _RATE
 
     @classmethod
-    def of(cls, rows: Array, scaler: Scaler, starts: Array, false_alarms: float) -> "Chart":
-        """The limits allow for runs, for skew, and for what so few rows leave unknown.
+    def of(
+        cls, rows: Array, scaler: Scaler, starts: Array, false_alarms: float, least_spread: float
+    ) -> "Chart":
+        """The limits allow for runs, for the signals' tails, and for what few rows leave unknown.
 
-        `starts` marks the first row of each sequence.
+        `starts` marks the first row of each sequence. A scaled signal is taken to have at least
+        the `least_spread`, since the rows may lack its rare values.
         """
         inflation, lags = _inflation(scaler(rows).numpy(), starts)
-        spread = np.sqrt(inflation * _RATE / (2 - _RATE))
-        shrinking = np.minimum(_WIDEST / spread, 1)
+        variance = inflation * _RATE / (2 - _RATE)  # of the average, beside the signal's
+        shrinking = np.minimum(_WIDEST / np.sqrt(variance), 1)
         scaler = dataclasses.replace(scaler, factors=scaler.factors * shrinking)
         signals = scaler(rows).numpy().astype(float)
-        mean, stddev = signals.mean(axis=0), np.maximum(signals.std(axis=0), shrinking)
-        spread *= stddev * np.sqrt(1 + (2 - _RATE) / _RATE / len(rows))
 
-        freedom = np.maximum(len(rows) / (1 + 4 * lags), 10)  # of the spread's estimate
+        freedom = np.maximum(len(rows) / (1 + 4 * lags), 10)  # of the variance's estimate
         z = scipy.stats.t.isf(_CAUTION * false_alarms / (2 * rows.shape[1]), freedom)
-        # The average's skewness and excess kurtosis move that quantile, by Cornish and Fisher.
-        standard, share = (signals - mean) / stddev, np.minimum(inflation * _RATE, 1)
-        skewness = np.mean(standard**3, axis=0) * np.sqrt(share)
-        kurtosis = np.maximum(np.mean(standard**4, axis=0) - 3, 0) * share
-        sides = np.array([[-1], [1]])
-        for_skew = (z**2 - 1) * np.maximum(sides * skewness, 0) / 6
-        for_tails = (z**3 - 3 * z) * np.maximum(kurtosis / 24 - skewness**2 / 18, 0)
-        reach = spread * (z + for_skew + for_tails)
-        limits = np.minimum(reach + np.maximum(sides * mean, 0), 0.75 * scaler.limit)
-        return cls(scaler, sides / limits)
+        z *= np.sqrt(1 + (2 - _RATE) / _RATE / len(rows))  # for the error of the signals' mean
+        sides, least = np.array([[-1], [1]]), z * np.sqrt(variance) * shrinking * least_spread
+        limits = [_tail_bound(side * signals, variance, z) for side in sides]
+        return cls(scaler, sides / np.minimum(np.maximum(limits, least), 0.75 * scaler.limit))
 
     def updated(self, averages: tf.Tensor, signals: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
         """`averages` is `[batch, charts, signals]`, and each moves where `counts` is 1."""
@@ -77,7 +73,7 @@ class InputSignals:
         scaler = Scaler.of(inputs, limit=100.0)
         if inputs.shape[1] <= _MOST_COLUMNS:
             return cls(scaler, None)
-        scaler = dataclasses.replace(scaler, limit=2 * _LIMIT)
+        scaler = dataclasses.replace(scaler, limit=8.0)
         return cls(scaler, principal_axes(scaler(inputs).numpy(), _AXES)[0])
 
     def __call__(self, inputs: tf.Tensor) -> tf.Tensor:
@@ -90,7 +86,7 @@ class InputSignals:
 
 def input_chart(signals: Array, starts: Array) -> Chart:
     """A late label brings its row again, so calls with and without a target each have a copy."""
-    return Chart.of(signals, Scaler.of(signals, _LIMIT), starts, FALSE_ALARMS / 4)
+    return Chart.of(signals, Scaler.of(signals, _INPUT_LIMIT), starts, FALSE_ALARMS / 4, 0.6)
 
 
 def error_signals(errors: tf.Tensor) -> tf.Tensor:
@@ -101,10 +97,11 @@ def error_chart(errors: Array, starts: Array) -> Chart:
     """Errors that are no larger than the predictor expects are no drift, whatever the rows had."""
     signals = error_signals(errors).numpy()
     is_square = np.arange(signals.shape[1]) >= errors.shape[1]
-    scaler = Scaler.of(signals, _LIMIT, least_spread=np.where(is_square, np.sqrt(2), 1))
+    scaler = Scaler.of(signals, _ERROR_LIMIT, least_spread=np.where(is_square, np.sqrt(2), 1))
     center = np.where(is_square, np.maximum(scaler.center, 1), scaler.center)
-    chart = Chart.of(signals, dataclasses.replace(scaler, center=center), starts, FALSE_ALARMS / 2)
-    chart.reciprocal_limits[0, is_square] = -1e-6
+    scaler = dataclasses.replace(scaler, center=center)
+    chart = Chart.of(signals, scaler, starts, FALSE_ALARMS / 2, least_spread=1.0)
+    chart.reciprocal_limits[0, is_square] = -1e-6  # and no 0, which TFLite folds wrongly
     return chart
 
 
@@ -125,3 +122,15 @@ def _inflation(signals: Array, starts: Array) -> tuple[Array, Array]:
             lags += counts * (1 - _RATE) ** lag
         total += 2 * (1 - _RATE) ** lag * np.minimum(correlation, 1) * counts
     return total, lags
+
+
+def _tail_bound(signals: Array, variance: Array, z: Array) -> Array:
+    """What each moving average passes as seldom as a normal passes z, by Chernoff's exponent.
+
+    With K a signal's cumulant function, an average with weights w has the sum of K(t w). For
+    exponential weights of rate r, that is about the integral of K(u) / (r u) up to u = t r.
+    """
+    rate, mean, tilts = 2 * variance, signals.mean(axis=0), np.geomspace(0.01, 10, 70)
+    cumulants = [np.log(np.mean(np.exp(each * (signals - mean)), axis=0)) for each in tilts]
+    integrals = scipy.integrate.cumulative_trapezoid(cumulants, np.log(tilts), axis=0, initial=0)
+    return mean + np.min((integrals + rate * z**2 / 2) / tilts[:, None], axis=0)

@@ -139,10 +139,8 @@ class Learner:
         """Until a target's first outcome, the predictor as it is has all of the weight."""
         first, shape = [(0, 0), (1, 0), (0, 0)], [-1, *self.noise_factors.shape]
         is_filter = np.arange(1 + len(self.rates))[:, None] > 0
-        waiting = tf.expand_dims(1 - state.has_learned, 1)
-        weights = tf.exp(
-            state.log_weights - waiting * constant(self.hopeless * is_filter, tf.float32)
-        )
+        handicaps = constant(self.hopeless * is_filter, tf.float32)
+        weights = tf.exp(state.log_weights - tf.expand_dims(1 - state.has_learned, 1) * handicaps)
         return Experts(
             tf.pad(tf.reshape(means, shape), first),
             tf.pad(tf.reshape(variances, shape), first),
