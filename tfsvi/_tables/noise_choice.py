@@ -21,7 +21,8 @@ _DEGREES_OF_FREEDOM = 7.0
 _LEAST_NOISE = 1e-4  # of the targets' spread
 _LEVELS = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
 _SMALL_COUNT = 100  # whole numbers that are all larger are as good as amounts
-_FEWEST_AMOUNTS, _FEWEST_FOR_MODES = 10, 1_000
+_FEWEST_FOR_HURDLE = 10  # zeros, and values above 0 of each target
+_FEWEST_FOR_MODES = 1_000
 _CHECKED_ROWS = 20_000
 _LEAST_BIAS = {1: 0.1, 4: 0.15}  # of the residuals' spread, by the number of groups of rows
 _LEAST_SHARE = 0.02  # of the targets' spread
@@ -69,7 +70,7 @@ def _suitable(y: Array, default: Likelihood) -> list[Likelihood]:
         options.append(likelihoods.Gamma())
     if y.min() > 0:
         options.append(likelihoods.LogNormal())
-    elif y.min() == 0 and (y > 0).sum(axis=0).min() >= _FEWEST_AMOUNTS:
+    elif y.min() == 0 and min(np.sum(y == 0), *np.sum(y > 0, axis=0)) >= _FEWEST_FOR_HURDLE:
         if are_fractions:
             options.append(likelihoods.Hurdle(likelihoods.Beta()))
         elif not are_counts or np.median(y[y > 0]) >= _SMALL_COUNT:

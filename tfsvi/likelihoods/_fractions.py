@@ -97,7 +97,7 @@ class Beta(BuiltIn):
         return super().fitting(targets)
 
     def is_fitted(self) -> bool:
-        return bool(self._adapted.numpy())
+        return not self.standardize or bool(self._adapted.numpy())
 
     def _start_at(self, tally: Tally, outputs: Array) -> None:
         """Matches the targets' mean and variance."""
