@@ -176,6 +176,8 @@ RARE, WAITS = RANDOM.poisson(0.105 * RATES), RANDOM.exponential(RATES)
     [
         (RARE, likelihoods.NegativeBinomial),
         (WAITS, likelihoods.Gamma),
+        (WAITS * (RARE > 0), likelihoods.Hurdle),
+        (np.round(np.random.default_rng(2).beta(6 * RATES, 1), 2), likelihoods.Beta),
         (
             X[:, 0] + RANDOM.choice([-3, 3], 3000) + RANDOM.normal(0, 0.3, 3000),
             likelihoods.GaussianMixture,
@@ -198,9 +200,9 @@ def test_the_default_keeps_the_mean_of_rare_counts_and_of_waiting_times(y):
     )
 
 
-def test_auto_keeps_amounts_with_zeros_from_going_below_zero(tmp_path):
+def test_the_default_keeps_amounts_with_zeros_from_going_below_zero(tmp_path):
     y = np.maximum(X[:800, 0] + np.random.default_rng(0).normal(size=800), 0)
-    regressor = BayesianRegressor(random_state=0, likelihood="auto", steps=2000).fit(X[:800], y)
+    regressor = BayesianRegressor(random_state=0, steps=2000).fit(X[:800], y)
     intervals = regressor.predict_interval(X[:100])
     assert intervals.min() == 0
     regressor.model_.save(tmp_path / "model.keras")

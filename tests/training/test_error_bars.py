@@ -18,9 +18,9 @@ STDDEV, OWN = np.geomspace(0.1, 10, 40), 0.2
 
 
 def measurements(rows):
-    """Of a sine with a scatter of its own. Half of them are ten times as rough as the sine."""
+    """Of a sine with a scatter of its own. Some are rough, and some are worthless."""
     random = np.random.default_rng(0)
-    x, stddev = random.uniform(-3, 3, (rows, 1)), random.choice([0.1, 7.0], rows)
+    x, stddev = random.uniform(-3, 3, (rows, 1)), random.choice([0.1, 0.1, 2, 5000], rows)
     return x, np.sin(x[:, 0]) + random.normal(0, np.hypot(OWN, stddev)), stddev
 
 
@@ -109,6 +109,19 @@ def test_it_follows_columns_heads_and_validation_rows():
     ]
     assert scores[0] == scores[1] != scores[2]
     assert scores[0][1] == scores[3][1]  # metrics see the values alone
+
+
+@pytest.mark.slow
+def test_each_position_of_a_sequence_can_have_its_own():
+    x, y, stddev = (each.reshape(50, 4, -1) for each in measurements(200))
+    network = keras.Sequential([keras.Input((4, 1)), DenseFlipout(1, seed=0)])
+    model, found = eager(network, refine=True), []
+    model.fit(x, y, noise_stddev=stddev[..., 0], verbose=0)
+    for worthless in (3000, -3000):
+        model.refine(x, np.where(stddev > 1000, worthless, y), noise_stddev=stddev)
+        found.append(model.predict(x, verbose=0)["mean"])
+    assert_same(*found, atol=0.02)
+    assert np.sqrt(np.mean((found[0] - np.sin(x)) ** 2)) < 0.2
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,23 @@ def checked_noise_stddev(name: str, given: Any, shape: tuple[int, ...], weights:
     return stddev
 
 
+def reliabilities(y: Array, stddev: Array, weights: Array) -> Array:
+    """Factors on the weights by which the targets' units are measured. All have the shape of `y`.
+
+    A target counts by the share of its variance that is no error, judged on the precise quarter.
+    Otherwise a few wild measurements would make all the others look alike.
+    """
+    variances = []
+    for values, errors, counts in zip(
+        *(x.reshape(-1, y.shape[-1]).T for x in (y, stddev, weights > 0)), strict=True
+    ):
+        is_precise = counts & (
+            errors <= np.quantile(errors[counts], 0.25) if counts.any() else False
+        )
+        variances.append(values[is_precise].var() if is_precise.sum() > 1 else np.inf)
+    return 1 / (1 + stddev**2 / (np.array(variances) + 1e-30))
+
+
 def _require_additive(head: Head, name: str) -> None:
     likelihood = head.likelihood
     takes_it = type(likelihood).data_loss is LocationScale.data_loss

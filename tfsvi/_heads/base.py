@@ -83,8 +83,11 @@ class Head(abc.ABC):
     def class_weights(self, y: Array, class_weight: dict[int, float]) -> Array:
         """The weight of each target under the `class_weight` of `fit`."""
 
-    def has_error_bars(self, y: Any) -> bool:
-        """Whether checked targets have a last axis of a value and the stddev of its known noise."""
+    def has_error_bars(self, y: Any, outputs: Any = None) -> bool:
+        """Whether checked targets have a last axis of a value and the stddev of its known noise.
+
+        Their other axes are those of any `outputs`, or else the declared ones.
+        """
         return False
 
     def target_spec(self, y: Any) -> tf.TensorSpec:

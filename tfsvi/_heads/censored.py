@@ -33,7 +33,7 @@ class CensoredHead(RegressionHead):
         super().require_suitable(example, output_op)
         self.require_cdf("Censored")
 
-    def has_error_bars(self, y: Any) -> bool:
+    def has_error_bars(self, y: Any, outputs: Any = None) -> bool:
         return False
 
     def targets(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:

@@ -113,9 +113,10 @@ class RegressionHead(Head):
             "define `moments`."
         )
 
-    def has_error_bars(self, y: Any) -> bool:
+    def has_error_bars(self, y: Any, outputs: Any = None) -> bool:
         shape = tuple(getattr(y, "shape", None) or ())
-        return shape[len(self.output_shape) - 1 :] == (self.target_shape()[-1], 2)
+        axes = len(self.output_shape if outputs is None else outputs.shape)
+        return shape[axes - 1 :] == (self.target_shape()[-1], 2)
 
     def target_spec(self, y: Any) -> tf.TensorSpec:
         shape = self.target_shape()
@@ -134,7 +135,7 @@ class RegressionHead(Head):
         return self.likelihood.noisy_loss(values, tf.cast(outputs, tf.float32), stddev)
 
     def log_likelihoods(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        if not (self.has_error_bars(y) and isinstance(self.likelihood, LocationScale)):
+        if not (self.has_error_bars(y, outputs) and isinstance(self.likelihood, LocationScale)):
             return self.log_probabilities(self.likelihood.distribution(outputs), y)
         values, stddev = tf.unstack(tf.cast(y, outputs.dtype), axis=-1)
         return self.log_probabilities(self.likelihood.distribution(outputs, stddev), values)

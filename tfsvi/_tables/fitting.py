@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from tfsvi._data.error_bars import reliabilities
 from tfsvi._data.held_out import held_out_rows
 from tfsvi._tables import raw, recipe, workers
 from tfsvi._tables.adapting import adapted, mean_and_spread
@@ -68,6 +69,13 @@ class TableFit:
         features = self._encoded(likelihood)[1]
         rows = Rows(features, self.y, self.weights, self.groups, self.noise_stddev)
         return rows.take(self._order)._replace(weights=self._weights)
+
+    def units(self) -> tuple[Array, Array]:
+        """The targets' means and spreads."""
+        if self.noise_stddev is None:
+            return target_units(self.y, self.weights)
+        factors = reliabilities(self.y, self.noise_stddev, np.ones_like(self.y))
+        return target_units(self.y, self.weights * factors.min(axis=1))
 
     def trained(self, candidate: Candidate, only: Array | None = None) -> PrecisePredictor:
         """A new model, after all of training, or after a short trial on `only` those `rows`."""
@@ -131,7 +139,7 @@ class TableFit:
         if has_units or not (isinstance(likelihood, Standardized) and likelihood.standardize):
             yield rows
             return
-        mean, spread = target_units(self.y, self.weights)
+        mean, spread = self.units()
         likelihood.set_units(np.zeros_like(mean), np.ones_like(mean))
         known = None if rows.noise_stddev is None else rows.noise_stddev / spread
         yield rows._replace(y=(rows.y - mean) / spread, noise_stddev=known)

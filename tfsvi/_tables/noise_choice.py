@@ -7,7 +7,7 @@ import numpy as np
 import scipy.stats
 
 from tfsvi import likelihoods
-from tfsvi._tables.fitting import Candidate, TableFit, target_units
+from tfsvi._tables.fitting import Candidate, TableFit
 from tfsvi._tables.precise import PrecisePredictor
 from tfsvi._tables.recipe import Size
 from tfsvi._tables.rows import Rows
@@ -99,7 +99,7 @@ def _variances(found: dict[str, Array], rows: Rows) -> Array:
 
 def _with_fixed_noise(model: BayesianModel, noise: Array, fit: TableFit) -> PrecisePredictor:
     """Training has learned a noise all the same, since a tiny one would stall it."""
-    mean, spread = target_units(fit.y, fit.weights)
+    mean, spread = fit.units()
     kind = likelihoods.Gaussian if noise.all() or fit.noise_stddev is not None else Exact
     likelihood = kind(np.maximum(noise, _LEAST_NOISE * spread))
     fixed = BayesianModel(model.network, likelihood, alpha=model.alpha, refine=False)

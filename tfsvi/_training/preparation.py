@@ -8,6 +8,7 @@ import numpy as np
 
 from tfsvi._compat import private_keras
 from tfsvi._data.batch import Batch
+from tfsvi._data.error_bars import reliabilities
 from tfsvi._data.sources import Data
 from tfsvi._network.inspector import Inspector
 from tfsvi._network.output_range import output_range
@@ -64,8 +65,11 @@ def _targets(
     signature = data.signature
 
     def weighted(batch: Batch, less: Array | float = 0.0) -> tuple[Array, Array]:
-        values = data.heads[head].as_expectation(batch.targets[head]) - less
-        return values, np.broadcast_to(spread_over(batch.weights[head], values.ndim), values.shape)
+        values = data.heads[head].as_expectation(y := batch.targets[head]) - less
+        weights = np.broadcast_to(spread_over(batch.weights[head], values.ndim), values.shape)
+        if data.heads[head].has_error_bars(y):
+            weights = weights * reliabilities(values, y[..., 1], weights)
+        return values, weights
 
     def outputs() -> Array:
         some = [each[:: -(-len(each) // _FEW_ROWS)] for each in data.first.inputs]
