@@ -232,7 +232,7 @@ class BayesianModel(TrainableModel):
         self._build_for(x)
         live = self._snapshot if callbacks else None  # which may swap the weights
         ensemble = self._kept.current(self._snapshot, self.refiner.version)
-        options = {"callbacks": callbacks, "verbose": verbose, "model": self}
+        options: dict[str, Any] = {"callbacks": callbacks, "verbose": verbose, "model": self}
         return chunks.predict(ensemble, x, batch_size, steps, live=live, **options)
 
     def predict_on_batch(self, x: DataLike) -> dict[str, Array]:

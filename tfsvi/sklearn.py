@@ -128,6 +128,12 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         predictor = noise_choice.trained(fit, self._sizes(fit), self.likelihood, noise)
         if isinstance(likelihood := predictor.model.likelihood, Standardized):
             likelihood.floor = floor_under(y, self._shift.floor(0.0))
+            if (
+                self.likelihood == "auto"
+                and likelihood.floor == 0
+                and noise_choice.are_fractions(y)
+            ):
+                likelihood.ceiling = 1.0
         self._finish(predictor, rows := fit.rows(likelihood), given)
         raise_surprises(predictor.model, rows)
         return self

@@ -176,8 +176,6 @@ RARE, WAITS = RANDOM.poisson(0.105 * RATES), RANDOM.exponential(RATES)
     [
         (RARE, likelihoods.NegativeBinomial),
         (WAITS, likelihoods.Gamma),
-        (WAITS * (RARE > 0), likelihoods.Hurdle),
-        (np.round(np.random.default_rng(2).beta(6 * RATES, 1), 2), likelihoods.Beta),
         (
             X[:, 0] + RANDOM.choice([-3, 3], 3000) + RANDOM.normal(0, 0.3, 3000),
             likelihoods.GaussianMixture,
@@ -198,6 +196,33 @@ def test_the_default_keeps_the_mean_of_rare_counts_and_of_waiting_times(y):
     assert BayesianRegressor(random_state=0).fit(X, y).predict(X).mean() == pytest.approx(
         y.mean(), rel=0.05
     )
+
+
+def automatic(y):
+    return BayesianRegressor(random_state=0, likelihood="auto", steps=2000).fit(X[:900], y[:900])
+
+
+def test_auto_finds_the_mean_of_amounts_that_are_mostly_zero():
+    regressor = automatic(y := WAITS * (np.random.default_rng(2).random(3000) < 0.2))
+    assert type(regressor.likelihood_) is likelihoods.Hurdle
+    assert regressor.predict(X[:900]).mean() == pytest.approx(y[:900].mean(), rel=0.05)
+    assert not regressor.predict_quantiles(X[:100], [0.5]).any()
+
+
+def test_auto_keeps_fractions_from_passing_one_whichever_likelihood_wins():
+    random = np.random.default_rng(2)
+    regressor = automatic(np.round(random.beta(10 * RATES / (1 + RATES), 10 / (1 + RATES)), 2))
+    assert type(regressor.likelihood_) is likelihoods.Beta
+
+    noise = random.normal(0, np.where(X[:, 1] > 0, 0.1, 0.003))
+    regressor = pickle.loads(
+        pickle.dumps(automatic(y := np.clip(0.9 + 0.03 * X[:, 0] + noise, 0, 1)))
+    )
+    assert type(regressor.likelihood_) is not likelihoods.Beta
+    assert regressor.predict_interval(X[:100]).max() == 1
+    predictor = tfsvi.Predictor(regressor.model_).calibrate(X[900:1200], y[900:1200])
+    assert predictor.predict(X[:100])["upper"].max() == 1
+    assert regressor.update(X[:1], [1.1]).predict_interval(X[:100]).max() > 1
 
 
 def test_the_default_keeps_amounts_with_zeros_from_going_below_zero(tmp_path):

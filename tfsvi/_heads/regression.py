@@ -50,12 +50,23 @@ class RegressionHead(Head):
         floor = getattr(self.likelihood, "floor", None)
         return np.array(self.support.low if floor is None else floor, np.float32)
 
+    @property
+    def highest(self) -> float:
+        """Of all quantiles and intervals."""
+        return getattr(self.likelihood, "ceiling", None) or self.support.high
+
     def value_at(self, place: tf.Tensor) -> tf.Tensor:
         """The targets, `[..., k]`, for places on the support's line."""
         value = self.support.value_at(place)
         if (self.lowest == np.float32(self.support.low)).all():
             return value
-        return tf.maximum(value, tf.constant(self.lowest, value.dtype))
+        return self._limited(value)
+
+    def _limited(self, values: tf.Tensor) -> tf.Tensor:
+        values = tf.maximum(values, tf.constant(self.lowest, values.dtype))
+        if self.highest == np.inf:
+            return values
+        return self.highest - tf.nn.relu(self.highest - values)  # Micro lacks a clip from 0 to 1
 
     @functools.cached_property
     def is_joint(self) -> bool:
@@ -231,8 +242,7 @@ class RegressionHead(Head):
         half_width = tf.sqrt(summary["variance"]) * threshold
         ends = summary["mean"] - half_width, summary["mean"] + half_width
         if (self.lowest > -np.inf).any():
-            lowest = tf.constant(self.lowest, half_width.dtype)
-            ends = tuple(tf.minimum(tf.maximum(x, lowest), self.support.high) for x in ends)
+            ends = tuple(map(self._limited, ends))
         return {"lower": ends[0], "upper": ends[1]}
 
 

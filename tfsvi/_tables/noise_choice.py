@@ -55,26 +55,30 @@ def trained(
     return predictor
 
 
+def are_fractions(y: Array) -> bool:
+    return bool(y.min() >= 0 and y.max() <= 1 and not np.isin(y, [0, 1]).all())
+
+
 def _suitable(y: Array, default: Likelihood) -> list[Likelihood]:
     """Those that keep intervals in the targets' support come first."""
     if not np.ptp(y, axis=0).all():
         return [default]
     options: list[Likelihood] = []
     are_counts = (y == np.round(y)).all() and 0 <= y.min() < _SMALL_COUNT
-    are_fractions = not are_counts and y.min() >= 0 and y.max() <= 1
     if are_counts:
         options.append(likelihoods.NegativeBinomial())
-    elif are_fractions:
+    elif are_fractions(y):
         options.append(likelihoods.Beta())
     elif y.min() > 0:
         options.append(likelihoods.Gamma())
-    if y.min() > 0:
+    if y.min() > 0 and not are_fractions(y):
         options.append(likelihoods.LogNormal())
     elif y.min() == 0 and min(np.sum(y == 0), *np.sum(y > 0, axis=0)) >= _FEWEST_FOR_HURDLE:
-        if are_fractions:
+        if are_fractions(y):
             options.append(likelihoods.Hurdle(likelihoods.Beta()))
         elif not are_counts or np.median(y[y > 0]) >= _SMALL_COUNT:
-            options += map(likelihoods.Hurdle, (likelihoods.Gamma(), likelihoods.LogNormal()))
+            # Not LogNormal: if it wins by chance on few amounts, its mean can be 40% off.
+            options.append(likelihoods.Hurdle(likelihoods.Gamma()))
     options.append(default)
     if len(y) >= _FEWEST_FOR_MODES:
         options.append(likelihoods.GaussianMixture())

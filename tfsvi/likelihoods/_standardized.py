@@ -31,19 +31,22 @@ class Standardized(BuiltIn):
     """Keeps each target's mean and scale, which the first `fit` measures.
 
     An estimator sets `floor`, at which quantiles and intervals are cut off: one for all targets, or
-    one for each.
+    one for each. For fractions it sets a `ceiling` too, which is one for all.
     """
 
-    def __init__(self, *, standardize: bool, floor: Floor = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *, standardize: bool, floor: Floor = None, ceiling: float | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
-        self.floor = floor
+        self.floor, self.ceiling = floor, ceiling
         self.standardize = bool(standardize)
         self._measured_rows: float = math.inf  # unless `fit` found the units, they are final
         self._single_batches = Tally()
 
     def get_config(self) -> dict[str, Any]:
-        floor = {} if self.floor is None else {"floor": self.floor}
-        return {**super().get_config(), **floor, "standardize": self.standardize}
+        limits = {"floor": self.floor, "ceiling": self.ceiling}
+        limits = {name: value for name, value in limits.items() if value is not None}
+        return {**super().get_config(), **limits, "standardize": self.standardize}
 
     def build(self, input_shape: Shape) -> None:
         self._targets = (input_shape[-1] or 0) // self.outputs_per_target
@@ -62,8 +65,10 @@ class Standardized(BuiltIn):
         return not self.standardize or bool(self._adapted.numpy())
 
     def lift_floor(self, targets: Iterable[Array]) -> None:
-        """Takes it away for any target that lies below it."""
+        """Takes it away for any target that lies below it, and the ceiling for any outside both."""
         for y in targets if self.floor is not None else ():
+            if self.ceiling is not None and ((y > self.ceiling) | (y < self.floor)).any():
+                self.ceiling = None
             self.floor = floor_under(y, self.floor)
 
     def set_units(self, mean: Array, spread: Array) -> None:

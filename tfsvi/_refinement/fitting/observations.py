@@ -208,6 +208,23 @@ class HurdleResponse(RegressionResponse):
         pairs = zip(self._amounts(inner.numpy(), amounts), of_odds, strict=True)
         return Observations(*(np.hstack(each).reshape(targets.shape) for each in pairs))
 
+    def scores_of_means(self, latent: Array, variance: Array, targets: Array) -> Array:
+        """The log-likelihood's gradient where each part has the mean that this `variance` gives it.
+
+        To second order, that is half the variance further along a logarithm, and (1 - 2p) times
+        that along a logit. Each counts by its amount's size, so that for Gamma they sum to 0 when
+        the predictions sum to the targets.
+        """
+        inner, logits, *_ = self._parts(latent, targets)
+        with self._frozen():
+            sizes = np.asarray(self.head.amounts.expectation(inner), float)
+        sizes = np.tile(np.minimum(sizes / sizes.mean(axis=0), _MOST_WEIGHT), 2)
+        chances = np.asarray(tf.sigmoid(logits), float)
+        bends = np.hstack([np.ones_like(chances) * self._amounts.are_logarithms, 1 - 2 * chances])
+        moved = np.array(latent)
+        moved[:, self.columns] += bends.reshape(variance.shape) * variance / 2
+        return self._score(moved, targets) * sizes.reshape(variance.shape)
+
     def _parts(self, latent: Any, targets: Array) -> tuple[tf.Tensor, tf.Tensor, Array, Array]:
         """With a row for each position."""
         with self._frozen():

@@ -117,11 +117,11 @@ class Refiner:
         return report
 
     def update(self, data: Data, refinement: AnyRefinement, num_examples: Any) -> None:
-        weight, lowest = _count(data, num_examples), list[list[Array]]()
+        weight, extremes = _count(data, num_examples), list[list[Array]]()
 
         def batches() -> Iterator[Batch]:
             for batch in data.chunks(uses_up=True):
-                lowest.append([y.min(axis=0, keepdims=True) for y in batch.targets])
+                extremes.append([np.stack([y.min(axis=0), y.max(axis=0)]) for y in batch.targets])
                 yield batch.scaled(np.full(batch.size, weight, np.float32))
 
         before = FeatureExtractor(Snapshot(self._inspector), data.signature)
@@ -133,11 +133,11 @@ class Refiner:
                 "these rows still count as unfamiliar. Call `refine` or `fit` on all the rows.",
                 stacklevel=3,
             )
-        if not lowest:
+        if not extremes:
             raise ValueError("`x` is a generator that has run out of rows. Make a new one.")
         if after is not before.snapshot:
             assign_embeddings(after, self._inspector.layers)
-        _lift_floors(data, lowest)
+        _lift_floors(data, extremes)
         self.adopt(refinement, self._state.rank)
 
     @contextlib.contextmanager

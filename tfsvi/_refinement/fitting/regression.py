@@ -21,9 +21,10 @@ from tfsvi._refinement.correction import Linear, NoisePattern, RegressionCorrect
 from tfsvi._refinement.fitting import optimism
 from tfsvi._refinement.fitting.cross_validation import CrossValidation, Folds, familiar_level
 from tfsvi._refinement.fitting.extraction import HeadData
-from tfsvi._refinement.fitting.observations import Observations, RegressionResponse
+from tfsvi._refinement.fitting.observations import HurdleResponse, Observations, RegressionResponse
 from tfsvi._refinement.fitting.stacking import Prior, most_probable
 from tfsvi._utils.arguments import Array
+from tfsvi.likelihoods import Hurdle
 from tfsvi.likelihoods._for_tables import MeanSeekingGaussian
 from tfsvi.likelihoods._regression import LocationScale
 
@@ -32,6 +33,7 @@ _MOST_VARIANCE = 3.0  # that the process adds, beside the targets' own
 _NOISE_RANGE = 0.25, 9.0  # of the factor on a row's noise variance
 _LOG_AMPLITUDES = 0.1, 1.0  # beyond which a logarithm's variance would blow up the mean
 _ROWS_OF_DOUBT = 4  # as many as the prior counts for, that a plane explains nothing
+_SECANT = 0.1
 _STEPS = np.array([*0.5 ** np.arange(6), 0])
 
 T = TypeVar("T")
@@ -75,7 +77,7 @@ def fit_regression(
         values[:2] *= stack.best_step(Hyperparameters(*values))
     chosen = Hyperparameters(*values)
     correction = stack.correction(chosen)
-    if isinstance(response.head.likelihood, MeanSeekingGaussian):
+    if isinstance(response.head.likelihood, MeanSeekingGaussian | Hurdle):
         correction = stack.without_bias(correction)
     return correction, stack.coverage(chosen)
 
@@ -185,7 +187,8 @@ class _Stack:
     def without_bias(self, correction: RegressionCorrection) -> RegressionCorrection:
         """With the intercepts at which the training rows' residuals have a weighted average of 0.
 
-        The process trusts quiet rows most, which draws the mean of skewed targets their way.
+        The process trusts quiet rows most, which draws the mean of skewed targets their way. And
+        few rows tell a hurdle's amounts, so the doubt about their logarithm inflates the mean.
         """
         validation, data = self._validation, self._validation.data
         mean, variance = data.mean[:, correction.columns], data.variance[:, correction.columns]
@@ -197,11 +200,16 @@ class _Stack:
 
         def bias(step: float) -> Array:
             change = raised(step).change(validation.coordinates, tf.constant(mean), variance, 1)
+            if isinstance(response := validation.response, HurdleResponse):
+                (outputs := data.mean.copy())[:, correction.columns] = change.mean
+                doubt = change.network_factor * variance + change.added_variance
+                scores = response.scores_of_means(outputs, doubt.numpy(), data.targets)
+                return np.sum(scores * weights, axis=0)
             errors = mean + self._observations.residuals - change.mean.numpy()
             return np.average(errors, axis=0, weights=weights)
 
-        before, after = bias(0), bias(1)  # it is linear in the step
-        return raised(before / (before - after))
+        before, after = bias(0), bias(_SECANT)  # it is linear in the step, or nearly so
+        return raised(_SECANT * before / (before - after + 1e-30))
 
     def _predictive(self, chosen: Hyperparameters[Array]) -> tuple[Array, Array]:
         """The scored rows' errors, and the variance that they are predicted to have."""
@@ -225,6 +233,7 @@ class _Stack:
             return 0.0
         shift, validation = self._shift(chosen), self._validation
         added = np.exp(chosen.log_process) * self._amplitude * self._process_variance
+        added = np.minimum(added, self._spread)  # as in the correction
         weights = (self._observations.precisions * validation.shares)[validation.scored] + 1e-30
         raised = np.log(np.average(np.exp(shift + added / 2), axis=0, weights=weights))
         return self._are_logarithms * (raised - np.average(shift, axis=0, weights=weights))
