@@ -25,9 +25,10 @@ from tfsvi.export._quantizers import QUANTIZERS, FullInt8, NoTrunkError, Quantiz
 
 _FEWEST_ROWS = 32
 _JUDGED_SHARE, _FEWEST_JUDGED, _MOST_JUDGED = 8, 8, 256  # one real row in so many, between these
-_MOST_SEEDS = 20_000
+_MOST_ROWS, _MOST_VALUES = 20_000, 2**24  # that it takes of `sample_inputs`
 _FEWEST_SAMPLES = 4
 _FEWEST_UNITS, _AMPLE_UNITS, _MOST_UNITS = 8, 32, 128
+_SPARE_BYTES = 64  # for the padding of a second conversion, which has the new threshold
 _NEGLIGIBLE = 0.005  # a loss that no student would beat
 _ALARMING = 0.5  # nats of log-likelihood
 
@@ -45,6 +46,7 @@ class Search:
         assert request.max_bytes
         self._request, self._max_bytes = request, request.max_bytes
         self._calibration_data = calibration_data
+        self._aim = self._max_bytes - (_SPARE_BYTES if calibration_data else 0)
         self._graph = request.graph(ensemble)
         self._full = convert(self._graph)
         self._sizes: list[int] = []  # of the candidates that were too large
@@ -104,10 +106,11 @@ class Search:
 
     @property
     def _can_distil(self) -> bool:
-        """A student gives one answer for each row, and has no draws that are whole functions."""
+        """A student takes numbers, gives one answer for each row, and draws no whole functions."""
         graph = self._graph
         are_flat = all(len(head.output_shape) == 2 for head in graph.heads.values())
-        return are_flat and not (graph.online or graph.ensemble.output_draws)
+        are_numbers = all(each.dtype.kind in "fiub" for each in graph.rows.values())
+        return are_flat and are_numbers and not (graph.online or graph.ensemble.output_draws)
 
     def _students(self) -> Iterator[Draft]:
         """The widest that fits in float32 or, if that is narrow, also a wider one in int8."""
@@ -128,9 +131,7 @@ class Search:
         # The smallest student's file shows what all but its layers take.
         smallest = drafted(design.initial(_FEWEST_UNITS, np.random.default_rng(0)), max_bytes=1)
         least_per_weight = 2 if asked == "float16" else 1
-        room = (
-            self._max_bytes - len(smallest.content) + design.bytes(_FEWEST_UNITS, least_per_weight)
-        )
+        room = self._aim - len(smallest.content) + design.bytes(_FEWEST_UNITS, least_per_weight)
         widths = [widest(least_per_weight if asked else 4, _MOST_UNITS)]
         if not asked and widths[0] < _AMPLE_UNITS:
             widths.append(widest(1, 2 * _AMPLE_UNITS))
@@ -151,7 +152,7 @@ class Search:
         if self._request.quantize == "full_int8":
             quantizer = FullInt8(graph, original, student.trunk_values if student else None)
         draft = Draft(self._request._replace(reduced=reduced), graph, original, quantizer)
-        return squeezed(draft, max_bytes or self._max_bytes, self._judge.loss)
+        return squeezed(draft, max_bytes or self._aim, self._judge.loss)
 
     def _fits(self, draft: Draft) -> bool:
         if not (fits := len(draft.content) <= self._max_bytes):
@@ -180,7 +181,8 @@ class Search:
         """A sample of the user's, in a random order."""
         rows = self._graph.all_rows
         order = np.random.default_rng(0).permutation(len(next(iter(rows.values()))))
-        return taken(rows, order[:_MOST_SEEDS])
+        most = _MOST_VALUES // sum(each[:1].size for each in rows.values())
+        return taken(rows, order[: np.clip(most, _MOST_JUDGED, _MOST_ROWS)])
 
     @property
     def _split(self) -> tuple[slice, slice]:
@@ -198,10 +200,7 @@ class Search:
     def _judge(self) -> Judge:
         judged, made_up = self._split[0], None
         rows = self._graph.signature.pack([each[judged] for each in self._rows.values()])
-        # As many as a quantised file's check takes.
-        graph = self._request._replace(sample_inputs=rows, quantize="int8").graph(
-            self._graph.ensemble
-        )
+        graph = TFLiteGraph(self._graph.ensemble, rows, self._graph.batch_size, _MOST_JUDGED)
         if self._can_distil:
             maker, random = self._maker, np.random.default_rng(0)
             made_up = maker.inputs(maker.around(maker.real[judged], _MOST_JUDGED, random))
