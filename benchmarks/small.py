@@ -1,6 +1,7 @@
 """Measures docs/how-small.md. Each part prints the tables of one section."""
 
 import math
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,8 @@ from benchmarks.common import data as datasets
 from benchmarks.common import files, harness, models
 from benchmarks.common.harness import print_table
 from benchmarks.common.models import SAMPLES
+from benchmarks.scoreboard import sets
+from tfsvi.sklearn import BayesianClassifier, BayesianRegressor
 
 FLAGGED, CALIBRATION_ROWS = 0.95, 2000
 
@@ -56,6 +59,82 @@ def defaults():
         }
         for name in sorted(contents, key=lambda name: len(contents[name]))
     )
+
+
+def budget(max_bytes=20_000, tuning=False, data=None):
+    """Estimators' files within a budget, beside their whole ones, on rows that neither has seen.
+
+    It takes the scoreboard's tables of random rows, gaps and classes: the reporting half, or with
+    `--tuning` the other. `--data` is the folder of the UCI sets, which then take their place.
+    """
+    print_table(_budget_row(each, max_bytes) for each in _budget_tasks(tuning, data))
+
+
+def _budget_tasks(tuning, folder):
+    for name in ("boston", "concrete", "energy", "yacht") if folder else ():
+        (x, y), (x_test, y_test) = next(datasets.uci_splits(name, folder))
+        frame, test = (pd.DataFrame(each).add_prefix("x") for each in (x, x_test))
+        yield sets.Task(name, "random", None, y, None, y_test, 0, frame, test)
+    for name, source in {} if folder else sets.HALVES["tuning" if tuning else "reporting"].items():
+        if source.family in ("random", "gaps", "classes"):
+            yield sets.load(name)
+
+
+def _budget_row(task, max_bytes):
+    estimator = (BayesianClassifier if task.classes else BayesianRegressor)(random_state=0)
+    estimator.fit(task.frame, task.y.ravel())
+    client = runpy.run_path(Path(__file__).parents[1] / "export/litert_client.py")["Model"]
+    row, contents, found = {"Table": task.name.split("/")[-1], "Rows": task.family}, {}, []
+    with tempfile.TemporaryDirectory() as folder:
+        path, options = Path(folder, "m.tflite"), {"batch_size": 1, "sample_inputs": task.frame}
+        for name, limit in {"whole": None, "small": max_bytes}.items():
+            try:
+                report, seconds = harness.timed(
+                    tfsvi.export.tflite, estimator, path, max_bytes=limit, **options
+                )
+            except ValueError as refusal:
+                return row | {"Choice": str(refusal).split(",")[0]}
+            contents[name] = path.read_bytes()
+            found.append(client(path).predict(dict(task.frame_test)))
+    times = files.microseconds(contents | {"plain": _plain_pass(estimator.model_, report)})
+    y, df = task.y_test.ravel(), getattr(estimator.model_.likelihood, "df", math.inf)
+
+    def log_likelihood(outputs):
+        if task.classes:
+            return np.log(outputs["probabilities"][np.arange(len(y)), y]).mean()
+        scale = np.sqrt(outputs["variance"][:, 0] * (1 - 2 / df))
+        return scipy.stats.t.logpdf(y, df, outputs["mean"][:, 0], scale).mean()
+
+    def coverage(outputs):
+        low, high = outputs["quantiles"][:, 0].T
+        return np.mean((low <= y) & (y <= high))
+
+    return row | {
+        "Choice": report.choice.removeprefix("a student of ").replace(" units", ""),
+        "kB": " / ".join(f"{len(each) / 1e3:,.1f}" for each in contents.values()),
+        "Lost": f"{log_likelihood(found[0]) - log_likelihood(found[1]):.3f}",
+        "Foreseen": f"{report.average_errors['log_likelihood']:.3f}",
+        "Coverage": "" if task.classes else " / ".join(f"{coverage(x):.0%}" for x in found),
+        "Flagged": " / ".join(f"{np.mean(x['novelty'] > FLAGGED):.0%}" for x in found),
+        "Novelty": f"{np.abs(found[0]['novelty'] - found[1]['novelty']).mean():.2f}",
+        "Time over plain": " / ".join(f"{times[x] / times['plain']:.1f}x" for x in contents),
+        "Seconds": f"{seconds:.0f}",
+    }
+
+
+def _plain_pass(model, report):
+    """The file of an estimator's network at its means, which takes the same raw columns."""
+    columns, *rest = (x for x in model.network.layers if not isinstance(x, layers.InputLayer))
+    specs = [tf.TensorSpec(*report.inputs[x]) for x in report.description["input_order"]]
+    kernels = {x: x.kernel_posterior.mean().numpy() for x in rest if hasattr(x, "kernel_posterior")}
+
+    def predict(*inputs):
+        x = columns.call(list(inputs) if len(inputs) > 1 else inputs[0])
+        for each in rest:
+            x = each.activation(x @ kernels[each] + each.bias) if each in kernels else each(x)
+        return x
+
+    return files.converted(model.network, predict, specs)
 
 
 def images(pairs=5):
@@ -312,7 +391,7 @@ def _count_work(path):
     return custom, multiplications
 
 
-PARTS = [defaults, images, methods, quantisation, integers]
+PARTS = [defaults, budget, images, methods, quantisation, integers]
 
 if __name__ == "__main__":
     harness.run_part(__doc__, PARTS)

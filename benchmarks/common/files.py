@@ -27,14 +27,15 @@ def exported(model, rows, quantize=None, **options):
         return path.read_bytes()
 
 
-def converted(network, predict=None):
+def converted(network, predict=None, specs=None):
     """What TensorFlow's converter makes of `predict`, a function that uses `network`'s weights."""
     state = [(each, tf.constant(each.numpy())) for each in network.variables]
+    specs = specs or [tf.TensorSpec((1, *network.input_shape[1:]))]
 
-    @tf.function(input_signature=[tf.TensorSpec((1, *network.input_shape[1:]))], autograph=False)
-    def frozen(x):
+    @tf.function(input_signature=specs, autograph=False)
+    def frozen(*inputs):
         with keras.StatelessScope(state):
-            return (predict or network)(x)
+            return (predict or network)(*inputs)
 
     function = frozen.get_concrete_function()
     return tf.lite.TFLiteConverter.from_concrete_functions([function], frozen).convert()
@@ -89,8 +90,8 @@ def _table_for(network):
     return x - x.mean(axis=0), digits
 
 
-def microseconds(files, row, **named):
-    """Each file's time for `row`, and any `named` inputs, as the best of many short turns."""
+def microseconds(files, row=None, **named):
+    """Each file's time for `row` or zeros, and `named` inputs, as the best of many short turns."""
 
     def turn(timer):
         calls = max(1, int(SECONDS_A_TURN / timer.timeit(1)))  # which also warms the cache
@@ -102,7 +103,8 @@ def microseconds(files, row, **named):
         interpreter.allocate_tensors()
         for each in interpreter.get_input_details():
             own = each["name"].removeprefix("serving_default_").removesuffix(":0")
-            interpreter.set_tensor(each["index"], named.get(own, row))
+            usual = np.zeros(each["shape"], each["dtype"]) if row is None else row
+            interpreter.set_tensor(each["index"], named.get(own, usual))
         turns[name] = functools.partial(turn, timeit.Timer(interpreter.invoke))
     return harness.in_turns(turns, ROUNDS, min)
 
