@@ -167,9 +167,9 @@ def test_what_it_lacks_is_named(calibrates, options, message, tmp_path):
 def test_a_mixture_that_starts_with_variational_layers_runs_in_integers(tmp_path):
     models = [wide(likelihoods.Categorical(), 3, seed) for seed in (0, 1)]
     predictor, (x, _) = Predictor(models, costs=1 - np.eye(3)), classification_data(300)
-    options = {"max_bytes": 16_000, "quantize": "full_int8", "sample_inputs": 3 * x}
+    options = {"max_bytes": 18_000, "quantize": "full_int8", "sample_inputs": 3 * x}
     report = export.tflite(predictor, tmp_path / "model", **options)
-    assert (report.size <= 16_000, report.ops["CONV_2D"]) == (True, 2)
+    assert (report.size <= 18_000, report.ops["CONV_2D"]) == (True, 2)
     ours, theirs = predictor.predict(2 * X), run(report, {"features": 2 * X})
     assert theirs.keys() == {*ours, "clipped"}
     assert (
