@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.tools import flatbuffer_utils
 
 import tfsvi
 from tests.export.files import answers, contents
@@ -28,6 +29,7 @@ from tests.prediction.test_weights import (
 from tests.session_loader import Served
 from tfsvi import Predictor, export
 from tfsvi.export import _litert
+from tfsvi.export._flatbuffer import Flatbuffer
 from tfsvi.export._graph import ServingGraph
 from tfsvi.layers import DenseFlipout
 
@@ -199,3 +201,12 @@ def test_a_refined_recurrent_network_whose_last_layers_are_sampled(tmp_path):
     served = Served(export.saved_model(predictor, tmp_path / "1").path)
     for outputs in (_litert.run(content, {"inputs": x}, 1), served.run({"inputs": x})):
         assert_same(outputs["epistemic_variance"], expected["epistemic_variance"], rtol=1e-3)
+
+
+def test_shared_vectors_leave_a_file_as_the_stock_writer_has_it(predictor, tmp_path):
+    content = export.tflite(predictor, tmp_path / "model", batch_size=1).path.read_bytes()
+    file = Flatbuffer(content)
+    shared, stock = file.content(), flatbuffer_utils.convert_object_to_bytearray(file.model)
+    assert len(shared) < len(stock) - 8 * len(file.graph.operators)
+    rewritten = flatbuffer_utils.convert_object_to_bytearray(Flatbuffer(shared).model)
+    assert rewritten == flatbuffer_utils.convert_object_to_bytearray(Flatbuffer(bytes(stock)).model)

@@ -150,7 +150,7 @@ def test_bad_uses_name_their_remedy():
 
 
 @pytest.mark.parametrize("as_matrix", [True, False])
-def test_numbers_that_share_their_ops_get_the_features_that_each_would_alone(as_matrix):
+def test_columns_that_share_their_ops_get_the_features_that_each_would_alone(as_matrix):
     columns = [
         Number("skewed", 2.0, knee=(1.0, 0.5), surprise=3.0),
         Category("level", ("a", "b", "c"), common=2),
@@ -158,8 +158,10 @@ def test_numbers_that_share_their_ops_get_the_features_that_each_would_alone(as_
         Date("day", periods=(7.0,)),
         Number("both", -1.0, has_holes=True, knee=(0.0, 2.0)),
         Number("plain", 5.0),
+        Category("pair", ("a", "b"), common=2, surprise=2.0),
+        Category("effects", ("a", "b", "c"), common=1, effects=((0.0,), (1.0,), (2.0,), (3.0,))),
     ]
-    numbers = np.random.default_rng(0).integers(-1, 3, (40, 6)).astype(float)
+    numbers = np.random.default_rng(0).integers(-1, 3, (40, 8)).astype(float)
     numbers[:, [0, 2, 3, 4, 5]] += np.random.default_rng(1).choice([0.3, np.nan], (40, 5))
     each = [tf.constant(x[:, None]) for x in numbers.T]
     alone = [column.features(x) for column, x in zip(columns, each, strict=True)]

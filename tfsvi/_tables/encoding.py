@@ -106,8 +106,17 @@ class Encoding:
             if any(weights := [0 if x.has_holes else x.surprise**2 for x in alike.values()]):
                 weighted = blocks[-1] * constant(weights, blocks[-1].dtype)
                 squares.append(tf.reduce_sum(weighted, axis=1, keepdims=True))
+        simple = {
+            at: x
+            for at, x in enumerate(self.columns)
+            if isinstance(x, Category) and x.common and not (x.effects or x.added)
+        }
+        if simple:  # and so do the categories that give only indicators
+            block, square = _indicators(list(simple.values()), _taken(numbers, list(simple)))
+            blocks, squares = [*blocks, block], [*squares, square]
+            owners += [at for at, x in simple.items() for _ in range(x.common)]
         for at, column in enumerate(self.columns):
-            if at not in alike:
+            if at not in alike and at not in simple:
                 own, surprise = column.features(_taken(numbers, [at]))
                 blocks += own
                 owners += [at] * len(column.indicators)
@@ -183,6 +192,16 @@ def _joined(columns: Sequence[Number]) -> Number:
     fills: Any = np.array([each.fill for each in columns])
     knees: Any = tuple(np.transpose([each.knee or (0.0, 1.0) for each in columns]))
     return Number("", fills, True, knees if any(each.knee for each in columns) else None)
+
+
+def _indicators(columns: Sequence[Category], codes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """What each one's `features` gives, side by side, and the sum of their squared surprises."""
+    known = functools.partial(constant, dtype=codes.dtype)
+    repeated = _taken(codes, [at for at, x in enumerate(columns) for _ in range(x.common)])
+    is_level = tf.equal(repeated, known([code for x in columns for code in range(x.common)]))
+    outside = tf.maximum(-codes, codes - known([len(x.levels) - 1 for x in columns]))
+    squares = tf.nn.relu6(6 * outside) * known([x.surprise**2 / 6 for x in columns])
+    return tf.cast(is_level, codes.dtype), tf.reduce_sum(squares, axis=1, keepdims=True)
 
 
 def _taken(values: tf.Tensor | list[tf.Tensor], columns: list[int]) -> tf.Tensor:

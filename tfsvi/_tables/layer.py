@@ -110,6 +110,8 @@ class Columns(keras.layers.Layer):
             parts = [inputs[:, at : at + 1] for at in range(len(encoding.columns))]
         numbers = []
         for column, values in zip(encoding.columns, parts, strict=True):
+            # Codes are cast first, so that a file needs no op for their shape.
+            values = tf.cast(values, tf.float32) if values.dtype.is_integer else values
             values = tf.reshape(values, [-1, 1])
             if values.dtype == tf.string or not column.is_text:
                 values = column.parse(values, encoding.lookup_tables.get(column.name))

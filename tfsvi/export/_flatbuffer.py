@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
+import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
@@ -197,7 +198,9 @@ class Flatbuffer:
         for entry in self.model.metadata or []:
             entry.buffer = place(entry.buffer)
         self.model.buffers = buffers
-        return bytes(flatbuffer_utils.convert_object_to_bytearray(self.model))
+        builder = _SharingBuilder()
+        builder.Finish(self.model.Pack(builder), b"TFL3")
+        return bytes(builder.Output())
 
     def _require_release(self, release: str) -> None:
         """Raises the metadata's `min_runtime_version` to `release`, if it is lower."""
@@ -234,6 +237,32 @@ def _drop_idle_tensors(graph: schema.SubGraphT, signatures: list[schema.Signatur
         setattr(owner, side, [places[index] for index in getattr(owner, side)])
     for entry in (x for each in signatures for x in (*each.inputs, *each.outputs)):
         entry.tensorIndex = places[entry.tensorIndex]
+
+
+class _SharingBuilder(flatbuffers.Builder):
+    """Writes equal vectors of 32-bit numbers once. Shapes alone are a tenth of a small file."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._written: dict[bytes, int] = {}
+        self._start = self._size = 0
+
+    def StartVector(self, elemSize: int, numElems: int, alignment: int) -> int:
+        self._start, self._size = self.Offset(), 4 + 4 * numElems if elemSize == 4 else 0
+        return super().StartVector(elemSize, numElems, alignment)
+
+    def PrependUOffsetTRelative(self, off: int) -> None:
+        self._size = 0  # equal bytes would point to other places
+        super().PrependUOffsetTRelative(off)
+
+    def EndVector(self, *args: Any) -> int:
+        end, size, self._size = super().EndVector(*args), self._size, 0  # a string has no start
+        if not size:
+            return end
+        first = self._written.setdefault(bytes(self.Bytes[self.head : self.head + size]), end)
+        if first != end:
+            self.head += end - self._start
+        return first
 
 
 class _AlignedBuffer(schema.BufferT):
