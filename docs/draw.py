@@ -17,6 +17,8 @@ PICTURES_OF_EXAMPLE = {
     "demo.py": ["penguins_check.png", "penguins_novelty.png"],
     "gap.py": ["gap.png"],
     "keep_learning.py": ["keep_learning.png"],
+    "lending.py": ["lending.png"],
+    "bandit.py": ["bandit.png"],
 }
 
 

@@ -105,3 +105,18 @@ def test_keeping_on_learning():
     assert all(0.87 < each.mean() < 0.93 for each in np.array_split(is_held, 4))
     assert np.abs(learning["mean"] - truth).mean() < 0.7 * np.abs(frozen["mean"] - truth).mean()
     assert learning["drift"][:200].max() < 0.5 < learning["drift"][800:1000].min()
+
+
+def test_lending():
+    names = run("lending.py")
+    costs = names["paid"].mean()
+    assert costs.idxmin() == "least cost"
+    assert costs.idxmax() == "lend if probably good"
+    assert names["outputs"]["expected_cost"].mean() == pytest.approx(costs.min(), abs=0.08)
+
+
+def test_the_bandit():
+    names = run("bandit.py")
+    last = slice(names["NEW_FILES"][-1], None)
+    assert names["rewards"][last].mean() > 0.7
+    assert 0 < names["explored"][last].mean() < 0.1

@@ -10,28 +10,23 @@ import tensorflow as tf
 from tfsvi._network.input_columns import column_named, input_columns
 from tfsvi._network.signature import Signature
 from tfsvi._prediction.calibration import Calibration
-from tfsvi._tables.kinds import MISSING_LEVEL, Category, Column, Date
+from tfsvi._tables.kinds import MISSING_LEVEL, Category, Date
 from tfsvi._utils import arguments
 from tfsvi._utils.arguments import Array
 
 
 def grouped_by(calibration: Calibration, by: Any, signature: Signature) -> Calibration:
     """With the name and the place of the column that a user's `by` means."""
-    names = list(input_columns(signature))
-    if len(names) == 1 and by == signature.specs[0].name:
-        by = names[0]
-    elif isinstance(by, numbers.Integral) and str(by) not in names:
-        by = names[arguments.integer("by", by, minimum=0, maximum=len(names) - 1)]
-    elif not isinstance(by, str | numbers.Integral):
+    if not isinstance(by, str | numbers.Integral):
         raise TypeError(
             "`by` must be the name or the position of one of the model's input columns, since an "
             f"exported file sees nothing else. Received a {type(by).__name__}. Pass one of "
-            f"{names!s:.500}."
+            f"{list(input_columns(signature))!s:.500}."
         )
-    column = column_named("by", str(by), signature)
+    column = column_named("by", by, signature)
     if isinstance(column.kind, Date):
         raise ValueError(f"`by` is a date, {by!r}. Add its month, say, as a column, and pass that.")
-    return calibration._replace(by=str(by), column=(column.input, *column.place))
+    return calibration._replace(by=column.name, column=(column.input, *column.place))
 
 
 class Groups(NamedTuple):
@@ -100,7 +95,7 @@ class Groups(NamedTuple):
         table, places = self.signature.table, self.signature.table_inputs
         if not (table and self.signature.takes_columns and self.calibration.column[0] in places):
             return None
-        column: Column = table.encoding.columns[places.index(self.calibration.column[0])]
+        column = table.encoding.columns[places.index(self.calibration.column[0])]
         return column if isinstance(column, Category) and column.is_text else None
 
 
