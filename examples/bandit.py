@@ -15,7 +15,7 @@ from sklearn.datasets import load_digits
 import tfsvi
 
 ARMS, SAMPLES = 10, 16
-NEW_FILES = [50, 120, 250, 500, 1000]  # the rounds at which one arrives
+NEW_FILES = [150, 250, 400, 650, 1000]  # the rounds at which one arrives
 
 keras.utils.set_random_seed(0)
 random, (pixels, digits) = np.random.default_rng(0), load_digits(return_X_y=True)

@@ -42,7 +42,7 @@ class Groups(NamedTuple):
             lookup = table.encoding.lookup_tables[text.name]
             return text.parse(keys, lookup) if keys.dtype == tf.string else tf.cast(keys, "float32")
         if table and keys.dtype == tf.float32:  # a table's holes are a group too
-            return tf.where(tf.equal(keys, keys), keys, MISSING_LEVEL)
+            return tf.where(keys > MISSING_LEVEL, keys, MISSING_LEVEL)
         return keys
 
     def memberships(self, inputs: Sequence[Any]) -> tf.Tensor:
