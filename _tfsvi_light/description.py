@@ -60,6 +60,7 @@ def _metadata(content: bytes) -> list[bytes]:
 def _lines(description: Description) -> Iterator[str]:
     settings = [f"method {description['method']}", f"{description['samples']} samples"]
     settings += [description["quantize"]] if description.get("quantize") else []
+    settings += [f"reduced to {description['reduced']}"] if description.get("reduced") else []
     yield f"Written by tfsvi {description['version']}: {', '.join(settings)}"
     if level := description["level"]:
         scopes = {"by_class": " for each class", "jointly": " jointly"}
