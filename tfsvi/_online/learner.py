@@ -34,7 +34,7 @@ class State(NamedTuple):
     log_weights: Any  # `[experts, targets]`
     surprise: Any  # `[targets]`, as are the next three: how far the last was an outlier, 0 to 1
     has_learned: Any  # 0 or 1
-    has_floor: Any  # 1 until a target lies below the head's `lowest`
+    has_limits: Any  # 1 until a target lies past the head's `lowest` or `highest`
     thresholds: Any
     input_averages: Any  # `[2, signals]`: of calls without a target, and of those with one
     error_averages: Any  # `[1, signals]`
@@ -85,7 +85,7 @@ class Learner:
             log_weights=np.zeros((1 + len(self.rates), targets)),
             surprise=np.zeros(targets),
             has_learned=np.zeros(targets),
-            has_floor=np.ones(targets),
+            has_limits=np.ones(targets),
             thresholds=self.thresholds[1],
             input_averages=np.zeros((2, len(self.input_chart.scaler.center))),
             error_averages=np.zeros((1, len(self.error_chart.scaler.center))),
@@ -106,7 +106,7 @@ class Learner:
         experts = self._experts(state, forecast.mean, forecast.variance)
         outcomes = outcomes_of(head)(head, self.units, summary, experts)
         threshold = self.thresholds_in(state)
-        outputs = summary | outcomes.outputs(threshold, state.has_floor)
+        outputs = summary | outcomes.outputs(threshold, state.has_limits)
 
         lesson = outcomes.lesson(target, self.outlier)
         following = self._weighed(self._filtered(state, forecast, lesson), experts, lesson)
@@ -214,7 +214,7 @@ class Learner:
         return state._replace(
             thresholds=limited(state.thresholds + change, low, high),
             has_learned=tf.maximum(state.has_learned, lesson.is_known),
-            has_floor=tf.minimum(state.has_floor, lesson.has_floor),
+            has_limits=tf.minimum(state.has_limits, lesson.has_limits),
         )
 
     def _drift(self, state: State) -> tf.Tensor:

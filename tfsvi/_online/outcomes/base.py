@@ -32,7 +32,7 @@ class Lesson(NamedTuple):
     log_likelihoods: tf.Tensor
     errors: tf.Tensor  # of the predictor as it is, in its deviations, `[batch, columns]`
     scores: tf.Tensor  # `[batch, targets]`: the least threshold at which the answer holds each
-    has_floor: tf.Tensor | float = 1.0  # or else the target lies below the head's `lowest`
+    has_limits: tf.Tensor | float = 1.0  # or else the target is past `lowest` or `highest`
 
 
 class Outcomes(abc.ABC):
@@ -57,7 +57,7 @@ class Outcomes(abc.ABC):
         """Outside which a threshold would only take longer to come back."""
 
     @abc.abstractmethod
-    def outputs(self, threshold: tf.Tensor, has_floor: tf.Tensor) -> Summary:
+    def outputs(self, threshold: tf.Tensor, has_limits: tf.Tensor) -> Summary:
         """The predictor's under the mixture of the experts, with an interval or a set."""
 
     @abc.abstractmethod

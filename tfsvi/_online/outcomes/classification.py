@@ -51,7 +51,7 @@ class ClassOutcomes(Outcomes):
         """Of a class in the set."""
         return scipy.special.expit(-np.sign(threshold) * np.expm1(2 * np.abs(threshold)))
 
-    def outputs(self, threshold: tf.Tensor, has_floor: tf.Tensor) -> Summary:
+    def outputs(self, threshold: tf.Tensor, has_limits: tf.Tensor) -> Summary:
         summary, shape = self.summary, [-1, *self.summary["probabilities"].shape[1:]]
         probabilities = tf.reshape(self._mixture, shape)
         entropy = -tf.reduce_sum(probabilities * tf.math.log(probabilities + 1e-30), axis=-1)

@@ -71,25 +71,23 @@ class RegressionOutcomes(Outcomes):
         normal = math.log(scipy.special.ndtri((1 + level) / 2))
         return min(normal, 0) - 1.5, max(normal, 0) + 2
 
-    def outputs(self, threshold: tf.Tensor, has_floor: tf.Tensor) -> Summary:
+    def outputs(self, threshold: tf.Tensor, has_limits: tf.Tensor) -> Summary:
         summary, factor = self.summary, tf.exp(threshold)
-        floor = np.maximum(self._head.lowest, -1e30)
-        floor = constant(floor, tf.float32) + 1e30 * (has_floor - 1)
         epistemic = self._growth * summary["epistemic_variance"] + self._added
         outputs = {
             "mean": self._mean,
             "variance": self._variance,
             "epistemic_variance": epistemic,
             "aleatoric_variance": self._growth * summary["aleatoric_variance"],
-            "lower": self._possible(self._mean - factor * self._below, floor),
-            "upper": self._possible(self._mean + factor * self._above, floor),
+            "lower": self._possible(self._mean - factor * self._below, has_limits),
+            "upper": self._possible(self._mean + factor * self._above, has_limits),
         }
         if "quantiles" in summary:
-            old, new, stretch, floor = (
-                tf.expand_dims(x, -1) for x in (summary["mean"], self._mean, self._stretch, floor)
+            old, new, stretch = (
+                tf.expand_dims(x, -1) for x in (summary["mean"], self._mean, self._stretch)
             )
             moved = new + stretch * self._past_any_atom(summary["quantiles"], old)
-            outputs["quantiles"] = self._possible(moved, floor)
+            outputs["quantiles"] = self._possible(moved, tf.expand_dims(has_limits, -1))
         if "draws" in summary:
             stretch = safe_sqrt(epistemic) / safe_sqrt(summary["epistemic_variance"])
             old, new = (tf.expand_dims(x, 1) for x in (summary["mean"], self._mean))
@@ -124,15 +122,16 @@ class RegressionOutcomes(Outcomes):
             log_likelihoods=-0.5 * deviance,
             errors=errors,
             scores=tf.math.log(tf.maximum(away, 1e-6)),
-            has_floor=self._has_floor(target, is_known),
+            has_limits=self._has_limits(target, is_known),
         )
 
-    def _has_floor(self, target: tf.Tensor, is_known: tf.Tensor) -> tf.Tensor | float:
-        """An estimator cuts intervals off at 0 if no target was below, which need not last."""
-        if (self._head.lowest <= self._head.support.low).all():
+    def _has_limits(self, target: tf.Tensor, is_known: tf.Tensor) -> tf.Tensor | float:
+        """An estimator cuts intervals off at 0, or at 1, if no target was past. That may change."""
+        head = self._head
+        if (head.lowest <= head.support.low).all():
             return 1.0
-        is_below = is_known & (target < constant(self._head.lowest, tf.float32))
-        return 1 - tf.cast(is_below, tf.float32)
+        is_past = (target < constant(head.lowest, tf.float32)) | (target > min(head.highest, 1e30))
+        return 1 - tf.cast(is_known & is_past, tf.float32)
 
     def _reaches(self) -> tuple[tf.Tensor, tf.Tensor]:
         """Of the interval, below and above the mean, at a threshold of 0."""
@@ -150,14 +149,18 @@ class RegressionOutcomes(Outcomes):
             distance *= tf.where(tf.abs(quantile - bound) > 0, 1.0, 1e6)
         return distance
 
-    def _possible(self, values: tf.Tensor, floor: tf.Tensor) -> tf.Tensor:
+    def _possible(self, values: tf.Tensor, has_limits: tf.Tensor) -> tf.Tensor:
         """The nearest that a target can be. A NaN stays one, which a limit alone might hide."""
-        support = self._head.support
-        if (self._head.lowest == -np.inf).all():
+        head = self._head
+        if (head.lowest == -np.inf).all():
             return values
-        size = tf.square(values * 1e-20)
-        values = tf.floor(values + 0.5) if support.is_discrete else values
-        return limited(values, floor, min(support.high, 3e38)) + (size - tf.abs(size))
+        size, room = tf.square(values * 1e-20), 1e30 * tf.nn.relu(1 - has_limits)
+        values = tf.floor(values + 0.5) if head.support.is_discrete else values
+        lowest = np.maximum(head.lowest, -1e30).reshape(-1, *[1] * (values.shape.rank - 2))
+        values = limited(
+            values, constant(lowest, tf.float32) - room, min(head.highest, 1e30) + room
+        )
+        return values + (size - tf.abs(size))
 
 
 def _line(head: RegressionHead) -> Support:
