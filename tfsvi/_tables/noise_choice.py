@@ -23,6 +23,7 @@ _LEVELS = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
 _SMALL_COUNT = 100  # whole numbers that are all larger are as good as amounts
 _FEWEST_FOR_HURDLE = 10  # zeros, and values above 0 of each target
 _FEWEST_FOR_MODES = 1_000
+_MANY_ZEROS = 0.1
 _CHECKED_ROWS = 20_000
 _LEAST_BIAS = {1: 0.1, 4: 0.15}  # of the residuals' spread, by the number of groups of rows
 _LEAST_SHARE = 0.02  # of the targets' spread
@@ -80,7 +81,9 @@ def _suitable(y: Array, default: Likelihood) -> list[Likelihood]:
             # Not LogNormal: if it wins by chance on few amounts, its mean can be 40% off.
             options.append(likelihoods.Hurdle(likelihoods.Gamma()))
     options.append(default)
-    if len(y) >= _FEWEST_FOR_MODES:
+    # A mixture would spend a mode on the zeros, and cut the amounts' tail short.
+    has_hurdle = any(isinstance(each, likelihoods.Hurdle) for each in options)
+    if len(y) >= _FEWEST_FOR_MODES and not (has_hurdle and np.mean(y == 0) > _MANY_ZEROS):
         options.append(likelihoods.GaussianMixture())
     return options
 
