@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The parts of each benchmark that need no outside data.
 RIGHT := likelihoods posterior optimisation sampling
-FAST := script epochs estimator loop predict tflite mobilenet growth
+FAST := script epochs estimator loop predict tflite explain mobilenet growth
 SMALL := defaults methods quantisation
 
 .PHONY: demo test test-unit test-runtimes test-lowest test-installs lint docs benchmarks benchmark-peers scoreboard headlines

@@ -1,4 +1,4 @@
-"""Copies six figures from the benchmark pages into the README: `python -m benchmarks.headlines`."""
+"""Copies a few figures from the benchmark pages into the README: `python -m benchmarks.headlines`."""
 
 import itertools
 import re
@@ -43,6 +43,7 @@ def headlines():
     """Each is what was measured, as a link to its section, and the result."""
     scoreboard = Section("how-right.md", "A network with every default")
     images = Section("how-right.md", "Strange images")
+    online = Section("how-right.md", "Learning from outcomes")
     script = Section("how-fast.md", "A whole script")
     prediction = Section("how-fast.md", "Prediction")
     file = Section("how-small.md", "A file with every default")
@@ -56,6 +57,9 @@ def headlines():
         ),
         images.link("Telling strange images from familiar ones"): (
             f"An AUROC of {min(auroc):.2f} to {max(auroc):.2f}, by the kind of image"
+        ),
+        online.link("Error on later rows of a file that learns from outcomes"): (
+            f"{online.figure('later rows', 'Online'):.2f}x that of the frozen model"
         ),
         script.link("A short script that trains and predicts"): (
             f"{script.figure('tfsvi, every default', 'Over stock TFP'):.2f}x the time of one with "

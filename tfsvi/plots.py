@@ -56,11 +56,12 @@ def bands(
     half_width = deviations * np.sqrt(rows["epistemic_variance"])
     lowest = np.broadcast_to(assessment.head.lowest, assessment.is_known.shape[1:])[output]
     inner_low = np.maximum(rows["mean"] - half_width, lowest)
+    inner_high = np.minimum(rows["mean"] + half_width, assessment.head.highest)
     percent = f"{100 * assessment.level:g}%"
     ax = ax or _new_axes(8, 4.5)
     for low, high, opacity, name in [
         (rows["lower"], rows["upper"], 0.2, f"{percent} interval, with noise (aleatoric)"),
-        (inner_low, rows["mean"] + half_width, 0.45, "weights alone (epistemic)"),
+        (inner_low, inner_high, 0.45, "weights alone (epistemic)"),
     ]:
         ax.fill_between(
             places[order], low[order], high[order], color="C0", alpha=opacity, lw=0, label=name

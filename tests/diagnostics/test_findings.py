@@ -230,3 +230,13 @@ def test_bad_input_to_diagnose():
         diagnose(tfsvi.Predictor(model), X, Y)
     with pytest.raises(ValueError, match="one value in all 100"):
         diagnose(model, X, np.full(100, 0.1))
+
+
+def test_the_ties_of_counts_are_no_sign_of_too_little_confidence():
+    network = linear([0.5, -0.5, 0], [0.01] * 3).network
+    network.layers[-1].bias.assign([-1.0])
+    model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Poisson(standardize=False), alpha=1.0)
+    counts = tfsvi.Predictor(model).distribution(X_TEST).sample(seed=(0, 0)).numpy()
+    found = diagnose(model, X_TEST, counts)
+    assert found.coverage > 0.96
+    assert "less sure" not in found.next_step

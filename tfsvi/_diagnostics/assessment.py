@@ -111,6 +111,10 @@ class Assessment(abc.ABC):
     def coverage(self) -> tuple[float, float]:
         """The share of all targets that the predictions got right, and the share they promised."""
 
+    def coverage_without_ties(self) -> float:
+        """The first of those, where a count at an interval's end is inside it only in part."""
+        return self.coverage()[0]
+
     @abc.abstractmethod
     def epistemic(self, outputs: Summary, weights: Array) -> Array:
         """The predictor's doubt about its weights. `weights` make the outputs count alike."""
@@ -146,6 +150,10 @@ class RegressionAssessment(Assessment):
     def coverage(self) -> tuple[float, float]:
         return float(self.columns["covered"][self.is_known].mean()), self.level
 
+    def coverage_without_ties(self) -> float:
+        places = self.columns["quantile"][self.is_known]
+        return float(np.mean(np.abs(places - 0.5) <= self.level / 2))
+
     def epistemic(self, outputs: Summary, weights: Array) -> Array:
         return outputs["epistemic_variance"] * weights
 
@@ -158,7 +166,8 @@ class RegressionAssessment(Assessment):
         members = [self.head.marginals(each) for each in joint]
         points = points_of(members)
         tail = int(points.shape[-1] * (1 - self.level) / 2)
-        lower, upper = (np.maximum(points[..., at], self.head.lowest) for at in (tail, -1 - tail))
+        ends = points[..., tail], points[..., -1 - tail]
+        lower, upper = (np.clip(each, self.head.lowest, self.head.highest) for each in ends)
         columns = {"lower": lower, "upper": upper, "uncertainty": outputs["variance"], **outputs}
         if y is None:
             return columns

@@ -102,7 +102,7 @@ def diagnosis_of(model: BayesianModel, x: Any, y: Any, name: str | None) -> Diag
         is_steered=model.alpha == "auto",
         is_refined=assessment.predictor.ensemble.is_refined,
         skill=skill,
-        overconfidence=_overconfidence(coverage, promised, rows),
+        overconfidence=_overconfidence(assessment.coverage_without_ties(), promised, rows),
         column_names=list(columns),
     )
     return Diagnosis(

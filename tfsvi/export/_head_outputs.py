@@ -59,7 +59,7 @@ class _RegressionOutputs:
             start = np.where(np.equal(z, 0), mean[..., None], farthest)
             place = start + z * np.sqrt(variance)[..., None]
             place = np.round(place) if self.counts else place
-            return np.clip(place, head.lowest[..., None], head.support.high)
+            return np.clip(place, head.lowest[..., None], head.highest)
 
         answer = {"mean": mean, "variance": variance, "aleatoric_variance": noise}
         answer["epistemic_variance"] = variance - noise
