@@ -1,4 +1,4 @@
-"""Copies a few figures from the benchmark pages into the README: `python -m benchmarks.headlines`."""
+"""Copies figures from the benchmark pages into the README: `python -m benchmarks.headlines`."""
 
 import itertools
 import re
