@@ -1,4 +1,4 @@
-"""Copies figures from the benchmark pages into the README: `python -m benchmarks.headlines`."""
+"""Copies six figures from the benchmark pages into the README: `python -m benchmarks.headlines`."""
 
 import itertools
 import re
@@ -44,7 +44,6 @@ def headlines():
     scoreboard = Section("how-right.md", "A network with every default")
     images = Section("how-right.md", "Strange images")
     online = Section("how-right.md", "Learning from outcomes")
-    script = Section("how-fast.md", "A whole script")
     prediction = Section("how-fast.md", "Prediction")
     file = Section("how-small.md", "A file with every default")
     coverage, auroc = scoreboard.column("Coverage"), images.row("`novelty`")
@@ -60,10 +59,6 @@ def headlines():
         ),
         online.link("Error on later rows of a file that learns from outcomes"): (
             f"{online.figure('later rows', 'Online'):.2f}x that of the frozen model"
-        ),
-        script.link("A short script that trains and predicts"): (
-            f"{script.figure('tfsvi, every default', 'Over stock TFP'):.2f}x the time of one with "
-            "TFP's own layers"
         ),
         prediction.link("Predicting 256 rows from 32 samples, with `refine=False`"): (
             f"{prediction.figure('`Predictor`', '256 rows, speed'):.1f}x the speed of TFP's own "

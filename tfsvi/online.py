@@ -105,6 +105,11 @@ class OnlinePredictor:
         return self._learner.state_size
 
     @property
+    def mark(self) -> int:
+        """The first number of each of its states, by which it knows them."""
+        return self._learner.mark
+
+    @property
     def memory(self) -> float:
         """That of the filter which predicted the rows best."""
         return float(self._learner.rates[-1].memory)
@@ -116,8 +121,8 @@ class OnlinePredictor:
             x: Rows, in any form that `Predictor.predict` takes but a data set.
             state: A `next_state` for each row, `[batch, state_size]`, or one for all. `None`, or
                 zeros, gives the predictor's own answers.
-            target: Each row's outcome, or NaN. It changes only `next_state`. If it comes late, call
-                again with its row.
+            target: Each row's outcome as in `y`, or NaN. It changes only `next_state`. If it comes
+                late, call again with its row. A file takes a class by its index instead.
 
         Returns:
             The predictor's outputs, and `next_state`, `lower` and `upper` or `prediction_set`, and

@@ -168,7 +168,8 @@ class Online:
         if {len(each) for each in (users, *columns.values())} != {count or 1}:
             raise ValueError("`inputs`, `target` and `users` must be lists of as many rows.")
         columns[outcome] = list(map(self._outcomes, columns[outcome]))
-        batches, turns, answers = defaultdict(list), Counter(), defaultdict(dict)
+        turns: Counter[Any] = Counter()
+        batches, answers = defaultdict(list), defaultdict[str, dict](dict)
         for row, user in enumerate(users):
             turns[user] += 1
             batches[turns[user] if keep else 1].append(row)
@@ -283,7 +284,8 @@ def _warn_of_other_groups(inputs: Any, description: Any) -> None:
 def _answer(predict: Callable[..., Any], description: Any, options: argparse.Namespace) -> Any:
     # From bytes where there are any, since JSON is UTF-8 whatever the locale.
     inputs = json.load(getattr(sys.stdin, "buffer", sys.stdin))
-    names, keys = (description or {}).get("online"), inputs if isinstance(inputs, dict) else {}
+    names = (description or {}).get("online", {})
+    keys = inputs if isinstance(inputs, dict) else {}
     if options.state is None and not options.users and (not names or names["state"] in keys):
         return predict(inputs)
     if options.users and options.users not in keys:

@@ -199,10 +199,16 @@ def test_a_student_learns_the_chance_of_a_zero_which_moments_leave_open():
     graph = TFLiteGraph((predictor := Predictor(model)).ensemble, X)
     maker = RowMaker(graph, {"features": X})
     teacher = Teacher(graph, maker, maker.real)
-    outputs, _ = teacher.design.answers(teacher.taught(8), tf.constant(X))
+    outputs, _ = teacher.design.answers(weights := teacher.taught(8), tf.constant(X))
     theirs = teacher.design.member(0, outputs[0]).distribution().prob(0.0).numpy().mean(axis=0)
     ours = predictor.distribution(X).prob(np.zeros((len(X), 1))).numpy()
     assert np.abs(ours - theirs[:, 0]).mean() < 0.3 * ours.std()
+
+    def mean_at(x):
+        outputs, _ = teacher.design.answers(weights, tf.constant(x))
+        return teacher.design.member(0, outputs[0]).expectations().numpy().mean()
+
+    assert mean_at(1e4 * X[:1]) < 2 * mean_at(20 * X[:1])  # whatever the variance does
 
 
 def test_the_judge_gives_the_divergence_and_the_coverage_of_normal_distributions():

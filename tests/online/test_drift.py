@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.signal
 
+import tfsvi
 from tests.online.streams import NOISE, classifier, online, regressor, rows
 from tfsvi._online import drift
 
@@ -37,6 +38,14 @@ def test_a_shift_of_one_deviation_is_found_within_50_rows(change):
         }
         delays.append(delay(*changed.get(change, (2 * x, None))))
     assert np.median(delays) < 50
+
+
+def test_a_clock_among_the_inputs_is_no_drift():
+    x, y = rows(1000, 2)
+    x[:, 0] = np.arange(1000) / 1000
+    own = tfsvi.OnlinePredictor(regressor(), x[:300], y[:300], slopes=0)
+    assert delay(x[300:], None, own) == 700
+    assert delay(np.add(x[300:], [0, 2, 0]), None, own) < 50
 
 
 def test_a_classifier_notices_wrong_labels():

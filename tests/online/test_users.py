@@ -46,6 +46,7 @@ def test_bad_arguments_are_refused(arguments, message):
 def test_another_models_state_is_refused():
     other = OnlinePredictor(regressor(), *rows(1000, 7))
     state = other.replay(X, Y)["next_state"]
+    assert state[0, 0] == other.mark
     assert other.state_size == online().state_size
     with pytest.raises(ValueError, match="from another model"):
         online().predict(X, state)
@@ -68,6 +69,8 @@ def test_what_cannot_learn_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             OnlinePredictor(own, X, Y)
+    with pytest.raises(TypeError, match="its `replay`"):
+        tfsvi.metrics.evaluate(online(), X, Y)
     with pytest.raises(ValueError, match="at least 20 outcomes"):
         OnlinePredictor(regressor(), X[:19], Y[:19])
     with pytest.raises(ValueError, match="`groups` has 3 labels"):
@@ -93,6 +96,7 @@ def test_a_classifier_takes_its_labels_by_name(tmp_path):
     own = OnlinePredictor(estimator, frame[100:200], labels[100:200])
     named = own.predict(frame[:3], target=["low", None, "high"])
     assert_same(named, own.predict(frame[:3], target=[1, np.nan, 0]))
+    assert_same(named, own.predict(frame[:3], target=["low", np.nan, "high"]))
 
     report = export.saved_model(own, tmp_path / "1", sample_inputs=frame, warmup=True)
     assert list(report.inputs) == ["state", "age", "online_state", "target"]

@@ -18,6 +18,7 @@ _INPUT_LIMIT, _ERROR_LIMIT = 2.5, 4.0  # deviations, at which a signal is cut of
 _WIDEST = 0.2  # spread of an average, so that its limit stays within the signal's reach
 _MOST_COLUMNS, _AXES = 64, 32  # wider inputs are charted by their principal components
 _LAGS = 100
+_CLOCKLIKE = 0.95  # correlation with time
 _CAUTION = 0.25  # since tails so far out are known only roughly
 
 
@@ -69,8 +70,11 @@ class InputSignals:
     axes: Array | None
 
     @classmethod
-    def of(cls, inputs: Array) -> "InputSignals":
+    def of(cls, inputs: Array, starts: Array) -> "InputSignals":
+        """A column that only grows or falls, such as a date, would always drift, and is muted."""
         scaler = Scaler.of(inputs, limit=100.0)
+        factors = np.where(np.abs(_trends(inputs, starts)) > _CLOCKLIKE, 1e-12, 1) * scaler.factors
+        scaler = dataclasses.replace(scaler, factors=factors)
         if inputs.shape[1] <= _MOST_COLUMNS:
             return cls(scaler, None)
         scaler = dataclasses.replace(scaler, limit=8.0)
@@ -103,6 +107,14 @@ def error_chart(errors: Array, starts: Array) -> Chart:
     chart = Chart.of(signals, scaler, starts, FALSE_ALARMS / 2, least_spread=1.0)
     chart.reciprocal_limits[0, is_square] = -1e-6  # and no 0, which TFLite folds wrongly
     return chart
+
+
+def _trends(columns: Array, starts: Array) -> Array:
+    """Each one's correlation with a row's place in its sequence."""
+    places = np.arange(len(starts))
+    times = places - np.maximum.accumulate(places * starts)
+    times, columns = times - times.mean(), columns - columns.mean(axis=0, dtype=float)
+    return times @ columns / (np.linalg.norm(times) * np.linalg.norm(columns, axis=0) + 1e-30)
 
 
 def _inflation(signals: Array, starts: Array) -> tuple[Array, Array]:

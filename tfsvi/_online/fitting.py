@@ -71,7 +71,8 @@ def fitted_learner(head: Head, rows: Rows, options: Options) -> Learner:
 def _outline(head: Head, rows: Rows, options: Options) -> Learner:
     """With its charts, and with stand-ins for what is still to be chosen."""
     kind, readings = outcomes_of(head), rows.readings
-    (targets, columns), signals = kind.sizes(head), drift.InputSignals.of(readings["inputs"])
+    targets, columns = kind.sizes(head)
+    signals = drift.InputSignals.of(readings["inputs"], rows.starts)
     learner = Learner(
         options.level,
         Features.of(readings["hidden"], options.slopes or 0),

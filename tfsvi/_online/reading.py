@@ -63,6 +63,8 @@ def states(learner: Learner, state: Any, count: int) -> Array:
 def _masked(y: Any) -> np.ma.MaskedArray:
     """An empty cell is no outcome, and nor is a number that float32 cannot hold."""
     values = np.atleast_1d(np.ma.getdata(y) if np.ma.isMA(y) else np.asarray(y))
+    if values.dtype.kind == "U" and isinstance(y, list | tuple):  # which made text of any NaN
+        values = np.array(y, object)
     mask = np.ma.getmaskarray(y).reshape(values.shape) if np.ma.isMA(y) else False
     if values.dtype.kind == "O":
         lacks = np.vectorize(is_empty, otypes=[bool])(values)

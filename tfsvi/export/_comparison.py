@@ -70,10 +70,10 @@ class Comparison:
                 for each in (expected, actual)
             )
 
-        decisions = _decision_errors(graph, actual)
+        decisions = _decision_errors(graph, actual, actual)
         others = {name: values for name, values in expected.items() if name not in decisions}
         checks = self._check_each_output(others, actual)
-        self.worst |= decisions
+        self.worst |= _decision_errors(graph, actual, expected)
         if math.isfinite(max(self.worst.values())):
             self.moments = _moment_errors(graph, expected, actual)
             for name, error in self.moments.items():
@@ -136,15 +136,15 @@ def _conformal_outputs(graph: ServingGraph, actual: Tensors, thresholds: dict[in
     return {name: values.numpy() for name, values in found.items()}
 
 
-def _decision_errors(graph: ServingGraph, actual: Tensors) -> dict[str, float]:
-    """By the file's own probabilities, and as shares of the least cost's terms.
+def _decision_errors(graph: ServingGraph, actual: Tensors, truth: Tensors) -> dict[str, float]:
+    """By the probabilities in `truth`, and as shares of the least cost's terms.
 
     An action's error is what it costs beyond the best, so either side of a tie is right.
     """
     errors = {}
     for index in graph.heads.keys() & graph.ensemble.costs:
         label, matrix = graph.heads[index].label, graph.ensemble.costs[index]["matrix"]
-        probabilities = actual[label("probabilities")].astype(float)
+        probabilities = truth[label("probabilities")].astype(float)
         costs, chosen = probabilities @ matrix.T, actual[label("action")][..., None]
         terms = np.take_along_axis(probabilities @ abs(matrix.T), costs.argmin(-1)[..., None], -1)
         scale = terms[..., 0] + _LEAST_TERMS * abs(matrix).max() + 1e-30

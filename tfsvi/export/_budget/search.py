@@ -77,7 +77,11 @@ class Search:
         except NoTrunkError:
             if self._can_distil:
                 return None
-            raise
+            raise ValueError(
+                '`quantize="full_int8"` needs plain layers before the first variational one, or a '
+                "student in their place. But none can stand in for an `OnlinePredictor`, for "
+                "`output_draws`, or for outputs with positions. Leave `quantize` out."
+            ) from None
         if not (self._fits(draft) and self._fits(draft := self._recalibrated(draft))):
             return None
         actual = _litert.run(draft.content, graph.rows, graph.batch_size)

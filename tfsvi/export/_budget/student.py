@@ -17,7 +17,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
-from tfsvi._heads import CategoricalHead, Head
+from tfsvi._heads import CategoricalHead, Head, RegressionHead
 from tfsvi._heads.base import Summary
 from tfsvi._network.signature import Signature
 from tfsvi._prediction import guard
@@ -33,6 +33,7 @@ _MARGIN = 0.5  # of the box past each end of the data, as a share of its range
 _MOST_HIDDEN = 64  # units of a trunk's last layer that the student reads
 _DRAWS = 16
 _MOST_RISE, _LARGEST_LOG = 16.0, 80.0  # of a log variance: over a typical row's, and in all
+_MOST_LINK_VARIANCES = 4.0, 1.0  # learned and far. Through a log link, they raise the mean too
 _LEAST_GROWTH = 0.01  # of the distance, for a squared spread past the box
 
 Weights = dict[str, Any]  # arrays, or tensors while they are taught
@@ -184,7 +185,10 @@ class Design:
             location, unit = read(f"location {index}"), self.readouts[f"location {index}"].scale
             unit = unit.mean() if isinstance(head, CategoricalHead) else unit
             factor = np.float32(unit**2) * (_LEAST_GROWTH + tf.exp(weights[f"growth {index}"]))
-            variance = exp_of(f"variance {index}") + distance * factor
+            variance, far = exp_of(f"variance {index}"), distance * factor
+            if isinstance(head, RegressionHead) and not head.support.is_real:
+                variance, far = map(tf.minimum, (variance, far), _MOST_LINK_VARIANCES)
+            variance += far
             if index in self.noise:
                 outputs[index] = location + tf.sqrt(variance) * self.noise[index]
             else:
