@@ -25,7 +25,7 @@ from tests.helpers import (
     regression_data,
     untrained,
 )
-from tfsvi import Predictor, export, likelihoods
+from tfsvi import OnlinePredictor, Predictor, export, likelihoods
 from tfsvi._data.identities import identities
 from tfsvi._data.sources import Batching, read_data
 from tfsvi._refinement.fitting import novelty
@@ -338,3 +338,19 @@ def test_an_estimator_that_was_saved_with_rare_levels_is_not_exported(tmp_path):
         export.tflite(saved["regressor"], tmp_path / "m")
     (ranges,) = export.tflite(saved["plain"], tmp_path / "m").description["inputs"][0]["values"]
     assert "max" not in ranges
+
+
+@pytest.mark.parametrize("rows", [21, 201])
+def test_an_online_predictor_holds_none_of_its_rows(rows, tmp_path):
+    random = np.random.default_rng(0)
+    x, y = np.float32(random.lognormal(size=(rows, WIDE))), random.normal(size=rows)
+    x[:, 0] = np.where(np.arange(rows) == 3, x[:, 0], 0)  # which one row alone has
+    model = untrained(mlp(features=WIDE, activation="tanh"))
+    online = OnlinePredictor(Predictor(model), x, y)
+    path, pickled = export.tflite(online, tmp_path / "m").path, pickle.dumps(online)
+    files = (
+        ("tflite", path.read_bytes(), constants_of(path)),
+        ("pickle", pickled, arrays_in(pickled)),
+    )
+    planted = [np.float64(each) for each in (*x.ravel(), *y) if each]
+    assert_nothing_in(files, stages_of(model, x), [*planted, np.float64(x[3, 0]) / rows])
