@@ -24,7 +24,6 @@ from benchmarks.common import data as datasets
 from benchmarks.common import files, harness, models
 from benchmarks.common.harness import print_table
 from benchmarks.common.models import SAMPLES
-from benchmarks.scoreboard import sets
 from tfsvi.sklearn import BayesianClassifier, BayesianRegressor
 
 FLAGGED, CALIBRATION_ROWS = 0.95, 2000
@@ -71,6 +70,8 @@ def budget(max_bytes=20_000, tuning=False, data=None):
 
 
 def _budget_tasks(tuning, folder):
+    from benchmarks.scoreboard import sets  # which needs the `scoreboard` extra
+
     for name in ("boston", "concrete", "energy", "yacht") if folder else ():
         (x, y), (x_test, y_test) = next(datasets.uci_splits(name, folder))
         frame, test = (pd.DataFrame(each).add_prefix("x") for each in (x, x_test))
