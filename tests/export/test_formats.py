@@ -15,6 +15,7 @@ from tests.export.files import answers, contents
 from tests.helpers import (
     Subclassed,
     assert_same,
+    client,
     compiled,
     eager,
     mlp,
@@ -210,3 +211,14 @@ def test_shared_vectors_leave_a_file_as_the_stock_writer_has_it(predictor, tmp_p
     assert len(shared) < len(stock) - 8 * len(file.graph.operators)
     rewritten = flatbuffer_utils.convert_object_to_bytearray(Flatbuffer(shared).model)
     assert rewritten == flatbuffer_utils.convert_object_to_bytearray(Flatbuffer(bytes(stock)).model)
+
+
+@pytest.mark.slow
+def test_the_median_alone_exports_with_an_open_batch(tmp_path):
+    x = np.random.default_rng(0).normal(size=(60, 2)).astype("float32")
+    network = keras.Sequential([keras.Input((2,)), tfsvi.layers.DenseFlipout(1)])
+    model = tfsvi.BayesianModel(network, tfsvi.likelihoods.Gaussian(0.1, standardize=False))
+    model.refine(x, x[:, 0], verbose=0)
+    report = tfsvi.export.tflite(tfsvi.Predictor(model, quantiles=(0.5,)), tmp_path / "m.tflite")
+    found = client("litert_client").Model(report.path).predict({"inputs": x})
+    assert_same(found["quantiles"][..., 0], model.predict(x, verbose=0)["mean"])

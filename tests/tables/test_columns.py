@@ -169,3 +169,26 @@ def test_columns_that_share_their_ops_get_the_features_that_each_would_alone(as_
     expected = np.hstack([*(x for blocks, _ in alone for x in blocks), surprise])
     found = Encoding(columns).unscaled(tf.constant(numbers) if as_matrix else each)
     np.testing.assert_allclose(found, expected, rtol=1e-12, equal_nan=False)
+
+
+@pytest.mark.parametrize("names", ["id size", "id town", "shop", "shop size", "id shop", "week"])
+def test_columns_with_factors_of_zero_export_with_an_open_batch(names, tmp_path):
+    rows = np.arange(300)
+    ids = [f"row {each}" for each in rows]
+    columns = {
+        "id": ids,  # a new level is no surprise, here and among the shops
+        "shop": np.where(rows < 200, [f"shop {each % 40}" for each in rows], ids),
+        "week": pd.date_range("2020-01-06", periods=300, freq="7D"),  # no period divides a week
+        "size": rows / 300,
+        "town": ["a", "b"] * 150,
+    }
+    frame = pd.DataFrame(columns)[names.split()]
+    likelihood = tfsvi.likelihoods.Gaussian(0.1, standardize=False)
+    predictor = tfsvi.Predictor(eager(linear(adapted(frame, rows % 2)), likelihood))
+    report = tfsvi.export.tflite(predictor, tmp_path / "m.tflite")
+    cells = frame.astype({x: str for x in frame if x != "size"}).to_dict("list")
+    found, expected = (
+        client("litert_client").Model(report.path).predict(cells),
+        predictor.predict(frame),
+    )
+    assert_same([found["mean"], found["variance"]], [expected["mean"], expected["variance"]])

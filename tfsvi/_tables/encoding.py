@@ -103,17 +103,17 @@ class Encoding:
             if any(x.knee for x in alike.values()):
                 owners += [at if x.knee else -1 for at, x in alike.items()]
             owners += [at if x.has_holes else -1 for at, x in alike.items()]
-            if any(weights := [0 if x.has_holes else x.surprise**2 for x in alike.values()]):
-                weighted = blocks[-1] * constant(weights, blocks[-1].dtype)
-                squares.append(tf.reduce_sum(weighted, axis=1, keepdims=True))
+            weights = [0 if x.has_holes else x.surprise**2 for x in alike.values()]
+            squares += _weighted_sum(blocks[-1], weights)
         simple = {
             at: x
             for at, x in enumerate(self.columns)
             if isinstance(x, Category) and x.common and not (x.effects or x.added)
         }
         if simple:  # and so do the categories that give only indicators
-            block, square = _indicators(list(simple.values()), _taken(numbers, list(simple)))
-            blocks, squares = [*blocks, block], [*squares, square]
+            block, unseen = _indicators(list(simple.values()), _taken(numbers, list(simple)))
+            blocks.append(block)
+            squares += _weighted_sum(unseen, [x.surprise**2 / 6 for x in simple.values()])
             owners += [at for at, x in simple.items() for _ in range(x.common)]
         for at, column in enumerate(self.columns):
             if at not in alike and at not in simple:
@@ -195,13 +195,19 @@ def _joined(columns: Sequence[Number]) -> Number:
 
 
 def _indicators(columns: Sequence[Category], codes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """What each one's `features` gives, side by side, and the sum of their squared surprises."""
+    """What each one's `features` gives, side by side, and 6 for each unseen level."""
     known = functools.partial(constant, dtype=codes.dtype)
     repeated = _taken(codes, [at for at, x in enumerate(columns) for _ in range(x.common)])
     is_level = tf.equal(repeated, known([code for x in columns for code in range(x.common)]))
     outside = tf.maximum(-codes, codes - known([len(x.levels) - 1 for x in columns]))
-    squares = tf.nn.relu6(6 * outside) * known([x.surprise**2 / 6 for x in columns])
-    return tf.cast(is_level, codes.dtype), tf.reduce_sum(squares, axis=1, keepdims=True)
+    return tf.cast(is_level, codes.dtype), tf.nn.relu6(6 * outside)
+
+
+def _weighted_sum(values: tf.Tensor, weights: list[float]) -> list[tf.Tensor]:
+    """One term for the surprise, or none if all the weights are 0."""
+    if not any(weights):
+        return []
+    return [tf.reduce_sum(values * constant(weights, values.dtype), axis=1, keepdims=True)]
 
 
 def _taken(values: tf.Tensor | list[tf.Tensor], columns: list[int]) -> tf.Tensor:

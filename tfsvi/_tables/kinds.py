@@ -221,7 +221,7 @@ class Category:
             blocks.append(
                 tf.gather(constant(np.array(self.effects), x.dtype), tf.reshape(places, [-1]))
             )
-        surprise = self.surprise * (1 - known)
+        surprise = self.surprise * (1 - known) if self.surprise else 0.0
         if self.added:
             number = tf.nn.relu(x + 1 + self.added - len(self.levels))
             surprise += _SURPRISE_STEP * number * tf.cast(x < len(self.levels), x.dtype)

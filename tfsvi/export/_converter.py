@@ -29,22 +29,35 @@ def convert(graph: TFLiteGraph) -> bytes:
             content = converter.convert()
         except Exception as error:  # its ConverterError has no public name
             raise ValueError(_why_unconverted(graph, str(error))) from error
-    return _with_separate_outputs(content)
-
-
-def _with_separate_outputs(content: bytes) -> bytes:
-    """Equal outputs, such as a Poisson's mean and variance, come as one tensor."""
     file = Flatbuffer(content)
+    is_changed = _broadcast_zeros(file) | _separate_outputs(file)
+    return file.content() if is_changed else content
+
+
+def _broadcast_zeros(file: Flatbuffer) -> bool:
+    """Mends sums with `x * 0`, which comes as a constant whose open axes have length 0."""
+    is_changed = False
+    for op in file.graph.operators:
+        if file.name_of(op) in ("ADD", "SUB") and 0 not in file.shape(op.outputs[0]):
+            for at, index in enumerate(op.inputs):
+                if 0 in (shape := file.shape(index)):
+                    op.inputs[at] = file.constant(np.zeros(np.maximum(shape, 1), file.dtype(index)))
+                    is_changed = True
+    return is_changed
+
+
+def _separate_outputs(file: Flatbuffer) -> bool:
+    """Equal outputs, such as a Poisson's mean and variance, come as one tensor."""
     entries = file.model.signatureDefs[0].outputs
     if len(set(file.graph.outputs)) == len(entries):
-        return content
+        return False
     file.graph.outputs = []
     for entry in entries:
         if entry.tensorIndex in file.graph.outputs:
             factors = [entry.tensorIndex, file.constant(np.ones(1, np.float32))]
             entry.tensorIndex = file.append("MUL", factors, file.like(entry.tensorIndex))
         file.graph.outputs.append(entry.tensorIndex)
-    return file.content()
+    return True
 
 
 def _why_unconverted(graph: TFLiteGraph, said: str) -> str:
